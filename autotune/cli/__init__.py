@@ -1,0 +1,1 @@
+"""The command line: options only, one file a command."""

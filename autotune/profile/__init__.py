@@ -1,0 +1,1 @@
+"""Settings, evidence and their file format."""

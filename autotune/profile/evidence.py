@@ -1,0 +1,97 @@
+"""What a search found, as it is stored under `evidence`."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Verdict = Literal[
+    "faster",  # fresh pairs confirmed a gain over the user's settings
+    "at_ceiling",  # the user's settings already keep the step fed
+    "no_gain",  # nothing that is safe beat them
+    "too_noisy",  # something looked faster, but the pairs could not tell
+    "unconfirmed",  # the budget or Ctrl-C ended the search before anything was confirmed
+    "own_settings_wrong",  # they deliver wrong data or do not fit; `faults` says how, and the answers are safe ones
+]
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A speed ratio with its 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+    pairs: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """One column of the report."""
+
+    setting: str
+    batches_per_second: float
+    epoch_seconds: float | None = None  # None for a stream of unknown length
+    ram_gb: float | None = None  # measured, the whole training process and its workers
+    ram_forecast_gb: float | None = None  # the peak expected over a whole epoch
+    gain: Gain | None = None  # over the baseline; None for the baseline itself and where it is kept
+
+
+@dataclass(frozen=True)
+class TrialRow:
+    setting: str
+    family: str  # stock, queue, pooled or threads
+    workers: int
+    batches_per_second: float
+    slowest: float  # the range of this setting's windows
+    fastest: float
+    ram_gb: float | None
+
+
+@dataclass(frozen=True)
+class Rejection:
+    setting: str
+    cause: str
+    fix: str
+    would_unlock: float | None = None  # speed over the baseline once fixed: timed once or predicted, never confirmed
+
+
+@dataclass(frozen=True)
+class CacheResult:
+    share: float  # of the dataset
+    first_epoch_seconds: float
+    later_epoch_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    measured: bool = True
+    verdict: Verdict
+    baseline: Result
+    loader: Result
+    pipeline: Result | None = None
+    ceiling: Result | None = None
+    cache: CacheResult | None = None
+    # Keys, where known: reading, sample_cpu, collate, hand_over, worker_restarts, device_copy, step.
+    ms_per_batch: dict[str, float] = field(default_factory=dict)
+    faults: list[Rejection] = field(default_factory=list)  # in the user's own settings
+    rejections: list[Rejection] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # the diagnosis, most important first
+    notes: list[str] = field(default_factory=list)  # caveats on the figures and the answer
+    search_seconds: float = 0
+    launches: int = 0
+    seed: int = 0
+    log: str | None = None
+    trials: list[TrialRow] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        stored: dict[str, Any] = _tidy(asdict(self))
+        return stored
+
+
+def _tidy(value: Any) -> Any:
+    """Drop what is empty and round to four digits, so that the file stays short."""
+    if isinstance(value, dict):
+        return {key: _tidy(item) for key, item in value.items() if item not in (None, [], {})}
+    if isinstance(value, list):
+        return [_tidy(item) for item in value]
+    return float(f"{value:.4g}") if isinstance(value, float) else value

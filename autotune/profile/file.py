@@ -1,0 +1,126 @@
+"""Profiles as YAML files."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.errors import AutotuneError
+from autotune.files import write_atomically
+from autotune.profile.model import Profile
+from autotune.profile.validation import SECTIONS, check_document
+from autotune.units import MB
+
+_MOST_BYTES = 1 * MB
+# A searched profile has under a thousand values, nested four deep.
+_MOST_VALUES = 50_000
+_MOST_DEPTH = 32
+_HEADER = "# Written by autotune. `autotune show FILE` explains it.\n"
+
+
+def load_profile(path: str | os.PathLike[str]) -> Profile:
+    """Read a profile, or raise AutotuneError saying what is wrong with it."""
+    if not isinstance(path, str | os.PathLike):
+        raise AutotuneError(f"Expected a profile or the path of one, not {type(path).__name__}.")
+    try:
+        document = _parse(_read(Path(path).expanduser()))
+        check_document(document)
+    except AutotuneError as error:
+        raise AutotuneError(f"{os.fspath(path)}: {error}") from None
+    return Profile(**{name: document[name] for name in SECTIONS if document.get(name) is not None})
+
+
+def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
+    write_atomically(Path(path).expanduser(), profile_text(profile).encode())
+
+
+def profile_text(profile: Profile) -> str:
+    return _HEADER + yaml.dump(profile.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except FileNotFoundError:
+        raise AutotuneError("no such file. Check the path, or make a profile with `autotune search`.") from None
+    except OSError as error:
+        raise AutotuneError(f"cannot read it ({error.strerror}). Name a profile's YAML file.") from None
+    if len(content) > _MOST_BYTES:
+        raise AutotuneError("it is over 1 MB, far too large for a profile. Check the path.")
+    return content
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.reader.ReaderError:
+        raise AutotuneError("it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise AutotuneError(f"invalid YAML{where}: {error.problem}. Correct it; indent with spaces.") from None
+    except (ValueError, KeyError, AttributeError) as error:  # PyYAML's own, for a bad date or tagged value
+        raise AutotuneError(f"invalid YAML value ({error}). Put it in quotes.") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Counts values as if aliases were expanded, so that a bomb is refused before it is built."""
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._values = 0
+        self._depth = 0
+        self._sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias, before = self.check_event(yaml.AliasEvent), self._values  # type: ignore[no-untyped-call]
+        self._depth += 1
+        if self._depth > _MOST_DEPTH:
+            raise AutotuneError("it is nested too deeply for a profile. Check the path.")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:
+            # A node without a size is still open: the alias is inside its own anchor.
+            self._values += self._sizes.get(id(node), _MOST_VALUES)
+        else:
+            self._values += 1 + (len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
+            self._sizes[id(node)] = self._values - before
+            _refuse_repeated_keys(node)
+        if self._values > _MOST_VALUES:
+            raise AutotuneError("with its aliases expanded it is far too large for a profile. Write the values out.")
+        return node
+
+
+# PyYAML alone reads 1e-3 as text.
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _refuse_repeated_keys(node: Any) -> None:
+    if not isinstance(node, yaml.MappingNode):
+        return
+    seen = set()
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise AutotuneError(f"`{key.value}` is given twice (line {key.start_mark.line + 1}). Remove one.")
+            seen.add(key.value)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Block style, with one line for each row of a table."""
+
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        node = super().represent_sequence(tag, sequence, flow_style)
+        for item in node.value:
+            if isinstance(item, yaml.MappingNode) and "cause" not in (key.value for key, _ in item.value):
+                item.flow_style = True
+        return node

@@ -1,0 +1,87 @@
+"""One complete way to load batches."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from autotune.units import count_of
+
+LOADER_KEYS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+PIPELINE_KEYS = (*LOADER_KEYS, "collation_queue_size", "worker_kind", "cache_ram_gb")
+TORCH_DEFAULT_PREFETCH = 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    num_workers: int = 0
+    prefetch_factor: int | None = None
+    pin_memory: bool = False
+    persistent_workers: bool = False
+    collation_queue_size: int = 0
+    worker_kind: str = "process"
+    cache_ram_gb: float = 0
+    # True for a profile's `loader` answer: torch's own hand-over and pinning, and none of our parts.
+    stock: bool = True
+
+    @classmethod
+    def of_loader(cls, loader: Any) -> "Settings":
+        return cls().updated(
+            num_workers=int(loader.num_workers),
+            prefetch_factor=loader.prefetch_factor,
+            pin_memory=bool(loader.pin_memory),
+            persistent_workers=bool(loader.persistent_workers),
+        )
+
+    def updated(self, **changes: Any) -> "Settings":
+        """A valid copy: values that need workers lapse without them."""
+        new = replace(self, **changes)
+        if new.num_workers == 0:
+            return replace(new, prefetch_factor=None, persistent_workers=False, worker_kind="process")
+        return replace(new, prefetch_factor=new.prefetch_factor or TORCH_DEFAULT_PREFETCH)
+
+    def overlaid(self, loader: Mapping[str, Any], pipeline: Mapping[str, Any] | None) -> "Settings":
+        """These settings under a profile's two sections, either of which may leave keys out."""
+        if pipeline is None:
+            return self.updated(**loader)
+        return self.updated(**{**loader, **pipeline, "stock": False})
+
+    @property
+    def processes(self) -> int:
+        return self.num_workers if self.worker_kind == "process" else 0
+
+    @property
+    def threads(self) -> int:
+        return self.num_workers if self.worker_kind == "thread" else 0
+
+    @property
+    def batches_ahead(self) -> int:
+        """How many batches may be loading or waiting while the trainer holds one."""
+        return self.num_workers * (self.prefetch_factor or 0) + self.collation_queue_size
+
+    @property
+    def family(self) -> str:
+        if self.stock:
+            return "stock"
+        if self.num_workers == 0:
+            return "queue"
+        return "threads" if self.threads else "pooled"
+
+    def section(self) -> dict[str, Any]:
+        """The keys that a profile stores for this answer."""
+        values = asdict(self)
+        return {key: values[key] for key in (LOADER_KEYS if self.stock else PIPELINE_KEYS)}
+
+    def describe(self) -> str:
+        noun = {"threads": "thread", "pooled": "pooled worker"}.get(self.family, "worker")
+        parts = [count_of(self.num_workers, noun) if self.num_workers else "no workers"]
+        if self.prefetch_factor:
+            parts.append(f"prefetch {self.prefetch_factor}")
+        if self.persistent_workers:
+            parts.append("persistent")
+        if self.pin_memory:
+            parts.append("pinned")
+        if self.collation_queue_size:
+            parts.append(f"queue {self.collation_queue_size}")
+        if self.cache_ram_gb:
+            parts.append(f"cache {self.cache_ram_gb:g} GB")
+        return ", ".join(parts)

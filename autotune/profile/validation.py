@@ -1,0 +1,95 @@
+"""What a profile may hold."""
+
+import difflib
+import reprlib
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from autotune.errors import AutotuneError
+from autotune.profile.settings import LOADER_KEYS, PIPELINE_KEYS
+
+FORMAT = 1
+START_METHODS = ("fork", "spawn", "forkserver")
+PIN_CHOICES = ("auto", "never", "allow")
+SECTIONS = ("loader", "pipeline", "options", "machine", "workload", "evidence")
+_OPTION_KEYS = ("start_method", "pin_memory")
+# Far above any real machine: a larger count is a typo that would take the machine down.
+_MOST = 4096
+
+_Rule = tuple[Callable[[Any], bool], str]
+
+
+def _whole(least: int) -> Callable[[Any], bool]:
+    return lambda value: type(value) is int and least <= value <= _MOST
+
+
+def _one_of(*choices: str | None) -> _Rule:
+    return (lambda value: value in choices), "one of " + ", ".join(choice or "null" for choice in choices)
+
+
+_SWITCH: _Rule = (lambda value: isinstance(value, bool), "true or false")
+_COUNT: _Rule = (_whole(0), f"a whole number from 0 to {_MOST}")
+_SETTING_RULES: dict[str, _Rule] = {
+    "num_workers": _COUNT,
+    "prefetch_factor": (lambda value: value is None or _whole(1)(value), f"null or a whole number from 1 to {_MOST}"),
+    "pin_memory": _SWITCH,
+    "persistent_workers": _SWITCH,
+    "collation_queue_size": _COUNT,
+    "worker_kind": _one_of("process", "thread"),
+    "cache_ram_gb": (lambda value: type(value) in (int, float) and 0 <= value < sys.maxsize, "a number, 0 or more"),
+}
+_OPTION_RULES = {"start_method": _one_of(*START_METHODS, None), "pin_memory": _one_of(*PIN_CHOICES)}
+
+
+def check_document(document: Any) -> None:
+    if not isinstance(document, Mapping) or "format" not in document:
+        raise AutotuneError(f"this is not a profile: it needs the line `format: {FORMAT}` at the top level.")
+    _check_format(document["format"])
+    _check_keys(document, ("format", *SECTIONS), "")
+    for name in SECTIONS:
+        if document.get(name) is not None and not isinstance(document[name], Mapping):
+            raise AutotuneError(f"`{name}` must hold `key: value` lines, not {reprlib.repr(document[name])}.")
+    loader, pipeline = document.get("loader") or {}, document.get("pipeline") or {}
+    _check_section("loader", loader, LOADER_KEYS, _SETTING_RULES)
+    _check_section("pipeline", pipeline, PIPELINE_KEYS, _SETTING_RULES)
+    _check_section("options", document.get("options") or {}, _OPTION_KEYS, _OPTION_RULES)
+    _check_combination("loader", loader, loader.get("num_workers"))
+    _check_combination("pipeline", pipeline, pipeline.get("num_workers", loader.get("num_workers")))
+
+
+def _check_format(number: Any) -> None:
+    if type(number) is not int or number < 1:
+        raise AutotuneError(f"`format` is {reprlib.repr(number)}. Write `format: {FORMAT}`.")
+    if number > FORMAT:
+        raise AutotuneError(f"`format` is {number}, and this autotune reads up to format {FORMAT}. Upgrade autotune.")
+
+
+def _check_keys(mapping: Mapping[Any, Any], known: Iterable[str], prefix: str) -> None:
+    known = list(known)
+    for key in mapping:
+        if key in known:
+            continue
+        if key in PIPELINE_KEYS:
+            remedy = f"Move it under `{'loader' if key in LOADER_KEYS else 'pipeline'}`."
+        elif close := difflib.get_close_matches(str(key), known, n=1):
+            remedy = f"Did you mean `{close[0]}`?"
+        else:
+            remedy = f"The keys here are: {', '.join(known)}."
+        raise AutotuneError(f"unknown key `{prefix}{key}`. {remedy}")
+
+
+def _check_section(name: str, section: Mapping[str, Any], known: Iterable[str], rules: Mapping[str, _Rule]) -> None:
+    _check_keys(section, known, f"{name}.")
+    for key, value in section.items():
+        accepts, wanted = rules[key]
+        if not accepts(value):
+            raise AutotuneError(f"`{name}.{key}` is {reprlib.repr(value)}. It must be {wanted}.")
+
+
+def _check_combination(name: str, section: Mapping[str, Any], workers: int | None) -> None:
+    for key, harmless in (("prefetch_factor", "null"), ("persistent_workers", "false")):
+        if workers == 0 and section.get(key):
+            raise AutotuneError(
+                f"`{name}.{key}` needs workers, but `num_workers` is 0. Set it to {harmless}, or add workers."
+            )

@@ -1,0 +1,19 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture
+def autotune_cli(tmp_path):
+    """Run the real command in a scratch folder."""
+
+    def run(*arguments, **options):
+        options = {"cwd": tmp_path, "capture_output": True, "encoding": "utf-8", "timeout": 600, **options}
+        return subprocess.run([sys.executable, "-m", "autotune", *map(str, arguments)], **options)
+
+    return run
