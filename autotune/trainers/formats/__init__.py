@@ -1,0 +1,1 @@
+"""Editors that change named values and leave every other byte as it is."""

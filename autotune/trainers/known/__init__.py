@@ -1,0 +1,1 @@
+"""What each trainer reads. Nothing here edits a file."""
