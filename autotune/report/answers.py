@@ -1,0 +1,122 @@
+"""The user's settings, the two answers and the ceiling, side by side."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.profile.evidence import Gain
+from autotune.profile.model import Profile
+from autotune.profile.settings import Settings
+from autotune.report import loose
+from autotune.units import GB, format_duration, format_size
+
+# How Settings.describe() starts. Any other wording cannot be compared with the profile's settings.
+_DESCRIBED = re.compile(r"(no|\d+) (pooled )?(worker|thread)")
+_TITLES = {
+    "baseline": "Yours",
+    "loader": "Recommended loader",
+    "pipeline": "Recommended pipeline",
+    "ceiling": "Ceiling",
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    setting: str
+    batches_per_second: float | None
+    epoch_seconds: float | None
+    ram_gb: float | None
+    ram_forecast_gb: float | None
+    gain: Gain | None
+
+
+def read_columns(profile: Profile) -> dict[str, Column]:
+    """What was measured, under the evidence's own keys."""
+    evidence = loose.mapping(profile.evidence)
+    if evidence.get("measured") is False:
+        return {}
+    compared = loose.text(evidence.get("verdict")) in ("faster", "own_settings_wrong")
+    edited = edited_answers(profile)
+    columns = {}
+    for key, title in _TITLES.items():
+        stored = loose.mapping(evidence.get(key))
+        if not stored or key in edited or (key == "pipeline" and profile.pipeline is None):
+            continue
+        columns[key] = Column(
+            title=title,
+            setting="data costs nothing" if key == "ceiling" else loose.text(stored.get("setting")),
+            batches_per_second=loose.positive(stored.get("batches_per_second")),
+            epoch_seconds=loose.positive(stored.get("epoch_seconds")),
+            ram_gb=loose.positive(stored.get("ram_gb")),
+            ram_forecast_gb=loose.positive(stored.get("ram_forecast_gb")),
+            gain=_read_gain(stored.get("gain")) if compared and key in ("loader", "pipeline") else None,
+        )
+    return columns
+
+
+def edited_answers(profile: Profile) -> list[str]:
+    """The sections that no longer hold the settings that were timed."""
+    edited = []
+    for key, pipeline in (("loader", None), ("pipeline", profile.pipeline)):
+        timed = loose.text(loose.mapping(loose.mapping(profile.evidence).get(key)).get("setting"))
+        stated = Settings().overlaid(loose.mapping(profile.loader), pipeline).describe()
+        if getattr(profile, key) and _DESCRIBED.match(timed) and timed != stated:
+            edited.append(key)
+    return edited
+
+
+def _read_gain(value: Any) -> Gain | None:
+    stored = loose.mapping(value)
+    ratio, low, high = (loose.positive(stored.get(key)) for key in ("ratio", "low", "high"))
+    if ratio is None or low is None or high is None or not low <= ratio <= high:
+        return None
+    return Gain(ratio, low, high, int(loose.number(stored.get("pairs")) or 0))
+
+
+def comparison(columns: Mapping[str, Column]) -> list[list[str]]:
+    """A table, titles first, without the rows in which nothing is known."""
+    if not columns:
+        return []
+    baseline = columns.get("baseline")
+    cells: dict[str, Callable[[Column], str | None]] = {
+        "Setting": lambda column: column.setting,
+        "Batches/s": lambda column: _shown(column.batches_per_second, format_rate),
+        "Epoch": lambda column: _shown(column.epoch_seconds, format_duration),
+        "Gain": lambda column: f"{column.gain.ratio:.2f}x" if column.gain else None,
+        "95% range": lambda column: f"{column.gain.low:.2f} to {column.gain.high:.2f}" if column.gain else None,
+        "RAM": lambda column: _ram_cell(column, baseline),
+        "Peak forecast": lambda column: _shown(column.ram_forecast_gb, format_gb),
+    }
+    table = [["", *(column.title for column in columns.values())]]
+    for label, cell in cells.items():
+        row = [cell(column) for column in columns.values()]
+        if any(row):
+            table.append([label, *(value or "-" for value in row)])
+    return table
+
+
+def extra_ram_gb(column: Column, baseline: Column | None) -> float | None:
+    if baseline is None or baseline.ram_gb is None or column.ram_gb is None:
+        return None
+    return round(column.ram_gb - baseline.ram_gb, 3)
+
+
+def format_gb(size_gb: float) -> str:
+    return format_size(size_gb * GB)
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}" if rate >= 10 else f"{rate:.3g}"
+
+
+def _shown(figure: float | None, form: Callable[[float], str]) -> str | None:
+    return None if figure is None else form(figure)
+
+
+def _ram_cell(column: Column, baseline: Column | None) -> str | None:
+    if column.ram_gb is None:
+        return "unknown" if column.gain else None
+    extra = extra_ram_gb(column, baseline) if column.gain else None
+    return format_gb(column.ram_gb) + (f" ({'+' if extra > 0 else '-'}{format_gb(abs(extra))})" if extra else "")

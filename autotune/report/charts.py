@@ -1,0 +1,136 @@
+"""The page's pictures, as inline SVG. Importing this needs matplotlib."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from autotune.profile.evidence import TrialRow
+from autotune.report import loose
+from autotune.report.answers import Column
+from autotune.report.summary import TIME_TITLE, Summary, format_ms
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers; the markers differ too.
+_FAMILIES = {
+    "stock": ("stock loader", "#0072b2", "o"),
+    "queue": ("collation queue", "#cc79a7", "D"),
+    "pooled": ("pooled workers", "#009e73", "s"),
+    "threads": ("threads", "#e69f00", "^"),
+    "other": ("other", "#777777", "v"),
+}
+_RINGS = {"baseline": ("#777777", "o"), "loader": ("#0072b2", "s"), "pipeline": ("#d55e00", "D")}
+_STYLE: Any = {
+    "text.parse_math": False,  # a user's $x$ is text
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+_LONGEST_LABEL = 32
+
+
+def draw_charts(summary: Summary, stored_trials: Any) -> dict[str, str]:
+    """SVG by title, for each chart that the evidence can fill."""
+    trials = _read_trials(stored_trials) if summary.columns else []
+    charts = {}
+    if summary.ms_per_batch:
+        height_inches = 0.7 + 0.32 * min(len(summary.ms_per_batch), 30)
+        charts[TIME_TITLE] = _svg("time", height_inches, partial(_time, summary.ms_per_batch))
+    if trials:
+        title = "Speed against workers (bars span a setting's slowest and fastest window)"
+        charts[title] = _svg("workers", 3.6, partial(_workers, trials, summary.columns))
+    if any(trial.ram_gb for trial in trials):
+        charts["Speed against memory"] = _svg("memory", 3.6, partial(_memory, trials, summary.columns))
+    return charts
+
+
+def _read_trials(stored: Any) -> list[TrialRow]:
+    trials = []
+    for row in loose.rows(stored, "setting"):
+        speed, workers = loose.positive(row.get("batches_per_second")), loose.number(row.get("workers"))
+        if speed is None or workers is None:
+            continue
+        family = loose.text(row.get("family"))
+        trials.append(
+            TrialRow(
+                setting=loose.text(row.get("setting")),
+                family=family if family in _FAMILIES else "other",
+                workers=int(workers),
+                batches_per_second=speed,
+                slowest=min(speed, loose.positive(row.get("slowest")) or speed),
+                fastest=max(speed, loose.positive(row.get("fastest")) or speed),
+                ram_gb=loose.positive(row.get("ram_gb")),
+            )
+        )
+    return trials
+
+
+def _svg(name: str, height_inches: float, draw: Callable[[Axes], None]) -> str:
+    # The salt keeps one chart's ids apart from another's, and the same from run to run.
+    with matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": name}]), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # glyphs that matplotlib lacks: the browser draws the text
+        figure = Figure(figsize=(8.5, height_inches), layout="constrained")
+        draw(figure.add_subplot())
+        drawn = io.StringIO()
+        figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    svg = drawn.getvalue()
+    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
+
+
+def _time(ms_per_batch: Mapping[str, float], axes: Axes) -> None:
+    colours = ["#777777" if stage == "training step" else "#0072b2" for stage in ms_per_batch]
+    labels = [stage[:_LONGEST_LABEL] for stage in ms_per_batch]
+    bars = axes.barh(range(len(labels)), list(ms_per_batch.values()), color=colours, tick_label=labels)
+    axes.bar_label(bars, [format_ms(ms) for ms in ms_per_batch.values()], padding=4)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("ms a batch")
+
+
+def _workers(trials: Sequence[TrialRow], columns: Mapping[str, Column], axes: Axes) -> None:
+    # Evenly spaced, since counts such as 0, 1, 2 and 64 share the axis.
+    counts = sorted({trial.workers for trial in trials})
+    families = [family for family in _FAMILIES if any(trial.family == family for trial in trials)]
+    for index, family in enumerate(families):
+        label, colour, marker = _FAMILIES[family]
+        rows = sorted((trial for trial in trials if trial.family == family), key=lambda row: row.batches_per_second)
+        nudge = 0.06 * (index - (len(families) - 1) / 2)
+        places = [counts.index(row.workers) + nudge for row in rows]
+        speeds = [row.batches_per_second for row in rows]
+        below = [row.batches_per_second - row.slowest for row in rows]
+        above = [row.fastest - row.batches_per_second for row in rows]
+        axes.errorbar(places, speeds, [below, above], fmt=marker, color=colour, capsize=3, label=label)
+        fastest = dict(zip(places, speeds, strict=True))
+        axes.plot(sorted(fastest), [fastest[place] for place in sorted(fastest)], color=colour, alpha=0.4)
+    axes.set_xticks(range(len(counts)), [str(count) for count in counts])
+    axes.set_xlabel("workers")
+    _finish_speed_axis(columns, axes)
+
+
+def _memory(trials: Sequence[TrialRow], columns: Mapping[str, Column], axes: Axes) -> None:
+    for family, (label, colour, marker) in _FAMILIES.items():
+        points = [(row.ram_gb, row.batches_per_second) for row in trials if row.family == family and row.ram_gb]
+        if points:
+            axes.plot(*zip(*points, strict=True), marker, color=colour, label=label)
+    for key, (colour, marker) in _RINGS.items():
+        column = columns.get(key)
+        if column and column.ram_gb and column.batches_per_second:
+            point = (column.ram_gb, column.batches_per_second)
+            axes.plot(*point, marker, color=colour, markersize=13, fillstyle="none", label=column.title.lower())
+    axes.set_xlabel("RAM of the trainer and its workers (GB)")
+    _finish_speed_axis(columns, axes)
+
+
+def _finish_speed_axis(columns: Mapping[str, Column], axes: Axes) -> None:
+    if "ceiling" in columns and (ceiling := columns["ceiling"].batches_per_second):
+        axes.axhline(ceiling, color="#444444", linestyle="--", linewidth=1, label="ceiling")
+    axes.set_ylim(0, axes.dataLim.ymax * 1.1)
+    axes.set_ylabel("batches a second")
+    axes.grid(axis="y", alpha=0.25)
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), labelspacing=1)

@@ -1,0 +1,61 @@
+"""What to type next, quoted so that it can be pasted."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from autotune.report import loose
+
+_PLAIN_ON_WINDOWS = re.compile(r"[\w.:/\\=+-]+")
+
+
+def next_steps(workload: Mapping[str, Any], path: str) -> tuple[tuple[str, str], ...]:
+    """Pairs of a purpose and the line that serves it."""
+    argument = os.path.join(os.curdir, path) if path.startswith("-") else path
+    command = workload.get("command")
+    if isinstance(command, list | tuple) and command and all(map(_is_argument, command)):
+        run = ["autotune", "run", "--profile", argument, "--", *map(str, command)]
+        use = ("Train with this profile:", shell_line(run))
+    else:
+        use = ("In your training script:", f"loader = autotune.wrap(loader, {path!r})")
+    export = ["autotune", "export", argument]
+    if trainer := loose.text(workload.get("trainer")):
+        export += ["--for", trainer]
+    return use, ("Or print the loader settings, to paste:", shell_line(export))
+
+
+def _is_argument(value: Any) -> bool:
+    return isinstance(value, str) or bool(loose.text(value))
+
+
+def shell_line(arguments: Sequence[str], *, windows: bool = os.name == "nt") -> str:
+    return " ".join(map(_quote_for_windows if windows else _quote_for_posix, arguments))
+
+
+def _quote_for_posix(argument: str) -> str:
+    if loose.visible(argument) == argument:
+        return shlex.quote(argument)
+    # $'...' spells out a newline or an escape, which must not reach the terminal as it is.
+    return "$'" + "".join(map(_spell_out, argument)) + "'"
+
+
+def _spell_out(char: str) -> str:
+    if char in "\\'":
+        return "\\" + char
+    if loose.visible(char) == char:
+        return char
+    undecodable_byte = "\udc80" <= char <= "\udcff"
+    encoded = char.encode(errors="surrogateescape" if undecodable_byte else "replace")
+    return "".join(f"\\{byte:03o}" for byte in encoded)
+
+
+def _quote_for_windows(argument: str) -> str:
+    if _PLAIN_ON_WINDOWS.fullmatch(argument):
+        return argument
+    # list2cmdline quotes only for a space, but the shell also acts on & | < > ^, so lend it one.
+    quoted = subprocess.list2cmdline([" " + loose.visible(argument)])
+    # Programs read "" as they read \", and it keeps the shell inside the quotes.
+    return '"' + quoted[2:-1].replace('\\"', '""') + '"'

@@ -1,0 +1,157 @@
+"""Everything that a report says, as safe text. The terminal and the page only lay it out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.profile.evidence import Rejection
+from autotune.profile.model import Profile
+from autotune.report import loose
+from autotune.report.answers import Column, comparison, read_columns
+from autotune.report.commands import next_steps
+from autotune.report.verdict import Headline, headline
+from autotune.units import count_of, format_duration
+
+_STAGES = {
+    "reading": "waiting for reads",
+    "sample_cpu": "preparing samples",
+    "collate": "collating",
+    "hand_over": "hand-over from workers",
+    "worker_restarts": "restarting workers",
+    "device_copy": "copy to the device",
+    "step": "training step",
+}
+_LISTS = {"unchecked": "Not checked", "advice": "Advice", "notes": "Notes"}
+TIME_TITLE = "Where the time goes (ms a batch, before any overlap)"
+FAULTS_TITLE = "Faults in your own settings"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    faults: tuple[Rejection, ...]
+    headline: Headline
+    about: tuple[str, ...]
+    columns: Mapping[str, Column]
+    table: list[list[str]]
+    remarks: tuple[str, ...]  # read with the table
+    ms_per_batch: Mapping[str, float]
+    rejections: tuple[Rejection, ...]
+    lists: Mapping[str, tuple[str, ...]]
+    records: tuple[str, ...]
+    next_title: str
+    next_steps: tuple[tuple[str, str], ...]
+
+
+def summarise(profile: Profile, path: str) -> Summary:
+    evidence, workload = loose.mapping(profile.evidence), loose.mapping(profile.workload)
+    columns = read_columns(profile)
+    verdict = headline(profile, columns)
+    return Summary(
+        faults=_rejections(evidence.get("faults")),
+        headline=verdict,
+        about=_about(workload),
+        columns=columns,
+        table=comparison(columns),
+        remarks=(*_answers(profile, columns), *_cache(loose.mapping(evidence.get("cache")))),
+        ms_per_batch=_stages(loose.mapping(evidence.get("ms_per_batch"))),
+        rejections=_rejections(evidence.get("rejections")),
+        lists={title: lines for key, title in _LISTS.items() if (lines := loose.texts(evidence.get(key)))},
+        records=_records(evidence, path),
+        next_title="Next (optional: nothing needs to change)" if verdict.tone == "keep" else "Next",
+        next_steps=next_steps(workload, path),
+    )
+
+
+def problem_of(rejection: Rejection) -> str:
+    return ": ".join(filter(None, (rejection.setting, rejection.cause)))
+
+
+def remedy_of(rejection: Rejection) -> str:
+    parts = [f"Fix: {rejection.fix}"] if rejection.fix else []
+    if rejection.would_unlock and round(rejection.would_unlock, 1) > 1:
+        parts.append(f"(Could unlock about {rejection.would_unlock:.1f}x; not confirmed.)")
+    return " ".join(parts)
+
+
+def format_ms(ms: float) -> str:
+    return f"{ms:,.1f}" if ms >= 1 else f"{ms:.2f}"
+
+
+def _rejections(stored: Any) -> tuple[Rejection, ...]:
+    found = (
+        Rejection(
+            setting=loose.text(row.get("setting")),
+            cause=loose.text(row.get("cause")),
+            fix=loose.text(row.get("fix")),
+            would_unlock=loose.positive(row.get("would_unlock")),
+        )
+        for row in loose.rows(stored, "cause")
+    )
+    return tuple(rejection for rejection in found if problem_of(rejection))
+
+
+def _about(workload: Mapping[str, Any]) -> tuple[str, ...]:
+    def named(form: str, key: str) -> str:
+        return form.format(value) if (value := loose.text(workload.get(key))) else ""
+
+    def counted(key: str, noun: str, ending: str = "", least: int = 1) -> str:
+        count = int(loose.number(workload.get(key)) or 0)
+        return count_of(count, noun) + ending if count >= least else ""
+
+    facts = [
+        named("{}", "model") or named("{}", "name"),
+        named("loader at {}", "loader"),
+        named("data {}", "data") or named("dataset {}", "dataset"),
+        counted("samples", "sample"),
+        named("batch size {}", "batch_size"),
+        counted("batches_per_epoch", "batch", " an epoch"),
+        counted("ranks", "rank", least=2),
+        named("on {}", "device"),
+    ]
+    lines = [f"Workload: {', '.join(filter(None, facts))}"] if any(facts) else []
+    if workload.get("generated_data"):
+        lines.append("The data is generated, not yours. Search with --data to tune for your own.")
+    return tuple(lines)
+
+
+def _answers(profile: Profile, columns: Mapping[str, Column]) -> list[str]:
+    """Spell out the sections that the table does not show."""
+    lines = []
+    for key in ("loader", "pipeline"):
+        if (section := getattr(profile, key)) and not (key in columns and columns[key].setting):
+            lines.append(f"{key}: " + ", ".join(f"{name}={value}" for name, value in section.items()))
+    if "pipeline" in columns:
+        lines.append("The loader suits any trainer. The pipeline needs autotune.wrap or autotune run.")
+    return lines
+
+
+def _cache(cache: Mapping[str, Any]) -> list[str]:
+    parts = []
+    share = loose.number(cache.get("share"))
+    if share is not None and share <= 1:
+        # Rounded down, so that 100% means all of it.
+        parts.append(f"holds {int(round(share * 100, 6))}% of the dataset")
+    for key, label in (("first_epoch_seconds", "first epoch"), ("later_epoch_seconds", "later epochs")):
+        if seconds := loose.positive(cache.get(key)):
+            parts.append(f"{label} {format_duration(seconds)}")
+    return [f"Cache: {', '.join(parts)}."] if parts else []
+
+
+def _stages(stored: Mapping[Any, Any]) -> dict[str, float]:
+    keys = [*_STAGES, *(key for key in stored if key not in _STAGES)]
+    return {
+        _STAGES.get(key) or loose.text(key).replace("_", " "): ms
+        for key in keys
+        if (ms := loose.positive(stored.get(key))) and round(ms, 2)
+    }
+
+
+def _records(evidence: Mapping[str, Any], path: str) -> tuple[str, ...]:
+    lines = []
+    if seconds := loose.positive(evidence.get("search_seconds")):
+        launches = int(loose.number(evidence.get("launches")) or 0)
+        lines.append(f"Search:  {format_duration(seconds)}" + (f", {count_of(launches, 'launch')}" if launches else ""))
+    lines.append(f"Profile: {loose.visible(path)}")
+    if isinstance(log := evidence.get("log"), str) and log:
+        lines.append(f"Log:     {loose.visible(log)}")
+    return tuple(lines)
