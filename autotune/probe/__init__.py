@@ -1,0 +1,1 @@
+"""What this process may use: GPUs, cores, memory, OS. Nothing here imports torch."""

@@ -1,0 +1,56 @@
+"""What Slurm and torchrun say about this process's share. Slurm often does not enforce it, so cgroups cannot tell."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Allocation:
+    tasks: int  # Slurm tasks on this node, each of which has its own share of it
+    ranks: int  # ranks that divide one task's share
+    task_core_limits: dict[str, float]
+    node_ram_limits: dict[str, int]
+
+
+def read_allocation(environment: Mapping[str, str]) -> Allocation:
+    def number(name: str) -> int:
+        """0 for unset or malformed, which is also how Slurm writes "the whole node"."""
+        text = environment.get(name, "").strip()
+        return int(text) if text.isdecimal() else 0
+
+    def on_this_node(name: str) -> int:
+        return _entry(environment.get(name, ""), number("SLURM_NODEID"))
+
+    task_cpus = number("SLURM_CPUS_PER_TASK")
+    # Outside srun, `--ntasks=8` alone is a common way to ask for 8 cores for one process.
+    planned_tasks = on_this_node("SLURM_TASKS_PER_NODE") if task_cpus else 0
+    tasks = on_this_node("SLURM_STEP_TASKS_PER_NODE") or planned_tasks or 1
+    node_cpus = number("SLURM_CPUS_ON_NODE") or on_this_node("SLURM_JOB_CPUS_PER_NODE") or task_cpus * tasks
+    cores = {"SLURM_CPUS_PER_TASK": float(task_cpus)} if task_cpus else {"SLURM_CPUS_ON_NODE": node_cpus / tasks}
+    counts = {
+        "SLURM_MEM_PER_NODE": 1,
+        "SLURM_MEM_PER_CPU": node_cpus,
+        "SLURM_MEM_PER_GPU": number("SLURM_GPUS_ON_NODE"),
+    }
+    return Allocation(
+        tasks=tasks,
+        # LOCAL_WORLD_SIZE counts the whole node; with one task a rank, the shares are already divided.
+        ranks=max(1, number("LOCAL_WORLD_SIZE") // tasks),
+        task_core_limits={name: value for name, value in cores.items() if value},
+        node_ram_limits={name: size for name, count in counts.items() if (size := number(name) * count * _MIB)},
+    )
+
+
+def _entry(counts: str, node: int) -> int:
+    """One node's figure from a list such as `72(x2),36`, or 0."""
+    for item in counts.split(","):
+        match = re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", item.strip())
+        if not match:
+            break
+        node -= int(match[2] or 1)
+        if node < 0:
+            return int(match[1])
+    return 0

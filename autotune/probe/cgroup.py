@@ -1,0 +1,103 @@
+"""CPU and memory limits from Linux control groups, v1 and v2. Any ancestor can hold the limit."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+_V1_UNLIMITED_BYTES = 2**60  # v1 writes "no limit" as about 2^63
+
+
+@dataclass(frozen=True)
+class Cgroups:
+    """The folders of this process's groups and of their ancestors. Empty off Linux."""
+
+    cpu_folders: tuple[Path, ...] = ()
+    memory_folders: tuple[Path, ...] = ()
+
+    @classmethod
+    def find(cls, proc: Path = Path("/proc/self")) -> "Cgroups":
+        groups, mounts = _read(proc / "cgroup"), _read(proc / "mountinfo")
+        return cls(_folders("cpu", groups, mounts), _folders("memory", groups, mounts))
+
+    def core_limits(self) -> dict[str, float]:
+        """The tightest quota, by the name of its source."""
+        found: list[tuple[str, float]] = []
+        for folder in self.cpu_folders:
+            v1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+            for source, words in (("cgroup v2 cpu.max", _read(folder / "cpu.max").split()), ("cgroup v1 quota", v1)):
+                if len(words) == 2 and (quota := _number(words[0])) and (period := _number(words[1])):
+                    found.append((source, quota / period))
+        return dict(sorted(found, key=lambda limit: limit[1])[:1])
+
+    def ram_limits(self) -> dict[str, int]:
+        """The tightest limit in bytes, by the name of its source."""
+        found = [limit for folder in self.memory_folders if (limit := _ram_limit(folder))]
+        return dict(sorted(found, key=lambda limit: limit[1])[:1])
+
+    def ram_headroom_bytes(self) -> int | None:
+        """How much more can be allocated before some level reaches its limit; None without a limit."""
+        rooms = [limit[1] - _held_bytes(folder) for folder in self.memory_folders if (limit := _ram_limit(folder))]
+        return max(0, min(rooms)) if rooms else None
+
+
+def _ram_limit(folder: Path) -> tuple[str, int] | None:
+    if v1_limit := _number(_read(folder / "memory.limit_in_bytes")):
+        # The hierarchical figure covers ancestors that a container cannot see.
+        limit = min(v1_limit, _statistic(folder, "hierarchical_memory_limit") or v1_limit)
+        return ("cgroup v1 memory limit", limit) if limit < _V1_UNLIMITED_BYTES else None
+    # memory.high never kills, but a job above it is throttled to a crawl.
+    found = [
+        (f"cgroup v2 {name}", size) for name in ("memory.max", "memory.high") if (size := _number(_read(folder / name)))
+    ]
+    return min(found, key=lambda limit: limit[1], default=None)
+
+
+def _held_bytes(folder: Path) -> int:
+    """Usage less the inactive page cache. The rest of the cache includes shared memory, which cannot be dropped."""
+    if (usage := _number(_read(folder / "memory.current"))) is not None:
+        return max(0, usage - _statistic(folder, "inactive_file"))
+    usage = _number(_read(folder / "memory.usage_in_bytes")) or 0
+    return max(0, usage - _statistic(folder, "total_inactive_file"))
+
+
+def _folders(controller: str, groups: str, mounts: str) -> tuple[Path, ...]:
+    rows = [row for line in groups.splitlines() if len(row := line.split(":", 2)) == 3]
+    # A hybrid system lists a v2 group too, while the controller is still on v1.
+    v1 = [path for _, controllers, path in rows if controller in controllers.split(",")]
+    v2 = [path for _, controllers, path in rows if not controllers]
+    if not (v1 or v2):
+        return ()
+    group = PurePosixPath((v1 or v2)[0])
+    fallback: tuple[Path, ...] = ()
+    for line in mounts.splitlines():
+        place, filesystem = (part.split() for part in line.partition(" - ")[::2])
+        if len(place) < 5 or not filesystem or filesystem[0] != ("cgroup" if v1 else "cgroup2"):
+            continue
+        if v1 and controller not in filesystem[-1].split(","):
+            continue
+        root, top = _unescape(place[3]), Path(_unescape(place[4]))
+        if group.is_relative_to(root) and ".." not in (below := group.relative_to(root)).parts:
+            return tuple(top / level for level in (below, *below.parents))
+        fallback = (top,)  # a container may show the host's path for a group that is mounted at the top
+    return fallback
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _statistic(folder: Path, name: str) -> int:
+    match = re.search(rf"^{name} (\d+)$", _read(folder / "memory.stat"), re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
+def _number(text: str) -> int | None:
+    """None for `max`, -1 and a missing file."""
+    return int(text) if text.strip().isdecimal() else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="surrogateescape")
+    except OSError:
+        return ""
