@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.guard.commands import check_command
+from autotune.guard.landlock import confine_if_due
 from autotune.guard.places import resolve
 from autotune.guard.policy import Policy
 
@@ -143,10 +144,12 @@ class _Events:
 
     def system(self, command: Any) -> None:
         check_command(self._policy, os.fsdecode(command), os.getcwd())
+        confine_if_due(self._policy)
 
     def popen(self, _executable: Any, arguments: Any, cwd: Any, _environment: Any) -> None:
         command = arguments if isinstance(arguments, str) else [os.fsdecode(argument) for argument in arguments]
         check_command(self._policy, command, os.fsdecode(cwd or os.getcwd()))
+        confine_if_due(self._policy)
 
     def execute(self, executable: Any, arguments: Any, environment: Any) -> None:
         self.popen(executable, arguments, None, environment)

@@ -1,5 +1,6 @@
 """Reading a command line for the obvious ways in which it changes files."""
 
+import contextlib
 import glob
 import os
 import re
@@ -46,7 +47,7 @@ def check_command(policy: Policy, command: str | list[str], cwd: str) -> None:
                 words.pop()
             if not (token.endswith("&") and (target.isdigit() or target == "-")):
                 for path in _paths(policy, [target], cwd, command):
-                    policy.write(os.path.realpath(path), appending=">>" in token)
+                    _check_redirection(policy, os.path.realpath(path), appending=">>" in token)
         elif _SEPARATOR.fullmatch(token):
             if words[:1] == ["cd"]:
                 cwd = os.path.join(cwd, _expand(words[-1] if words[1:] else "~"))
@@ -74,6 +75,14 @@ def _tokens(line: str) -> list[str]:
         return list(lexer)
     except ValueError:
         return line.split()
+
+
+def _check_redirection(policy: Policy, path: str, *, appending: bool) -> None:
+    policy.write(path, appending=appending)
+    if policy.ledger.training and not os.path.lexists(path):
+        # Landlock can open a file to the shell only if it exists.
+        with contextlib.suppress(OSError):
+            open(path, "xb").close()
 
 
 def _check_program(policy: Policy, words: list[str], cwd: str) -> None:

@@ -19,6 +19,7 @@ from autotune.guard.places import called_from
 from autotune.guard.policy import Policy
 from autotune.hook.imports import when_imported
 
+_THREAD_NAME = "autotune-confined"
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION, _PATH_BENEATH, _SET_NO_NEW_PRIVS = 1, 1, 38
 _WRITE_FILE, _REFER, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
@@ -41,7 +42,7 @@ def watch(policy: Policy) -> None:
     @functools.wraps(system)
     def confined_system(command: Any) -> int:
         call = functools.partial(system, command)
-        return int(_run_confined(policy, call) if needs_confining(command) else call())
+        return int(_run_in_own_thread(call) if needs_confining(command) else call())
 
     def wrap_popen(subprocess: Any) -> None:
         start = subprocess.Popen._execute_child
@@ -50,7 +51,7 @@ def watch(policy: Policy) -> None:
         def confined_start(popen: Any, command: Any, *arguments: Any, **options: Any) -> Any:
             command = command if isinstance(command, str | bytes | os.PathLike) else list(command)
             call = functools.partial(start, popen, command, *arguments, **options)
-            return _run_confined(policy, call) if needs_confining(command) else call()
+            return _run_in_own_thread(call) if needs_confining(command) else call()
 
         subprocess.Popen._execute_child = confined_start
 
@@ -58,23 +59,28 @@ def watch(policy: Policy) -> None:
     when_imported("subprocess", wrap_popen)
 
 
+def confine_if_due(policy: Policy) -> None:
+    """Called once a command has been judged, so that the files it may write are known."""
+    if threading.current_thread().name == _THREAD_NAME:
+        _confine_this_thread(_writable_places(policy))
+
+
 def abi_version() -> int:
     """0 where the kernel has no Landlock."""
     return max(0, _system_call(_CREATE_RULESET, 0, 0, _ASK_VERSION)) if sys.platform == "linux" else 0
 
 
-def _run_confined(policy: Policy, call: Callable[[], Any]) -> Any:
+def _run_in_own_thread(call: Callable[[], Any]) -> Any:
     results: list[Any] = []
     errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            _confine_this_thread(_writable_places(policy))
             results.append(call())
         except BaseException as error:
             errors.append(error)
 
-    thread = threading.Thread(target=run, name="autotune-confined", daemon=True)
+    thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=True)
     thread.start()
     thread.join()
     if errors:

@@ -1,5 +1,6 @@
 """Wrappers for the libraries that save from native code, which raises no audit event."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -26,7 +27,9 @@ def precede(owner: Any, name: str, check: Callable[..., None]) -> None:
         check(*arguments, **options)
         return original(*arguments, **options)
 
-    setattr(owner, name, checked)
+    # Some builds of a native class are immutable; the script must still be able to import it.
+    with contextlib.suppress(TypeError):
+        setattr(owner, name, checked)
 
 
 def path_in(file: Any) -> str | None:
@@ -64,6 +67,9 @@ def watch(policy: Policy) -> None:
     def wrap_images(image: ModuleType) -> None:
         precede(image, "write_file", lambda filename, *_, **__: write(filename))
 
+    def wrap_tokenizers(tokenizers: ModuleType) -> None:
+        precede(tokenizers.Tokenizer, "save", lambda _self, path, *_, **__: write(path))
+
     def wrap_hub(hub: ModuleType) -> None:
         # The module's functions are methods bound at import, so they are wrapped apart from the class.
         for name in _HUB_CHANGES:
@@ -74,6 +80,7 @@ def watch(policy: Policy) -> None:
     when_imported("torch", wrap_torch_natives)
     when_imported("safetensors", lambda module: precede(module, "serialize_file", safetensors_save))
     when_imported("torchvision.io.image", wrap_images)
+    when_imported("tokenizers", wrap_tokenizers)
     when_imported("huggingface_hub.hf_api", wrap_hub)
 
 

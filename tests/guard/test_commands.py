@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+from autotune.guard.landlock import abi_version
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("rm -rf out", "delete out"),
+        ("echo cleaning && cd out; rm *.pt", "delete out/last.pt"),
+        ("cp out/config.yaml out/last.pt", "overwrite out/last.pt"),
+        ("mv out/last.pt data", "save data/last.pt"),
+        ("echo 5 > out/latest", "overwrite out/latest"),
+        ("bash -c 'mkdir -p out/checkpoint-1/a'", "create out/checkpoint-1"),
+        ("for f in out/*; do rm $f; done", "run `rm $f`"),
+        ("find out -name last.pt -delete", "run `find out -name last.pt -delete`"),
+    ],
+)
+def test_a_harmful_shell_line_is_stopped(project, line, reason):
+    project.assert_stopped_untouched(f"os.system({line!r})", reason)
+
+
+def test_a_program_is_judged_in_its_own_working_folder(project):
+    code = "import subprocess; subprocess.run(['rm', 'last.pt'], cwd='out')"
+    project.assert_stopped_untouched(code, "delete out/last.pt")
+
+
+def test_harmless_shell_lines_run_and_are_undone(project):
+    project.assert_runs_and_is_undone("""
+        assert os.system("rm -rf absent && mkdir -p run/code && cp out/config.yaml run/code 2>/dev/null") == 0
+        training_began()
+        assert os.system("echo started >> out/train.log 2>&1") == 0
+        assert os.system("ls | sort > run/files.log") == 0
+    """)
+
+
+@pytest.mark.skipif(abi_version() < 3, reason="needs Landlock")
+def test_a_program_started_while_training_cannot_write_what_the_guard_cannot_see(project):
+    project.add({"clean.sh": b"rm out/last.pt; echo 1 > out/latest; mkdir out/checkpoint-1; echo ran > $1"})
+    code = """
+        import subprocess, tempfile
+        training_began()
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run(["sh", "clean.sh", folder + "/result"])
+            print(open(folder + "/result").read())
+        os.system("sh clean.sh /dev/null")
+        open("out/train.log", "a").close()
+    """
+    project.assert_stopped_untouched(code, None)
+    assert project.output.strip() == "ran"

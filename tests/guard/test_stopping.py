@@ -1,0 +1,112 @@
+import os
+
+import pytest
+
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs symlinks, descriptors of folders or fork")
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("open('out/last.pt', 'wb')", "overwrite out/last.pt"),
+        ("open(b'out/../out/last.pt', 'r+b')", "overwrite out/last.pt"),
+        ("open('out/last.pt', 'ab')", "append to out/last.pt"),
+        ("open('out/latest', 'w')", "overwrite out/latest"),
+        ("open('data/größe.npy', 'wb')", "overwrite data/größe.npy"),
+        ("os.truncate('out/last.pt', 0)", "overwrite out/last.pt"),
+        ("os.chdir('data'); os.remove('train.csv')", "delete data/train.csv"),
+        ("os.remove('out/config.yaml')", "delete out/config.yaml"),
+        ("shutil.rmtree('out', ignore_errors=True)", "delete out"),
+        ("os.rename('out', 'old')", "move out"),
+        ("os.rename('data/train.csv', 'data/old.csv')", "move data/train.csv"),
+        ("shutil.copy('out/config.yaml', 'out/last.pt')", "overwrite out/last.pt"),
+        ("os.chmod('out/last.pt', 0o400)", "change the attributes of out/last.pt"),
+        ("os.link('out/last.pt', 'notes.txt')", "link notes.txt to out/last.pt"),
+        ("os.mkdir('out/checkpoint-5')", "create out/checkpoint-5"),
+        ("open('out/initial.ckpt', 'wb')", "save out/initial.ckpt"),
+        ("open('out/trainer_state.json', 'w')", "save out/trainer_state.json"),
+        ("training_began(); open('out/meta.json', 'w')", "save out/meta.json"),
+        ("training_began(); open('out/w.npy', 'wb')", "save out/w.npy"),
+        ("training_began(); open('out/config.yaml', 'w')", "overwrite out/config.yaml"),
+        ("training_began(); os.mkdir('out/500')", "create out/500"),
+    ],
+)
+def test_a_harmful_change_is_stopped_before_it_happens(project, code, reason):
+    project.assert_stopped_untouched(code, reason)
+
+
+@pytest.mark.parametrize("draft", ["tempfile.mkstemp()[1]", "tempfile.mkdtemp()"])
+def test_a_checkpoint_made_in_the_temp_folder_is_stopped_on_its_way_into_place(project, draft):
+    code = f"import tempfile; training_began(); shutil.move({draft}, 'out/new.pt')"
+    project.assert_stopped_untouched(code, "save out/new.pt")
+    assert project.restore() == []
+
+
+def test_a_large_text_file_is_data_and_is_not_overwritten(project):
+    project.add({"data/corpus.txt": b"word " * 300_000})
+    project.assert_stopped_untouched("open('data/corpus.txt', 'w')", "overwrite data/corpus.txt")
+
+
+def test_a_thread_is_guarded(project):
+    code = "import threading; threading.Thread(target=os.remove, args=['out/last.pt']).start()"
+    project.assert_stopped_untouched(code, "delete out/last.pt")
+
+
+@pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=posix_only)])
+def test_a_worker_knows_that_training_has_begun(project, method):
+    code = f"""
+        import multiprocessing
+        if __name__ == "__main__":
+            training_began()
+            worker = multiprocessing.get_context({method!r}).Process(target=open, args=("out/meta.json", "w"))
+            worker.start()
+            worker.join()
+    """
+    project.assert_stopped_untouched(code, "save out/meta.json")
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("open('harmless.log', 'w')", "overwrite out/last.pt"),
+        ("os.remove('harmless.log')", "delete harmless.log"),
+        ("os.symlink('out/last.pt', 'latest')", "save latest"),
+        ("os.unlink('last.pt', dir_fd=os.open('out', os.O_RDONLY))", "delete out/last.pt"),
+        ("os.open('last.pt', os.O_WRONLY | os.O_TRUNC, dir_fd=os.open('out', os.O_RDONLY))", "overwrite out/last.pt"),
+    ],
+)
+def test_links_and_descriptors_are_followed_to_the_real_file(project, code, reason):
+    (project.folder / "harmless.log").symlink_to("out/last.pt")
+    project.assert_stopped_untouched(code, reason)
+
+
+def test_a_change_that_cannot_be_backed_up_is_stopped(project):
+    before = project.snapshot()
+    reason = project.launch("os.rmdir(os.environ['GUARD_JOURNAL']); open('out/config.yaml', 'w')")
+    assert "could not be backed up" in reason
+    assert project.snapshot() == before
+
+
+def test_a_project_beside_or_inside_a_moved_cache_is_still_guarded(project):
+    folder = str(project.folder)
+    assert project.launch("os.remove('out/last.pt')", HF_HOME=folder, XDG_CACHE_HOME=folder) == "delete out/last.pt"
+
+
+def test_temp_files_devices_and_library_caches_are_free(project, tmp_path):
+    cached = tmp_path / "cache" / "huggingface" / "model.safetensors"
+    cached.parent.mkdir(parents=True)
+    code = f"""
+        import multiprocessing.shared_memory, tempfile
+        training_began()
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile(), tempfile.NamedTemporaryFile():
+            open(os.path.join(folder, "last.pt"), "wb").close()
+        multiprocessing.shared_memory.SharedMemory(create=True, size=8).unlink()
+        open(os.devnull, "w").close()
+        open({str(cached)!r}, "wb").close()
+        print(tempfile.mkdtemp())
+    """
+    assert project.launch(code, XDG_CACHE_HOME=str(tmp_path / "cache")) is None
+    assert project.restore() == []
+    assert cached.exists()
+    assert not os.path.exists(project.output.strip())
