@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader
 from workload import Classifier, Points, make_parser, report
 
@@ -30,15 +31,17 @@ def main():
     train_loader = DataLoader(Points(args.size, args.sample_sleep), args.batch_size, shuffle=True, num_workers=0)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     total_steps = args.epochs * (len(train_loader) // args.accumulate)
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=total_steps)
-    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    scheduler = OneCycleLR(optimizer, max_lr=0.1, total_steps=total_steps)
+    parts = {"model": model, "optimizer": optimizer}
 
     step = 0
     if (out / "last.pt").exists():
         state = torch.load(out / "last.pt", weights_only=False)
         for name, part in parts.items():
             part.load_state_dict(state[name])
-        step = state["step"]
+        step = min(state["step"], total_steps)
+        # Rebuilt, not loaded, so that a run may be resumed with more epochs.
+        scheduler = OneCycleLR(optimizer, max_lr=0.1, total_steps=total_steps, last_epoch=step - 1)
         print(f"resumed at step {step}")
 
     def save():
