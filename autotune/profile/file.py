@@ -36,8 +36,8 @@ def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     write_atomically(Path(path).expanduser(), profile_text(profile).encode())
 
 
-def profile_text(profile: Profile) -> str:
-    return _HEADER + yaml.dump(profile.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
+def profile_text(profile: Profile, *, width: int = 200) -> str:
+    return _HEADER + yaml.dump(profile.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=width)
 
 
 def _read(path: Path) -> bytes:

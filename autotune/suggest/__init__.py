@@ -1,0 +1,1 @@
+"""A starting profile without any training: a preset, scaled down to the machine."""
