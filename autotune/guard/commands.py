@@ -115,7 +115,7 @@ def _check_paths(policy: Policy, program: str, options: list[str], paths: list[s
     if program in _COPIERS:
         for source in paths[:-1]:
             target = paths[-1]
-            if os.path.isdir(target):
+            if policy.will_be_folder(target):
                 target = os.path.join(os.path.realpath(target), os.path.basename(source))
             if program in ("mv", "move"):
                 policy.rename(source, target)

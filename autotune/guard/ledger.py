@@ -9,7 +9,9 @@ import hashlib
 import json
 import os
 import stat
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["new file", "new folder", "temporary", "backed up", "appended"]
 
@@ -63,12 +65,12 @@ class Ledger:
         draft = self._unique("draft")
         with open(draft, "w", encoding="ascii") as file:
             file.write(_identity(status))
-        os.replace(draft, self._file_of(path, ".removed"))
+        _patiently(os.replace, draft, self._file_of(path, ".removed"))
 
     def was_replaced_by_another(self, path: str, status: os.stat_result) -> bool:
         try:
-            with open(self._file_of(path, ".removed"), encoding="ascii") as file:
-                return file.read() != _identity(status)
+            with _patiently(open, self._file_of(path, ".removed")) as file:
+                return bool(file.read() != _identity(status))
         except FileNotFoundError:
             return False
 
@@ -112,7 +114,7 @@ class Ledger:
 
 def _read(record_file: str) -> Record | None:
     try:
-        with open(record_file, encoding="ascii") as file:
+        with _patiently(open, record_file) as file:
             return Record(**json.load(file))
     except (FileNotFoundError, ValueError):  # a power cut can empty a record that was not synced
         return None
@@ -124,4 +126,14 @@ def _identity(status: os.stat_result) -> str:
 
 def _remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+        _patiently(os.unlink, path)
+
+
+def _patiently(action: Callable[..., Any], *paths: str) -> Any:
+    """Windows refuses a file for the moment in which another rank reads, links or removes it."""
+    for _ in range(200 if os.name == "nt" else 0):
+        try:
+            return action(*paths)
+        except PermissionError:
+            time.sleep(0.01)
+    return action(*paths)

@@ -34,6 +34,13 @@ class Policy:
         status = _status(path)
         return status is not None and not self.is_free(path) and not self._is_own(path, status)
 
+    def will_be_folder(self, path: str) -> bool:
+        """In `mkdir out && touch out/x`, the folder is recorded but not there yet."""
+        if os.path.lexists(path):
+            return os.path.isdir(path)
+        record = self.ledger.find(path)
+        return record is not None and record.kind == "new folder"
+
     def temporary(self, path: str) -> None:
         """`tempfile` has picked this name. Elsewhere than in the temp folder it is a draft of a real file."""
         if os.path.lexists(path) or self.is_free(path):
@@ -48,7 +55,7 @@ class Policy:
             return
         # The file is looked at before its record: a rank that has just made it has recorded that first.
         status = _status(path)
-        if status is None and not (creating and self._will_be_folder(os.path.dirname(path))):
+        if status is None and not (creating and self.will_be_folder(os.path.dirname(path))):
             return  # the call is about to fail by itself
         if status is not None and not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return  # a folder, device or pipe
@@ -171,10 +178,6 @@ class Policy:
             return False
         self.ledger.note_existing(path, status, content if copy else None)
         return True
-
-    def _will_be_folder(self, path: str) -> bool:
-        # In `mkdir out && touch out/x`, the folder is recorded but not there yet.
-        return os.path.isdir(path) or self.ledger.find(path) is not None
 
     def _is_own(self, path: str, status: os.stat_result) -> bool:
         record = self.ledger.find(path)
