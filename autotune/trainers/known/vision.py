@@ -18,7 +18,8 @@ ULTRALYTICS = Trainer(
     paste_where="Add this to the `yolo train` command",
     caveats=(
         Caveat(
-            "`workers` does nothing on CPU and MPS. Several GPUs share the cores, and validation may use twice as many.",
+            "`workers` does nothing on CPU and MPS. "
+            "Elsewhere it is capped at the cores per GPU, and validation may double it.",
             lambda values, _: bool(values.get("num_workers")),
         ),
     ),

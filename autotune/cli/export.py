@@ -1,0 +1,103 @@
+"""`autotune export`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from autotune.errors import AutotuneError
+from autotune.probe.machine import probe_machine
+from autotune.profile.file import load_profile
+from autotune.profile.model import Profile
+from autotune.profile.staleness import warn_if_other_machine
+from autotune.trainers.catalog import TRAINER_NAMES, find_trainer
+from autotune.trainers.description import Places, Trainer
+from autotune.trainers.into import export_into
+from autotune.trainers.keypath import parse_path
+from autotune.trainers.plan import NAMEABLE_SETTINGS
+from autotune.trainers.snippet import snippet_for
+
+_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def _parse_trainer(context: click.Context, option: click.Parameter, name: str | None) -> Trainer | None:
+    try:
+        return None if name is None else find_trainer(name)
+    except AutotuneError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _parse_keys(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> Places:
+    named: Places = {}
+    for pair in pairs:
+        setting, equals, path = (part.strip() for part in pair.partition("="))
+        if not equals or setting not in NAMEABLE_SETTINGS:
+            raise click.BadParameter(f"{pair!r} is not SETTING=PATH. The settings are: {', '.join(NAMEABLE_SETTINGS)}.")
+        try:
+            named.setdefault(setting, []).append(parse_path(path))
+        except AutotuneError as error:
+            raise click.BadParameter(str(error)) from None
+    return named
+
+
+@click.command(epilog=f"Trainers: {', '.join(TRAINER_NAMES)}.")
+@click.argument("profile_path", metavar="PROFILE")
+@click.option(
+    "--for", "trainer", metavar="TRAINER", callback=_parse_trainer, help="The trainer; --into usually recognises it."
+)
+@click.option("--into", "config_path", metavar="CONFIG", help="The YAML, JSON or TOML file to edit.")
+@click.option(
+    "--key",
+    "named",
+    metavar="SETTING=PATH",
+    multiple=True,
+    callback=_parse_keys,
+    help="Where a setting goes in CONFIG.",
+)
+@click.option("--dry-run", is_flag=True, help="Show the diff and write nothing.")
+def export(profile_path: str, trainer: Trainer | None, config_path: str | None, named: Places, dry_run: bool) -> None:
+    """Put a profile's settings into a trainer's config, or print them.
+
+    \b
+    autotune export mine.yaml --into train.yaml
+    autotune export mine.yaml --into my.toml --key num_workers=data.workers
+    autotune export mine.yaml --for hf-trainer
+    """
+    if config_path is None and (named or dry_run):
+        raise click.UsageError(f"{'--key' if named else '--dry-run'} needs --into CONFIG, the file to edit.")
+    profile = load_profile(profile_path)
+    if profile.machine:
+        warn_if_other_machine(profile, probe_machine().to_dict())
+    if config_path is None:
+        _print_snippet(profile, profile_path, trainer or _searched_trainer(profile))
+        return
+    path = Path(os.path.expanduser(config_path))
+    outcome = export_into(profile, profile_path, path, trainer=trainer, named=named, dry_run=dry_run)
+    for line in outcome.diff.split("\n") if outcome.diff else ():
+        click.secho(line, fg=_DIFF_COLOURS.get(line[0]))
+    subject = f"{path} ({outcome.trainer.name})"
+    if not outcome.diff:
+        click.echo(f"{subject} already has these settings. Nothing changed.")
+    else:
+        click.echo(f"\nWould update {subject}. Nothing was written." if dry_run else f"\nUpdated {subject}.")
+    _print_advice(outcome.notes, outcome.left_out, err=False)
+
+
+def _searched_trainer(profile: Profile) -> Trainer:
+    return find_trainer(str(profile.workload.get("trainer") or "pytorch"))
+
+
+def _print_snippet(profile: Profile, profile_path: str, trainer: Trainer) -> None:
+    """Only the text to paste goes to standard output, so that a shell can substitute it."""
+    snippet = snippet_for(profile, profile_path, trainer)
+    click.echo(f"{trainer.paste_where}:", err=True)
+    click.echo(snippet.text)
+    _print_advice(snippet.notes, snippet.left_out, err=True)
+
+
+def _print_advice(notes: Iterable[str], left_out: str, *, err: bool) -> None:
+    for note in notes:
+        click.echo(f"Warning: {note}", err=err)
+    if left_out:
+        click.echo(f"\n{left_out}", err=err)
