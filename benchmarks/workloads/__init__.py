@@ -1,0 +1,1 @@
+"""Plain PyTorch workloads. Each `build()` returns `(loader, step)`, as `autotune search --model` expects."""
