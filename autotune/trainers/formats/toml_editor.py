@@ -144,9 +144,9 @@ class _Layout:
             if opening == "{":
                 self._pair(path)
             else:
-                start = self._position
-                self._value((*path, index))
-                self.entries[(*path, index)] = Entry(str(index), start, start, start, self._position)
+                start, item = self._position, (*path, index)
+                self._value(item)
+                self.entries[item] = Entry(str(index), start, start, start, self._position)
                 index += 1
         self._position += 1
 
