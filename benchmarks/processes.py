@@ -86,6 +86,9 @@ def _kill_family(pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.005)
+        # torch names a new segment for its process, and may have been killed before it dropped the name.
+        for segment in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+            segment.unlink(missing_ok=True)
 
 
 def run_tuner(arguments: Sequence[str], log: Path, variables: Mapping[str, str]) -> Finished:
