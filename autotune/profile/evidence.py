@@ -70,6 +70,7 @@ class Evidence:
     pipeline: Result | None = None
     ceiling: Result | None = None
     cache: CacheResult | None = None
+    advice_cache_ram_gb: float | None = None  # for a trainer with a cache of its own
     # Keys, where known: reading, sample_cpu, collate, hand_over, worker_restarts, device_copy, step.
     ms_per_batch: dict[str, float] = field(default_factory=dict)
     faults: list[Rejection] = field(default_factory=list)  # in the user's own settings

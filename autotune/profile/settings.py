@@ -9,6 +9,8 @@ from autotune.units import count_of
 LOADER_KEYS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 PIPELINE_KEYS = (*LOADER_KEYS, "collation_queue_size", "worker_kind", "cache_ram_gb")
 TORCH_DEFAULT_PREFETCH = 2
+# On Windows and WSL, pinning needs this share of VRAM free at the peak of a step, or the user's opt-in.
+LEAST_FREE_VRAM_SHARE = 0.15
 
 
 @dataclass(frozen=True)

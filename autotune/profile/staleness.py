@@ -1,4 +1,4 @@
-"""Noticing that a profile was made on other hardware."""
+"""Noticing that a profile was made on other hardware or for another workload."""
 
 import textwrap
 import warnings
@@ -26,6 +26,25 @@ def warn_if_other_machine(profile: Profile, here: dict[str, Any]) -> None:
             " large here. Run `autotune search` on this machine."
         )
         warnings.warn(textwrap.fill(message, 70), stacklevel=2)
+
+
+def warn_if_other_workload(profile: Profile, here: Mapping[str, Any]) -> None:
+    """`here` summarises the live loader."""
+    then = profile.workload
+    differences = [
+        f"{label} {then[key]} then, {here[key]} now"
+        for key, label in (("dataset", "dataset"), ("batch_size", "batch size"))
+        if then.get(key) and here.get(key) and then[key] != here[key]
+    ]
+    old, new = _positive(then.get("samples")), _positive(here.get("samples"))
+    if old and new and _far_apart(old, new):
+        differences.append(f"{old:.0f} samples then, {new:.0f} now")
+    if differences:
+        message = (
+            f"This profile was made for another workload ({'; '.join(differences)}). Its settings were neither timed"
+            " nor checked on this one. Run `autotune search` again."
+        )
+        warnings.warn(textwrap.fill(message, 70), stacklevel=3)
 
 
 def _system(machine: Mapping[str, Any]) -> str | None:

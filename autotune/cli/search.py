@@ -1,0 +1,127 @@
+"""`autotune search`."""
+
+import json
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import click
+import psutil
+
+from autotune.errors import AutotuneError
+from autotune.probe.machine import probe_machine
+from autotune.profile.destination import refuse_to_replace_other_file
+from autotune.profile.validation import PIN_CHOICES, START_METHODS
+from autotune.report.terminal import print_report
+from autotune.trainers.catalog import TRAINER_NAMES, find_trainer
+from autotune.trial.target import command_target, model_target
+from autotune.tuning import Request, search_target
+from autotune.units import parse_size
+
+# The start time that the system reports is coarse, and its clock can be set; we never take longer than this to get here.
+_MOST_START_UP_SECONDS = 2.0
+
+
+@click.command(context_settings={"allow_interspersed_args": False}, short_help="Find the fastest safe settings.")
+@click.option("--model", metavar="X", help="FILE.py:FUNC, MODULE:FUNC, demo, a torchvision name, timm:NAME or hf:NAME.")
+@click.option("--data", type=click.Path(), help="For a named model: an image folder, or a text or JSON Lines file.")
+@click.option("--loader", metavar="FILE:LINE", help="Where COMMAND makes its training loader, if we pick another.")
+@click.option("--out", type=click.Path(), metavar="FILE", help="[default: profiles/<workload>-<machine>.yaml]")
+@click.option("--budget", type=float, metavar="SECONDS", help="Stop by then. [default: 55, more for slow workloads]")
+@click.option("--json", "as_json", is_flag=True, help="Print the profile as JSON instead of the report.")
+@click.option("--seed", type=int, default=0, metavar="N", help="Seed for the search's proposals.")
+@click.option(
+    "--pin-memory",
+    type=click.Choice(PIN_CHOICES),
+    default="auto",
+    help="auto tries it with CUDA, on Windows and WSL only with 15% of VRAM free; allow lifts that rule.",
+)
+@click.option("--start-method", type=click.Choice(START_METHODS), help="How worker processes start.")
+@click.option("--ram-budget", metavar="SIZE", help="The most RAM that training may use, such as 24GB.")
+@click.option("--threads", is_flag=True, help="Also try thread workers. The dataset must be thread-safe.")
+@click.option("--cache", is_flag=True, help="Also try keeping samples in shared RAM.")
+@click.option(
+    "--for",
+    "trainer",
+    metavar="TRAINER",
+    shell_complete=lambda _context, _option, start: [name for name in TRAINER_NAMES if name.startswith(start)],
+    help="Search only what this trainer can express; pytorch means torch's own settings.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+def search(
+    *,
+    model: str | None,
+    data: str | None,
+    loader: str | None,
+    out: str | None,
+    budget: float | None,
+    as_json: bool,
+    seed: int,
+    pin_memory: str,
+    start_method: str | None,
+    ram_budget: str | None,
+    threads: bool,
+    cache: bool,
+    trainer: str | None,
+    command: tuple[str, ...],
+) -> None:
+    """Time short runs of your real training, and write the fastest safe settings as a profile.
+
+    \b
+      autotune search --model demo
+      autotune search --model train.py:build
+      autotune search -- python train.py --config x.yaml
+    """
+    began = time.monotonic() - min(max(0, time.time() - psutil.Process().create_time()), _MOST_START_UP_SECONDS)
+    _check_usage(model, data, loader, command)
+    try:
+        request = Request(
+            budget_seconds=budget,
+            seed=seed,
+            pin_memory=pin_memory,
+            start_method=start_method,
+            ram_budget_bytes=None if ram_budget is None else parse_size(ram_budget),
+            threads=threads,
+            cache=cache,
+            trainer=None if trainer is None else find_trainer(trainer).name,
+        )
+    except AutotuneError as error:
+        raise click.UsageError(str(error)) from None
+    target = model_target(model, data) if model else command_target(command, loader)
+    machine = probe_machine()
+    path = out or str(Path("profiles", f"{target.name}-{machine.slug}.yaml"))
+    refuse_to_replace_other_file(path)
+    _check_writable(Path(path).expanduser())
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice ends the search as Ctrl-C does
+    finished = search_target(target, request, machine, began)
+    profile = finished.profile
+    if profile.evidence["verdict"] == "unconfirmed" and finished.was_interrupted and os.path.exists(path):
+        raise AutotuneError(f"Interrupted before anything was confirmed, so {path} stays as it was.")
+    if finished.is_followers_copy:
+        click.echo("The first node has written the profile.", err=True)
+    else:
+        profile.save(path)
+    if as_json:
+        click.echo(json.dumps(profile.to_dict(), indent=2))
+    else:
+        print_report(profile, path)
+
+
+def _check_usage(model: str | None, data: str | None, loader: str | None, command: tuple[str, ...]) -> None:
+    if bool(model) == bool(command):
+        raise click.UsageError("Give either --model X or a command after --, such as: autotune search --model demo")
+    if data and command:
+        raise click.UsageError("--data goes with --model. A command reads its own data.")
+    if loader and model:
+        raise click.UsageError("--loader goes with a command. With --model, the function returns the loader.")
+    if loader and not re.fullmatch(r".+:\d+", loader):
+        raise click.UsageError(f"--loader is {loader!r}. Write FILE:LINE, such as train.py:42.")
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise AutotuneError(f"Cannot write {path}: {folder} is not a writable folder. Give --out another place.")

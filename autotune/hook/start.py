@@ -1,0 +1,60 @@
+"""The hook's start in every Python process of a command. Nothing here may import torch: launchers run it too."""
+
+import os
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+
+from autotune.hook.imports import when_imported
+
+_OLDEST_TORCH = (2, 6)
+
+
+def start() -> None:
+    if "AUTOTUNE_PROFILE" in os.environ:
+        when_imported("torch", _apply_profile)
+    elif "AUTOTUNE_LAUNCH" in os.environ:
+        _start_search()
+
+
+def _torch_complaint(torch: ModuleType) -> str | None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= _OLDEST_TORCH:
+        return None
+    return f"autotune needs torch 2.6 or newer, and {sys.executable} has {torch.__version__}. Upgrade it there."
+
+
+def _apply_profile(torch: ModuleType) -> None:
+    if complaint := _torch_complaint(torch):
+        print(f"autotune: the profile is not applied: {complaint}", file=sys.stderr)
+    else:
+        import_module("autotune.hook.applying").install()
+
+
+def _start_search() -> None:
+    from autotune.guard import inside as guard
+    from autotune.trial.inside import watchdog
+    from autotune.trial.inside.link import end_launch
+    from autotune.trial.mailbox import Ending
+
+    def stop(action: str) -> NoReturn:
+        # A save in `finally` after a crash is that crash, not a checkpoint falling due.
+        error = sys.exc_info()[1]
+        if isinstance(error, RuntimeError) and re.search("DataLoader worker|out of memory", str(error)):
+            end_launch(Ending("failed", f"{type(error).__name__}: {error}"))
+        searching = sys.modules.get("autotune.hook.searching")
+        end_launch(Ending("stopped", action, searching.delivered() if searching else 0))
+
+    def on_torch(torch: ModuleType) -> None:
+        if complaint := _torch_complaint(torch):
+            end_launch(Ending("refused", complaint))
+        watchdog.ensure_running()
+        import_module("autotune.hook.searching").install(briefing)
+
+    mailbox = watchdog.launch_mailbox()
+    briefing = mailbox.get("briefing")
+    guard.install(Path(briefing.journal), mailbox.folder.parent, stop)
+    mailbox.put("hooked")
+    when_imported("torch", on_torch)

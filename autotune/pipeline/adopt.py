@@ -1,0 +1,110 @@
+"""Making a loader object iterate by a plan, whatever its class."""
+
+import multiprocessing
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+
+from autotune.errors import AutotuneError
+from autotune.pipeline.cache import open_cache, why_uncacheable
+from autotune.pipeline.iterator import FeedIterator
+from autotune.pipeline.pinning import can_pin, vram_can_spill
+from autotune.pipeline.plan import Plan, attach_tag, tag_of
+from autotune.profile.model import Profile
+from autotune.profile.settings import LOADER_KEYS, Settings
+
+_torch_get_iterator = DataLoader._get_iterator
+
+
+def base_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The loader that does the work: accelerate's hold a plain one."""
+    base: DataLoader[Any] = vars(loader).get("base_dataloader", loader)
+    return base
+
+
+def why_unchangeable(loader: DataLoader[Any]) -> str | None:
+    name = type(loader).__name__
+    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+        return (
+            f"{name} is stateful, and its saved state would not load under other worker settings. "
+            "Tune with a plain DataLoader, then give its settings to a run that starts from scratch."
+        )
+    if type(loader)._get_iterator is not DataLoader._get_iterator:
+        return f"{name} makes its own iterator. Tune with a plain DataLoader, then pass `**profile.loader` to it."
+    return None
+
+
+def is_datapipe(dataset: Any) -> bool:
+    return isinstance(dataset, IterDataPipe | MapDataPipe)
+
+
+def adopt(loader: DataLoader[Any], profile: Profile, device: torch.device | None = None) -> list[str]:
+    """Change `loader` in place. Returns a sentence for each part of the profile that had to be left out."""
+    tag = tag_of(loader)
+    original = tag.plan.original if tag and tag.plan else Settings.of_loader(loader)
+    settings, caveats = _feasible(loader, original, profile)
+    start_method = _start_method(profile, caveats)
+    plan = Plan(
+        settings,
+        original,
+        start_method=start_method,
+        device=device,
+        pin_needs_headroom=(
+            settings.pin_memory and vram_can_spill() and can_pin() and profile.options.get("pin_memory") != "allow"
+        ),
+        cache=open_cache(loader.dataset, settings.cache_ram_gb) if settings.cache_ram_gb else None,
+    )
+    # Set directly, because torch locks `persistent_workers`. Frameworks read these to rebuild the loader.
+    vars(loader).update({key: getattr(settings, key) for key in LOADER_KEYS}, _iterator=None)
+    vars(loader).pop("_autotune_has_iterated", None)
+    if not settings.num_workers:
+        loader.multiprocessing_context = None
+        loader.timeout = 0
+    elif start_method:
+        loader.multiprocessing_context = start_method
+    torch_does_it_alone = (settings == original or is_datapipe(loader.dataset)) and device is None
+    keep_plan = plan.pin_needs_headroom or not torch_does_it_alone
+    attach_tag(loader, plan=plan if keep_plan else None, origin=tag.origin if tag else None)
+    return caveats
+
+
+def _feasible(loader: DataLoader[Any], original: Settings, profile: Profile) -> tuple[Settings, list[str]]:
+    settings = original.overlaid(profile.loader, None if is_datapipe(loader.dataset) else profile.pipeline)
+    caveats = []
+    if settings.threads and isinstance(loader.dataset, IterableDataset):
+        raise AutotuneError(
+            "Thread workers need a map-style dataset, and this one is a stream. "
+            "Set `pipeline.worker_kind` to process, or run `autotune search` on this workload."
+        )
+    if settings.cache_ram_gb and (reason := why_uncacheable(loader.dataset)):
+        caveats.append(f"autotune is not caching: {reason}")
+        settings = settings.updated(cache_ram_gb=0)
+    if profile.options.get("pin_memory") == "never":
+        settings = settings.updated(pin_memory=False)
+    return settings, caveats
+
+
+def _start_method(profile: Profile, caveats: list[str]) -> str | None:
+    method: str | None = profile.options.get("start_method")
+    if method and method not in multiprocessing.get_all_start_methods():
+        caveats.append(f"The profile's start method, {method}, does not exist on {sys.platform}; using the default.")
+        return None
+    return method
+
+
+def planned_iterator(loader: DataLoader[Any]) -> Any:
+    tag = tag_of(loader)
+    if tag is None or tag.plan is None:
+        return _torch_get_iterator(loader)
+    # The caller may have assigned `num_workers` and the like since, as any DataLoader allows.
+    settings = tag.plan.settings.updated(**{key: getattr(loader, key) for key in LOADER_KEYS})
+    first_epoch = not vars(loader).get("_autotune_has_iterated")
+    vars(loader)["_autotune_has_iterated"] = True
+    return FeedIterator(loader, replace(tag.plan, settings=settings), first_epoch=first_epoch)
+
+
+# On the class, so that subclasses and rebuilt copies follow their tag. Untagged loaders get torch's iterator.
+DataLoader._get_iterator = planned_iterator  # type: ignore[method-assign,assignment]

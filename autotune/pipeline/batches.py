@@ -1,0 +1,110 @@
+"""Reaching every tensor in a batch, whatever holds it."""
+
+import contextlib
+import copy
+import enum
+import types
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+# A batch may refer to these, but their tensors are not part of it.
+_OPAQUE = (str, bytes, int, float, type, enum.Enum, types.ModuleType, types.FunctionType, torch.nn.Module, Dataset)
+
+
+def map_tensors(
+    batch: Any,
+    change: Callable[[torch.Tensor], torch.Tensor],
+    own_way: Callable[[Any], Any] | None = None,
+    *,
+    copy_containers: bool = False,
+) -> Any:
+    """`batch` with each tensor changed, in copies of the containers that hold one. Types are kept.
+
+    `own_way` is offered each container first, and answers NotImplemented to decline it.
+    """
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(value: Any) -> Any:
+        if value is None or isinstance(value, _OPAQUE):
+            return value
+        if id(value) not in done:
+            done[id(value)] = value, value  # a cycle ends at the original
+            if isinstance(value, torch.Tensor):
+                result = change(value)
+            elif own_way is None or (result := own_way(value)) is NotImplemented:
+                result = _rebuilt(value, visit, always=copy_containers)
+            done[id(value)] = value, result
+        return done[id(value)][1]
+
+    return visit(batch)
+
+
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(batch, note)
+    return found
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        attributes.update(object.__getattribute__(value, "__dict__"))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    attributes[name] = slot.__get__(value)
+    return attributes
+
+
+def _rebuilt(value: Any, visit: Callable[[Any], Any], *, always: bool) -> Any:
+    if isinstance(value, list | tuple | deque):
+        items = [visit(item) for item in value]
+        if not always and all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        if isinstance(value, tuple):
+            return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        sequence = copy.copy(value)
+        sequence.clear()
+        sequence.extend(items)
+        return sequence
+
+    def changes(pairs: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {key: new for key, old in pairs.items() if (new := visit(old)) is not old}
+
+    if isinstance(value, dict):
+        entries = changes(value)
+    elif isinstance(value, types.MappingProxyType):
+        return types.MappingProxyType({**value, **changes(value)})
+    else:
+        entries = {}  # other mappings keep their entries in an attribute
+    attributes = changes(attributes_of(value))
+    if not (entries or attributes or (always and isinstance(value, MutableMapping))):
+        return value
+    clone = _shallow_copy(value)
+    for key, entry in entries.items():
+        clone[key] = entry
+    for name, attribute in attributes.items():
+        object.__setattr__(clone, name, attribute)  # frozen dataclasses too
+    return clone
+
+
+def _shallow_copy(value: Any) -> Any:
+    try:
+        return copy.copy(value)
+    except (KeyError, RecursionError):  # an attribute-style dictionary or proxy with a careless __getattr__
+        clone = type(value).__new__(type(value))
+        if isinstance(value, dict):
+            dict.update(clone, value)
+        for name, attribute in attributes_of(value).items():
+            object.__setattr__(clone, name, attribute)
+        return clone

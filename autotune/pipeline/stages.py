@@ -1,0 +1,39 @@
+"""Putting together the stages that a plan asks for."""
+
+from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
+
+from autotune.pipeline.ahead import Ahead
+from autotune.pipeline.cache import through_cache
+from autotune.pipeline.device import OnDevice
+from autotune.pipeline.pinning import HeadroomGate, can_pin, pin
+from autotune.pipeline.plan import Plan
+from autotune.pipeline.processes import ProcessSource
+from autotune.pipeline.recipe import Fetch, Recipe
+from autotune.pipeline.source import InlineSource, Source
+from autotune.pipeline.threads import ThreadSource
+
+
+def build_source(recipe: Recipe, plan: Plan, gate: HeadroomGate | None) -> Source:
+    settings = plan.settings
+    pins = settings.pin_memory and can_pin()
+    torch_pins = pins and settings.stock and gate is None
+
+    def start_fetching() -> Fetch:
+        fetch = plan.instrument(through_cache(recipe.fetching, plan.cache))
+        return (lambda ticket: pin_as_torch_does(fetch(ticket))) if torch_pins else fetch
+
+    source: Source
+    if settings.processes:
+        source = ProcessSource(recipe, plan, torch_pins=torch_pins)
+    elif settings.threads:
+        source = ThreadSource(start_fetching, settings, recipe.timeout_seconds)
+    else:
+        source = InlineSource(start_fetching)
+
+    load_in_caller = settings.batches_ahead == 0
+    finish = (gate.pin if gate else pin) if pins and not torch_pins else None
+    if finish or settings.collation_queue_size:
+        source = Ahead(source, max(settings.collation_queue_size, 1), finish, load_in_caller=load_in_caller)
+    if plan.device is not None:
+        source = OnDevice(source, plan.device, load_in_caller=load_in_caller)
+    return source

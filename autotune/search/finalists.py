@@ -1,0 +1,54 @@
+"""Choosing one finalist for each answer. The fastest single window is mostly the luckiest."""
+
+import statistics
+
+from autotune.profile.settings import Settings
+from autotune.search.lab import SCREEN_SECONDS, Lab
+from autotune.search.measure import TrialFailed
+
+# Within this of the fastest, one window cannot tell; within TIE, nobody should care.
+_CONTENDER = 1.12
+TIE = 1.02
+_MOST_CONTENDERS = 3
+_ROUNDS = 2
+_HOPELESS = 1.25
+
+
+def choose_finalists(lab: Lab, until: float) -> list[Settings]:
+    """The best stock setting and the best pipeline, each only if it might beat the answers before it."""
+    finalists: list[Settings] = []
+    for stock in (True, False):
+        members = [settings for settings in lab.timed() if settings.stock == stock]
+        to_beat = min(map(lab.period, [lab.baseline, *finalists]))
+        if not members or min(map(lab.period, members)) > to_beat * _HOPELESS:
+            continue
+        winner = _play_off(lab, members, until)
+        if winner and winner != lab.baseline and (stock or lab.period(winner) * TIE < to_beat):
+            finalists.append(winner)
+    return finalists
+
+
+def _play_off(lab: Lab, members: list[Settings], until: float) -> Settings | None:
+    for round_number in range(_ROUNDS):
+        fastest = min(map(lab.period, members))
+        reach = _CONTENDER ** (1 / (round_number + 1))
+        members = sorted((one for one in members if lab.period(one) <= fastest * reach), key=lab.period)
+        cheapest = min(members, key=lambda one: _cost(lab, one))
+        members = list(dict.fromkeys([*members[: _MOST_CONTENDERS - 1], cheapest]))
+        is_settled = cheapest == members[0] and lab.period(cheapest) <= lab.rates.step * _CONTENDER ** (1 / 3)
+        round_seconds = sum(statistics.median(one.cost_seconds for one in lab.readings[each]) for each in members)
+        if len(members) < 2 or is_settled or lab.measure.now() + round_seconds > until:
+            break
+        for settings in members[:: -1 if round_number % 2 == 0 else 1]:
+            try:
+                lab.time(settings, SCREEN_SECONDS)
+            except TrialFailed as failure:
+                lab.reject(settings, failure.veto)
+        if not (members := [settings for settings in members if settings in lab.timed()]):
+            return None
+    fastest = min(map(lab.period, members))
+    return min((one for one in members if lab.period(one) <= fastest * TIE), key=lambda one: _cost(lab, one))
+
+
+def _cost(lab: Lab, settings: Settings) -> tuple[int, bool, bool]:
+    return lab.forecast.ram_bytes(settings), settings.pin_memory, settings != lab.baseline

@@ -1,0 +1,210 @@
+"""Timing and checking settings, and remembering what came of it."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from autotune.profile.settings import LEAST_FREE_VRAM_SHARE, Settings
+from autotune.search.measure import Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Veto, Window
+from autotune.search.memory import Forecast
+from autotune.search.options import Options, Resources
+from autotune.search.rates import Rates
+from autotune.search.vetoes import Vetoes
+from autotune.search.windows import plan_window, seconds_per_batch
+
+SCREEN_SECONDS = 0.4
+# A window that takes this many times as long as planned has lost.
+_GIVE_UP_FACTOR = 2.0
+
+
+@dataclass(frozen=True)
+class Reading:
+    window: Window
+    timing: Timing
+    period: float  # seconds a batch, over a whole epoch
+    cost_seconds: float  # what taking this reading cost the search
+
+
+class Lab:
+    def __init__(
+        self, measure: Measure, facts: Facts, resources: Resources, options: Options, say: Callable[[str], None]
+    ) -> None:
+        self.measure = measure
+        self.facts = facts
+        self.options = options
+        self.say = say
+        self.baseline = facts.own
+        self.epoch_batches = facts.epoch_batches
+        self.rates = Rates(facts, resources.cores / facts.ranks_on_node, facts.batch_seconds, 0)
+        self.forecast = Forecast(facts, resources, 0, facts.batch, facts.other_loaders)
+        self.vetoes = Vetoes()
+        self.skipped: dict[Settings, Veto] = {}  # by the memory forecast
+        self.readings: dict[Settings, list[Reading]] = defaultdict(list)
+        self.ceiling: Timing | None = None
+        self.free_vram_share = facts.free_vram_share
+        self.draws_randomly = False
+        self.unchecked: dict[str, None] = {}
+        self.cache_needs_bytes = 0
+        self._checked: dict[Settings, Veto | None] = {}
+
+    @property
+    def may_pin(self) -> bool:
+        if not self.facts.can_pin or self.options.pin_memory == "never":
+            return False
+        has_headroom = (self.free_vram_share or 0) >= LEAST_FREE_VRAM_SHARE
+        return self.options.pin_memory == "allow" or not self.facts.vram_can_spill or has_headroom
+
+    def period(self, settings: Settings) -> float:
+        return statistics.geometric_mean(reading.period for reading in self.readings[settings])
+
+    def timed(self) -> list[Settings]:
+        """Those that are still eligible."""
+        return [
+            settings
+            for settings, readings in self.readings.items()
+            if readings and (settings == self.baseline or not self.objection(settings))
+        ]
+
+    def objection(self, settings: Settings) -> Veto | None:
+        """What is known against a setting without running it."""
+        if settings.pin_memory and self.facts.can_pin and not self.may_pin and not self._is_forced_to_pin(settings):
+            return Veto("pinning is ruled out", "", "pinning")
+        return self.vetoes.against(settings) or self.forecast.veto(settings)
+
+    def _is_forced_to_pin(self, settings: Settings) -> bool:
+        constrain = self.options.constrain
+        return constrain is not None and constrain(settings.updated(pin_memory=False)).pin_memory
+
+    def attempt(self, settings: Settings) -> float | None:
+        """The period of a setting that passes every check, or None."""
+        if self.objection(settings) or not self.verify(settings):
+            return None
+        try:
+            reading = self.time(settings, SCREEN_SECONDS, may_give_up=True)
+        except TrialFailed as failure:
+            self.reject(settings, failure.veto)
+            return None
+        pins_nothing = settings.pin_memory and self.facts.can_pin and not reading.timing.arrived_pinned
+        if pins_nothing and not self._is_forced_to_pin(settings):
+            batch_type = reading.timing.batch.type_name
+            fix = f"Give {batch_type} a pin_memory() method; the `pipeline` answer pins it without one."
+            self.reject(settings, Veto(f"batches of type {batch_type} did not arrive pinned", fix, "pinning"))
+            return None
+        self.say(f"{settings.describe()}: {1 / reading.period:.1f} batches/s")
+        return reading.period
+
+    def reject(self, settings: Settings, veto: Veto) -> None:
+        self.vetoes.add(settings, veto)
+        self.say(f"{settings.describe()}: rejected, {veto.cause}")
+
+    def verify(self, settings: Settings) -> bool:
+        """Run the data checks for this kind of setting, once."""
+        kind = self._kind_of(settings)
+        if kind not in self._checked:
+            is_baseline = kind == self._kind_of(self.baseline)
+            self._checked[kind] = None if is_baseline else self._check(kind)
+            if veto := self._checked[kind]:
+                self.reject(settings, veto)
+        return self._checked[kind] is None
+
+    def _kind_of(self, settings: Settings) -> Settings:
+        # How a stream is split depends on the exact count; for a map-style dataset two workers stand for any.
+        workers = settings.num_workers if self.facts.is_stream else 2 * bool(settings.num_workers)
+        return settings.updated(
+            num_workers=workers,
+            prefetch_factor=2,
+            pin_memory=False,
+            cache_ram_gb=0,
+            collation_queue_size=int(settings.collation_queue_size > 0 and not workers),
+            stock=settings.stock or not settings.batches_ahead,
+        )
+
+    def _check(self, kind: Settings) -> Veto | None:
+        try:
+            check = self.check(kind, self._kind_of(self.baseline))
+        except TrialFailed as failure:
+            is_general = kind.processes and not self.facts.is_stream and failure.veto.scope == "this_many"
+            return replace(failure.veto, scope="processes") if is_general else failure.veto
+        if not check.veto and kind.family == "queue" and self.draws_randomly and not self.options.threads:
+            return Veto(
+                "the dataset draws from the global random generators, so with a loading thread a seeded run "
+                "would not repeat",
+                "Pass --threads if that is acceptable.",
+                "queue",
+            )
+        return check.veto
+
+    def check(self, settings: Settings, reference: Settings) -> Check:
+        check = self.measure.check(settings, reference)
+        self.draws_randomly |= check.draws_randomly
+        self.epoch_batches = self.epoch_batches or check.epoch_batches
+        self.unchecked |= dict.fromkeys(check.unchecked)
+        return check
+
+    def time(
+        self, settings: Settings, seconds: float, *, may_give_up: bool = False, quick: bool = False, cold: bool = False
+    ) -> Reading:
+        """`quick` does not wait out the stockpile; `cold` times a cache's first epoch, and is not remembered."""
+        hit_share = 0 if cold else self.cache_share(settings)
+        period = self.period(settings) if self.readings.get(settings) else self._expected_period(settings, hit_share)
+        began = self.measure.now()
+        window, timing = self._run(
+            settings,
+            period,
+            seconds,
+            quick or self.rates.is_hidden(settings),
+            {
+                "cache_hit_share": hit_share,
+                "give_up_seconds": _GIVE_UP_FACTOR * max(seconds, 4 * period) if may_give_up else math.inf,
+            },
+        )
+        reading = Reading(
+            window,
+            timing,
+            seconds_per_batch(window, timing, self.rates.step, self.epoch_batches),
+            self.measure.now() - began,
+        )
+        if not cold:
+            self.readings[settings].append(reading)
+            self.rates.learn(settings, timing)
+            if self.forecast.base_bytes:
+                self.forecast.learn(settings, timing)
+        return reading
+
+    def time_ceiling(self, settings: Settings, period: float, seconds: float) -> Timing:
+        return self._run(settings, period, seconds, True, {"replay": True})[1]
+
+    def _expected_period(self, settings: Settings, hit_share: float) -> float:
+        if not self.rates.load_cpu and not math.isfinite(self.rates.reading):
+            return self.facts.batch_seconds
+        return max(self.rates.step, (1 - hit_share) * self.rates.period(settings))
+
+    def cache_share(self, settings: Settings) -> float:
+        return min(1.0, settings.cache_ram_gb * 1e9 / self.cache_needs_bytes) if settings.cache_ram_gb else 0
+
+    def _run(
+        self, settings: Settings, period: float, seconds: float, quick: bool, details: dict[str, float | bool]
+    ) -> tuple[Window, Timing]:
+        while True:
+            window = plan_window(
+                Settings() if details.get("replay") else settings,
+                period=period,
+                seconds=seconds,
+                accumulation=self.facts.accumulation,
+                epoch_batches=self.epoch_batches,
+                most_batches=self.measure.most_batches,
+                stockpile_matters=not quick,
+            )
+            window = replace(window, settings=settings, **details)  # type: ignore[arg-type]
+            try:
+                timing = self.measure.time(window)
+            except LaunchTooShort:
+                continue
+            self.epoch_batches = timing.epoch_batches or self.epoch_batches
+            if timing.free_vram_share is not None:
+                self.free_vram_share = (
+                    min(self.free_vram_share or 1, timing.free_vram_share) if self.free_vram_share != 0 else 0
+                )
+            return window, timing

@@ -1,0 +1,95 @@
+"""Forecasting what a setting needs at its worst moment, such as when every queue fills during a save."""
+
+import math
+from dataclasses import dataclass
+
+from autotune.profile.settings import Settings
+from autotune.search.measure import BatchShape, Facts, Timing, Veto
+from autotune.search.options import Resources
+from autotune.units import GB, MB, format_size
+
+# The pages that a forked worker makes its own, and a fresh interpreter with torch.
+_FORKED_WORKER_BYTES = 15 * MB
+_SPAWNED_WORKER_BYTES = 300 * MB
+# The batch in the step, and the one arriving while the loop's variable still holds it.
+_HELD_BY_TRAINER = 2
+_BASE_DESCRIPTORS = 40
+_DESCRIPTORS_PER_WORKER = 5
+_CACHE_SHARE_OF_RAM = 0.75
+
+
+@dataclass
+class Forecast:
+    facts: Facts
+    resources: Resources
+    base_bytes: int  # the node's training processes, without any loading
+    batch: BatchShape
+    other_loaders: tuple[Settings, ...]
+    _extra_per_worker_bytes: float = 0
+
+    def learn(self, settings: Settings, timing: Timing) -> None:
+        self.batch = max(self.batch, timing.batch, key=lambda batch: batch.size_bytes)
+        self.other_loaders = max(self.other_loaders, timing.other_loaders, key=len)
+        if settings.processes and timing.ram_bytes and not settings.cache_ram_gb:
+            modelled = self.base_bytes + self.facts.ranks_on_node * self._loader_bytes(settings, whole_epoch=False)
+            workers = settings.processes * self.facts.ranks_on_node
+            self._extra_per_worker_bytes += max(0, (timing.ram_bytes - modelled) / workers)
+
+    @property
+    def _batch_bytes(self) -> float:
+        # Batches that vary will have a larger one than any we saw.
+        largest, smallest = self.batch.size_bytes, self.batch.smallest_bytes or self.batch.size_bytes
+        return largest + (largest - smallest) / 2
+
+    def ram_bytes(self, settings: Settings) -> int:
+        loaders = sum(self._loader_bytes(one, whole_epoch=True) for one in (settings, *self.other_loaders))
+        return int(self.base_bytes + self.facts.ranks_on_node * loaders)
+
+    def _loader_bytes(self, settings: Settings, *, whole_epoch: bool) -> float:
+        batches: float = 0
+        if settings.batches_ahead:
+            # A batch under construction exists as samples too. Pooled workers keep that memory and their stack's.
+            building = max(1, settings.num_workers) * (2 if settings.family == "pooled" else 1)
+            batches = settings.batches_ahead + _HELD_BY_TRAINER + building
+        forks = self.facts.start_method == "fork"
+        worker_bytes = self._extra_per_worker_bytes + (_FORKED_WORKER_BYTES if forks else _SPAWNED_WORKER_BYTES)
+        if whole_epoch or not forks:
+            worker_bytes += self.facts.python_object_bytes
+        pinned = settings.batches_ahead + _HELD_BY_TRAINER if settings.pin_memory and self.facts.can_pin else 0
+        return (
+            batches * self._batch_bytes
+            + settings.processes * worker_bytes
+            + pinned * self.batch.pinned_bytes
+            + settings.cache_ram_gb * GB
+        )
+
+    def cache_room_bytes(self, settings: Settings) -> float:
+        """For one rank."""
+        return _CACHE_SHARE_OF_RAM * (self.resources.ram_bytes - self.ram_bytes(settings)) / self.facts.ranks_on_node
+
+    def veto(self, settings: Settings) -> Veto | None:
+        resources = self.resources
+        if (ram := self.ram_bytes(settings)) > resources.ram_bytes:
+            fix = f"Raise --ram-budget to {ram / GB + 0.05:.1f}GB." if resources.ram_is_budget else "Free or add RAM."
+            if settings.processes * self.facts.python_object_bytes > ram / 5:
+                fix += " Each worker also copies the dataset's Python lists; NumPy arrays would stay shared."
+            return Veto(f"it needs about {format_size(ram)} of RAM, of {format_size(resources.ram_bytes)} usable", fix)
+        if not settings.processes:
+            return None
+        # Pooled buffers need neither /dev/shm nor a descriptor each.
+        stock = [one for one in (settings, *self.other_loaders) if one.stock and one.processes and self.batch.tensors]
+        in_flight = sum(one.batches_ahead + _HELD_BY_TRAINER for one in stock)
+        shm = in_flight * self._batch_bytes * self.facts.ranks_on_node
+        if settings.stock and resources.shm_bytes is not None and shm > resources.shm_bytes:
+            return Veto(
+                f"it needs about {format_size(shm)} of /dev/shm, of {format_size(resources.shm_bytes)} free",
+                f"Start the container with --shm-size={math.ceil(1.25 * shm / GB)}g.",
+            )
+        files = _BASE_DESCRIPTORS + _DESCRIPTORS_PER_WORKER * settings.processes
+        files += (settings.batches_ahead + _HELD_BY_TRAINER) * self.batch.tensors if settings.stock else 0
+        if resources.open_files is not None and files > resources.open_files:
+            return Veto(
+                f"it can need {files} open files, of {resources.open_files} allowed",
+                f"Raise the limit with `ulimit -n {1 << files.bit_length()}`.",
+            )
+        return None

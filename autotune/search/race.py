@@ -1,0 +1,116 @@
+"""The last stage: the finalists and the baseline in fresh alternating rounds. Only these timings make claims."""
+
+import math
+import statistics
+
+from autotune.profile.settings import Settings
+from autotune.search.lab import Lab
+from autotune.search.measure import TrialFailed
+from autotune.search.statistics import LEAST_GAIN, LEAST_PAIRS, Comparison
+
+_WINDOW_SECONDS = 0.6
+_LEAST_WINDOW_SECONDS = 0.2
+_LEAST_ROUNDS, _MOST_ROUNDS = 4, 10
+# We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
+_CONFIDENCE = 0.99
+_CONFIDENCE_BETWEEN_FINALISTS = 0.95
+_PRECISE_ENOUGH = math.log(1.08)
+# An unconfirmed gain that could be this large is "too noisy to tell", not "no gain".
+_WORTH_KNOWING = 1.1
+
+
+class Race:
+    def __init__(self, lab: Lab, finalists: list[Settings]) -> None:
+        self._lab = lab
+        self._running = [lab.baseline, *finalists]
+        self.periods: dict[Settings, list[float]] = {settings: [] for settings in self._running}
+        self.is_finished = False
+
+    def run(self) -> None:
+        lab, measure = self._lab, self._lab.measure
+        round_seconds = sum(
+            statistics.median(reading.cost_seconds for reading in lab.readings[settings]) for settings in self._running
+        )
+        if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
+            measure.launch(None if lab.baseline == lab.facts.own else lab.baseline)
+        else:
+            lab.unchecked["The budget left no time to confirm in a fresh launch; the pairs ran in the first."] = None
+        affordable = (measure.deadline - measure.now()) / (_LEAST_ROUNDS + 1) / round_seconds
+        seconds = max(_LEAST_WINDOW_SECONDS, _WINDOW_SECONDS * min(1, affordable / 1.5))
+        for number in range(_MOST_ROUNDS):
+            began = measure.now()
+            self._round(seconds, reverse=number % 2 == 1)
+            if len(self._running) > 1:
+                gains = (f"{self.against_baseline(settings).ratio:.2f}x" for settings in self._running[1:])
+                lab.say(f"confirming, round {number + 1}: {' and '.join(gains)}")
+            self._drop_the_decided()
+            is_last = 2 * measure.now() - began > measure.deadline and number + 1 >= LEAST_PAIRS
+            if len(self._running) == 1 or is_last:
+                break
+        self.is_finished = True
+
+    def _round(self, seconds: float, *, reverse: bool) -> None:
+        lab = self._lab
+        periods = {}
+        for settings in self._running[:: -1 if reverse else 1]:
+            try:
+                periods[settings] = lab.time(settings, seconds).period
+            except TrialFailed as failure:
+                if settings == lab.baseline:
+                    raise
+                lab.reject(settings, failure.veto)
+                self._running.remove(settings)
+                del self.periods[settings]
+        for settings, period in periods.items():  # only whole rounds count
+            self.periods[settings].append(period)
+
+    def _drop_the_decided(self) -> None:
+        finalists = self._running[1:]
+        rounds = len(self.periods[self._lab.baseline])
+        for settings in finalists:
+            comparison = self.against_baseline(settings)
+            is_futile = rounds >= LEAST_PAIRS and comparison.ratio * math.exp(comparison.margin(0.8)) < LEAST_GAIN
+            if is_futile:
+                self._running.remove(settings)
+        if rounds < _LEAST_ROUNDS:
+            return
+        if len(self._running) == 3:
+            between = self._between(*self._running[1:])
+            if between.is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
+                if self.against_baseline(self._running[1]).is_gain(_CONFIDENCE) and self._is_precise(
+                    self._running[1], 2
+                ):
+                    del self._running[1]
+            elif between.ratio < LEAST_GAIN and self.against_baseline(self._running[1]).is_gain(_CONFIDENCE):
+                del self._running[2]
+        if len(self._running) == 2 and self._is_precise(self._running[1], 1):
+            if self.against_baseline(self._running[1]).is_gain(_CONFIDENCE):
+                del self._running[1]
+
+    def _is_precise(self, settings: Settings, slack: float) -> bool:
+        return self.against_baseline(settings).margin(0.975) <= _PRECISE_ENOUGH * slack
+
+    def _between(self, old: Settings, new: Settings) -> Comparison:
+        return Comparison.of(self.periods[old], self.periods[new])
+
+    def against_baseline(self, settings: Settings) -> Comparison:
+        return self._between(self._lab.baseline, settings)
+
+    def _raced(self) -> list[Settings]:
+        return [one for one, periods in self.periods.items() if periods and one != self._lab.baseline]
+
+    def winners(self) -> tuple[Settings, Settings | None]:
+        """The `loader` answer, and the `pipeline` answer if there is one."""
+        loader, pipeline = self._lab.baseline, None
+        for settings in self._raced():
+            if not self.against_baseline(settings).is_gain(_CONFIDENCE):
+                continue
+            if settings.stock:
+                loader = settings
+            elif self._between(loader, settings).is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
+                pipeline = settings
+        return loader, pipeline
+
+    def could_hide_a_gain(self) -> bool:
+        comparisons = map(self.against_baseline, self._raced())
+        return any(one.ratio >= LEAST_GAIN and one.gain().high > _WORTH_KNOWING for one in comparisons)

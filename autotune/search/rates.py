@@ -1,0 +1,78 @@
+"""Predicting a setting's speed from what a batch and a step were measured to cost."""
+
+import math
+from dataclasses import dataclass, field
+
+from autotune.profile.settings import Settings
+from autotune.search.measure import Facts, Timing
+
+# Rough costs of torch's hand-over and of starting workers; they only stand in until a trial has measured them.
+_STOCK_SECONDS_PER_BYTE = 0.7e-9
+_STOCK_SECONDS_PER_TENSOR = 0.3e-3
+_POOLED_SECONDS_PER_BYTE = 0.1e-9
+_SECONDS_PER_BATCH = 0.3e-3
+_FORK_SECONDS = 0.03
+_SPAWN_SECONDS = 4.0
+
+
+@dataclass
+class Rates:
+    """All in seconds for one batch."""
+
+    facts: Facts
+    cores: float  # for one rank
+    step: float
+    step_cpu: float
+    reading: float = math.inf  # waiting on storage, which any number of workers can do at once
+    load_cpu: float = 0
+    _worker_cpu: dict[str, float] = field(default_factory=dict)
+    _receiving: dict[str, float] = field(default_factory=dict)
+
+    def learn(self, settings: Settings, timing: Timing) -> None:
+        if settings.cache_ram_gb or not timing.load:
+            return
+        # Waiting for a core looks like waiting for storage, so the least crowded reading is the truest.
+        self.reading = min(self.reading, max(0, timing.load - timing.load_cpu))
+        self.load_cpu = self.load_cpu or timing.load_cpu
+        if settings.processes:
+            family = settings.family
+            self._worker_cpu[family] = min(self._worker_cpu.get(family, math.inf), timing.worker_cpu)
+            self._receiving[family] = min(self._receiving.get(family, math.inf), timing.wait_cpu)
+
+    def cpu(self, settings: Settings) -> float:
+        """Of whatever loads, hand-over included."""
+        if not settings.processes:
+            return self.load_cpu
+        batch = self.facts.batch
+        guess = batch.size_bytes * _POOLED_SECONDS_PER_BYTE
+        if settings.stock:
+            guess = batch.size_bytes * _STOCK_SECONDS_PER_BYTE + batch.tensors * _STOCK_SECONDS_PER_TENSOR
+        return self._worker_cpu.get(settings.family, self.load_cpu + guess + _SECONDS_PER_BATCH)
+
+    def load(self, settings: Settings) -> float:
+        return (self.reading if math.isfinite(self.reading) else 0) + self.cpu(settings)
+
+    def floor(self, settings: Settings) -> float:
+        """The period that no number of such workers can beat."""
+        receiving = self._receiving.get(settings.family, 0) if settings.processes else 0
+        in_step = 0 if settings.collation_queue_size else receiving
+        return max(self.step + in_step, (self.step_cpu + receiving + self.cpu(settings)) / self.cores)
+
+    def period(self, settings: Settings) -> float:
+        if not settings.batches_ahead:
+            return self.step + self.load(settings)
+        return max(self.floor(settings), self.load(settings) / max(1, settings.num_workers))
+
+    def enough_workers(self, settings: Settings) -> float:
+        return self.load(settings) / self.floor(settings)
+
+    def is_hidden(self, settings: Settings) -> bool:
+        """Whether such workers outrun the step by so much that their stockpile cannot flatter them."""
+        return self.load(settings) / max(1, settings.num_workers) < self.step / 2 and (
+            self.cpu(settings) / self.cores < self.step / 2
+        )
+
+    def start_seconds(self, workers: int) -> float:
+        if self.facts.start_method == "fork":
+            return _FORK_SECONDS * workers
+        return _SPAWN_SECONDS * math.ceil(workers / self.cores)

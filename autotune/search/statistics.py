@@ -1,0 +1,45 @@
+"""Comparing two settings from paired timings."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scipy.special import stdtrit
+
+from autotune.profile.evidence import Gain
+
+# Pairs in one minute agree better than that minute does with a whole run; this allows for the difference.
+_SYSTEMATIC_ERROR = 0.03
+# A smaller gain is not worth changing anything for.
+LEAST_GAIN = 1.03
+LEAST_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Student's t on the logarithms of the ratios, in which drift that hits both sides cancels."""
+
+    log_ratios: Sequence[float]
+
+    @classmethod
+    def of(cls, slower_seconds: Sequence[float], faster_seconds: Sequence[float]) -> "Comparison":
+        return cls([math.log(old / new) for old, new in zip(slower_seconds, faster_seconds, strict=False)])
+
+    @property
+    def ratio(self) -> float:
+        return math.exp(statistics.fmean(self.log_ratios))
+
+    def margin(self, confidence: float) -> float:
+        """One-sided, as a logarithm."""
+        pairs = len(self.log_ratios)
+        if pairs < LEAST_PAIRS:
+            return math.inf
+        return float(stdtrit(pairs - 1, confidence)) * statistics.stdev(self.log_ratios) / math.sqrt(pairs)
+
+    def is_gain(self, confidence: float) -> bool:
+        return math.log(self.ratio) > self.margin(confidence) and self.ratio >= LEAST_GAIN
+
+    def gain(self) -> Gain:
+        spread = math.exp(math.hypot(self.margin(0.975), _SYSTEMATIC_ERROR * min(1, 5 * abs(math.log(self.ratio)))))
+        return Gain(self.ratio, self.ratio / spread, self.ratio * spread, len(self.log_ratios))

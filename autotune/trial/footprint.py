@@ -1,0 +1,83 @@
+"""The RAM and CPU time that a tree of processes uses."""
+
+import contextlib
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+
+
+class Footprint:
+    """Shared pages count once: summing each process's resident size would count them for every worker."""
+
+    def __init__(self, root_pid: int) -> None:
+        self._root = psutil.Process(root_pid)
+        self._shm_before = _shm_used_bytes()
+        self._library_bytes: int | None = None
+
+    def _processes(self) -> list[psutil.Process]:
+        try:
+            return self._root.children(recursive=True)
+        except psutil.Error:
+            return []
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self._processes():
+            with contextlib.suppress(psutil.Error, OSError):
+                times = process.cpu_times()
+                total += times.user + times.system
+        return total
+
+    def exceeds(self, limit_bytes: int) -> bool:
+        # The exact figure is slow to read, and the resident sizes bound it.
+        bound = sum(_resident_bytes(process) for process in self._processes()) + self._queued_bytes()
+        return bound > limit_bytes and self.ram_bytes() > limit_bytes
+
+    def ram_bytes(self) -> int:
+        private = shared = files = 0
+        for process in self._processes():
+            if "Pss_Anon" in (rollup := _rollup(process.pid)):
+                private += rollup["Pss_Anon"]
+                shared += rollup["Pss_Shmem"]
+                files += rollup["Pss_File"]
+            else:
+                private += rollup.get("Pss") or _unique_bytes(process)
+        # Mapped files that come later are the dataset's, and the kernel can drop them.
+        if self._library_bytes is None:
+            self._library_bytes = files
+        return private + shared + self._queued_bytes() + min(files, self._library_bytes)
+
+    def _queued_bytes(self) -> int:
+        """Batches on their way from torch's workers, which no process has mapped."""
+        return max(0, _shm_used_bytes() - self._shm_before)
+
+
+def _rollup(pid: int) -> dict[str, int]:
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+    except OSError:
+        return {}
+    return {name.rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in map(str.split, lines)}
+
+
+def _unique_bytes(process: psutil.Process) -> int:
+    if sys.platform == "win32":
+        with contextlib.suppress(psutil.Error, OSError, RuntimeError):
+            return int(process.memory_full_info().uss)
+    return _resident_bytes(process)  # macOS denies the better figure
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    try:
+        return int(process.memory_info().rss)
+    except (psutil.Error, OSError):
+        return 0
+
+
+def _shm_used_bytes() -> int:
+    try:
+        return shutil.disk_usage("/dev/shm").used
+    except OSError:
+        return 0
