@@ -1,0 +1,19 @@
+import pytest
+from torch.utils.data import DataLoader
+
+from autotune.checks.checker import Checker
+from autotune.pipeline.recipe import Recipe
+from autotune.profile.settings import Settings
+from autotune.trial.inside.pristine import Pristine
+
+
+@pytest.fixture
+def check():
+    """The veto, if any, on `settings` for a dataset whose user loads with `own`."""
+
+    def run(dataset, settings, own=None, start_method=None, **loader_options):
+        recipe = Recipe.of_loader(DataLoader(dataset, **{"batch_size": 4, **loader_options}))
+        checker = Checker(recipe, start_method, Pristine(recipe.fetching).restored, lambda: None)
+        return checker.check(settings, own or Settings()).veto
+
+    return run

@@ -1,0 +1,254 @@
+import os
+import random
+import sqlite3
+import threading
+import zipfile
+
+import h5py
+import lmdb
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset, get_worker_info
+
+from tests.checks.kinds import CACHE, PERSISTENT, POOLED, QUEUE, THREADS, WORKERS
+from tests.datasets import Augmented, Curriculum, Numbers
+
+
+class Holding(Numbers):
+    """Reads through a handle that is opened up front, or on first use."""
+
+    def __init__(self, opener, read, lazy=False):
+        super().__init__(64)
+        self.opener, self.read = opener, read
+        self.handle = None if lazy else opener()
+
+    def __getitem__(self, index):
+        if self.handle is None:
+            self.handle = self.opener()
+        return self.read(self.handle, index) + torch.rand(1)  # augmentation must not hide a fault
+
+
+def read_byte(file, index):
+    file.seek(index)
+    return file.read(1)[0]
+
+
+@pytest.fixture
+def stores(tmp_path):
+    (tmp_path / "raw").write_bytes(bytes(range(64)))
+    with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
+        for index in range(64):
+            archive.writestr(str(index), bytes([index]) * 9000)
+    with h5py.File(tmp_path / "h5", "w") as file:
+        file["x"] = np.arange(64)
+    with lmdb.open(str(tmp_path / "lmdb")) as env, env.begin(write=True) as transaction:
+        for index in range(64):
+            transaction.put(bytes([index]), bytes([index]))
+    return {
+        "file": (lambda: (tmp_path / "raw").open("rb", buffering=0), read_byte),
+        "zip": (lambda: zipfile.ZipFile(tmp_path / "zip"), lambda archive, index: archive.read(str(index))[0]),
+        "HDF5": (lambda: h5py.File(tmp_path / "h5"), lambda file, index: int(file["x"][index])),
+        "LMDB": (
+            lambda: lmdb.open(str(tmp_path / "lmdb"), readonly=True, lock=False),
+            lambda env, index: env.begin().get(bytes([index]))[0],
+        ),
+        "SQLite": (lambda: sqlite3.connect(":memory:"), lambda db, index: db.execute("select ?", [index]).fetchone()[0]),
+    }
+
+
+@pytest.mark.parametrize("kind", ["file", "zip", "HDF5", "LMDB", "SQLite"])
+def test_a_handle_opened_before_the_fork_is_vetoed_and_named(check, stores, kind):
+    veto = check(Holding(*stores[kind]), WORKERS)
+    assert (veto.scope, "dataset.handle" in veto.cause, "first use" in veto.fix) == ("processes", True, True)
+
+
+@pytest.mark.parametrize("kind", ["file", "zip", "HDF5", "LMDB", "SQLite"])
+def test_a_handle_opened_on_first_use_gets_its_workers(check, stores, kind):
+    assert check(Holding(*stores[kind], lazy=True), POOLED) is None
+
+
+def test_positional_reads_and_reopening_in_worker_init_fn_are_fine(check, stores):
+    opener, read = stores["file"]
+    assert check(Holding(opener, lambda file, index: os.pread(file.fileno(), 1, index)[0]), WORKERS) is None
+
+    def reopen(worker):
+        get_worker_info().dataset.handle = opener()
+
+    assert check(Holding(opener, read), WORKERS, worker_init_fn=reopen) is None
+
+
+def test_the_users_own_workers_are_found_to_share_a_handle(check, stores):
+    assert "share" in check(Holding(*stores["file"]), WORKERS, own=WORKERS).cause
+
+
+class Scratch(Numbers):
+    def __getitem__(self, index):
+        self.current = index
+        noise = random.random()
+        return self.current + noise
+
+
+class Locked(Scratch):
+    lock = threading.Lock()
+
+    def __getitem__(self, index):
+        with self.lock:
+            return super().__getitem__(index)
+
+
+def test_state_that_threads_share_is_vetoed_however_narrow_the_race(check, stores):
+    assert check(Holding(*stores["file"]), THREADS).scope == "threads"
+    assert check(Scratch(), THREADS).scope == "threads"
+
+
+def test_a_lock_makes_shared_state_safe_and_one_queue_thread_needs_none(check, stores):
+    assert check(Locked(), THREADS) is None
+    assert check(Holding(*stores["file"]), QUEUE) is None
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("settings", [QUEUE, THREADS], ids=["queue", "threads"])
+def test_sqlite_is_bound_to_its_thread(check, stores, lazy, settings):
+    assert "bound to the thread" in check(Holding(*stores["SQLite"], lazy=lazy), settings).cause
+
+
+class Drawing(Numbers):
+    def __init__(self, generator, draw):
+        super().__init__()
+        self.generator, self.draw = generator, draw
+
+    def __getitem__(self, index):
+        return index + self.draw(self.generator) + torch.rand(1)
+
+
+GENERATORS = [
+    (np.random.default_rng(0), lambda generator: generator.random()),
+    (np.random.RandomState(0), lambda generator: generator.rand()),
+    (random.Random(0), lambda generator: generator.random() < 0.5),
+    (torch.Generator(), lambda generator: torch.rand(1, generator=generator)),
+]
+
+
+@pytest.mark.parametrize(("generator", "draw"), GENERATORS)
+def test_a_generator_that_every_worker_copies_is_vetoed(check, generator, draw):
+    assert "dataset.dataset.generator" in check(Subset(Drawing(generator, draw), range(8)), WORKERS).cause
+
+
+def test_a_constant_seed_in_worker_init_fn_is_a_fault_in_the_users_settings(check):
+    veto = check(Augmented(), WORKERS, own=WORKERS, worker_init_fn=lambda worker: np.random.seed(0))
+    assert "NumPy's global generator" in veto.cause
+
+
+def test_a_generator_seeded_for_each_worker_or_each_sample_is_fine(check):
+    def reseed(worker):
+        get_worker_info().dataset.generator = np.random.default_rng(get_worker_info().seed)
+
+    class BySample(Numbers):
+        generator = random.Random()
+
+        def __getitem__(self, index):
+            self.generator.seed(index)
+            return self.generator.random()
+
+    assert check(Drawing(*GENERATORS[0]), WORKERS, worker_init_fn=reseed) is None
+    assert check(BySample(), WORKERS) is None
+
+
+class FreshEntropy(Numbers):
+    def __getitem__(self, index):
+        return index, np.random.default_rng().random()
+
+
+class Unseedable(Numbers):
+    def __getitem__(self, index):
+        return index, random.SystemRandom().random()
+
+
+@pytest.mark.parametrize("settings", [WORKERS, POOLED, QUEUE, THREADS], ids=lambda settings: settings.family)
+@pytest.mark.parametrize("dataset", [Augmented(), FreshEntropy()], ids=["global generators", "fresh generator"])
+def test_ordinary_augmentation_raises_no_alarm(check, dataset, settings):
+    assert check(dataset, settings) is None
+
+
+def test_randomness_that_no_seed_controls_gets_processes_but_threads_cannot_be_verified(check):
+    assert check(Unseedable(), POOLED) is None
+    assert check(Unseedable(), THREADS).undecided
+
+
+class LateCurriculum(Curriculum):
+    def __getitem__(self, index):
+        return index if self.epoch < 10 else -index
+
+
+class Resampled(Numbers):
+    offset = 0
+
+    def next_stage(self):
+        self.offset += 100
+
+    def __getitem__(self, index):
+        return self.offset + index
+
+
+class SharedEpoch(Numbers):
+    def __init__(self):
+        super().__init__()
+        self.shared = torch.zeros(1).share_memory_()
+
+    def set_epoch(self, epoch):
+        self.shared.fill_(epoch)
+
+    def __getitem__(self, index):
+        return self.shared + index
+
+
+def test_persistence_that_would_freeze_the_epoch_is_vetoed(check):
+    veto = check(Curriculum(), PERSISTENT)
+    assert (veto.scope, veto.undecided, "set_epoch" in veto.cause) == ("persistence", False, True)
+    assert check(Curriculum(), WORKERS) is None
+    assert check(Curriculum(), PERSISTENT, own=PERSISTENT).scope == "persistence"
+
+
+@pytest.mark.parametrize("dataset", [LateCurriculum(), Resampled()], ids=["late", "another method"])
+def test_a_change_that_cannot_be_rehearsed_keeps_the_users_persistence(check, dataset):
+    veto = check(dataset, PERSISTENT)
+    assert (veto.scope, veto.cause.startswith("could not verify")) == ("persistence", True)
+
+
+def test_an_epoch_in_shared_memory_may_persist(check):
+    assert check(SharedEpoch(), PERSISTENT) is None
+
+
+def test_restarting_workers_would_forget_what_the_dataset_counts_itself(check):
+    class Visits(Numbers):
+        def __init__(self):
+            super().__init__(64)
+            self.visits = {}
+
+        def __getitem__(self, index):
+            self.visits[index] = self.visits.get(index, 0) + 1
+            return self.visits[index]
+
+    assert check(Visits(), WORKERS) is not None
+
+
+def test_dropping_the_workers_that_worker_init_fn_needs_is_vetoed(check):
+    def scale(worker):
+        get_worker_info().dataset.offset = 5
+
+    assert "worker_init_fn" in check(Resampled(), QUEUE, own=WORKERS, worker_init_fn=scale).fix
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+def test_under_spawn_the_attribute_that_cannot_be_pickled_is_named(check):
+    dataset = Numbers()
+    dataset.steps = [abs, lambda x: x]
+    assert check(dataset, WORKERS, start_method="spawn").cause.startswith("dataset.steps[1] (a lambda) cannot be pickled")
+
+
+@pytest.mark.parametrize(("dataset", "words"), [(Augmented(), "random"), (Curriculum(), "epoch"), (Resampled(), "stage")])
+def test_samples_that_vary_may_not_be_cached(check, dataset, words):
+    veto = check(dataset, CACHE)
+    assert words in veto.cause
+    assert "autotune.cached" in veto.fix

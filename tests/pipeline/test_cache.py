@@ -1,0 +1,134 @@
+import multiprocessing
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+
+from autotune import AutotuneError, cached, wrap
+from tests.datasets import LARGE, Augmented, Curriculum, Large, Numbers, Sharded, assert_same, pipeline
+
+SAMPLE_GB = 4 * LARGE / 1e9
+
+
+class Counting(Large):
+    def __init__(self, length):
+        super().__init__(length)
+        self.loads = multiprocessing.Value("i", 0)
+
+    def __getitem__(self, index):
+        with self.loads.get_lock():
+            self.loads.value += 1
+        return super().__getitem__(index)
+
+
+def loads_in_an_epoch(loader, dataset):
+    before = dataset.loads.value
+    for values, indices in loader:
+        assert values[:, 0].tolist() == indices.tolist()
+        values.zero_()
+    return dataset.loads.value - before
+
+
+@pytest.mark.parametrize("settings", [{}, {"workers": 3}, {"workers": 3, "worker_kind": "thread"}], ids=str)
+def test_later_epochs_load_only_spot_checks_even_with_new_workers(settings):
+    dataset = Counting(60)
+    loader = wrap(DataLoader(dataset, 4, shuffle=True), pipeline(cache_ram_gb=1, **settings))
+    assert loads_in_an_epoch(loader, dataset) >= 60
+    assert loads_in_an_epoch(loader, dataset) <= 3
+
+
+def test_a_cache_that_is_too_small_keeps_a_fixed_share_within_its_budget():
+    dataset = Counting(60)
+    cache = cached(dataset, ram_gb=20.5 * SAMPLE_GB)
+    loader = DataLoader(cache, 4, shuffle=True, num_workers=2)
+    loads = [loads_in_an_epoch(loader, dataset) for _ in range(3)]
+    assert cache._store.stored == 20
+    assert cache._store.used_bytes <= 20.5 * SAMPLE_GB * 1e9
+    assert all(40 <= count <= 42 for count in loads[1:])
+
+
+def test_editing_a_sample_in_place_does_not_alter_the_cache():
+    class Mixed(Numbers):
+        def __getitem__(self, index):
+            return {"tensor": torch.ones(LARGE), "array": np.ones(3), "list": [1]}
+
+    cache = cached(Mixed(), ram_gb=0.01)
+    for _ in range(4):
+        sample = cache[0]
+        assert_same(sample, Mixed()[0])
+        sample["tensor"].zero_(), sample["array"].fill(0), sample["list"].clear()
+
+
+class OwnGenerator(Numbers):
+    generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+class RarelyRandom(Numbers):
+    def __getitem__(self, index):
+        return -1 if torch.rand(1) < 1e-9 else index
+
+
+@pytest.mark.parametrize("dataset", [Augmented(), OwnGenerator(), RarelyRandom()])
+def test_random_samples_are_served_but_never_cached(dataset):
+    cache = cached(dataset, ram_gb=0.01)
+    with pytest.warns(UserWarning, match="random.*beneath"):
+        cache[0]
+    cache[1]
+    assert cache._store.stored == 0
+
+
+def test_augmentation_above_the_cache_stays_random():
+    class Noisy(Numbers):
+        def __getitem__(self, index):
+            return inner[index] + torch.rand(1)
+
+    inner = cached(Numbers(), ram_gb=0.01)
+    loader = DataLoader(Noisy(), 12)
+    assert not torch.equal(next(iter(loader)), next(iter(loader)))
+    assert inner._store.stored == 12
+
+
+def test_samples_that_depend_on_the_epoch_are_refused():
+    with pytest.raises(AutotuneError, match="depend on the epoch"):
+        cached(Subset(Curriculum(), [0, 1]), ram_gb=1)
+    with pytest.warns(UserWarning, match="not caching"):
+        loader = wrap(DataLoader(Curriculum(2), None), pipeline(cache_ram_gb=1))
+    assert list(loader) == [0, 1]
+    loader.dataset.set_epoch(1)
+    assert list(loader) == [1000, 1001]
+
+
+def test_a_change_under_another_name_is_noticed_at_the_next_epoch():
+    class Staged(Numbers):
+        stage = 0
+
+        def __getitem__(self, index):
+            return self.stage
+
+    loader = wrap(DataLoader(Staged(3), None), pipeline(cache_ram_gb=1))
+    assert list(loader) == [0, 0, 0]
+    loader.dataset.stage = 1
+    with pytest.warns(UserWarning, match="has changed"):
+        assert list(loader) == [1, 1, 1]
+
+
+def test_batched_indexing_loads_only_what_is_missing():
+    class Batched(Numbers):
+        def __getitems__(self, indices):
+            asked.append(indices)
+            return list(indices)
+
+    asked, cache = [], cached(Batched(), ram_gb=0.01)
+    cache.__getitems__([1, 2])
+    assert cache.__getitems__([2, 3, 1]) == [2, 3, 1]
+    assert asked[-1] == [3]
+
+
+@pytest.mark.parametrize(("dataset", "ram_gb"), [(Sharded(), 1), (Numbers(), 0), (Numbers(), "8")])
+def test_bad_arguments_are_named(dataset, ram_gb):
+    with pytest.raises(AutotuneError, match=r"map-style|ram_gb"):
+        cached(dataset, ram_gb=ram_gb)

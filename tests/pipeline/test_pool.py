@@ -1,0 +1,187 @@
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from autotune import Profile, wrap
+from tests.datasets import LARGE, Large, Numbers, Pair, assert_same, pipeline
+
+POOLED = pipeline(2, persistent_workers=True)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+Point = namedtuple("Point", "x y")
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.float8_e4m3fn),
+]
+VIEWS = [
+    lambda x: x,
+    lambda x: x.T,
+    lambda x: x[::2, 1:],
+    lambda x: x[:1].expand(3, -1),
+    lambda x: x[:0],
+    lambda x: x.flatten()[-1],
+]
+
+
+@st.composite
+def tensors(draw):
+    rows, columns = draw(st.integers(1, 4)), draw(st.sampled_from([1, 7, LARGE]))
+    values = torch.arange(rows * columns).remainder(11).reshape(rows, columns)
+    return draw(st.sampled_from(VIEWS))(values.to(draw(st.sampled_from(DTYPES))))
+
+
+@st.composite
+def arrays(draw):
+    columns = draw(st.sampled_from([0, 3, LARGE]))
+    values = np.arange(2 * columns).reshape(2, columns)
+    values = values.astype(draw(st.sampled_from(["u1", ">i4", "f8", "U3", "O", "M8[s]"])))
+    return draw(st.sampled_from([values, values.T, values[:, ::2]]))
+
+
+leaves = tensors() | arrays() | st.none() | st.integers() | st.text(max_size=3) | st.binary(max_size=3)
+nested = st.recursive(
+    leaves,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.text(max_size=2), inner, max_size=3)
+        | st.builds(Pair, inner, inner)
+        | st.builds(Point, inner, inner)
+    ),
+    max_leaves=5,
+)
+
+
+def unchanged(batch):
+    return batch
+
+
+@settings(max_examples=60)
+@given(
+    batches=st.lists(nested, min_size=1, max_size=6),
+    workers=st.integers(1, 2),
+    prefetch=st.integers(1, 3),
+    queue=st.integers(0, 2),
+    cache=st.sampled_from([0, 0.0005, 0.1]),
+)
+def test_any_batch_arrives_as_it_does_from_torch(batches, workers, prefetch, queue, cache):
+    stock = DataLoader(batches, None, collate_fn=unchanged)
+    loader = wrap(stock, pipeline(workers, prefetch_factor=prefetch, collation_queue_size=queue, cache_ram_gb=cache))
+    for _ in range(2 if cache else 1):
+        assert_same(list(loader), list(stock))
+
+
+def test_unusual_tensors_take_torchs_own_way():
+    batch = [torch.eye(3).to_sparse(), torch.nn.Parameter(torch.ones(2)), torch.tensor([1j]).conj()]
+    stock = DataLoader([batch], None, collate_fn=unchanged, num_workers=1)
+    assert_same(list(wrap(stock, POOLED)), list(stock))
+
+
+def test_layout_and_writability_are_torchs():
+    frozen = np.arange(LARGE)
+    frozen.flags.writeable = False
+    image = torch.rand(2, 3, 200, 200).contiguous(memory_format=torch.channels_last)
+    [(got, same, array)] = wrap(DataLoader([(image, image, frozen)], None, collate_fn=unchanged), POOLED)
+    assert got.stride() == image.stride()
+    assert got is same
+    assert array.flags.writeable
+
+
+@pytest.mark.parametrize("keep", [unchanged, lambda x: x[0, :1], lambda x: x.numpy()[0], lambda x: x.detach().view(-1)])
+def test_a_buffer_is_not_reused_while_any_view_of_it_lives(keep):
+    kept = [keep(values) for values, _ in wrap(DataLoader(Large(60), 1), POOLED)]
+    assert [float(view.reshape(-1)[0]) for view in kept] == list(range(60))
+
+
+def test_buffers_are_reused_even_if_the_labels_are_kept():
+    addresses, labels = set(), []
+    for values, label in wrap(DataLoader(Large(200), 1), POOLED):
+        addresses.add(values.data_ptr())
+        labels.append(label)
+    assert len(addresses) <= 2 * (2 + 2)
+    assert torch.cat(labels).tolist() == list(range(200))
+
+
+def test_a_forked_child_dropping_its_copy_of_a_batch_does_not_free_the_buffer():
+    batches = iter(wrap(DataLoader(Large(20), 1), pipeline(1)))
+    held = [next(batches)[0]]
+    child = multiprocessing.get_context("fork").Process(target=held.clear)
+    child.start()
+    child.join()
+    assert sum(1 for _ in batches) == 19
+    assert held[0].eq(0).all()
+
+
+def test_growing_batches_get_larger_buffers():
+    class Growing(Numbers):
+        def __getitem__(self, index):
+            return torch.full((LARGE * (1 + index % 9),), index)
+
+    for index, batch in enumerate(wrap(DataLoader(Growing(40), None), POOLED)):
+        assert_same(batch, Growing()[index])
+
+
+@linux_only
+def test_descriptors_do_not_grow_with_the_batches_held():
+    batches = iter(wrap(DataLoader(Large(120), 1), POOLED))
+    held = [next(batches) for _ in range(10)]
+    before = psutil.Process().num_fds()
+    held += [next(batches) for _ in range(100)]
+    assert psutil.Process().num_fds() <= before + 2
+
+
+def no_more_descriptors(worker):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+
+
+@linux_only
+def test_batches_still_arrive_when_no_shared_memory_can_be_had():
+    loader = wrap(DataLoader(Large(6), 2, worker_init_fn=no_more_descriptors), POOLED)
+    assert_same(list(loader), list(DataLoader(Large(6), 2)))
+
+
+def test_a_batch_that_cannot_be_pickled_raises_where_torch_would_hang():
+    loader = wrap(DataLoader(Numbers(), 4, collate_fn=lambda samples: threading.Lock()), POOLED)
+    with pytest.raises(TypeError, match="pickle"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_every_start_method_shares_the_pool_and_the_cache(method):
+    profile = Profile(pipeline={"num_workers": 1, "cache_ram_gb": 0.01}, options={"start_method": method})
+    loader = wrap(DataLoader(Large(), 2), profile)
+    assert_same(list(loader), list(DataLoader(Large(), 2)))
+    assert loader.timeout.plan.cache.stored == 12
+
+
+@linux_only
+def test_sigkill_leaves_no_worker_and_nothing_in_dev_shm():
+    code = """import sys, autotune, torch
+from tests.datasets import Large, pipeline
+batches = iter(autotune.wrap(torch.utils.data.DataLoader(Large(99), 2), pipeline(2, cache_ram_gb=0.01)))
+held = [next(batches) for _ in range(9)]
+print(flush=True)
+sys.stdin.read()"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        trainer.stdout.readline()
+        workers = psutil.Process(trainer.pid).children()
+        mapped = Path(f"/proc/{trainer.pid}/maps").read_text().splitlines()
+        os.kill(trainer.pid, signal.SIGKILL)
+        assert trainer.stdout.read() == b""  # the workers hold this pipe until they are gone
+    assert len(workers) == 2
+    assert any("memfd:autotune" in line for line in mapped)
+    assert all(line.endswith("(deleted)") for line in mapped if "/dev/shm/" in line)
