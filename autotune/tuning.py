@@ -162,6 +162,7 @@ def _lead(
     chosen = {"start_method": request.start_method, "pin_memory": request.pin_memory != "auto" and request.pin_memory}
     workload = {"name": target.name, **target.described, **facts.summary, "device": facts.device}
     workload |= {"ranks": facts.ranks if facts.ranks > 1 else None, "trainer": trainer and trainer.name}
+    workload |= {"accumulation": facts.accumulation if facts.accumulation > 1 else None}
     profile = Profile(
         loader=outcome.loader.section(),
         pipeline=outcome.pipeline.section() if outcome.pipeline else None,

@@ -17,3 +17,11 @@ def autotune_cli(tmp_path):
         return subprocess.run([sys.executable, "-m", "autotune", *map(str, arguments)], **options)
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_state_folder(tmp_path_factory):
+    """Searches keep their backups there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield

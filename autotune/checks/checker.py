@@ -14,7 +14,7 @@ from autotune.checks.vetoes import bound_veto, unverified_veto
 from autotune.pipeline.processes import start_method_of
 from autotune.pipeline.recipe import Recipe
 from autotune.profile.settings import Settings
-from autotune.search.measure import Check, Veto
+from autotune.search.measure import Check, Scope, Veto
 
 
 class Checker:
@@ -55,7 +55,7 @@ class Checker:
                 return bound_veto("SQLite connection")
             if not settings.batches_ahead:
                 return Veto(f"without workers the dataset fails with {text}", "Let it work without a worker's id.")
-            scope = "threads" if settings.threads else "any_thread"
+            scope: Scope = "threads" if settings.threads else "any_thread"
             return Veto(f"in a thread the dataset fails with {text}", "The traceback is in the log.", scope)
         method = start_method_of(self._stage.recipe, self._stage.start_method)
         with self._stage.untouched():
@@ -81,7 +81,7 @@ class Checker:
                 return unverified_veto(
                     f"your loop may call {changes[0]} between epochs, which persistent workers never see",
                     "persistence",
-                    "If it does not, turn persistent_workers on yourself; if it does, keep that state in shared memory.",
+                    "If it never does, set persistent_workers yourself; else keep that state in shared memory.",
                 )
         runs_beside_trainer = settings.batches_ahead and not settings.processes
         if runs_beside_trainer and has_other_loaders and (files := handles.open_files(self._fetching)):

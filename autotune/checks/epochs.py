@@ -42,6 +42,8 @@ def unseen_changes(fetching: Fetching) -> list[str]:
     """Public methods by which the training loop may change the dataset, and that we cannot call ourselves."""
     found = []
     for path, value in walk(fetching):
+        if type(value) is int and _EPOCH_ATTRIBUTE.fullmatch(path.lower()):
+            found.append(f"code that sets the global `{path}`")
         if not (isinstance(value, Dataset) or callable(value) or value is fetching.dataset):
             continue
         methods = own_methods(type(value))

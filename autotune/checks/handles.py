@@ -53,8 +53,14 @@ def moved_since(before: Offsets) -> Offsets:
 
 
 def restore_offsets(offsets: Offsets) -> None:
-    for descriptor, (_, position) in (moved_since(offsets) if offsets else {}).items():
-        os.lseek(descriptor, position, os.SEEK_SET)
+    if sys.platform == "win32" or not offsets:
+        return
+    import fcntl
+
+    for descriptor, (_, position) in moved_since(offsets).items():
+        # Rewinding a file that is being written would make the next write destroy the last.
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            os.lseek(descriptor, position, os.SEEK_SET)
 
 
 def connections(fetching: Fetching) -> dict[int, tuple[str, Any]]:

@@ -45,6 +45,9 @@ class Baton:
                 self._take(me, after_others=has_sought)
 
         self._take(me, after_others=False)
+        with self._changed:  # or a quick batch would be over before the other thread woke
+            self._changed.wait_for(lambda: self._waiting or self._holder != me, _BLOCKED_SECONDS / 2)
+        self._take(me, after_others=False)
         sys.settrace(on_line)
         sys.setprofile(on_call)
         try:
@@ -63,6 +66,7 @@ class Baton:
                     return
                 self._hand_to(self._waiting[0])
             self._waiting.append(me)
+            self._changed.notify_all()
             if self._holder is None or not self._changed.wait_for(lambda: self._holder == me, _BLOCKED_SECONDS):
                 self._hand_to(me)
 

@@ -8,10 +8,11 @@ import sys
 import click
 
 from autotune.errors import AutotuneError
-from autotune.hook.environment import find_program, hooked_environment
 from autotune.probe.machine import probe_machine
 from autotune.profile.file import load_profile
 from autotune.profile.staleness import warn_if_other_machine
+from autotune.trial.hook_environment import find_program, hooked_environment
+from autotune.trial.unhooked import skips_the_hook
 
 
 @click.command(context_settings={"allow_interspersed_args": False}, short_help="Run a command under a profile.")
@@ -27,6 +28,8 @@ def run(path: str, command: tuple[str, ...]) -> None:
     """
     profile = load_profile(path)
     program = find_program(command[0])
+    if skips_the_hook(command):
+        raise AutotuneError("Python's -I, -E and -S keep autotune's hook from loading. Drop that flag.")
     if profile.machine:
         # The command has yet to start its ranks, so assume that it starts as many as it did then.
         warn_if_other_machine(profile, probe_machine().to_dict() | {"ranks": profile.machine.get("ranks")})

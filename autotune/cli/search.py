@@ -20,7 +20,7 @@ from autotune.trial.target import command_target, model_target
 from autotune.tuning import Request, search_target
 from autotune.units import parse_size
 
-# The start time that the system reports is coarse, and its clock can be set; we never take longer than this to get here.
+# The system's record of our start is coarse, and its clock can be set; starting never takes longer than this.
 _MOST_START_UP_SECONDS = 2.0
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from autotune.guard.commands import is_judged_otherwise
 from autotune.guard.places import called_from
 from autotune.guard.policy import Policy
-from autotune.hook.imports import when_imported
+from autotune.imports import when_imported
 
 _THREAD_NAME = "autotune-confined"
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446

@@ -10,7 +10,7 @@ from typing import Any
 
 from autotune.guard.places import resolve
 from autotune.guard.policy import Policy
-from autotune.hook.imports import when_imported
+from autotune.imports import when_imported
 
 _HUB_CHANGES = ("create_repo", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
 _MODEL_KEYS = {"weight", "bias", "param_groups", "state_dict", "optimizer", "global_step", "epoch"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.guard.policy import Policy
 from autotune.guard.savers import path_in, precede
-from autotune.hook.imports import when_imported
+from autotune.imports import when_imported
 
 _HDF5_WRITERS = {
     "Group": ("create_dataset", "create_group", "move", "__setitem__", "__delitem__"),

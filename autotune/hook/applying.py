@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from autotune.errors import AutotuneError
 from autotune.hook import origins
-from autotune.hook.environment import PROFILE_VARIABLE
+from autotune.hook.foreign import watch_foreign_iterators
 from autotune.pipeline.adopt import adopt, planned_iterator, why_unchangeable
-from autotune.pipeline.plan import tag_of
+from autotune.pipeline.plan import plan_of
 from autotune.pipeline.summary import summarize
 from autotune.profile.model import Profile
 from autotune.profile.settings import Settings
 from autotune.profile.staleness import warn_if_other_workload
+from autotune.trial.hook_environment import PROFILE_VARIABLE
 
 
 def install() -> None:
@@ -36,8 +37,9 @@ def install() -> None:
         applier.consider(loader)
         return planned_iterator(loader)
 
-    DataLoader.__iter__ = apply_and_iterate  # type: ignore[method-assign,assignment]
+    DataLoader.__iter__ = apply_and_iterate  # type: ignore[method-assign]
     DataLoader._get_iterator = apply_and_get_iterator  # type: ignore[method-assign,assignment]
+    watch_foreign_iterators(lambda _iterator, loader: applier.consider(loader))
     atexit.register(applier.report_if_unused)
 
 
@@ -55,7 +57,7 @@ class _Applier:
         vars(loader)["_autotune_applied"] = self._applied = True
         place = origins.origin_of(loader) or "an unknown place"
         if reason := why_unchangeable(loader):
-            self._say(f"the loader at {place} is left as it is: {reason}")
+            self._say(f"the training loader is left as it is: {reason}")
             return
         warn_if_other_workload(self._profile, summarize(loader))
         try:
@@ -64,8 +66,7 @@ class _Applier:
         except AutotuneError as error:
             self._say(f"the loader at {place} is left as it is: {error}")
             return
-        tag = tag_of(loader)
-        live = tag.plan.settings if tag and tag.plan else Settings.of_loader(loader)
+        live = plan.settings if (plan := plan_of(loader)) else Settings.of_loader(loader)
         self._say(f"the loader at {place} uses {live.describe()}")
 
     def _is_training_loader(self, loader: DataLoader[Any]) -> bool:
@@ -92,7 +93,6 @@ class _Applier:
     def report_if_unused(self) -> None:
         if self._applied or not origins.made:
             return
-        unchangeable = next(filter(None, map(why_unchangeable, origins.living)), None)
         places = ", ".join(sorted({str(made[0]) for made in origins.made.values()}))
         remedy = f"Name the training loader in the profile, as `workload: {{loader: FILE:LINE}}`. Seen: {places}."
-        self._say(f"the profile was not applied. {unchangeable or remedy}")
+        self._say(f"the profile was not applied. {remedy}")

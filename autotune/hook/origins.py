@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from autotune.pipeline.plan import attach_tag, tag_of
+from autotune.pipeline.plan import attach_tag, plan_of, tagged_origin
 
 _REBUILDERS = {"accelerate", "lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS = {*_REBUILDERS, "torch", "transformers", "autotune", "torchdata", "torch_geometric", "hydra"}
@@ -68,16 +68,15 @@ def record_origins() -> None:
         if getattr(loader, "is_autotunes_own", False):
             return
         living.add(loader)
-        if (tag := tag_of(loader)) is None or tag.origin is None:
+        if tagged_origin(loader) is None:
             origin = _by_dataset[id(loader.dataset)] = _origin_of(loader)
-            attach_tag(loader, plan=tag.plan if tag else None, origin=origin)
+            attach_tag(loader, plan=plan_of(loader), origin=origin)
 
     DataLoader.__init__ = construct_and_tag  # type: ignore[method-assign,assignment]
 
 
 def origin_of(loader: DataLoader[Any]) -> Origin | None:
-    tag = tag_of(loader)
-    origin: Origin | None = tag.origin if tag else _by_dataset.get(id(loader.dataset))
+    origin: Origin | None = tagged_origin(loader) or _by_dataset.get(id(loader.dataset))
     return origin
 
 

@@ -15,6 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from autotune.guard import inside as guard
 from autotune.hook import origins
+from autotune.hook.foreign import watch_foreign_iterators
 from autotune.pipeline.adopt import planned_iterator, why_unchangeable
 from autotune.pipeline.iterator import FeedIterator
 from autotune.profile.settings import Settings
@@ -57,13 +58,13 @@ class _Observer:
         if getattr(multiprocessing.current_process(), "_inheriting", False):
             end_launch(Ending("failed", "RuntimeError: no main guard"))
         candidate = self.candidate_for(loader)
-        if self.chosen not in (None, candidate) or not self._is_eligible(candidate):
+        if self.chosen not in (None, candidate) or candidate.unchangeable or not self._is_eligible(candidate):
             self.on_activity(candidate)
-            return self._watched(planned_iterator(loader), candidate)
+            return self.watched(planned_iterator(loader), candidate)
         if candidate.meter is None:
             candidate.meter = Meter(loader, self._briefing, functools.partial(self._is_training, candidate))
             candidate.meter.other_loaders = self._other_loaders
-        return self._watched(MeteredIterator(loader, candidate.meter), candidate)
+        return self.watched(MeteredIterator(loader, candidate.meter), candidate)
 
     def _is_inner(self, loader: DataLoader[Any]) -> bool:
         """Ours, or one that a dataset uses."""
@@ -98,7 +99,7 @@ class _Observer:
         place = self._briefing.loader
         return place is None or (candidate.origin is not None and candidate.origin.is_at(place))
 
-    def _watched(self, iterator: Any, candidate: _Candidate) -> Any:
+    def watched(self, iterator: Any, candidate: _Candidate) -> Any:
         iterator._autotune_candidate = candidate
         return iterator
 
@@ -129,7 +130,7 @@ class _Observer:
             is_proved = self.chosen is None and candidate.rounds >= _ROUNDS_THAT_PROVE_TRAINING
             if is_proved and candidate.unchangeable and self._is_eligible(candidate):
                 end_launch(
-                    Ending("refused", f"The loader at {candidate.origin} cannot be tuned: {candidate.unchangeable}")
+                    Ending("refused", f"The training loader cannot be tuned: {candidate.unchangeable}")
                 )
         self._since_backward.clear()
 
@@ -186,7 +187,7 @@ def install(briefing: Briefing) -> None:
     DataLoader._get_iterator = lambda loader: observer.iterator_for(loader)  # type: ignore[method-assign,assignment]
     for kind in (_BaseDataLoaderIter, FeedIterator, MeteredIterator):
         _observe_batches(kind, observer)
-    _observe_foreign_iterators(observer)
+    watch_foreign_iterators(lambda iterator, loader: observer.watched(iterator, observer.candidate_for(loader)))
     backward = torch.autograd.backward
 
     @functools.wraps(backward)
@@ -212,15 +213,3 @@ def _observe_batches(kind: Any, observer: _Observer) -> None:
         return batch
 
     kind.__next__ = observed_next
-
-
-def _observe_foreign_iterators(observer: _Observer) -> None:
-    """A stateful loader makes its own iterator, which we only see being constructed."""
-    construct = _BaseDataLoaderIter.__init__
-
-    def construct_and_watch(iterator: Any, loader: DataLoader[Any]) -> None:
-        construct(iterator, loader)
-        if why_unchangeable(loader) and not get_worker_info():
-            iterator._autotune_candidate = observer.candidate_for(loader)
-
-    _BaseDataLoaderIter.__init__ = construct_and_watch  # type: ignore[method-assign,assignment]

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from autotune.hook.imports import when_imported
+from autotune.imports import when_imported
 
 _OLDEST_TORCH = (2, 6)
 

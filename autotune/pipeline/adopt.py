@@ -1,5 +1,6 @@
 """Making a loader object iterate by a plan, whatever its class."""
 
+import inspect
 import multiprocessing
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ from autotune.errors import AutotuneError
 from autotune.pipeline.cache import open_cache, why_uncacheable
 from autotune.pipeline.iterator import FeedIterator
 from autotune.pipeline.pinning import can_pin, vram_can_spill
-from autotune.pipeline.plan import Plan, attach_tag, tag_of
+from autotune.pipeline.plan import Plan, attach_tag, plan_of, tagged_origin
 from autotune.profile.model import Profile
 from autotune.profile.settings import LOADER_KEYS, Settings
 
@@ -43,8 +44,8 @@ def is_datapipe(dataset: Any) -> bool:
 
 def adopt(loader: DataLoader[Any], profile: Profile, device: torch.device | None = None) -> list[str]:
     """Change `loader` in place. Returns a sentence for each part of the profile that had to be left out."""
-    tag = tag_of(loader)
-    original = tag.plan.original if tag and tag.plan else Settings.of_loader(loader)
+    earlier, origin = plan_of(loader), tagged_origin(loader)
+    original = earlier.original if earlier else Settings.of_loader(loader)
     settings, caveats = _feasible(loader, original, profile)
     start_method = _start_method(profile, caveats)
     plan = Plan(
@@ -67,8 +68,25 @@ def adopt(loader: DataLoader[Any], profile: Profile, device: torch.device | None
         loader.multiprocessing_context = start_method
     torch_does_it_alone = (settings == original or is_datapipe(loader.dataset)) and device is None
     keep_plan = plan.pin_needs_headroom or not torch_does_it_alone
-    attach_tag(loader, plan=plan if keep_plan else None, origin=tag.origin if tag else None)
+    attach_tag(loader, plan=plan if keep_plan else None, origin=origin)
+    _update_lightnings_notes(loader)
     return caveats
+
+
+def _update_lightnings_notes(loader: DataLoader[Any]) -> None:
+    """Lightning rebuilds a loader from the arguments that it saw the constructor get, not from its attributes."""
+    notes = vars(loader)
+    if "__pl_saved_kwargs" not in notes:
+        return
+    parameters = inspect.signature(type(loader).__init__).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    names = [*LOADER_KEYS, "timeout", "multiprocessing_context"]
+    if takes_any or all(name in parameters for name in names):
+        new = {name: getattr(loader, name) for name in names}
+        positional = zip(notes["__pl_saved_arg_names"], notes["__pl_saved_args"], strict=False)
+        first = tuple(new.pop(name, value) for name, value in positional)
+        notes["__pl_saved_args"] = first + tuple(notes["__pl_saved_args"][len(first) :])
+        notes["__pl_saved_kwargs"] = {**notes["__pl_saved_kwargs"], **new}
 
 
 def _feasible(loader: DataLoader[Any], original: Settings, profile: Profile) -> tuple[Settings, list[str]]:
@@ -96,14 +114,13 @@ def _start_method(profile: Profile, caveats: list[str]) -> str | None:
 
 
 def planned_iterator(loader: DataLoader[Any]) -> Any:
-    tag = tag_of(loader)
-    if tag is None or tag.plan is None:
+    if (plan := plan_of(loader)) is None:
         return _torch_get_iterator(loader)
     # The caller may have assigned `num_workers` and the like since, as any DataLoader allows.
-    settings = tag.plan.settings.updated(**{key: getattr(loader, key) for key in LOADER_KEYS})
+    settings = plan.settings.updated(**{key: getattr(loader, key) for key in LOADER_KEYS})
     first_epoch = not vars(loader).get("_autotune_has_iterated")
     vars(loader)["_autotune_has_iterated"] = True
-    return FeedIterator(loader, replace(tag.plan, settings=settings), first_epoch=first_epoch)
+    return FeedIterator(loader, replace(plan, settings=settings), first_epoch=first_epoch)
 
 
 # On the class, so that subclasses and rebuilt copies follow their tag. Untagged loaders get torch's iterator.

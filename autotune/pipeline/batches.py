@@ -102,7 +102,8 @@ def _shallow_copy(value: Any) -> Any:
     try:
         return copy.copy(value)
     except (KeyError, RecursionError):  # an attribute-style dictionary or proxy with a careless __getattr__
-        clone = type(value).__new__(type(value))
+        kind: Any = type(value)
+        clone = kind.__new__(kind)
         if isinstance(value, dict):
             dict.update(clone, value)
         for name, attribute in attributes_of(value).items():

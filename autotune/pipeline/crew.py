@@ -88,4 +88,5 @@ def _run(job: _Job | None) -> bool:
             result.set_result(call())
         except BaseException as error:
             result.set_exception(error)
+            del job, result, call  # the error's traceback holds this frame, and a cycle would keep workers alive
     return True

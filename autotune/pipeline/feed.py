@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -87,6 +87,11 @@ class Feed:
         finally:
             if self._undelivered:
                 self._undelivered.popleft()
+
+    def postpone(self, batches: int) -> None:
+        """Move the epoch's next batches to its end."""
+        later = list(islice(self._sampled, batches))
+        self._sampled = chain(self._sampled, later)
 
     def skip(self) -> None:
         """Pass over one batch without loading it."""

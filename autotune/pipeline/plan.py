@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -36,8 +37,20 @@ class Tag(float):
     plan: Plan | None
     origin: Any
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        import_module("autotune.pipeline.adopt")  # a loader sent to a new process needs it to follow its tag
+        vars(self).update(state)
 
-def tag_of(loader: Any) -> Tag | None:
+
+def plan_of(loader: Any) -> Plan | None:
+    return None if (tag := _tag_of(loader)) is None else tag.plan
+
+
+def tagged_origin(loader: Any) -> Any:
+    return None if (tag := _tag_of(loader)) is None else tag.origin
+
+
+def _tag_of(loader: Any) -> Tag | None:
     tag = getattr(loader, "timeout", None)
     if not isinstance(tag, Tag):
         return None

@@ -12,7 +12,7 @@ Ticket = Any
 Fetch = Callable[[Ticket], Any]
 
 # Taken now, because a worker later puts its own function in that place.
-_create_fetcher = _DatasetKind.create_fetcher
+_create_fetcher: Any = _DatasetKind.create_fetcher
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class SharedBlock:
     def __init__(self, size: int, handle: Any = None) -> None:
         self.size = size
         self.descriptor: int | None = None
+        self._storage: Any
         if isinstance(handle, torch.Tensor):
             self._storage = handle.untyped_storage()
         elif handle is not None:

@@ -55,7 +55,7 @@ class WorkerSetup:
             self.user_init(worker)
         self._init_seeds = global_states() != before
         # Torch calls this at the start of every epoch. Stepping in here leaves `get_worker_info().dataset` alone.
-        _DatasetKind.create_fetcher = self._begin_epoch  # type: ignore[method-assign,assignment]
+        _DatasetKind.create_fetcher = self._begin_epoch  # type: ignore[method-assign]
 
     def _begin_epoch(self, kind: int, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
         info = get_worker_info()

@@ -79,6 +79,7 @@ class Evidence:
     advice: list[str] = field(default_factory=list)  # the diagnosis, most important first
     notes: list[str] = field(default_factory=list)  # caveats on the figures and the answer
     search_seconds: float = 0
+    check_seconds: float = 0  # the part of that spent on data checks
     launches: int = 0
     seed: int = 0
     log: str | None = None

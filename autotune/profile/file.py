@@ -75,7 +75,7 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[int, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, before = self.check_event(yaml.AliasEvent), self._values  # type: ignore[no-untyped-call]
+        is_alias, before = self.check_event(yaml.AliasEvent), self._values
         self._depth += 1
         if self._depth > _MOST_DEPTH:
             raise AutotuneError("it is nested too deeply for a profile. Check the path.")
@@ -94,7 +94,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # PyYAML alone reads 1e-3 as text.
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
 
@@ -117,6 +117,10 @@ class _Dumper(yaml.SafeDumper):
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        # Unescaped, Unicode's own line breaks would be folded into spaces.
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
     def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
         node = super().represent_sequence(tag, sequence, flow_style)

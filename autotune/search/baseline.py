@@ -66,8 +66,7 @@ def measure_ceiling(lab: Lab) -> None:
         lab.say(f"ceiling (data costs nothing): {1 / ceiling:.1f} batches/s")
         lab.rates.step = min(step_guess, ceiling) if is_exact else ceiling
         lab.rates.step_cpu = lab.ceiling.trainer_cpu * lab.rates.step / ceiling
-    measured = [timing.ram_bytes for timing in (first, lab.ceiling) if timing and timing.ram_bytes]
-    lab.forecast.base_bytes = min(measured, default=1)
+    lab.forecast.base_bytes = first.idle_ram_bytes or 1
     lab.forecast.learn(lab.baseline, first)
     if lab.baseline.batches_ahead and not lab.rates.is_hidden(lab.baseline):
         quick = lab.readings.pop(lab.baseline)

@@ -9,6 +9,7 @@ from autotune.search import diagnosis
 from autotune.search.caching import cache_gb
 from autotune.search.lab import Lab
 from autotune.search.measure import Facts, Veto
+from autotune.search.memory import loading_bytes
 from autotune.search.race import Race
 from autotune.units import GB
 
@@ -51,7 +52,7 @@ def conclude(
         verdict=verdict,
         baseline=result(lab.baseline),
         loader=result(loader),
-        pipeline=pipeline and result(pipeline),
+        pipeline=result(pipeline) if pipeline else None,
         ceiling=Result("data costs nothing", 1 / ceiling, _epoch_seconds(lab, ceiling)) if ceiling else None,
         cache=cache,
         advice_cache_ram_gb=cache_gb(lab, loader) if lab.cache_needs_bytes and lab.options.constrain else None,
@@ -61,6 +62,7 @@ def conclude(
         unchecked=list(lab.unchecked),
         advice=diagnosis.advice(lab, best, best_period) if lab.forecast.base_bytes else [],
         notes=_notes(lab, loader, best, bool(faults)),
+        check_seconds=lab.check_seconds,
         seed=lab.options.seed,
         trials=[_row(lab, settings) for settings, readings in lab.readings.items() if readings],
     )
@@ -72,7 +74,8 @@ def _epoch_seconds(lab: Lab, period: float) -> float | None:
 
 
 def _ram_gb(lab: Lab, settings: Settings) -> float | None:
-    measured = max(reading.timing.ram_bytes or 0 for reading in lab.readings[settings])
+    timings = [reading.timing for reading in lab.readings[settings]]
+    measured = (lab.forecast.base_bytes or timings[0].idle_ram_bytes or 0) + max(map(loading_bytes, timings))
     # A trial fills little of the cache, but a real run fills it.
     cache = min(settings.cache_ram_gb * GB, lab.cache_needs_bytes) * lab.facts.ranks_on_node
     return (measured + cache) / GB if measured else None

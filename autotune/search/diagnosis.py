@@ -39,7 +39,17 @@ def advice(lab: Lab, best: Settings, period: float) -> list[str]:
         found = ["The step is the limit now: only a faster model, precision or device will speed this up further."]
     else:
         found = _what_limits_loading(lab, best)
-    return found + _about_the_device(lab, best)
+    return found + _about_threads(lab) + _about_the_device(lab, best)
+
+
+def _about_threads(lab: Lab) -> list[str]:
+    if lab.options.threads or lab.options.constrain or lab.facts.is_stream:
+        return []
+    if any("cannot be pickled" in veto.cause for _, veto in lab.vetoes.found):
+        return ["Thread workers need no pickling. If the dataset is thread-safe, search again with --threads."]
+    if lab.rates.reading > max(lab.rates.load_cpu, lab.rates.step):
+        return ["Loading mostly waits, which threads do in less RAM. If the dataset is thread-safe, try --threads."]
+    return []
 
 
 def _what_limits_loading(lab: Lab, best: Settings) -> list[str]:
@@ -59,9 +69,6 @@ def _what_limits_loading(lab: Lab, best: Settings) -> list[str]:
             found.append("Workers use much CPU in other threads. If that is BLAS, start with OMP_NUM_THREADS=1.")
     if rates.reading > cpu:
         found.append("Loading mostly waits for storage. Copy the data to a local disk, or read it in larger pieces.")
-    cannot_pickle = any("cannot be pickled" in veto.cause for _, veto in lab.vetoes.found)
-    if (rates.reading > cpu or cannot_pickle) and not (lab.options.threads or facts.is_stream or lab.options.constrain):
-        found.append("If the dataset is thread-safe, search again with --threads.")
     samples = facts.summary.get("batch_size") or 1
     if not (facts.has_batched_indexing or facts.is_stream) and rates.load_cpu / samples < _TRIVIAL_SAMPLE_SECONDS:
         found.append(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from autotune.profile.settings import Settings
 from autotune.search.caching import cached_candidates
 from autotune.search.lab import Lab
+from autotune.search.measure import TrialFailed
 from autotune.search.space import Space
 from autotune.search.study import Study
 
@@ -16,6 +17,7 @@ _OPTIMISM = 0.9
 # A few workers more than the mean cost calls for absorb its variation.
 _SPARE_WORKERS = 1.1
 _STRIDE = 1.3
+_RECHECK_SECONDS, _RECHECK_BATCHES = 1.2, 60
 _MOST_PROPOSALS = 20
 _MOST_FRUITLESS_PROPOSALS = 2
 _MOST_TRIALS = 22
@@ -33,6 +35,7 @@ class Explorer:
         self._space = Space(lab)
         self._study = Study(self._space, lab.options.seed, may_pin=lab.may_pin)
         self._trials = 0
+        self._rechecked = False
         self.ran_out_of_time = False
 
     def run(self) -> None:
@@ -50,7 +53,7 @@ class Explorer:
             self._try_if_promising(space.setting("stock", 0))
             self._try_pinning()
             for seed in seeds.values():
-                if seed is not None and seed.num_workers:
+                if seed in lab.timed() and seed.num_workers:
                     self._climb(seed)
             self._try_pinning()
             self._follow_proposals()
@@ -58,7 +61,7 @@ class Explorer:
     def _seed(self, family: str) -> Settings | None:
         """Time what the rates predict for a family, or the nearest below it that is allowed."""
         lab, space = self._lab, self._space
-        if family != "stock" and self._is_at_ceiling(self._best(stock=True)):
+        if family != "stock" and self._is_at_ceiling(self._best(stock=False)):
             return None
         if family == "queue":
             queue = space.setting("queue", 0)
@@ -80,15 +83,28 @@ class Explorer:
 
     def _climb(self, best: Settings) -> None:
         """Add workers while that pays, else remove them while that pays; then see whether deeper queues do."""
-        space, seed = self._space, best
-        for step in (space.above, space.below):
-            while self._has_room(best) and (workers := step(best.num_workers, _STRIDE)):
+        lab, space = self._lab, self._space
+        self._recheck(best)
+        crowding = lab.rates.crowding(lab.readings[best][-1].timing)
+        is_crowded = crowding > _STRIDE and self._has_room(best)
+        if is_crowded:
+            # Storage is doing the work of workers / crowding, so the best count lies between the two.
+            best = self._if_better(self._resized(best, space.nearest(best.num_workers / crowding**0.5)), best) or best
+        if lab.rates.has_outliers:
+            self._climb_with_outliers(best)
+            return
+        start = best
+        for step in (space.below, space.above) if is_crowded else (space.above, space.below):
+            while self._has_room(best) and (workers := step(best.num_workers, 1 if is_crowded else _STRIDE)):
                 if (better := self._if_better(self._resized(best, workers), best)) is None:
                     break
                 best = better
-            if best != seed:
+            if best != start:
                 break
-        while self._has_room(best) and (best.prefetch_factor or 0) < 8:
+        if lab.rates.has_outliers:
+            self._climb_with_outliers(best)
+            return
+        while self._has_room(best) and (best.prefetch_factor or 0) < 8 and self._is_uneven(best):
             deeper = space.expressible(best.updated(prefetch_factor=2 * (best.prefetch_factor or 1)))
             if (better := self._if_better(deeper, best)) is None:
                 break
@@ -96,6 +112,36 @@ class Explorer:
         receiving = self._lab.readings[best][-1].timing.wait_cpu
         if not best.stock and self._has_room(best) and receiving > self._lab.period(best) * (_NOISE - 1):
             self._try(best.updated(collation_queue_size=2))
+
+    def _climb_with_outliers(self, seed: Settings) -> None:
+        """Only spare workers with deep queues keep the step fed while one slow batch holds up the rest."""
+        lab, space = self._lab, self._space
+        if not seed.stock and self._is_at_ceiling(self._best(stock=True)):
+            return
+        earlier = [settings for settings in lab.timed() if settings.family == seed.family and settings.num_workers]
+        workers: int | None = space.at_least(2 * min(seed.num_workers, lab.rates.enough_workers(seed)))
+        best = None
+        while workers and (best is None or self._has_room(best)):
+            deep = (self._resized(seed.updated(prefetch_factor=prefetch), workers) for prefetch in (8, 4))
+            candidate = next((settings for settings in deep if not lab.objection(settings)), None)
+            if candidate is None or not self._try(candidate) or (best and lab.period(candidate) > lab.period(best)):
+                break
+            best, workers = candidate, space.above(workers, 2)
+        # Short readings that beat a long one of more workers were lucky to meet no slow batch.
+        for settings in earlier if best else ():
+            if settings not in (best, lab.baseline) and best and lab.period(settings) < lab.period(best) * _NOISE**4:
+                lab.lucky.add(settings)
+
+    def _recheck(self, settings: Settings) -> None:
+        """Before we stop at a good reading, give rare slow batches a chance to show."""
+        lab = self._lab
+        if settings == self._best(stock=settings.stock) and not self._has_room(settings) and not self._rechecked:
+            self._rechecked = True
+            try:
+                lab.time(settings, min(_RECHECK_SECONDS, _RECHECK_BATCHES * lab.period(settings)))
+            except TrialFailed as failure:
+                lab.reject(settings, failure.veto)
+                raise _Enough from None
 
     def _resized(self, settings: Settings, workers: int) -> Settings:
         resized = self._space.setting(
@@ -116,7 +162,12 @@ class Explorer:
         leader = self._best(stock=settings.stock)
         could_reach = self._lab.rates.floor(settings) * _OPTIMISM < self._lab.period(leader)
         is_in_reach = settings.stock or self._lab.period(settings) < self._lab.period(leader) * 1.5
-        return could_reach and is_in_reach and not self._is_at_ceiling(leader)
+        is_saturated = self._lab.period(settings) <= self._lab.rates.floor(settings) * _NOISE
+        return could_reach and is_in_reach and not is_saturated and not self._is_at_ceiling(leader)
+
+    def _is_uneven(self, settings: Settings) -> bool:
+        """Slower than its mean costs explain, as when one slow batch holds up the rest."""
+        return self._lab.period(settings) > self._lab.rates.period(settings) * _NOISE**2
 
     def _try_pinning(self) -> None:
         lab = self._lab
@@ -146,9 +197,12 @@ class Explorer:
         # Far more workers than the rates call for only cost memory, and seconds to start.
         is_sensible = settings.num_workers <= 2 * lab.rates.enough_workers(settings) + 2
         restarts_for_nothing = settings.processes and leader.persistent_workers and not settings.persistent_workers
-        if is_sensible and not restarts_for_nothing and lab.rates.period(settings) * _NOISE < lab.period(leader):
-            if not self._is_at_ceiling(leader):
-                return self._objective(settings)
+        could_lead = lab.rates.period(settings) * _NOISE < lab.period(leader) and not self._is_at_ceiling(leader)
+        # A queue of one, or a shallower one where batches vary, can only win a window by luck.
+        least_prefetch = (leader.prefetch_factor or 2) if lab.rates.has_outliers else 2
+        is_fragile = settings.num_workers and (settings.prefetch_factor or 0) < least_prefetch
+        if is_sensible and could_lead and not (restarts_for_nothing or is_fragile):
+            return self._objective(settings)
         return (
             lab.period(settings) if lab.readings.get(settings) else max(lab.rates.period(settings), lab.period(leader))
         )

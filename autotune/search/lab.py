@@ -1,7 +1,6 @@
 """Timing and checking settings, and remembering what came of it."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +16,10 @@ from autotune.search.windows import plan_window, seconds_per_batch
 SCREEN_SECONDS = 0.4
 # A window that takes this many times as long as planned has lost.
 _GIVE_UP_FACTOR = 2.0
+# A window must meet several of the slow batches to be fair.
+_OUTLIER_BATCHES, _MOST_LONGER_FOR_OUTLIERS = 100, 8
+# Such batches take a further round to touch all the memory that they will go on using.
+_LARGE_BATCH_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Lab:
         self.rates = Rates(facts, resources.cores / facts.ranks_on_node, facts.batch_seconds, 0)
         self.forecast = Forecast(facts, resources, 0, facts.batch, facts.other_loaders)
         self.vetoes = Vetoes()
+        self.lucky: set[Settings] = set()  # their readings flatter them
         self.skipped: dict[Settings, Veto] = {}  # by the memory forecast
         self.readings: dict[Settings, list[Reading]] = defaultdict(list)
         self.ceiling: Timing | None = None
@@ -47,6 +51,7 @@ class Lab:
         self.draws_randomly = False
         self.unchecked: dict[str, None] = {}
         self.cache_needs_bytes = 0
+        self.check_seconds = 0.0
         self._checked: dict[Settings, Veto | None] = {}
 
     @property
@@ -57,14 +62,16 @@ class Lab:
         return self.options.pin_memory == "allow" or not self.facts.vram_can_spill or has_headroom
 
     def period(self, settings: Settings) -> float:
-        return statistics.geometric_mean(reading.period for reading in self.readings[settings])
+        readings = self.readings[settings]
+        batches = sum(reading.timing.batches for reading in readings)
+        return sum(reading.period * reading.timing.batches for reading in readings) / batches
 
     def timed(self) -> list[Settings]:
         """Those that are still eligible."""
         return [
             settings
             for settings, readings in self.readings.items()
-            if readings and (settings == self.baseline or not self.objection(settings))
+            if readings and (settings == self.baseline or not (settings in self.lucky or self.objection(settings)))
         ]
 
     def objection(self, settings: Settings) -> Veto | None:
@@ -137,7 +144,9 @@ class Lab:
         return check.veto
 
     def check(self, settings: Settings, reference: Settings) -> Check:
+        began = self.measure.now()
         check = self.measure.check(settings, reference)
+        self.check_seconds += self.measure.now() - began
         self.draws_randomly |= check.draws_randomly
         self.epoch_batches = self.epoch_batches or check.epoch_batches
         self.unchecked |= dict.fromkeys(check.unchecked)
@@ -149,23 +158,20 @@ class Lab:
         """`quick` does not wait out the stockpile; `cold` times a cache's first epoch, and is not remembered."""
         hit_share = 0 if cold else self.cache_share(settings)
         period = self.period(settings) if self.readings.get(settings) else self._expected_period(settings, hit_share)
+        if self.rates.has_outliers and not quick:
+            seconds = max(seconds, min(_OUTLIER_BATCHES * self.rates.step, _MOST_LONGER_FOR_OUTLIERS * seconds))
         began = self.measure.now()
+        give_up_seconds = _GIVE_UP_FACTOR * max(seconds, 4 * period) if may_give_up else math.inf
+        stockpile_matters = not (quick or self.rates.is_hidden(settings))
         window, timing = self._run(
-            settings,
-            period,
-            seconds,
-            quick or self.rates.is_hidden(settings),
-            {
-                "cache_hit_share": hit_share,
-                "give_up_seconds": _GIVE_UP_FACTOR * max(seconds, 4 * period) if may_give_up else math.inf,
-            },
+            lambda: replace(
+                self._plan(settings, period, seconds, stockpile_matters=stockpile_matters),
+                cache_hit_share=hit_share,
+                give_up_seconds=give_up_seconds,
+            )
         )
-        reading = Reading(
-            window,
-            timing,
-            seconds_per_batch(window, timing, self.rates.step, self.epoch_batches),
-            self.measure.now() - began,
-        )
+        period = seconds_per_batch(window, timing, self.rates.step, self.epoch_batches)
+        reading = Reading(window, timing, period, self.measure.now() - began)
         if not cold:
             self.readings[settings].append(reading)
             self.rates.learn(settings, timing)
@@ -174,7 +180,7 @@ class Lab:
         return reading
 
     def time_ceiling(self, settings: Settings, period: float, seconds: float) -> Timing:
-        return self._run(settings, period, seconds, True, {"replay": True})[1]
+        return self._run(lambda: replace(self._plan(Settings(), period, seconds), settings=settings, replay=True))[1]
 
     def _expected_period(self, settings: Settings, hit_share: float) -> float:
         if not self.rates.load_cpu and not math.isfinite(self.rates.reading):
@@ -184,27 +190,25 @@ class Lab:
     def cache_share(self, settings: Settings) -> float:
         return min(1.0, settings.cache_ram_gb * 1e9 / self.cache_needs_bytes) if settings.cache_ram_gb else 0
 
-    def _run(
-        self, settings: Settings, period: float, seconds: float, quick: bool, details: dict[str, float | bool]
-    ) -> tuple[Window, Timing]:
+    def _plan(self, settings: Settings, period: float, seconds: float, *, stockpile_matters: bool = False) -> Window:
+        return plan_window(
+            settings,
+            period=period,
+            seconds=seconds,
+            accumulation=self.facts.accumulation,
+            epoch_batches=self.epoch_batches,
+            most_batches=self.measure.most_batches,
+            stockpile_matters=stockpile_matters,
+            cold_rounds=int(self.forecast.batch.size_bytes > _LARGE_BATCH_BYTES),
+        )
+
+    def _run(self, plan: Callable[[], Window]) -> tuple[Window, Timing]:
         while True:
-            window = plan_window(
-                Settings() if details.get("replay") else settings,
-                period=period,
-                seconds=seconds,
-                accumulation=self.facts.accumulation,
-                epoch_batches=self.epoch_batches,
-                most_batches=self.measure.most_batches,
-                stockpile_matters=not quick,
-            )
-            window = replace(window, settings=settings, **details)  # type: ignore[arg-type]
             try:
-                timing = self.measure.time(window)
+                timing = self.measure.time(window := plan())
             except LaunchTooShort:
                 continue
             self.epoch_batches = timing.epoch_batches or self.epoch_batches
-            if timing.free_vram_share is not None:
-                self.free_vram_share = (
-                    min(self.free_vram_share or 1, timing.free_vram_share) if self.free_vram_share != 0 else 0
-                )
+            shares = [share for share in (self.free_vram_share, timing.free_vram_share) if share is not None]
+            self.free_vram_share = min(shares, default=None)
             return window, timing

@@ -67,6 +67,7 @@ class Timing:
     wait_cpu: float = 0
     trainer_cpu: float = 0  # its whole process
     load: float = 0  # samples and collate, wherever they ran
+    load_squared: float = 0  # its mean square, for the spread
     load_cpu: float = 0
     collate: float = 0
     worker_cpu: float = 0  # a worker process's all: loading and sending
@@ -74,13 +75,14 @@ class Timing:
     disk_bytes: float = 0
     start_seconds: float = 0  # from starting workers to the window, warm-up included
     stop_seconds: float = 0
-    cut_short: bool = False
+    loaded: int | None = None  # during the window; fewer than `batches` means that it lived off a stockpile
     epoch_batches: int | None = None  # as seen, where an epoch ended
     batch: BatchShape = BatchShape()
     arrived_pinned: bool = False
     free_vram_share: float | None = None
     other_loaders: tuple[Settings, ...] = ()
     ram_bytes: int | None = None
+    idle_ram_bytes: int | None = None  # once the loader has stopped
 
 
 # Which settings a veto rules out, besides the one that it was found on.

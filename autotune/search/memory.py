@@ -18,6 +18,10 @@ _DESCRIPTORS_PER_WORKER = 5
 _CACHE_SHARE_OF_RAM = 0.75
 
 
+def loading_bytes(timing: Timing) -> int:
+    return max(0, (timing.ram_bytes or 0) - (timing.idle_ram_bytes or 0))
+
+
 @dataclass
 class Forecast:
     facts: Facts
@@ -30,10 +34,11 @@ class Forecast:
     def learn(self, settings: Settings, timing: Timing) -> None:
         self.batch = max(self.batch, timing.batch, key=lambda batch: batch.size_bytes)
         self.other_loaders = max(self.other_loaders, timing.other_loaders, key=len)
-        if settings.processes and timing.ram_bytes and not settings.cache_ram_gb:
-            modelled = self.base_bytes + self.facts.ranks_on_node * self._loader_bytes(settings, whole_epoch=False)
-            workers = settings.processes * self.facts.ranks_on_node
-            self._extra_per_worker_bytes += max(0, (timing.ram_bytes - modelled) / workers)
+        if settings.processes and not settings.cache_ram_gb:
+            unforeseen = loading_bytes(timing) / self.facts.ranks_on_node - self._loader_bytes(
+                settings, whole_epoch=False
+            )
+            self._extra_per_worker_bytes += max(0, unforeseen / settings.processes)
 
     @property
     def _batch_bytes(self) -> float:
@@ -46,7 +51,7 @@ class Forecast:
         return int(self.base_bytes + self.facts.ranks_on_node * loaders)
 
     def _loader_bytes(self, settings: Settings, *, whole_epoch: bool) -> float:
-        batches: float = 0
+        batches: float = _HELD_BY_TRAINER
         if settings.batches_ahead:
             # A batch under construction exists as samples too. Pooled workers keep that memory and their stack's.
             building = max(1, settings.num_workers) * (2 if settings.family == "pooled" else 1)

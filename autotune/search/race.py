@@ -8,13 +8,13 @@ from autotune.search.lab import Lab
 from autotune.search.measure import TrialFailed
 from autotune.search.statistics import LEAST_GAIN, LEAST_PAIRS, Comparison
 
-_WINDOW_SECONDS = 0.6
+_WINDOW_SECONDS = 0.5
 _LEAST_WINDOW_SECONDS = 0.2
-_LEAST_ROUNDS, _MOST_ROUNDS = 4, 10
+_LEAST_ROUNDS, _MOST_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS = 4, 6, 10
 # We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
 _CONFIDENCE = 0.99
 _CONFIDENCE_BETWEEN_FINALISTS = 0.95
-_PRECISE_ENOUGH = math.log(1.08)
+_PRECISE_ENOUGH = math.log(1.09)
 # An unconfirmed gain that could be this large is "too noisy to tell", not "no gain".
 _WORTH_KNOWING = 1.1
 
@@ -26,11 +26,16 @@ class Race:
         self.periods: dict[Settings, list[float]] = {settings: [] for settings in self._running}
         self.is_finished = False
 
+    def _round_seconds(self) -> float:
+        readings = self._lab.readings
+        return sum(statistics.median(one.cost_seconds for one in readings[settings]) for settings in self._running)
+
+    def least_seconds(self) -> float:
+        return 2 * self._lab.measure.launch_seconds + (_LEAST_ROUNDS + 1.5) * self._round_seconds()
+
     def run(self) -> None:
         lab, measure = self._lab, self._lab.measure
-        round_seconds = sum(
-            statistics.median(reading.cost_seconds for reading in lab.readings[settings]) for settings in self._running
-        )
+        round_seconds = self._round_seconds()
         if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
             measure.launch(None if lab.baseline == lab.facts.own else lab.baseline)
         else:
@@ -77,18 +82,16 @@ class Race:
         if len(self._running) == 3:
             between = self._between(*self._running[1:])
             if between.is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
-                if self.against_baseline(self._running[1]).is_gain(_CONFIDENCE) and self._is_precise(
-                    self._running[1], 2
-                ):
+                if self._is_settled(self._running[1], 2) or rounds >= _MOST_ROUNDS_FOR_SECOND_BEST:
                     del self._running[1]
             elif between.ratio < LEAST_GAIN and self.against_baseline(self._running[1]).is_gain(_CONFIDENCE):
                 del self._running[2]
-        if len(self._running) == 2 and self._is_precise(self._running[1], 1):
-            if self.against_baseline(self._running[1]).is_gain(_CONFIDENCE):
-                del self._running[1]
+        if len(self._running) == 2 and self._is_settled(self._running[1], 1):
+            del self._running[1]
 
-    def _is_precise(self, settings: Settings, slack: float) -> bool:
-        return self.against_baseline(settings).margin(0.975) <= _PRECISE_ENOUGH * slack
+    def _is_settled(self, settings: Settings, slack: float) -> bool:
+        comparison = self.against_baseline(settings)
+        return comparison.is_gain(_CONFIDENCE) and comparison.margin(0.975) <= _PRECISE_ENOUGH * slack
 
     def _between(self, old: Settings, new: Settings) -> Comparison:
         return Comparison.of(self.periods[old], self.periods[new])

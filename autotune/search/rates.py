@@ -11,6 +11,8 @@ _STOCK_SECONDS_PER_BYTE = 0.7e-9
 _STOCK_SECONDS_PER_TENSOR = 0.3e-3
 _POOLED_SECONDS_PER_BYTE = 0.1e-9
 _SECONDS_PER_BATCH = 0.3e-3
+# Ordinary samples, and workers that have a core each, spread their times by less than this.
+_OUTLIER_SPREAD = 0.6
 _FORK_SECONDS = 0.03
 _SPAWN_SECONDS = 4.0
 
@@ -25,6 +27,7 @@ class Rates:
     step_cpu: float
     reading: float = math.inf  # waiting on storage, which any number of workers can do at once
     load_cpu: float = 0
+    spread: float = 0  # of batches' loading times, over their mean: the largest seen
     _worker_cpu: dict[str, float] = field(default_factory=dict)
     _receiving: dict[str, float] = field(default_factory=dict)
 
@@ -33,11 +36,21 @@ class Rates:
             return
         # Waiting for a core looks like waiting for storage, so the least crowded reading is the truest.
         self.reading = min(self.reading, max(0, timing.load - timing.load_cpu))
+        if settings.num_workers * timing.load_cpu <= self.cores * (self.reading + timing.load_cpu):
+            self.spread = max(self.spread, math.sqrt(max(0, timing.load_squared / timing.load**2 - 1)))
         self.load_cpu = self.load_cpu or timing.load_cpu
         if settings.processes:
             family = settings.family
             self._worker_cpu[family] = min(self._worker_cpu.get(family, math.inf), timing.worker_cpu)
             self._receiving[family] = min(self._receiving.get(family, math.inf), timing.wait_cpu)
+
+    @property
+    def has_outliers(self) -> bool:
+        return self.spread > _OUTLIER_SPREAD
+
+    def crowding(self, timing: Timing) -> float:
+        """How many times slower storage answered than it does to few readers."""
+        return (timing.load - timing.load_cpu) / self.reading if self.reading > 2 * timing.load_cpu else 1
 
     def cpu(self, settings: Settings) -> float:
         """Of whatever loads, hand-over included."""

@@ -1,5 +1,6 @@
 """A whole search, stage by stage."""
 
+import math
 from collections.abc import Callable
 
 from autotune.errors import AutotuneError
@@ -16,7 +17,9 @@ from autotune.search.race import Race
 
 _DEFAULT_BUDGET_SECONDS = 55.0
 # What a search takes when steps, launches or worker starts are slow, counted in those.
-_STEPS, _BASELINE_BATCHES, _LAUNCHES, _WORKER_STARTS = 250, 50, 4, 20
+_STEPS, _BASELINE_BATCHES, _LAUNCHES, _WORKER_STARTS = 250, 30, 4, 20
+_ROUNDS_OF_WORKERS = 80
+_SHORT_OF_CEILING = 1.05
 _MOST_LAUNCHES_OF_A_SHORT_SCRIPT = 30
 _BATCHES_OF_A_SEARCH = 900
 # Of the time left after the baseline and a second launch; the race gets the rest.
@@ -29,12 +32,12 @@ class Search:
         self._resources = resources
         self._options = options
         self._say = say
-        self._began = measure.now()
+        self._began = self._began_exploring = measure.now()
         self._faults: list[tuple[Settings, Veto]] = []
         self._lab: Lab | None = None
         self._race: Race | None = None
         self._cold_period: float | None = None
-        self.was_interrupted = False
+        self._knew_of_outliers = self.was_interrupted = False
 
     def run(self) -> Outcome:
         verdict: Verdict = "unconfirmed"
@@ -60,24 +63,43 @@ class Search:
         measure_ceiling(lab)
         if is_at_ceiling(lab):
             return "at_ceiling"
-        began = measure.now()
-        self._left(lab, began)
-        explorer = Explorer(lab, lambda: began + _EXPLORING_SHARE * self._left(lab, began))
+        verdict = self._explore_and_race(lab)
+        if self._race and lab.rates.has_outliers and not self._knew_of_outliers and self._fell_short(lab, self._race):
+            self._say("rare slow batches showed only now; searching again with longer trials")
+            verdict = self._explore_and_race(lab)
+        return verdict
+
+    def _fell_short(self, lab: Lab, race: Race) -> bool:
+        has_time = self._options.budget_seconds is None or (
+            self._measure.deadline - self._measure.now() > 2 * race.least_seconds()
+        )
+        return has_time and min(map(lab.period, race.periods)) > lab.rates.step * _SHORT_OF_CEILING
+
+    def _explore_and_race(self, lab: Lab) -> Verdict:
+        measure = self._measure
+        self._began_exploring = measure.now()
+        self._until(lab, 1)
+        explorer = Explorer(lab, lambda: self._until(lab, _EXPLORING_SHARE))
         explorer.run()
-        finalists = choose_finalists(lab, began + _PLAY_OFF_SHARE * self._left(lab, began))
+        self._knew_of_outliers = lab.rates.has_outliers
+        finalists = choose_finalists(lab, self._until(lab, _PLAY_OFF_SHARE))
         if not finalists:
             return "unconfirmed" if explorer.ran_out_of_time else "no_gain"
         if finalists[-1].cache_ram_gb:
             self._cold_period = lab.time(finalists[-1], SCREEN_SECONDS, cold=True).period
-        self._race = Race(lab, finalists)
-        self._race.run()
+        race = Race(lab, finalists)
+        if self._options.budget_seconds is None:  # what was found must not be lost for want of confirming it
+            measure.deadline = max(measure.deadline, measure.now() + race.least_seconds())
+        self._race = race
+        race.run()
         return "no_gain"
 
-    def _left(self, lab: Lab, since: float) -> float:
-        """The default deadline follows what launches turn out to cost; a given budget stays."""
+    def _until(self, lab: Lab, share: float) -> float:
+        """When a stage must end to leave the race its time. The default deadline follows what things cost."""
+        measure = self._measure
         if self._options.budget_seconds is None:
-            self._measure.deadline = self._began + self._default_budget(lab)
-        return self._measure.deadline - since - self._measure.launch_seconds
+            measure.deadline = (self._began_exploring if self._race else self._began) + self._default_budget(lab)
+        return self._began_exploring + share * (measure.deadline - self._began_exploring - measure.launch_seconds)
 
     def _first_launch(self) -> Facts:
         try:
@@ -96,5 +118,8 @@ class Search:
             )
         spawning = 0 if lab.facts.start_method == "fork" else _WORKER_STARTS * lab.rates.start_seconds(1)
         steps = lab.facts.accumulation**0.5 * (_STEPS * lab.rates.step + _BASELINE_BATCHES * lab.period(lab.baseline))
+        # With many workers, even the shortest fair trial is long.
+        workers = min(lab.rates.enough_workers(Settings()), lab.epoch_batches or math.inf)
+        steps += _ROUNDS_OF_WORKERS * workers * lab.rates.floor(Settings()) * (3 if lab.rates.has_outliers else 1)
         overheads = (launches - _LAUNCHES) * measure.launch_seconds + spawning
         return max(_DEFAULT_BUDGET_SECONDS, _LAUNCHES * measure.launch_seconds + steps) + overheads

@@ -21,11 +21,12 @@ class Space:
         cores = max(1, round(lab.rates.cores))
         most = min(max(_MOST_WORKERS_ON_FEW_CORES, 2 * cores), lab.epoch_batches or math.inf)
         self.ladder = sorted(count for count in {*_LADDER, cores} if count <= max(1, most))
+        self._persists = self._should_persist()
         self.families = ["stock"]
         if not (lab.options.constrain or lab.facts.stock_only):
-            self.families += ["pooled", "queue"]
-            if lab.options.threads and not lab.facts.is_stream:
-                self.families.append("threads")
+            self.families += ["queue", "threads", "pooled"]  # by the memory that they take
+            if lab.facts.is_stream or not lab.options.threads:
+                self.families.remove("threads")
 
     def setting(
         self, family: str, workers: int, prefetch: int = 2, queue: int = 0, *, pinned: bool = False
@@ -34,7 +35,7 @@ class Space:
             num_workers=0 if family == "queue" else workers,
             prefetch_factor=prefetch,
             pin_memory=pinned,
-            persistent_workers=family == "threads" or self._should_persist(workers),
+            persistent_workers=family == "threads" or self._persists,
             collation_queue_size={"stock": 0, "queue": queue or 2}.get(family, queue),
             worker_kind="thread" if family == "threads" else "process",
             stock=family == "stock",
@@ -47,13 +48,12 @@ class Space:
             settings = settings.updated(persistent_workers=not settings.persistent_workers)
         return self._lab.options.constrain(settings) if self._lab.options.constrain else settings
 
-    def _should_persist(self, workers: int) -> bool:
-        lab = self._lab
-        if lab.epoch_batches is None:
+    def _should_persist(self) -> bool:
+        lab, rates = self._lab, self._lab.rates
+        if lab.epoch_batches is None or lab.baseline.persistent_workers:
             return lab.baseline.persistent_workers
-        epoch_seconds = lab.epoch_batches * lab.rates.period(Settings(num_workers=workers or 1, prefetch_factor=2))
-        matters = lab.rates.start_seconds(workers + 1) > _NEGLIGIBLE_RESTART_SHARE * epoch_seconds
-        return matters or lab.baseline.persistent_workers
+        restart_seconds = rates.start_seconds(2 * math.ceil(rates.enough_workers(Settings())) + 1)
+        return restart_seconds > _NEGLIGIBLE_RESTART_SHARE * lab.epoch_batches * rates.floor(Settings())
 
     def nearest(self, workers: float) -> int:
         return min(self.ladder, key=lambda count: abs(math.log(count / max(workers, 1))))

@@ -5,9 +5,10 @@ import math
 from autotune.profile.settings import Settings
 from autotune.search.measure import Timing, Window
 
-_LEAST_BATCHES = 4
-_LEAST_SLOW_BATCHES = 2
 _SLOW_BATCH_SECONDS = 1.0
+# After a switch, the first batches fault the heap back in; against slow ones that does not show.
+_SETTLING_BATCHES, _SETTLING_SECONDS = 2, 0.15
+_LONG_WARM_UP_SECONDS = 2.0
 # A window needs this much more than its own length of an epoch to be timed inside one.
 _EPOCH_SLACK = 1.3
 
@@ -21,17 +22,21 @@ def plan_window(
     epoch_batches: int | None,
     most_batches: int | None,
     stockpile_matters: bool = True,
+    cold_rounds: int = 0,
 ) -> Window:
     """Whole rounds of workers and whole optimizer steps, after the batches that were queued at the start."""
     workers = max(1, settings.num_workers) if stockpile_matters else 1
     unit = math.lcm(workers, accumulation)
     if unit > 4 * max(workers, accumulation):
         unit = _rounded_up(2 * workers, accumulation)
-    least = _LEAST_SLOW_BATCHES if period > _SLOW_BATCH_SECONDS else _LEAST_BATCHES
+    least = 2 if period > _SLOW_BATCH_SECONDS else 3
     batches = _rounded_up(max(least, round(seconds / period)), unit)
     # The window opens on the batch after these: the last of a round, as the last of an epoch would be.
-    warm = max(1, _rounded_up(settings.batches_ahead, workers) + workers - 1) if stockpile_matters else 1
-    warm = max(warm if settings.batches_ahead else 0, accumulation - 1)
+    warm = max(1, _rounded_up(settings.batches_ahead + cold_rounds * workers, workers) - 1) if stockpile_matters else 1
+    # Workers start afresh under a warm step, so a very deep queue need not be waited out: see `steady_seconds`.
+    warm = min(warm, _rounded_up(max(2 * workers, int(_LONG_WARM_UP_SECONDS / period)), workers) - 1)
+    settling = min(_SETTLING_BATCHES, int(_SETTLING_SECONDS / period))
+    warm = max(warm if settings.batches_ahead else 0, settling, accumulation - 1)
 
     if settings.batches_ahead and epoch_batches and epoch_batches <= _EPOCH_SLACK * (warm + batches) + 1:
         whole = epoch_batches * max(1, round(seconds / period / epoch_batches))
@@ -50,6 +55,14 @@ def _rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
+def steady_seconds(window: Window, timing: Timing) -> float:
+    """For one batch, not counting batches that the window only drew from a stockpile."""
+    if timing.loaded is None or window.whole_epochs or window.warm + 1 >= window.settings.batches_ahead:
+        return timing.seconds / timing.batches
+    # Each worker may have been all but done with one more.
+    return timing.seconds / min(timing.batches, timing.loaded + max(1, window.settings.num_workers))
+
+
 def restart_seconds(window: Window, timing: Timing, step: float) -> float:
     """What each epoch costs beyond its batches, where the window did not include that."""
     settings = window.settings
@@ -64,4 +77,4 @@ def restart_seconds(window: Window, timing: Timing, step: float) -> float:
 
 def seconds_per_batch(window: Window, timing: Timing, step: float, epoch_batches: int | None) -> float:
     """The objective: an epoch's time at its real length, restarts included, divided by that length."""
-    return timing.seconds / timing.batches + restart_seconds(window, timing, step) / (epoch_batches or math.inf)
+    return steady_seconds(window, timing) + restart_seconds(window, timing, step) / (epoch_batches or math.inf)

@@ -8,6 +8,7 @@ from autotune.trial.failures import explain, with_last_lines
 from autotune.trial.launch import Launch
 from autotune.trial.mailbox import Ending
 from autotune.trial.target import Target
+from autotune.trial.unhooked import HOOK_DID_NOT_LOAD
 
 
 def why_it_never_trained(ending: Ending, launch: Launch, target: Target, log: Path) -> AutotuneError:
@@ -22,11 +23,7 @@ def _reason(ending: Ending, launch: Launch, target: Target) -> str:
         veto = explain(ending, launch.output(), Settings())
         return f"{subject} did not get through its first steps: {veto.cause}. {veto.fix}"
     if not launch.mailbox.has("hooked"):
-        return (
-            "autotune's hook did not load in this command, so nothing was measured and no file was guarded. "
-            "It needs a Python 3.10+ that reads PYTHONPATH: drop -I, -E and -S, keep PYTHONPATH's old value "
-            "when you set it, and run autotune inside the container if there is one."
-        )
+        return HOOK_DID_NOT_LOAD
     what = f"was about to {ending.text}" if ending.kind == "stopped" else "ended"
     loaders = ", ".join(sorted(set(launch.mailbox.all("loader-"))))
     if ending.kind == "stopped" and not launch.mailbox.has("stepped"):

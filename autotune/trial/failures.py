@@ -81,6 +81,10 @@ def explain(ending: Ending, output: str, settings: Settings) -> Veto:
     return Veto(f"it failed with {reason}", "The traceback is in the log.", by_count)
 
 
+def is_unexplained(ending: Ending, output: str) -> bool:
+    return ending.kind == "failed" and not any(re.search(known[0], ending.text + output) for known in _KNOWN)
+
+
 def _last_error(text: str) -> str | None:
     errors = re.findall(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)$", text, re.MULTILINE)
     errors = [error for error in errors if "ChildFailedError" not in error]

@@ -1,6 +1,7 @@
 """A node without rank 0: it keeps starting the command until the leading node has finished."""
 
 import math
+import time
 
 from autotune.errors import AutotuneError
 from autotune.profile.model import Profile
@@ -13,6 +14,7 @@ from autotune.trial.supervisor import Supervisor
 
 _MOST_FAILED_JOINS = 3
 _LEAST_JOIN_SECONDS = 120.0
+_ACKNOWLEDGE_SECONDS = 1.0  # for all ranks here to tell the leader that they have heard
 
 
 def follow(supervisor: Supervisor) -> Profile:
@@ -31,6 +33,7 @@ def follow(supervisor: Supervisor) -> Profile:
             if isinstance(reason, OutOfTime):
                 break
         else:
+            time.sleep(_ACKNOWLEDGE_SECONDS)
             if order.profile is None:
                 raise AutotuneError(f"The search failed on the first node: {order.error}")
             return Profile(**{name: order.profile[name] for name in SECTIONS})

@@ -16,7 +16,7 @@ class Footprint:
         self._shm_before = _shm_used_bytes()
         self._library_bytes: int | None = None
 
-    def _processes(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         try:
             return self._root.children(recursive=True)
         except psutil.Error:
@@ -24,7 +24,7 @@ class Footprint:
 
     def cpu_seconds(self) -> float:
         total = 0.0
-        for process in self._processes():
+        for process in self.processes():
             with contextlib.suppress(psutil.Error, OSError):
                 times = process.cpu_times()
                 total += times.user + times.system
@@ -32,12 +32,12 @@ class Footprint:
 
     def exceeds(self, limit_bytes: int) -> bool:
         # The exact figure is slow to read, and the resident sizes bound it.
-        bound = sum(_resident_bytes(process) for process in self._processes()) + self._queued_bytes()
+        bound = sum(_resident_bytes(process) for process in self.processes()) + self._queued_bytes()
         return bound > limit_bytes and self.ram_bytes() > limit_bytes
 
     def ram_bytes(self) -> int:
         private = shared = files = 0
-        for process in self._processes():
+        for process in self.processes():
             if "Pss_Anon" in (rollup := _rollup(process.pid)):
                 private += rollup["Pss_Anon"]
                 shared += rollup["Pss_Shmem"]
@@ -47,10 +47,10 @@ class Footprint:
         # Mapped files that come later are the dataset's, and the kernel can drop them.
         if self._library_bytes is None:
             self._library_bytes = files
-        return private + shared + self._queued_bytes() + min(files, self._library_bytes)
+        return private + max(shared, self._queued_bytes()) + min(files, self._library_bytes)
 
     def _queued_bytes(self) -> int:
-        """Batches on their way from torch's workers, which no process has mapped."""
+        """Torch's batches in /dev/shm, those on their way included, which no process has mapped."""
         return max(0, _shm_used_bytes() - self._shm_before)
 
 

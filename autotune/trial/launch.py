@@ -1,7 +1,9 @@
 """One start of the workload, watched for hangs and for memory."""
 
+import contextlib
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +14,12 @@ from autotune.probe.memory import available_ram_bytes
 from autotune.search.measure import OutOfTime
 from autotune.trial.footprint import Footprint
 from autotune.trial.mailbox import FOLDER_VARIABLE, POLL_SECONDS, Briefing, Ending, Mailbox
+from autotune.trial.unhooked import HOOK_DID_NOT_LOAD, unhooked_pids
 from autotune.units import format_size
 
 _MEMORY_CHECK_SECONDS = 0.05
 _SLOW_CHECK_SECONDS = 0.5
+_HOOK_CHECK_SECONDS = 0.1
 _LOG_TAIL_BYTES = 20_000
 # A tree that uses less of a core than this is waiting, not working.
 _IDLE_CPU_SHARE = 0.1
@@ -58,6 +62,21 @@ class Launch:
                 **apart,
             )
         self.footprint = Footprint(self._keeper.pid)
+        if briefing.journal:
+            # A thread, because the supervisor is busy importing at just this time.
+            threading.Thread(target=self._stop_if_unhooked, daemon=True).start()
+
+    def _stop_if_unhooked(self) -> None:
+        seen_before: set[int] = set()
+        with contextlib.suppress(OSError):  # the folder goes when the launch ends
+            while not self.mailbox.has("stepped") and self._keeper.poll() is None:
+                seen = unhooked_pids(self.footprint.processes())
+                # Twice, since a wrapper's one-line probe is over sooner than any training starts.
+                if seen & seen_before and not self.mailbox.all("loader-"):
+                    self.mailbox.put("ending-unhooked", Ending("refused", HOOK_DID_NOT_LOAD))
+                    self.end()
+                seen_before = seen
+                time.sleep(_HOOK_CHECK_SECONDS)
 
     def ask(self, order: Any, watch: Watch, deadline: float, patience_seconds: float) -> Any:
         """Send an order and wait for its reply. None asks for the greeting that a launch starts with."""

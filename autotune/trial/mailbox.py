@@ -30,6 +30,7 @@ class Briefing:
     journal: str | None = None  # set for a command, whose files are guarded
     loader: str | None = None
     start_method: str | None = None
+    batches_read_before: int = 0  # by earlier launches, and so in the page cache
     warm_up_with: Settings | None = None
 
 

@@ -14,7 +14,7 @@ from autotune.guard.journal import Journal, new_journal_dir
 from autotune.profile.settings import Settings
 from autotune.search.measure import Check, Facts, LaunchTooShort, OutOfTime, Timing, TrialFailed, Window
 from autotune.trial.diagnose_start import why_it_never_trained
-from autotune.trial.failures import explain, with_last_lines
+from autotune.trial.failures import explain, is_unexplained, with_last_lines
 from autotune.trial.launch import Launch, LaunchEnded, Watch
 from autotune.trial.mailbox import CheckOrder, Ending, FinishOrder, RestOrder
 from autotune.trial.target import Target
@@ -48,14 +48,14 @@ class Supervisor:
         journal_folder = new_journal_dir() if target.is_command else None
         self._journal = Journal(journal_folder) if journal_folder else None
         self._briefing = replace(
-            target.briefing, start_method=start_method, journal=journal_folder and str(journal_folder)
+            target.briefing, start_method=start_method, journal=str(journal_folder) if journal_folder else None
         )
         self._early: Launch | None = None
         self._started_at = 0.0
         self._facts: Facts | None = None
         self._safe_settings: Settings | None = None
         self._greeted_at = self._delivered = 0
-        self._loaded_in_process = False
+        self._loaded_in_process = self._has_replayed = False
         self._workers_need_clean_launch = False
         self._patience_seconds = _FIRST_PATIENCE_SECONDS
 
@@ -70,12 +70,10 @@ class Supervisor:
         needed = window.warm + window.batches + (min(4, max(1, window.batches // 2)) if window.replay else 1)
         timing: Timing = self._ask(window, window.settings, needed)
         assert self.current is not None
-        timing = replace(timing, ram_bytes=self.current.footprint.ram_bytes())
-        try:
-            stop_seconds, self._delivered = self.current.ask(RestOrder(), self.watch, math.inf, self._patience_seconds)
-        except LaunchEnded as ended:
-            self._fail(ended.ending, window.settings)
-        return replace(timing, stop_seconds=stop_seconds)
+        footprint = self.current.footprint
+        ram_bytes = footprint.ram_bytes()
+        stop_seconds, self._delivered = self._ask(RestOrder(), window.settings, 0)
+        return replace(timing, stop_seconds=stop_seconds, ram_bytes=ram_bytes, idle_ram_bytes=footprint.ram_bytes())
 
     def check(self, settings: Settings, reference: Settings) -> Check:
         check: Check = self._ask(CheckOrder(settings, reference), settings, 0)
@@ -85,8 +83,9 @@ class Supervisor:
     def start(self, settings: Settings | None = None) -> Launch:
         self.end_launch()
         self.launches += 1
-        self._started_at = self.now()
-        briefing = replace(self._briefing, warm_up_with=settings)
+        self._started_at, self._has_replayed = self.now(), False
+        read_before, self._delivered = self._briefing.batches_read_before + self._delivered, 0
+        briefing = self._briefing = replace(self._briefing, warm_up_with=settings, batches_read_before=read_before)
         folder = self._folder / f"launch-{self.launches}"
         self.current = Launch(self._target.command, self._target.environment(), briefing, folder, self.log)
         return self.current
@@ -125,11 +124,13 @@ class Supervisor:
         while True:
             clean = self._workers_need_clean_launch and settings.processes > 0
             left = math.inf if self.most_batches is None else self.most_batches - self._delivered + self._greeted_at
-            is_used = self._delivered > self._greeted_at
+            is_used = needed_batches > 0 and self._delivered > self._greeted_at
             if self.current is None or (left < needed_batches and is_used) or (clean and self._loaded_in_process):
                 self._greet(settings if clean else self._safe_settings)
             assert self.current is not None
             was_fresh, was_spoilt = self._delivered == self._greeted_at, self._loaded_in_process
+            had_replayed = self._has_replayed and not isinstance(order, RestOrder)
+            self._has_replayed |= isinstance(order, Window) and order.replay
             self._loaded_in_process |= not settings.processes
             try:
                 return self.current.ask(order, self.watch, self.deadline, self._patience_seconds)
@@ -142,6 +143,8 @@ class Supervisor:
                 self._ran_out(ending, was_fresh, needed_batches)
             elif self._may_be_spoilt(ending, settings) and was_spoilt and not clean:
                 self._workers_need_clean_launch = True
+            elif had_replayed and is_unexplained(ending, self.current.output()):
+                self.end_launch()  # replayed batches can wreck a model, and the script may notice only now
             else:
                 self._fail(ending, settings)
 
@@ -153,8 +156,9 @@ class Supervisor:
         assert self.current is not None
         output = self.current.output()
         self.end_launch()
-        self.most_batches = ending.delivered - self._greeted_at
+        self.most_batches = max(ending.delivered, self._delivered) - self._greeted_at
         if not was_fresh:
+            self.most_batches = max(self.most_batches, _LEAST_WINDOW_BATCHES)
             return
         # Always below what just failed, even where the script saves by the clock.
         self.most_batches = min(self.most_batches, needed_batches - 1)

@@ -10,8 +10,9 @@ from typing import Any
 import autotune
 from autotune.errors import AutotuneError
 from autotune.guard.trackers import TRACKERS_OFF
-from autotune.hook.environment import find_program, hooked_environment
+from autotune.trial.hook_environment import find_program, hooked_environment
 from autotune.trial.mailbox import Briefing
+from autotune.trial.unhooked import HOOK_DID_NOT_LOAD, skips_the_hook
 from autotune.workloads.spec import parse_workload
 
 # By path, so that the child runs this very copy of autotune, installed or not.
@@ -69,6 +70,8 @@ def function_target(build: Callable[[], Any], start_method: str) -> Target:
 
 def command_target(command: Sequence[str], loader: str | None) -> Target:
     program = find_program(command[0])
+    if skips_the_hook(command):
+        raise AutotuneError(HOOK_DID_NOT_LOAD)
     scripts = [word for word in command if word.endswith((".py", ".sh"))]
     modules = [command[at + 1] for at, word in enumerate(command[:-1]) if word == "-m"]
     name = Path(scripts[0]).stem if scripts else modules[-1] if modules else Path(command[0]).stem

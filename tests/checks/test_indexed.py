@@ -53,7 +53,10 @@ def stores(tmp_path):
             lambda: lmdb.open(str(tmp_path / "lmdb"), readonly=True, lock=False),
             lambda env, index: env.begin().get(bytes([index]))[0],
         ),
-        "SQLite": (lambda: sqlite3.connect(":memory:"), lambda db, index: db.execute("select ?", [index]).fetchone()[0]),
+        "SQLite": (
+            lambda: sqlite3.connect(":memory:"),
+            lambda db, index: db.execute("select ?", [index]).fetchone()[0],
+        ),
     }
 
 
@@ -244,10 +247,14 @@ def test_dropping_the_workers_that_worker_init_fn_needs_is_vetoed(check):
 def test_under_spawn_the_attribute_that_cannot_be_pickled_is_named(check):
     dataset = Numbers()
     dataset.steps = [abs, lambda x: x]
-    assert check(dataset, WORKERS, start_method="spawn").cause.startswith("dataset.steps[1] (a lambda) cannot be pickled")
+    assert check(dataset, WORKERS, start_method="spawn").cause.startswith(
+        "dataset.steps[1] (a lambda) cannot be pickled"
+    )
 
 
-@pytest.mark.parametrize(("dataset", "words"), [(Augmented(), "random"), (Curriculum(), "epoch"), (Resampled(), "stage")])
+@pytest.mark.parametrize(
+    ("dataset", "words"), [(Augmented(), "random"), (Curriculum(), "epoch"), (Resampled(), "stage")]
+)
 def test_samples_that_vary_may_not_be_cached(check, dataset, words):
     veto = check(dataset, CACHE)
     assert words in veto.cause

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from autotune.hook.imports import when_imported
+from autotune.imports import when_imported
 
 
 @pytest.fixture

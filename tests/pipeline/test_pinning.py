@@ -110,7 +110,9 @@ def test_the_opt_in_lifts_that_rule(accelerator, monkeypatch):
 @pytest.mark.parametrize("profile", [Profile(), pipeline(2, collation_queue_size=1)], ids=["inline", "workers"])
 def test_with_a_device_every_batch_of_every_epoch_arrives_there(profile):
     loader = wrap(DataLoader(Numbers(10), 4), profile, device="meta")
-    assert [(batch.device.type, len(batch)) for _ in range(2) for batch in loader] == [("meta", n) for n in (4, 4, 2) * 2]
+    assert [(batch.device.type, len(batch)) for _ in range(2) for batch in loader] == [
+        ("meta", n) for n in (4, 4, 2) * 2
+    ]
 
 
 def test_a_wrong_device_is_named():

@@ -47,7 +47,9 @@ def test_the_order_and_the_trainers_random_numbers_stay_the_users(
             generator=torch.Generator().manual_seed(1) if own_generator else None,
         )
 
-    profile = pipeline(workers, persistent_workers=persistent and workers > 0, collation_queue_size=queue, worker_kind=kind)
+    profile = pipeline(
+        workers, persistent_workers=persistent and workers > 0, collation_queue_size=queue, worker_kind=kind
+    )
     assert_same(seeded_epochs(wrap(make(), profile)), seeded_epochs(make()))
 
 
@@ -140,7 +142,10 @@ def test_accelerate_keeps_the_pipeline_on_either_side_of_prepare():
 
     accelerator = Accelerator(cpu=True)
     plain = DataLoader(OnThreads(), 4)
-    for loader in (accelerator.prepare(wrap(plain, KINDS["threads"])), wrap(accelerator.prepare(plain), KINDS["threads"])):
+    for loader in (
+        accelerator.prepare(wrap(plain, KINDS["threads"])),
+        wrap(accelerator.prepare(plain), KINDS["threads"]),
+    ):
         assert torch.cat(list(loader)).tolist() == list(range(12))
 
 

@@ -19,11 +19,15 @@ _store: Any = None
 
 def end_launch(ending: Ending) -> NoReturn:
     """Record why, then hold still until we are killed: raising or exiting would run the script's `finally`."""
-    with contextlib.suppress(OSError):
-        watchdog.launch_mailbox().put(f"ending-{time.time_ns()}-{os.getpid()}", ending)
+    mailbox, leader_knows = watchdog.launch_mailbox(), False
     if _store is not None:
         with contextlib.suppress(RuntimeError):
             _store.set("ending", pickle.dumps(ending, PICKLE_PROTOCOL))
+            leader_knows = True
+    # Another node ends only after the leading one, which would otherwise take that for a crash.
+    if not (leader_knows and mailbox.has("follower")):
+        with contextlib.suppress(OSError):
+            mailbox.put(f"ending-{time.time_ns()}-{os.getpid()}", ending)
     watchdog.ensure_running()
     while True:
         with contextlib.suppress(BaseException):  # torch raises from a signal handler when a worker dies

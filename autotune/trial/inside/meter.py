@@ -71,6 +71,8 @@ class Meter:
         survey.synchronize()
         recent = arrivals[1:][-2 * self.accumulation :]
         batch_seconds = (supply.clock.now() - recent[0]) / len(recent)
+        supply.is_measuring = True
+        watchdog.ensure_running(self._report_delivered)  # a rank that multiprocessing started skips atexit
         atexit.register(self._report_delivered)
 
         link = Link(batch_seconds)
@@ -88,6 +90,7 @@ class Meter:
                 began = time.perf_counter()
                 supply.rest()
                 reply = time.perf_counter() - began, supply.delivered
+                survey.release_freed_memory()
             elif isinstance(order, CheckOrder) and link.rank == 0:
                 supply.is_loading = True
                 reply = checker.check(order.settings, order.reference, has_other_loaders=bool(self.other_loaders()))

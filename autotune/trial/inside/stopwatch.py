@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from autotune.pipeline.recipe import Fetch, Fetching, Ticket
 from autotune.trial.inside import watchdog
 
-FIELDS = ("batches", "load", "load_cpu", "collate", "worker_cpu", "read_bytes", "disk_bytes")
+FIELDS = ("batches", "load", "load_squared", "load_cpu", "collate", "worker_cpu", "read_bytes", "disk_bytes")
 # Reading the I/O counters takes some 30 µs, which would show against faster batches.
 _LEAST_LOAD_SECONDS_FOR_READS = 0.003
 
@@ -47,10 +47,11 @@ class Stopwatch:
             batch = load(ticket)
             last.load, cpu = time.perf_counter() - began, time.thread_time() - cpu_began
             read, disk = _bytes_read() if counts_reads else (0, 0)
-            process_cpu = time.process_time() if info else 0
+            process_cpu = time.process_time()
             worker_cpu, last.process_cpu = process_cpu - getattr(last, "process_cpu", process_cpu - cpu), process_cpu
             row = info.id if info else rows.setdefault(threading.get_ident(), len(rows) % self._rows)
-            costs = (1, last.load, cpu, last.collate, worker_cpu, read - read_before, disk - disk_before)
+            worker_cpu = worker_cpu if info else 0
+            costs = (1, last.load, last.load**2, cpu, last.collate, worker_cpu, read - read_before, disk - disk_before)
             for column, cost in enumerate(costs, row * len(FIELDS)):
                 self._sums[column] += cost
             return batch

@@ -54,8 +54,9 @@ class Supply:
         self.epoch_was_seen = False
         self.epochs = self.position = self.delivered = self.progress = 0
         self.wait_seconds = self.wait_cpu_seconds = 0.0
-        self.is_loading = False
+        self.is_loading = self.is_measuring = False
         self._restarted_at = 0
+        self._batches_read_before = briefing.batches_read_before
         self._offsets: dict[int, tuple[str, int]] = {}
         self._cache: tuple[float, CacheStore] | None = None
         self.feed = Feed(Recipe.of_loader(loader), Plan(self.own, self.own))
@@ -69,12 +70,14 @@ class Supply:
     def start_epoch(self, loader: DataLoader[Any]) -> None:
         self.clock.resume()
         # A loop may end its epochs early; a stream that was restarted on the way has run longer.
-        if self.position > 1 and self._restarted_at == 0:
+        if self.is_measuring and self.position > 1 and self._restarted_at == 0:
             self.epoch_batches, self.epoch_was_seen = self.position, True
         recipe = self.feed.recipe
         if loader.dataset is not recipe.fetching.dataset or loader._index_sampler is not recipe.tickets:
             self._follow(loader)
         self.feed.start_epoch(first=self.epochs == 0)
+        if self.epochs == 0 and not self.feed.recipe.fetching.is_stream:
+            self.feed.postpone(self._batches_read_before % (self.epoch_batches or self._batches_read_before + 1))
         self.epochs += 1
         self.position = self._restarted_at = 0
         self._is_starting = True

@@ -1,5 +1,7 @@
 """Facts about a workload that the search needs and cannot time."""
 
+import contextlib
+import ctypes
 import os
 import sys
 import time
@@ -32,6 +34,13 @@ def accelerator() -> str:
 def synchronize() -> None:
     if (device := accelerator()) != "cpu":
         getattr(torch, device).synchronize()
+
+
+def release_freed_memory() -> None:
+    """Or what one trial left on glibc's heap would count as the next one's."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def widened(shape: BatchShape, batch: Any) -> BatchShape:

@@ -24,8 +24,31 @@ def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generat
     supply.switch(window.settings, window.cache_hit_share)
     if window.replay:
         return (yield from _time_replay(supply, window))
-    # Without a stockpile, an epoch's end changes nothing that we time.
-    minds_epochs = window.settings.batches_ahead > 0 and not window.whole_epochs
+    if not window.settings.batches_ahead:
+        return (yield from _time_in_step(supply, window, may_give_up))
+    return (yield from _time_ahead(supply, window, may_give_up))
+
+
+def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
+    """Nothing loads ahead, so there is no stockpile, and an epoch's end changes nothing that we time."""
+    start, count, pinned = _Reading(supply), -window.warm, False
+    while count < window.batches:
+        batch = supply.take()
+        if batch is not END:
+            count += 1
+            if count == 1 - window.warm:
+                pinned = window.settings.pin_memory and _is_pinned(batch)
+        yield batch
+        del batch
+        if count == 0:
+            start = _Reading(supply)
+        elif count > 1 and may_give_up and supply.clock.now() - start.seconds > window.give_up_seconds:
+            break
+    return _Reading(supply).since(start, count, arrived_pinned=pinned)
+
+
+def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
+    """From one batch's arrival to another's, at the same point of a round of the workers, or of an epoch."""
     began, epoch, taken, restarts = supply.clock.now(), supply.epochs, 0, 0
     pinned = False
     start: _Reading | None = None
@@ -36,7 +59,7 @@ def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generat
             yield END
             began = supply.clock.now()
             continue
-        if supply.epochs != epoch and minds_epochs and restarts < 2:
+        if supply.epochs != epoch and not window.whole_epochs and restarts < 2:
             start, taken, restarts = None, 0, restarts + 1
         epoch, taken = supply.epochs, taken + 1
 
@@ -52,9 +75,7 @@ def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generat
             is_whole = supply.position == 1 if window.whole_epochs else count % max(1, window.settings.num_workers) == 0
             gives_up = may_give_up and is_whole and supply.clock.now() - start.seconds > window.give_up_seconds
             if gives_up or (count >= window.batches and (is_whole or not window.whole_epochs)):
-                timing = _Reading(supply).since(
-                    start, count, start_seconds=start_seconds, cut_short=count < window.batches, arrived_pinned=pinned
-                )
+                timing = _Reading(supply).since(start, count, start_seconds=start_seconds, arrived_pinned=pinned)
                 yield batch
                 return timing
         yield batch
@@ -124,6 +145,7 @@ class _Reading:
 
     def since(self, start: "_Reading", batches: int, **details: Any) -> Timing:
         loading = {name: total - start._loading[name] for name, total in self._loading.items()}
+        details["loaded"] = int(loading["batches"])
         if not loading["batches"]:  # all were loaded before the window
             loading = dict(self._loading)
         loaded = loading.pop("batches") or 1

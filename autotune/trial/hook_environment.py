@@ -10,12 +10,13 @@ from autotune.errors import AutotuneError
 from autotune.profile.model import Profile
 
 PROFILE_VARIABLE = "AUTOTUNE_PROFILE"
+# It holds only sitecustomize.py: our own packages must not shadow those of another interpreter.
+SITE_FOLDER = Path(__file__).parent.parent / "hook" / "site"
 
 
 def hooked_environment(environment: Mapping[str, str], profile: Profile | None = None) -> dict[str, str]:
     """With a profile the hook applies it; without, it searches."""
-    # A folder with only sitecustomize.py: our own packages must not shadow those of another interpreter.
-    folders = [str(Path(__file__).with_name("site")), environment.get("PYTHONPATH")]
+    folders = [str(SITE_FOLDER), environment.get("PYTHONPATH")]
     hooked = {**environment, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     hooked.pop(PROFILE_VARIABLE, None)
     if profile is not None:

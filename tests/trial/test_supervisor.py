@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import psutil
+import pytest
+
+from autotune.profile.settings import Settings
+from autotune.search.measure import TrialFailed, Window
+from autotune.trial.failures import explain
+from autotune.trial.launch import Watch
+from autotune.trial.mailbox import Ending
+from autotune.trial.supervisor import Supervisor
+from autotune.trial.target import model_target
+
+
+@pytest.fixture
+def supervise():
+    def start(build):
+        started.append(
+            Supervisor(model_target(f"{Path(__file__).with_name('workloads.py')}:{build}", None), None, Watch(None, 0))
+        )
+        started[-1].launch()
+        return started[-1]
+
+    started = []
+    yield start
+    for supervisor in started:
+        supervisor.close()
+
+
+def window(workers, batches=12, **details):
+    return Window(settings=Settings().updated(num_workers=workers), warm=2, batches=batches, **details)
+
+
+def test_many_trials_share_a_launch_and_a_replay_survives_a_step_that_edits_its_batch(supervise):
+    supervisor = supervise("fragile")
+    timings = [supervisor.time(one) for one in (window(0), window(0, replay=True), window(1))]
+    assert [timing.batches for timing in timings] == [12, 12, 12]
+    assert [(timing.wait > 0, timing.worker_cpu > 0) for timing in timings] == [
+        (True, False),
+        (False, False),
+        (True, True),
+    ]
+    assert supervisor.launches == 1
+
+
+def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_process(supervise):
+    before = set(psutil.Process().children(recursive=True))
+    supervisor = supervise("fragile")
+    budget = supervisor.time(window(0)).ram_bytes + 600_000_000
+    with pytest.raises(TrialFailed, match="worker was killed"):
+        supervisor.time(window(2))
+    with pytest.raises(TrialFailed, match=r"hung at workloads.py:\d+ in __getitem__"):
+        supervisor.time(window(3))
+    supervisor.watch = Watch(budget, 0)
+    with pytest.raises(TrialFailed, match="went over"):
+        supervisor.time(window(4, batches=80))
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_workers_that_in_process_loading_has_spoilt_get_a_clean_launch(supervise):
+    supervisor = supervise("opens_a_global")
+    assert (supervisor.time(window(1)).batches, supervisor.launches) == (12, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "words"),
+    [
+        ("hung", "RuntimeError: unable to allocate shared memory(shm) for file </torch_1_2_3>", "--shm-size"),
+        ("failed", "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "--shm-size"),
+        ("failed", "RuntimeError: Too many open files. Communication with the workers", "ulimit -n"),
+        ("failed", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", "VRAM"),
+        ("failed", "Caught RuntimeError in pin memory thread for device 0.\nCUDA error: out of memory", "pinning off"),
+        ("failed", "RuntimeError: Cannot re-initialize CUDA in forked subprocess.", "--start-method spawn"),
+        ("failed", "OSError: [WinError 1455] The paging file is too small", "page file"),
+    ],
+)
+def test_known_failures_get_their_fix(kind, text, words):
+    assert words in explain(Ending(kind), text, Settings(num_workers=2)).fix
