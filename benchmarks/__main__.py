@@ -9,8 +9,8 @@ import click
 
 from autotune.errors import AutotuneError
 from autotune.files import write_atomically
-from benchmarks.parts import grids, memory, restraint, retiming, tuners
-from benchmarks.plan import AGAINST_PEERS, ROOT, WITH_PROMISES, WORKLOADS, Plan
+from benchmarks.parts import commands, forecast, grids, memory, restraint, retiming, simulated, tuners
+from benchmarks.plan import AGAINST_PEERS, LARGE_BATCHES, ROOT, WITH_PROMISES, WORKLOADS, Plan
 from benchmarks.reporting.other_targets import saved_for
 from benchmarks.reporting.tables import markdown
 from benchmarks.store import Store
@@ -30,6 +30,11 @@ _PARTS: dict[str, tuple[Callable[[Store, Plan, str], None], tuple[str, ...]]] = 
     "slow-step": (restraint.slow_step, ("slow_step",)),
     "false-gains": (restraint.false_gains, ("fed",)),
     "scale": (restraint.scale, ("photos",)),
+    "forecast": (forecast.forecast, LARGE_BATCHES),
+    "commands": (commands.commands, commands.SCRIPTS),
+    "overhead": (commands.overhead, ("plain",)),
+    "simulate": (simulated.simulate, ("machines",)),
+    "calibrate": (simulated.calibrate, ("photos", "remote", "genome", "graph", "clips")),
 }
 _QUICK_PARTS = ("grid", "loadtune", "search", "race", "report")
 _QUICK_WORKLOADS = ("graph", "latents")
@@ -67,6 +72,11 @@ def main(parts: tuple[str, ...], workloads: str, fresh: bool, quick: bool, out: 
     slow-step     steps to a verdict when each takes 2 s
     false-gains   searches with nothing to gain
     scale         a search on ten times the data
+    forecast      forecast memory against a real run's peak
+    commands      search and run real training scripts
+    overhead      what `autotune run` costs by itself
+    simulate      the search, TPE and random search on simulated large machines
+    calibrate     the simulation against this machine's grid
     report        print the tables, and draw docs/benchmarks.svg
     """
     parts = parts or (_QUICK_PARTS if quick else (*_PARTS, "report"))
@@ -92,7 +102,7 @@ def main(parts: tuple[str, ...], workloads: str, fresh: bool, quick: bool, out: 
 def _chosen_workloads(names: str) -> tuple[str, ...]:
     chosen = tuple(filter(None, names.split(",")))
     for name in chosen:
-        if name not in WORKLOADS:
+        if name not in (*WORKLOADS, *commands.SCRIPTS):
             raise click.UsageError(f"There is no workload `{name}`. Choose from: {', '.join(WORKLOADS)}.")
     return chosen
 

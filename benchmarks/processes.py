@@ -91,6 +91,11 @@ def _kill_family(pid: int) -> None:
             segment.unlink(missing_ok=True)
 
 
+def _without_workers(tuner: psutil.Process) -> list[psutil.Process]:
+    """A forked worker has its parent's command line."""
+    return [tuner, *(each for each in tuner.children(recursive=True) if each.cmdline() != each.parent().cmdline())]
+
+
 def run_tuner(arguments: Sequence[str], log: Path, variables: Mapping[str, str]) -> Finished:
     """Run `python -m ARGUMENTS` in the log's folder, as a user would from a shell."""
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -109,8 +114,8 @@ def run_tuner(arguments: Sequence[str], log: Path, variables: Mapping[str, str])
     ):
         try:
             while output is None and time.perf_counter() - start < _LONGEST_SECONDS:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in [tuner, *tuner.children()]))
+                with contextlib.suppress(psutil.NoSuchProcess, AttributeError):  # a parent may be gone by now
+                    peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in _without_workers(tuner)))
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     output, _ = tuner.communicate(timeout=0.25)
         finally:

@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from autotune.report.answers import format_rate
 from autotune.units import format_size
 from benchmarks.plan import WORKLOADS
+from benchmarks.reporting.further_targets import forecast_rows, further_outcomes, simulation_table
 from benchmarks.reporting.other_targets import other_outcomes, retimed_promises, saved_for
 from benchmarks.reporting.speed_targets import PEERS, STOCK, ratios, speed_outcomes
 from benchmarks.store import Saved, Store
@@ -34,7 +35,7 @@ _Row = Sequence[str]
 
 def markdown(store: Store) -> str:
     races = saved_for(store, "race")
-    outcomes = [*speed_outcomes(races), *other_outcomes(store)]
+    outcomes = [*speed_outcomes(races), *other_outcomes(store), *further_outcomes(store)]
     picks = ("loadtune", "grid", "loader", "best", "threads", *PEERS)
     sections = [
         _table(
@@ -62,6 +63,8 @@ def markdown(store: Store) -> str:
                 for name, gain, retimed in retimed_promises(saved_for(store, "promises"))
             ),
         ),
+        _table("Peak memory in MB", ["Workload", "Setting", "Forecast", "Measured"], forecast_rows(store)),
+        _table("Simulated: share of the optimum", *simulation_table(store)),
     ]
     return "\n".join(filter(None, sections))
 

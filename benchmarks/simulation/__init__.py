@@ -1,0 +1,1 @@
+"""A simulated machine and workload, for sizes of machine that are not at hand and for testing without a clock."""
