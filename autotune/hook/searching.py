@@ -129,9 +129,7 @@ class _Observer:
                 candidate.rounds = 0
             is_proved = self.chosen is None and candidate.rounds >= _ROUNDS_THAT_PROVE_TRAINING
             if is_proved and candidate.unchangeable and self._is_eligible(candidate):
-                end_launch(
-                    Ending("refused", f"The training loader cannot be tuned: {candidate.unchangeable}")
-                )
+                end_launch(Ending("refused", f"The training loader cannot be tuned: {candidate.unchangeable}"))
         self._since_backward.clear()
 
     def on_optimizer_step(self, *_: Any) -> None:

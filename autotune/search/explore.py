@@ -7,6 +7,7 @@ from autotune.profile.settings import Settings
 from autotune.search.caching import cached_candidates
 from autotune.search.lab import Lab
 from autotune.search.measure import TrialFailed
+from autotune.search.rates import CROWDED
 from autotune.search.space import Space
 from autotune.search.study import Study
 
@@ -85,22 +86,9 @@ class Explorer:
         """Add workers while that pays, else remove them while that pays; then see whether deeper queues do."""
         lab, space = self._lab, self._space
         self._recheck(best)
-        crowding = lab.rates.crowding(lab.readings[best][-1].timing)
-        is_crowded = crowding > _STRIDE and self._has_room(best)
-        if is_crowded:
-            # Storage is doing the work of workers / crowding, so the best count lies between the two.
-            best = self._if_better(self._resized(best, space.nearest(best.num_workers / crowding**0.5)), best) or best
-        if lab.rates.has_outliers:
-            self._climb_with_outliers(best)
-            return
-        start = best
-        for step in (space.below, space.above) if is_crowded else (space.above, space.below):
-            while self._has_room(best) and (workers := step(best.num_workers, 1 if is_crowded else _STRIDE)):
-                if (better := self._if_better(self._resized(best, workers), best)) is None:
-                    break
-                best = better
-            if best != start:
-                break
+        if not lab.rates.has_outliers:
+            is_crowded = lab.rates.crowding(lab.readings[best][-1].timing) > CROWDED and self._has_room(best)
+            best = self._find_peak_of_storage(best) if is_crowded else self._climb_workers(best)
         if lab.rates.has_outliers:
             self._climb_with_outliers(best)
             return
@@ -112,6 +100,33 @@ class Explorer:
         receiving = self._lab.readings[best][-1].timing.wait_cpu
         if not best.stock and self._has_room(best) and receiving > self._lab.period(best) * (_NOISE - 1):
             self._try(best.updated(collation_queue_size=2))
+
+    def _climb_workers(self, start: Settings) -> Settings:
+        best = start
+        for step in (self._space.above, self._space.below):
+            while self._has_room(best) and (workers := step(best.num_workers, _STRIDE)):
+                if (better := self._if_better(self._resized(best, workers), best)) is None:
+                    break
+                best = better
+            if best != start:
+                break
+        return best
+
+    def _find_peak_of_storage(self, crowded: Settings) -> Settings:
+        """Speed falls on both sides of it, so stop only where both neighbours have been timed."""
+        lab, space = self._lab, self._space
+        # Storage is doing the work of workers / crowding, so the best count lies between the two.
+        crowding = lab.rates.crowding(lab.readings[crowded][-1].timing)
+        best, counts = crowded, [space.nearest(crowded.num_workers / crowding**0.5)]
+        while counts:
+            tried = [one for count in counts if self._try(one := self._resized(best, count))]
+            best = min([best, *tried], key=lab.period)
+            neighbours = filter(None, (step(best.num_workers, 1) for step in (space.above, space.below)))
+            counts = [count for count in neighbours if self._is_new(self._resized(best, count))] if tried else []
+        return best
+
+    def _is_new(self, settings: Settings) -> bool:
+        return not self._lab.readings.get(settings)
 
     def _climb_with_outliers(self, seed: Settings) -> None:
         """Only spare workers with deep queues keep the step fed while one slow batch holds up the rest."""
@@ -197,7 +212,7 @@ class Explorer:
         # Far more workers than the rates call for only cost memory, and seconds to start.
         is_sensible = settings.num_workers <= 2 * lab.rates.enough_workers(settings) + 2
         restarts_for_nothing = settings.processes and leader.persistent_workers and not settings.persistent_workers
-        could_lead = lab.rates.period(settings) * _NOISE < lab.period(leader) and not self._is_at_ceiling(leader)
+        could_lead = self._foreseen_period(settings) * _NOISE < lab.period(leader) and not self._is_at_ceiling(leader)
         # A queue of one, or a shallower one where batches vary, can only win a window by luck.
         least_prefetch = (leader.prefetch_factor or 2) if lab.rates.has_outliers else 2
         is_fragile = settings.num_workers and (settings.prefetch_factor or 0) < least_prefetch
@@ -206,6 +221,13 @@ class Explorer:
         return (
             lab.period(settings) if lab.readings.get(settings) else max(lab.rates.period(settings), lab.period(leader))
         )
+
+    def _foreseen_period(self, settings: Settings) -> float:
+        """What the rates predict, allowing for how far its family's trials have all fallen short of them."""
+        lab = self._lab
+        kin = [one for one in lab.timed() if one.family == settings.family and one.batches_ahead]
+        shortfall = min((lab.period(one) / lab.rates.period(one) for one in kin), default=1)
+        return lab.rates.period(settings) * max(1, shortfall)
 
     def _try_if_promising(self, settings: Settings, rival: Settings | None = None, within: float = 1) -> bool:
         lab = self._lab

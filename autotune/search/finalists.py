@@ -9,8 +9,8 @@ from autotune.search.measure import TrialFailed
 # Within this of the fastest, one window cannot tell; within TIE, nobody should care.
 _CONTENDER = 1.12
 TIE = 1.02
+_SATURATED = 1.04
 _MOST_CONTENDERS = 3
-_ROUNDS = 2
 _HOPELESS = 1.25
 
 
@@ -29,23 +29,21 @@ def choose_finalists(lab: Lab, until: float) -> list[Settings]:
 
 
 def _play_off(lab: Lab, members: list[Settings], until: float) -> Settings | None:
-    for round_number in range(_ROUNDS):
-        fastest = min(map(lab.period, members))
-        reach = _CONTENDER ** (1 / (round_number + 1))
-        members = sorted((one for one in members if lab.period(one) <= fastest * reach), key=lab.period)
-        cheapest = min(members, key=lambda one: _cost(lab, one))
-        members = list(dict.fromkeys([*members[: _MOST_CONTENDERS - 1], cheapest]))
-        is_settled = cheapest == members[0] and lab.period(cheapest) <= lab.rates.step * _CONTENDER ** (1 / 3)
-        round_seconds = sum(statistics.median(one.cost_seconds for one in lab.readings[each]) for each in members)
-        if len(members) < 2 or is_settled or lab.measure.now() + round_seconds > until:
-            break
-        for settings in members[:: -1 if round_number % 2 == 0 else 1]:
+    """Time the close contenders once more, in reverse."""
+    fastest = min(map(lab.period, members))
+    members = sorted((one for one in members if lab.period(one) <= fastest * _CONTENDER), key=lab.period)
+    cheapest = min(members, key=lambda one: _cost(lab, one))
+    members = list(dict.fromkeys([*members[: _MOST_CONTENDERS - 1], cheapest]))
+    is_settled = lab.period(cheapest) <= min(fastest * TIE, lab.rates.floor(cheapest) * _SATURATED)
+    seconds = sum(statistics.median(one.cost_seconds for one in lab.readings[each]) for each in members)
+    if len(members) > 1 and not is_settled and lab.measure.now() + seconds <= until:
+        for settings in reversed(members):
             try:
                 lab.time(settings, SCREEN_SECONDS)
             except TrialFailed as failure:
                 lab.reject(settings, failure.veto)
-        if not (members := [settings for settings in members if settings in lab.timed()]):
-            return None
+    if not (members := [settings for settings in members if settings in lab.timed()]):
+        return None
     fastest = min(map(lab.period, members))
     return min((one for one in members if lab.period(one) <= fastest * TIE), key=lambda one: _cost(lab, one))
 

@@ -18,6 +18,8 @@ SCREEN_SECONDS = 0.4
 _GIVE_UP_FACTOR = 2.0
 # A window must meet several of the slow batches to be fair.
 _OUTLIER_BATCHES, _MOST_LONGER_FOR_OUTLIERS = 100, 8
+_CROWDED_ROUNDS = 4
+_CHEAP_WARM_UP_SECONDS = 0.75
 # Such batches take a further round to touch all the memory that they will go on using.
 _LARGE_BATCH_BYTES = 1_000_000
 
@@ -160,9 +162,13 @@ class Lab:
         period = self.period(settings) if self.readings.get(settings) else self._expected_period(settings, hit_share)
         if self.rates.has_outliers and not quick:
             seconds = max(seconds, min(_OUTLIER_BATCHES * self.rates.step, _MOST_LONGER_FOR_OUTLIERS * seconds))
+        if self.rates.is_crowded and not quick:  # the slowest reader sets a round's time, so one round says little
+            seconds = max(seconds, _CROWDED_ROUNDS * settings.num_workers * self.rates.step)
         began = self.measure.now()
         give_up_seconds = _GIVE_UP_FACTOR * max(seconds, 4 * period) if may_give_up else math.inf
-        stockpile_matters = not (quick or self.rates.is_hidden(settings))
+        # A full warm-up also lets workers touch their memory, so it is skipped only where it is dear.
+        is_dear = settings.batches_ahead * period > _CHEAP_WARM_UP_SECONDS
+        stockpile_matters = not (quick or (is_dear and self.rates.is_hidden(settings)))
         window, timing = self._run(
             lambda: replace(
                 self._plan(settings, period, seconds, stockpile_matters=stockpile_matters),

@@ -10,6 +10,7 @@ from autotune.search.statistics import LEAST_GAIN, LEAST_PAIRS, Comparison
 
 _WINDOW_SECONDS = 0.5
 _LEAST_WINDOW_SECONDS = 0.2
+_SLOWEST_ROUND = 4  # times the usual
 _LEAST_ROUNDS, _MOST_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS = 4, 6, 10
 # We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
 _CONFIDENCE = 0.99
@@ -17,6 +18,7 @@ _CONFIDENCE_BETWEEN_FINALISTS = 0.95
 _PRECISE_ENOUGH = math.log(1.09)
 # An unconfirmed gain that could be this large is "too noisy to tell", not "no gain".
 _WORTH_KNOWING = 1.1
+_LARGE_GAIN = 1.25
 
 
 class Race:
@@ -35,6 +37,8 @@ class Race:
 
     def run(self) -> None:
         lab, measure = self._lab, self._lab.measure
+        planned_end = measure.deadline
+        self._allow(self.least_seconds())
         round_seconds = self._round_seconds()
         if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
             measure.launch(None if lab.baseline == lab.facts.own else lab.baseline)
@@ -42,17 +46,30 @@ class Race:
             lab.unchecked["The budget left no time to confirm in a fresh launch; the pairs ran in the first."] = None
         affordable = (measure.deadline - measure.now()) / (_LEAST_ROUNDS + 1) / round_seconds
         seconds = max(_LEAST_WINDOW_SECONDS, _WINDOW_SECONDS * min(1, affordable / 1.5))
-        for number in range(_MOST_ROUNDS):
+        for number in range(1, _MOST_ROUNDS + 1):
             began = measure.now()
-            self._round(seconds, reverse=number % 2 == 1)
+            self._allow(_SLOWEST_ROUND * self._round_seconds())
+            self._round(seconds, reverse=number % 2 == 0)
             if len(self._running) > 1:
                 gains = (f"{self.against_baseline(settings).ratio:.2f}x" for settings in self._running[1:])
-                lab.say(f"confirming, round {number + 1}: {' and '.join(gains)}")
+                lab.say(f"confirming, round {number}: {' and '.join(gains)}")
             self._drop_the_decided()
-            is_last = 2 * measure.now() - began > measure.deadline and number + 1 >= LEAST_PAIRS
-            if len(self._running) == 1 or is_last:
+            is_late = 2 * measure.now() - began > planned_end and number >= LEAST_PAIRS
+            if len(self._running) == 1 or (is_late and not self._may_overrun()):
                 break
         self.is_finished = True
+
+    def _allow(self, seconds: float) -> None:
+        """Only a budget of the user's own may cut a round short."""
+        measure = self._lab.measure
+        if self._lab.options.budget_seconds is None:
+            measure.deadline = max(measure.deadline, measure.now() + seconds)
+
+    def _may_overrun(self) -> bool:
+        """A large gain must not be lost for want of confirming it."""
+        comparisons = map(self.against_baseline, self._running[1:])
+        is_at_stake = any(one.ratio > _LARGE_GAIN and not one.is_gain(_CONFIDENCE) for one in comparisons)
+        return is_at_stake and self._lab.options.budget_seconds is None
 
     def _round(self, seconds: float, *, reverse: bool) -> None:
         lab = self._lab
@@ -75,9 +92,9 @@ class Race:
         for settings in finalists:
             comparison = self.against_baseline(settings)
             is_futile = rounds >= LEAST_PAIRS and comparison.ratio * math.exp(comparison.margin(0.8)) < LEAST_GAIN
-            if is_futile:
+            if is_futile or (rounds == 2 and max(comparison.log_ratios) < 0):
                 self._running.remove(settings)
-        if rounds < _LEAST_ROUNDS:
+        if rounds < LEAST_PAIRS:
             return
         if len(self._running) == 3:
             between = self._between(*self._running[1:])
@@ -91,6 +108,8 @@ class Race:
 
     def _is_settled(self, settings: Settings, slack: float) -> bool:
         comparison = self.against_baseline(settings)
+        if len(comparison.log_ratios) < _LEAST_ROUNDS:  # so few pairs can agree by chance
+            slack /= 2
         return comparison.is_gain(_CONFIDENCE) and comparison.margin(0.975) <= _PRECISE_ENOUGH * slack
 
     def _between(self, old: Settings, new: Settings) -> Comparison:

@@ -13,6 +13,8 @@ _POOLED_SECONDS_PER_BYTE = 0.1e-9
 _SECONDS_PER_BATCH = 0.3e-3
 # Ordinary samples, and workers that have a core each, spread their times by less than this.
 _OUTLIER_SPREAD = 0.6
+# Storage that answers this many times slower than it does to few readers has too many.
+CROWDED = 1.3
 _FORK_SECONDS = 0.03
 _SPAWN_SECONDS = 4.0
 
@@ -27,7 +29,8 @@ class Rates:
     step_cpu: float
     reading: float = math.inf  # waiting on storage, which any number of workers can do at once
     load_cpu: float = 0
-    spread: float = 0  # of batches' loading times, over their mean: the largest seen
+    has_outliers: bool = False  # batches so slow that an ordinary queue runs dry behind them
+    _crowded_reading: dict[int, float] = field(default_factory=dict)  # by the number of workers
     _worker_cpu: dict[str, float] = field(default_factory=dict)
     _receiving: dict[str, float] = field(default_factory=dict)
 
@@ -37,7 +40,10 @@ class Rates:
         # Waiting for a core looks like waiting for storage, so the least crowded reading is the truest.
         self.reading = min(self.reading, max(0, timing.load - timing.load_cpu))
         if settings.num_workers * timing.load_cpu <= self.cores * (self.reading + timing.load_cpu):
-            self.spread = max(self.spread, math.sqrt(max(0, timing.load_squared / timing.load**2 - 1)))
+            deviation = math.sqrt(max(0, timing.load_squared - timing.load**2))
+            self.has_outliers |= deviation > max(_OUTLIER_SPREAD * timing.load, self.step)
+            if settings.num_workers and self.crowding(timing) > CROWDED and not self.has_outliers:
+                self._crowded_reading[settings.num_workers] = timing.load - timing.load_cpu
         self.load_cpu = self.load_cpu or timing.load_cpu
         if settings.processes:
             family = settings.family
@@ -45,8 +51,8 @@ class Rates:
             self._receiving[family] = min(self._receiving.get(family, math.inf), timing.wait_cpu)
 
     @property
-    def has_outliers(self) -> bool:
-        return self.spread > _OUTLIER_SPREAD
+    def is_crowded(self) -> bool:
+        return bool(self._crowded_reading)
 
     def crowding(self, timing: Timing) -> float:
         """How many times slower storage answered than it does to few readers."""
@@ -63,7 +69,10 @@ class Rates:
         return self._worker_cpu.get(settings.family, self.load_cpu + guess + _SECONDS_PER_BATCH)
 
     def load(self, settings: Settings) -> float:
-        return (self.reading if math.isfinite(self.reading) else 0) + self.cpu(settings)
+        # More readers than crowded the storage get no more from it in total.
+        workers = settings.num_workers
+        crowded = [seconds * workers / count for count, seconds in self._crowded_reading.items() if count <= workers]
+        return max([self.reading if math.isfinite(self.reading) else 0, *crowded]) + self.cpu(settings)
 
     def floor(self, settings: Settings) -> float:
         """The period that no number of such workers can beat."""

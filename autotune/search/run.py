@@ -79,19 +79,19 @@ class Search:
         measure = self._measure
         self._began_exploring = measure.now()
         self._until(lab, 1)
-        explorer = Explorer(lab, lambda: self._until(lab, _EXPLORING_SHARE))
-        explorer.run()
-        self._knew_of_outliers = lab.rates.has_outliers
-        finalists = choose_finalists(lab, self._until(lab, _PLAY_OFF_SHARE))
+        while True:
+            explorer = Explorer(lab, lambda: self._until(lab, _EXPLORING_SHARE))
+            explorer.run()
+            self._knew_of_outliers = lab.rates.has_outliers
+            finalists = choose_finalists(lab, self._until(lab, _PLAY_OFF_SHARE))
+            if self._knew_of_outliers or not lab.rates.has_outliers:
+                break
         if not finalists:
             return "unconfirmed" if explorer.ran_out_of_time else "no_gain"
         if finalists[-1].cache_ram_gb:
             self._cold_period = lab.time(finalists[-1], SCREEN_SECONDS, cold=True).period
-        race = Race(lab, finalists)
-        if self._options.budget_seconds is None:  # what was found must not be lost for want of confirming it
-            measure.deadline = max(measure.deadline, measure.now() + race.least_seconds())
-        self._race = race
-        race.run()
+        self._race = Race(lab, finalists)
+        self._race.run()
         return "no_gain"
 
     def _until(self, lab: Lab, share: float) -> float:

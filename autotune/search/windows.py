@@ -57,10 +57,12 @@ def _rounded_up(count: int, unit: int) -> int:
 
 def steady_seconds(window: Window, timing: Timing) -> float:
     """For one batch, not counting batches that the window only drew from a stockpile."""
-    if timing.loaded is None or window.whole_epochs or window.warm + 1 >= window.settings.batches_ahead:
+    if window.whole_epochs or window.warm + 1 >= window.settings.batches_ahead:
         return timing.seconds / timing.batches
+    workers = max(1, window.settings.num_workers)
     # Each worker may have been all but done with one more.
-    return timing.seconds / min(timing.batches, timing.loaded + max(1, window.settings.num_workers))
+    earned = timing.batches if timing.loaded is None else min(timing.batches, timing.loaded + workers)
+    return max(timing.seconds / earned, timing.load / workers)
 
 
 def restart_seconds(window: Window, timing: Timing, step: float) -> float:

@@ -51,7 +51,8 @@ def deliveries(
         )
         asked_at = trainer_free_at if not depth else delivered[number - depth] if number >= depth else 0
         began = max(asked_at, free_at[number % workers])
-        cores_free_at = max(cores_free_at, began) + (cpu * size + receiving + costs.step_cpu * slowdown) / costs.cores
+        work = cpu * size + receiving + costs.step_cpu * slowdown
+        cores_free_at = max(cores_free_at, asked_at) + work / costs.cores
         ready = max(began + (reading + cpu) * size, cores_free_at if depth else 0)
         free_at[number % workers] = ready
         in_queue = settings.collation_queue_size > 0

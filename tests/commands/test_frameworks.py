@@ -72,7 +72,18 @@ def test_two_nodes_agree_through_relaunches_and_write_one_profile(tmp_path):
     for rank in range(2):
         command = script_command("ddp", tmp_path / "out", size=8000, save_every=300, **SLIGHTLY_INPUT_BOUND)
         command[3:5] = ["--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        search = [sys.executable, "-m", "autotune", "search", "--json", "--for=pytorch", "--out", f"node{rank}.yaml", "--", *command]
+        search = [
+            sys.executable,
+            "-m",
+            "autotune",
+            "search",
+            "--json",
+            "--for=pytorch",
+            "--out",
+            f"node{rank}.yaml",
+            "--",
+            *command,
+        ]
         nodes.append(subprocess.Popen(search, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
     leader, follower = (json.loads(node.communicate(timeout=500)[0]) for node in nodes)
     assert leader == follower
