@@ -66,7 +66,11 @@ class Search:
         verdict = self._explore_and_race(lab)
         if self._race and lab.rates.has_outliers and not self._knew_of_outliers and self._fell_short(lab, self._race):
             self._say("rare slow batches showed only now; searching again with longer trials")
-            verdict = self._explore_and_race(lab)
+            confirmed = self._race
+            try:
+                verdict = self._explore_and_race(lab)
+            finally:
+                self._race = self._race if self._race.is_finished else confirmed
         return verdict
 
     def _fell_short(self, lab: Lab, race: Race) -> bool:

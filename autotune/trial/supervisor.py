@@ -22,6 +22,7 @@ from autotune.trial.target import Target
 # A loader that is idle for this long, plus ten batches' time, has hung.
 _LEAST_PATIENCE_SECONDS = 3.0
 _PATIENCE_IN_BATCHES = 10
+_PATIENCE_IN_LAUNCHES = 4
 # Before a first batch has shown what is normal.
 _FIRST_PATIENCE_SECONDS = 120.0
 _LEAST_WINDOW_BATCHES = 4
@@ -115,9 +116,10 @@ class Supervisor:
         facts: Facts = greeting[0]
         self._facts, self._greeted_at, self._delivered = facts, greeting[1], greeting[1]
         self._loaded_in_process = not (settings or facts.own).processes
-        self._patience_seconds = _LEAST_PATIENCE_SECONDS + _PATIENCE_IN_BATCHES * facts.batch_seconds * max(
-            1, facts.own.num_workers
-        )
+        waiting_seconds = _PATIENCE_IN_BATCHES * facts.batch_seconds * max(1, facts.own.num_workers)
+        # A spawned worker repeats the script's imports, and on slow storage looks idle meanwhile.
+        spawning_seconds = 0 if facts.start_method == "fork" else _PATIENCE_IN_LAUNCHES * self.launch_seconds
+        self._patience_seconds = _LEAST_PATIENCE_SECONDS + waiting_seconds + spawning_seconds
         return facts
 
     def _ask(self, order: Any, settings: Settings, needed_batches: int) -> Any:
