@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autotune.pipeline.crew import Crew
+from autotune.pipeline.crew import Crew, SpareCrew
 from autotune.pipeline.recipe import Ticket
 from autotune.pipeline.source import Source
 
@@ -19,13 +19,20 @@ class Ahead:
     """
 
     def __init__(
-        self, source: Source, size: int, finish: Callable[[Any], Any] | None = None, *, load_in_caller: bool = False
+        self,
+        source: Source,
+        size: int,
+        finish: Callable[[Any], Any] | None = None,
+        *,
+        load_in_caller: bool = False,
+        spare: SpareCrew | None = None,
     ) -> None:
         self.lookahead = source.lookahead + size
         self._source = source
         self._size = size
         self._finish = finish
         self._load_in_caller = load_in_caller
+        self._spare = spare
         self._crew: Crew | None = None
 
     def begin(self, tickets: deque[Ticket], seeder: torch.Generator | None) -> None:
@@ -35,15 +42,19 @@ class Ahead:
 
     def take(self) -> Any:
         if self._crew is None:  # only now, so that workers are forked before the thread exists
-            self._crew = Crew(1, "queue")
+            kept = self._spare.take() if self._spare else None
+            self._crew = Crew(1, "queue") if kept is None else kept
         while len(self._crew) <= self._size:
             load = _already_loaded(self._source) if self._load_in_caller else self._source.take
             self._crew.submit(partial(_finished, load, self._finish))
         return self._crew.collect()
 
     def close(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
+        crew, self._crew = self._crew, None
+        if crew is not None and self._spare:
+            self._spare.keep(crew)
+        elif crew is not None:
+            crew.close()
         self._source.close()
 
 

@@ -6,6 +6,7 @@ import enum
 import types
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,21 +27,29 @@ def map_tensors(
 
     `own_way` is offered each container first, and answers NotImplemented to decline it.
     """
-    done: dict[int, tuple[Any, Any]] = {}
+    return _Mapper(change, own_way, copy_containers).visit(batch)
 
-    def visit(value: Any) -> Any:
+
+@dataclass
+class _Mapper:
+    """Not a closure: one that calls itself is a cycle, which would hold both batches until a garbage collection."""
+
+    change: Callable[[torch.Tensor], torch.Tensor]
+    own_way: Callable[[Any], Any] | None
+    copy_containers: bool
+    done: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+
+    def visit(self, value: Any) -> Any:
         if value is None or isinstance(value, _OPAQUE):
             return value
-        if id(value) not in done:
-            done[id(value)] = value, value  # a cycle ends at the original
+        if id(value) not in self.done:
+            self.done[id(value)] = value, value  # a cycle ends at the original
             if isinstance(value, torch.Tensor):
-                result = change(value)
-            elif own_way is None or (result := own_way(value)) is NotImplemented:
-                result = _rebuilt(value, visit, always=copy_containers)
-            done[id(value)] = value, result
-        return done[id(value)][1]
-
-    return visit(batch)
+                result = self.change(value)
+            elif self.own_way is None or (result := self.own_way(value)) is NotImplemented:
+                result = _rebuilt(value, self.visit, always=self.copy_containers)
+            self.done[id(value)] = value, result
+        return self.done[id(value)][1]
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:

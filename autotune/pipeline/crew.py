@@ -1,9 +1,11 @@
 """Daemon threads whose results are collected in the order they were asked for."""
 
 import contextlib
+import os
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -13,6 +15,7 @@ import torch
 
 # What torch allows a worker for finishing its batch.
 _SHUTDOWN_SECONDS = 5.0
+_IDLE_SECONDS = 0.05
 
 _Job = tuple[Future[Any], Callable[[], Any]]
 
@@ -49,6 +52,10 @@ class Crew:
             raise RuntimeError(f"DataLoader timed out after {timeout_seconds:g} seconds")
         return self._results.popleft().result()
 
+    def is_idle(self) -> bool:
+        """Whether its jobs are over, or soon will be."""
+        return not wait(self._results, _IDLE_SECONDS).not_done
+
     def discard(self) -> None:
         """Drop all jobs, and wait for those that have begun."""
         wait([result for result in self._results if not result.cancel()])
@@ -63,6 +70,30 @@ class Crew:
         for thread in self._threads:
             if thread is not threading.current_thread():  # the garbage collector may close us from any thread
                 thread.join(max(0, deadline - time.monotonic()))
+
+
+class SpareCrew:
+    """Keeps a thread from one epoch for the next: a new one spends tens of milliseconds on its heap and OpenMP team."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._kept: list[Crew] = []
+        weakref.finalize(self, _dismiss, self._kept, self._pid)
+
+    def take(self) -> Crew | None:
+        return self._kept.pop() if self._kept and os.getpid() == self._pid else None
+
+    def keep(self, crew: Crew) -> None:
+        if self._kept or not crew.is_idle():
+            crew.close()
+        else:
+            crew.discard()
+            self._kept.append(crew)
+
+
+def _dismiss(crews: list[Crew], pid: int) -> None:
+    if crews and os.getpid() == pid:
+        crews.pop().close()
 
 
 def _work(

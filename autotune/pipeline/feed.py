@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autotune.pipeline.crew import SpareCrew
 from autotune.pipeline.dataset_state import state_signature
 from autotune.pipeline.pinning import HeadroomGate
 from autotune.pipeline.plan import Plan
@@ -20,10 +21,13 @@ from autotune.pipeline.stages import build_source
 class Feed:
     """Uses the sampler and the seed generator exactly as the user's own settings would, whatever the plan's are."""
 
-    def __init__(self, recipe: Recipe, plan: Plan, gate: HeadroomGate | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, plan: Plan, gate: HeadroomGate | None = None, spare: SpareCrew | None = None
+    ) -> None:
         self.recipe = recipe
         self.plan = plan
         self._gate = gate
+        self._spare = spare or SpareCrew()
         self._pid = os.getpid()
         self._source: Source | None = None
         self._begun = False
@@ -54,7 +58,7 @@ class Feed:
     def switch(self, plan: Plan) -> None:
         """Go on under other settings. Undelivered batches are loaded again; a stream starts over."""
         self.close()
-        self.plan = plan
+        self.plan, self._spare = plan, SpareCrew()
 
     def begin(self) -> Source:
         """Start loading, if that has not begun."""
@@ -63,7 +67,7 @@ class Feed:
         if self._workers_are_stale():
             self.close()
         fresh = self._source is None
-        source = self._source = self._source or build_source(self.recipe, self.plan, self._gate)
+        source = self._source = self._source or build_source(self.recipe, self.plan, self._gate, self._spare)
         self._unclaimed = deque(self._undelivered)
         self._top_up(source)
         source.begin(self._unclaimed, self._seeder if fresh or self._reseed else None)

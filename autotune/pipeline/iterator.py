@@ -6,10 +6,21 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from autotune.pipeline.crew import SpareCrew
 from autotune.pipeline.feed import Feed
 from autotune.pipeline.pinning import shared_gate
 from autotune.pipeline.plan import Plan
 from autotune.pipeline.recipe import Recipe
+
+# By identity, since a subclass need not be hashable; and not on the loader, which must stay picklable.
+_spares: dict[int, SpareCrew] = {}
+
+
+def _spare_for(loader: DataLoader[Any]) -> SpareCrew:
+    if id(loader) not in _spares:
+        _spares[id(loader)] = SpareCrew()
+        weakref.finalize(loader, _spares.pop, id(loader))
+    return _spares[id(loader)]
 
 
 class LoaderIterator(_BaseDataLoaderIter):
@@ -25,7 +36,8 @@ class LoaderIterator(_BaseDataLoaderIter):
 class FeedIterator(LoaderIterator):
     def __init__(self, loader: DataLoader[Any], plan: Plan, *, first_epoch: bool) -> None:
         super().__init__(loader)
-        self._feed = Feed(Recipe.of_loader(loader), plan, shared_gate() if plan.pin_needs_headroom else None)
+        gate = shared_gate() if plan.pin_needs_headroom else None
+        self._feed = Feed(Recipe.of_loader(loader), plan, gate, _spare_for(loader))
         # Also runs at interpreter exit, before daemon threads could be cut off inside torch.
         self._shutdown_workers = weakref.finalize(self, self._feed.close)
         self._reset(loader, first_epoch)

@@ -4,6 +4,7 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
 
 from autotune.pipeline.ahead import Ahead
 from autotune.pipeline.cache import through_cache
+from autotune.pipeline.crew import SpareCrew
 from autotune.pipeline.device import OnDevice
 from autotune.pipeline.pinning import HeadroomGate, can_pin, pin
 from autotune.pipeline.plan import Plan
@@ -13,7 +14,7 @@ from autotune.pipeline.source import InlineSource, Source
 from autotune.pipeline.threads import ThreadSource
 
 
-def build_source(recipe: Recipe, plan: Plan, gate: HeadroomGate | None) -> Source:
+def build_source(recipe: Recipe, plan: Plan, gate: HeadroomGate | None, spare: SpareCrew) -> Source:
     settings = plan.settings
     pins = settings.pin_memory and can_pin()
     torch_pins = pins and settings.stock and gate is None
@@ -33,7 +34,9 @@ def build_source(recipe: Recipe, plan: Plan, gate: HeadroomGate | None) -> Sourc
     load_in_caller = settings.batches_ahead == 0
     finish = (gate.pin if gate else pin) if pins and not torch_pins else None
     if finish or settings.collation_queue_size:
-        source = Ahead(source, max(settings.collation_queue_size, 1), finish, load_in_caller=load_in_caller)
+        size = max(settings.collation_queue_size, 1)
+        # Workers must be forked before there is a thread.
+        source = Ahead(source, size, finish, load_in_caller=load_in_caller, spare=None if settings.processes else spare)
     if plan.device is not None:
         source = OnDevice(source, plan.device, load_in_caller=load_in_caller)
     return source

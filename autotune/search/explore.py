@@ -18,6 +18,7 @@ _OPTIMISM = 0.9
 # A few workers more than the mean cost calls for absorb its variation.
 _SPARE_WORKERS = 1.1
 _STRIDE = 1.3
+_FED, _BUSY = 0.04, 0.9  # shares of the trainer's time spent waiting, and of the cores in use
 _RECHECK_SECONDS, _RECHECK_BATCHES = 1.2, 60
 _MOST_PROPOSALS = 20
 _MOST_FRUITLESS_PROPOSALS = 2
@@ -92,7 +93,12 @@ class Explorer:
         if lab.rates.has_outliers:
             self._climb_with_outliers(best)
             return
-        while self._has_room(best) and (best.prefetch_factor or 0) < 8 and self._is_uneven(best):
+        while (
+            self._has_room(best)
+            and (best.prefetch_factor or 0) < 8
+            and self._is_uneven(best)
+            and self._could_use_more(best)
+        ):
             deeper = space.expressible(best.updated(prefetch_factor=2 * (best.prefetch_factor or 1)))
             if (better := self._if_better(deeper, best)) is None:
                 break
@@ -105,6 +111,8 @@ class Explorer:
         best = start
         for step in (self._space.above, self._space.below):
             while self._has_room(best) and (workers := step(best.num_workers, _STRIDE)):
+                if workers > best.num_workers and not self._could_use_more(best):
+                    break
                 if (better := self._if_better(self._resized(best, workers), best)) is None:
                     break
                 best = better
@@ -180,6 +188,13 @@ class Explorer:
         is_saturated = self._lab.period(settings) <= self._lab.rates.floor(settings) * _NOISE
         return could_reach and is_in_reach and not is_saturated and not self._is_at_ceiling(leader)
 
+    def _could_use_more(self, settings: Settings) -> bool:
+        """More batches in flight help only while the trainer waits for them and some core idles."""
+        timing = self._lab.readings[settings][-1].timing
+        period = timing.seconds / timing.batches
+        busy_cores = (timing.worker_cpu * bool(settings.processes) + timing.trainer_cpu) / period
+        return timing.wait - timing.wait_cpu > _FED * period and busy_cores < _BUSY * self._lab.rates.cores
+
     def _is_uneven(self, settings: Settings) -> bool:
         """Slower than its mean costs explain, as when one slow batch holds up the rest."""
         return self._lab.period(settings) > self._lab.rates.period(settings) * _NOISE**2
@@ -212,7 +227,7 @@ class Explorer:
         # Far more workers than the rates call for only cost memory, and seconds to start.
         is_sensible = settings.num_workers <= 2 * lab.rates.enough_workers(settings) + 2
         restarts_for_nothing = settings.processes and leader.persistent_workers and not settings.persistent_workers
-        could_lead = self._foreseen_period(settings) * _NOISE < lab.period(leader) and not self._is_at_ceiling(leader)
+        could_lead = self._foreseen_period(settings) * _NOISE**2 < lab.period(leader)
         # A queue of one, or a shallower one where batches vary, can only win a window by luck.
         least_prefetch = (leader.prefetch_factor or 2) if lab.rates.has_outliers else 2
         is_fragile = settings.num_workers and (settings.prefetch_factor or 0) < least_prefetch

@@ -33,6 +33,7 @@ class Forecast:
 
     def learn(self, settings: Settings, timing: Timing) -> None:
         self.batch = max(self.batch, timing.batch, key=lambda batch: batch.size_bytes)
+        self.base_bytes = min(self.base_bytes, timing.idle_ram_bytes or self.base_bytes)
         self.other_loaders = max(self.other_loaders, timing.other_loaders, key=len)
         if settings.processes and not settings.cache_ram_gb:
             unforeseen = loading_bytes(timing) / self.facts.ranks_on_node - self._loader_bytes(

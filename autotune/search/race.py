@@ -11,7 +11,7 @@ from autotune.search.statistics import LEAST_GAIN, LEAST_PAIRS, Comparison
 _WINDOW_SECONDS = 0.5
 _LEAST_WINDOW_SECONDS = 0.2
 _SLOWEST_ROUND = 4  # times the usual
-_LEAST_ROUNDS, _MOST_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS = 4, 6, 10
+_LEAST_ROUNDS, _MOST_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS_FOR_PRECISION, _MOST_ROUNDS = 4, 5, 6, 10
 # We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
 _CONFIDENCE = 0.99
 _CONFIDENCE_BETWEEN_FINALISTS = 0.95
@@ -90,9 +90,7 @@ class Race:
         finalists = self._running[1:]
         rounds = len(self.periods[self._lab.baseline])
         for settings in finalists:
-            comparison = self.against_baseline(settings)
-            is_futile = rounds >= LEAST_PAIRS and comparison.ratio * math.exp(comparison.margin(0.8)) < LEAST_GAIN
-            if is_futile or (rounds == 2 and max(comparison.log_ratios) < 0):
+            if self._is_futile(settings):
                 self._running.remove(settings)
         if rounds < LEAST_PAIRS:
             return
@@ -101,16 +99,29 @@ class Race:
             if between.is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
                 if self._is_settled(self._running[1], 2) or rounds >= _MOST_ROUNDS_FOR_SECOND_BEST:
                     del self._running[1]
-            elif between.ratio < LEAST_GAIN and self.against_baseline(self._running[1]).is_gain(_CONFIDENCE):
+            elif self.against_baseline(self._running[1]).is_gain(_CONFIDENCE) and (
+                between.ratio < LEAST_GAIN or (rounds >= _MOST_ROUNDS_FOR_PRECISION and between.ratio < _WORTH_KNOWING)
+            ):
                 del self._running[2]
         if len(self._running) == 2 and self._is_settled(self._running[1], 1):
             del self._running[1]
 
+    def _is_futile(self, settings: Settings) -> bool:
+        comparison = self.against_baseline(settings)
+        rounds = len(comparison.log_ratios)
+        if rounds < LEAST_PAIRS:
+            return rounds > 1 and max(comparison.log_ratios) < 0
+        return comparison.ratio < (1 if rounds == LEAST_PAIRS else LEAST_GAIN) or (
+            comparison.ratio * math.exp(comparison.margin(0.8)) < LEAST_GAIN
+        )
+
     def _is_settled(self, settings: Settings, slack: float) -> bool:
         comparison = self.against_baseline(settings)
-        if len(comparison.log_ratios) < _LEAST_ROUNDS:  # so few pairs can agree by chance
+        rounds = len(comparison.log_ratios)
+        if rounds < _LEAST_ROUNDS:  # so few pairs can agree by chance
             slack /= 2
-        return comparison.is_gain(_CONFIDENCE) and comparison.margin(0.975) <= _PRECISE_ENOUGH * slack
+        is_precise = comparison.margin(0.975) <= _PRECISE_ENOUGH * slack or rounds >= _MOST_ROUNDS_FOR_PRECISION
+        return comparison.is_gain(_CONFIDENCE) and is_precise
 
     def _between(self, old: Settings, new: Settings) -> Comparison:
         return Comparison.of(self.periods[old], self.periods[new])

@@ -1,6 +1,7 @@
 """The RAM and CPU time that a tree of processes uses."""
 
 import contextlib
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -38,10 +39,11 @@ class Footprint:
     def ram_bytes(self) -> int:
         private = shared = files = 0
         for process in self.processes():
-            if "Pss_Anon" in (rollup := _rollup(process.pid)):
+            if "Pss_Anon" in (rollup := _sizes(process.pid, "smaps_rollup")):
                 private += rollup["Pss_Anon"]
                 shared += rollup["Pss_Shmem"]
-                files += rollup["Pss_File"]
+                # Whole, since the training needs its libraries even where other programs share them.
+                files = max(files, _sizes(process.pid, "status").get("RssFile", 0))
             else:
                 private += rollup.get("Pss") or _unique_bytes(process)
         # Mapped files that come later are the dataset's, and the kernel can drop them.
@@ -54,12 +56,12 @@ class Footprint:
         return max(0, _shm_used_bytes() - self._shm_before)
 
 
-def _rollup(pid: int) -> dict[str, int]:
+def _sizes(pid: int, report: str) -> dict[str, int]:
     try:
-        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+        text = Path(f"/proc/{pid}/{report}").read_text(errors="replace")
     except OSError:
         return {}
-    return {name.rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in map(str.split, lines)}
+    return {name: int(size) * 1024 for name, size in re.findall(r"^(\w+):\s+(\d+) kB$", text, re.MULTILINE)}
 
 
 def _unique_bytes(process: psutil.Process) -> int:

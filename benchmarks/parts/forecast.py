@@ -52,13 +52,16 @@ def _peak_bytes(workload: str, sections: Saved) -> int:
         while training.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 family = [training, *training.children(recursive=True)]
-                total, mapped = (sum(_rollup_bytes(each.pid, name) for each in family) for name in ("Pss", "Pss_Shmem"))
+                private, mapped = (
+                    sum(_bytes(each.pid, "smaps_rollup", name) for each in family) for name in ("Pss_Anon", "Pss_Shmem")
+                )
                 # Batches on their way from torch's workers are in /dev/shm, but mapped by nobody.
-                peak = max(peak, total + max(0, shutil.disk_usage("/dev/shm").used - shm_before - mapped))
+                shared = max(mapped, shutil.disk_usage("/dev/shm").used - shm_before)
+                peak = max(peak, private + shared + _bytes(training.pid, "status", "RssFile"))
             time.sleep(0.02)
     return peak
 
 
-def _rollup_bytes(pid: int, name: str) -> int:
-    found = re.search(rf"^{name}: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE)
+def _bytes(pid: int, report: str, name: str) -> int:
+    found = re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/{report}").read_text(), re.MULTILINE)
     return int(found[1]) * 1024 if found else 0

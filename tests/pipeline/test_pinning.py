@@ -1,7 +1,9 @@
 """Pinning and devices on a simulated accelerator; tests/cuda has the real ones."""
 
+import gc
 import threading
 import warnings
+import weakref
 from collections import OrderedDict, UserDict, namedtuple
 
 import pytest
@@ -118,3 +120,15 @@ def test_with_a_device_every_batch_of_every_epoch_arrives_there(profile):
 def test_a_wrong_device_is_named():
     with pytest.raises(AutotuneError, match="'gpu' is not a device"):
         to_device([], "gpu")
+
+
+def test_moving_a_batch_keeps_neither_copy_alive_until_a_garbage_collection():
+    batch = {"image": [torch.zeros(3)]}
+    gc.disable()
+    try:
+        moved = to_device(batch, "meta")
+        references = [weakref.ref(each["image"][0]) for each in (batch, moved)]
+        del batch, moved
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

@@ -68,6 +68,16 @@ def test_breaking_out_leaves_the_next_epoch_whole_and_nothing_running(profile):
     assert set(multiprocessing.active_children()) <= children
 
 
+def test_the_queue_keeps_its_thread_between_epochs_and_two_iterators_get_one_each():
+    class Naming(Numbers):
+        def __getitem__(self, index):
+            return [threading.current_thread()]
+
+    loader = wrap(DataLoader(Naming(6), None), KINDS["alone"])
+    assert len({thread for _ in range(3) for [thread] in loader}) == 1
+    assert [first is second for [first], [second] in zip(loader, loader, strict=True)] == [False] * 6
+
+
 def test_a_stream_is_read_once_and_in_order():
     loader = wrap(DataLoader(Sharded(10), 4), KINDS["alone"])
     for _ in range(2):
