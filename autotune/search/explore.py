@@ -192,8 +192,7 @@ class Explorer:
         """More batches in flight help only while the trainer waits for them and some core idles."""
         timing = self._lab.readings[settings][-1].timing
         period = timing.seconds / timing.batches
-        busy_cores = (timing.worker_cpu * bool(settings.processes) + timing.trainer_cpu) / period
-        return timing.wait - timing.wait_cpu > _FED * period and busy_cores < _BUSY * self._lab.rates.cores
+        return timing.wait - timing.wait_cpu > _FED * period and self._lab.rates.busy_share(timing) < _BUSY
 
     def _is_uneven(self, settings: Settings) -> bool:
         """Slower than its mean costs explain, as when one slow batch holds up the rest."""

@@ -1,7 +1,7 @@
 """Forecasting what a setting needs at its worst moment, such as when every queue fills during a save."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autotune.profile.settings import Settings
 from autotune.search.measure import BatchShape, Facts, Timing, Veto
@@ -29,17 +29,17 @@ class Forecast:
     base_bytes: int  # the node's training processes, without any loading
     batch: BatchShape
     other_loaders: tuple[Settings, ...]
-    _extra_per_worker_bytes: float = 0
+    _extra_per_worker_bytes: dict[str, float] = field(default_factory=dict)  # by family, beyond our own count
 
     def learn(self, settings: Settings, timing: Timing) -> None:
         self.batch = max(self.batch, timing.batch, key=lambda batch: batch.size_bytes)
         self.base_bytes = min(self.base_bytes, timing.idle_ram_bytes or self.base_bytes)
         self.other_loaders = max(self.other_loaders, timing.other_loaders, key=len)
         if settings.processes and not settings.cache_ram_gb:
-            unforeseen = loading_bytes(timing) / self.facts.ranks_on_node - self._loader_bytes(
-                settings, whole_epoch=False
-            )
-            self._extra_per_worker_bytes += max(0, unforeseen / settings.processes)
+            extra = self._extra_per_worker_bytes.setdefault(settings.family, 0)
+            foreseen = self._loader_bytes(settings, whole_epoch=False)
+            unforeseen = loading_bytes(timing) / self.facts.ranks_on_node - foreseen
+            self._extra_per_worker_bytes[settings.family] = extra + max(0, unforeseen / settings.processes)
 
     @property
     def _batch_bytes(self) -> float:
@@ -52,13 +52,13 @@ class Forecast:
         return int(self.base_bytes + self.facts.ranks_on_node * loaders)
 
     def _loader_bytes(self, settings: Settings, *, whole_epoch: bool) -> float:
-        batches: float = _HELD_BY_TRAINER
-        if settings.batches_ahead:
-            # A batch under construction exists as samples too. Pooled workers keep that memory and their stack's.
-            building = max(1, settings.num_workers) * (2 if settings.family == "pooled" else 1)
-            batches = settings.batches_ahead + _HELD_BY_TRAINER + building
+        # A batch under construction exists as samples too. Outside torch's own workers, the heap keeps as much again.
+        building = max(1, settings.num_workers) * (1 if settings.stock and settings.processes else 2)
+        batches = settings.batches_ahead + _HELD_BY_TRAINER + building
+        extras = self._extra_per_worker_bytes
+        extra_bytes = extras.get(settings.family, max(extras.values(), default=0))
         forks = self.facts.start_method == "fork"
-        worker_bytes = self._extra_per_worker_bytes + (_FORKED_WORKER_BYTES if forks else _SPAWNED_WORKER_BYTES)
+        worker_bytes = extra_bytes + (_FORKED_WORKER_BYTES if forks else _SPAWNED_WORKER_BYTES)
         if whole_epoch or not forks:
             worker_bytes += self.facts.python_object_bytes
         pinned = settings.batches_ahead + _HELD_BY_TRAINER if settings.pin_memory and self.facts.can_pin else 0

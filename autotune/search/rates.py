@@ -13,6 +13,8 @@ _POOLED_SECONDS_PER_BYTE = 0.1e-9
 _SECONDS_PER_BATCH = 0.3e-3
 # Ordinary samples, and workers that have a core each, spread their times by less than this.
 _OUTLIER_SPREAD = 0.6
+# With more of the cores in use, workers' times spread because they wait for one.
+_CONTENDED_SHARE = 0.6
 # Storage that answers this many times slower than it does to few readers has too many.
 CROWDED = 1.3
 _FORK_SECONDS = 0.03
@@ -41,7 +43,8 @@ class Rates:
         self.reading = min(self.reading, max(0, timing.load - timing.load_cpu))
         if settings.num_workers * timing.load_cpu <= self.cores * (self.reading + timing.load_cpu):
             deviation = math.sqrt(max(0, timing.load_squared - timing.load**2))
-            self.has_outliers |= deviation > max(_OUTLIER_SPREAD * timing.load, self.step)
+            is_contended = settings.num_workers > 1 and self.busy_share(timing) > _CONTENDED_SHARE
+            self.has_outliers |= deviation > max(_OUTLIER_SPREAD * timing.load, self.step) and not is_contended
             if settings.num_workers and self.crowding(timing) > CROWDED and not self.has_outliers:
                 self._crowded_reading[settings.num_workers] = timing.load - timing.load_cpu
         self.load_cpu = self.load_cpu or timing.load_cpu
@@ -49,6 +52,10 @@ class Rates:
             family = settings.family
             self._worker_cpu[family] = min(self._worker_cpu.get(family, math.inf), timing.worker_cpu)
             self._receiving[family] = min(self._receiving.get(family, math.inf), timing.wait_cpu)
+
+    def busy_share(self, timing: Timing) -> float:
+        """Of the cores."""
+        return (timing.worker_cpu + timing.trainer_cpu) * timing.batches / timing.seconds / self.cores
 
     @property
     def is_crowded(self) -> bool:
