@@ -22,7 +22,7 @@ class Plan:
     window_seconds: float = 1.2
     screen_seconds: float = 0.6
     finalists: int = 3
-    promise_seconds: float = 20  # for each side of a promised gain
+    promise_seconds: float = 30  # for each side of a promised gain: ten times the 6 half-second windows of a race
     idle_searches: int = 20
     scale_pairs: int = 2
     soak_batches: int = 20_000
