@@ -24,5 +24,5 @@ class Plan:
     finalists: int = 3
     promise_seconds: float = 30  # for each side of a promised gain: ten times the 6 half-second windows of a race
     idle_searches: int = 20
-    scale_pairs: int = 2
+    scale_pairs: int = 4
     soak_batches: int = 20_000

@@ -63,6 +63,21 @@ def test_with_threads_allowed_the_report_says_that_seeded_runs_will_not_repeat()
     assert any("do not repeat" in note for note in search(measure, threads=True).evidence.notes)
 
 
+def test_a_slight_lead_over_a_cold_first_reading_is_timed_again_and_costs_no_second_launch():
+    class ColdAtFirst(SimulatedMeasure):
+        def time(self, window):
+            timing = super().time(window)
+            if window.replay or window.settings.num_workers:
+                return timing
+            seconds = 0.0266 if len(self.windows) == 1 else 0.024 if window.settings == Settings() else 0.0255
+            return replace(timing, seconds=seconds * timing.batches)
+
+    measure = ColdAtFirst(Costs(cores=2, step=0.02, cpu=0.004, sending=0.4), 0, noise=0, drift=0)
+    outcome = search(measure)
+    assert any(settings.family == "queue" for settings in tried(measure))
+    assert (outcome.evidence.verdict, outcome.pipeline, measure.launches) == ("no_gain", None, 1)
+
+
 def test_a_step_that_is_already_fed_ends_the_search_within_twelve_steps():
     measure = SimulatedMeasure(Costs(cores=8, step=2, cpu=0.01), 0)
     assert search(measure).evidence.verdict == "at_ceiling"
