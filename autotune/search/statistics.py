@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from autotune.profile.evidence import Gain
 
 # Pairs in one minute agree better than that minute does with a whole run; this allows for the difference.
-_SYSTEMATIC_ERROR = 0.03
+_SYSTEMATIC_ERROR = 0.05
 # A smaller gain is not worth changing anything for.
 LEAST_GAIN = 1.03
 LEAST_PAIRS = 3
