@@ -186,7 +186,12 @@ class Lab:
         return reading
 
     def time_ceiling(self, settings: Settings, period: float, seconds: float) -> Timing:
-        return self._run(lambda: replace(self._plan(Settings(), period, seconds), settings=settings, replay=True))[1]
+        def plan() -> Window:
+            window = replace(self._plan(Settings(), period, seconds), settings=settings, replay=True)
+            room = (self.measure.most_batches or math.inf) - window.warm - window.lead_batches
+            return replace(window, batches=int(max(1, min(window.batches, room))))
+
+        return self._run(plan)[1]
 
     def _expected_period(self, settings: Settings, hit_share: float) -> float:
         if not self.rates.load_cpu and not math.isfinite(self.rates.reading):

@@ -5,6 +5,9 @@ from typing import Any, Literal, Protocol
 
 from autotune.profile.settings import Settings
 
+# Several replayed batches stand for varying shapes.
+MOST_REPLAYED = 4
+
 
 @dataclass(frozen=True)
 class BatchShape:
@@ -55,6 +58,11 @@ class Window:
     replay: bool = False  # repeat a few batches, so that data costs nothing
     cache_hit_share: float = 0
     give_up_seconds: float = float("inf")  # a clear loser is cut short
+
+    @property
+    def lead_batches(self) -> int:
+        """Besides the warm-up and the timed ones: the one that opens the window, or those read to be replayed."""
+        return min(MOST_REPLAYED, max(1, self.batches // 2)) if self.replay else 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ class Supervisor:
         return self._greet(settings)
 
     def time(self, window: Window) -> Timing:
-        needed = window.warm + window.batches + (min(4, max(1, window.batches // 2)) if window.replay else 1)
+        needed = window.warm + window.batches + window.lead_batches
         timing: Timing = self._ask(window, window.settings, needed)
         assert self.current is not None
         footprint = self.current.footprint
@@ -158,12 +158,12 @@ class Supervisor:
         assert self.current is not None
         output = self.current.output()
         self.end_launch()
-        self.most_batches = max(ending.delivered, self._delivered) - self._greeted_at
+        lasted = max(ending.delivered, self._delivered) - self._greeted_at
         if not was_fresh:
-            self.most_batches = max(self.most_batches, _LEAST_WINDOW_BATCHES)
+            self.most_batches = max(lasted, _LEAST_WINDOW_BATCHES)
             return
-        # Always below what just failed, even where the script saves by the clock.
-        self.most_batches = min(self.most_batches, needed_batches - 1)
+        # Below what just failed and below the last limit, so that relaunching must end.
+        self.most_batches = min(lasted, needed_batches - 1, (self.most_batches or needed_batches) - 1)
         if self.most_batches > _LEAST_WINDOW_BATCHES:
             raise LaunchTooShort
         what = f"was about to {ending.text}" if ending.kind == "stopped" else "ended"

@@ -59,6 +59,16 @@ def test_a_script_that_cannot_be_tuned_gets_the_reason_and_nothing_is_written(
     assert os.listdir(tmp_path) == ["train.py"]
 
 
+def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_cli, tmp_path):
+    command = script(
+        "for n, b in enumerate(DataLoader(range(999))):\n step(b)\n if n == 15: torch.save(weight, 'last.pt')"
+    )
+    assert autotune_cli("search", "--out=p.yaml", "--budget=120", "--", *command).returncode == 0
+    evidence = load_profile(tmp_path / "p.yaml").evidence
+    assert "ceiling" in evidence
+    assert evidence["launches"] <= 4
+
+
 @pytest.mark.parametrize("line", ["PYTHONPATH=. {python} train.py", "{python} -uI train.py"])
 def test_a_python_without_the_hook_is_stopped_before_it_writes(autotune_cli, tmp_path, line):
     (tmp_path / "train.py").write_text("import time; time.sleep(60); open('last.pt', 'w')")

@@ -14,8 +14,6 @@ from autotune.trial.inside import survey
 from autotune.trial.inside.supply import END, Supply
 from autotune.units import MB
 
-# Several batches stand for varying shapes, as far as they fit in this.
-_MOST_REPLAYED = 4
 _MOST_REPLAYED_BYTES = 64 * MB
 _BATCHES_SIZED = 3
 
@@ -85,9 +83,7 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
 def _time_replay(supply: Supply, window: Window) -> Generator[Any, None, Timing]:
     copy = _pinned_copy if window.settings.pin_memory else torch.Tensor.clone
     kept: list[Any] = []
-    while len(kept) < min(
-        max(1, window.batches // 2), _MOST_REPLAYED, 1 + _MOST_REPLAYED_BYTES // max(1, supply.shape.size_bytes)
-    ):
+    while len(kept) < min(window.lead_batches, 1 + _MOST_REPLAYED_BYTES // max(1, supply.shape.size_bytes)):
         batch = supply.take()
         if batch is not END:
             kept.append(map_tensors(batch, copy, copy_containers=True))
