@@ -59,9 +59,9 @@ def watch(policy: Policy) -> None:
         save(filename, holds_model=_holds_model(tensor_dict))
 
     def wrap_torch_natives(torch: ModuleType) -> None:
-        precede(torch._C.ScriptModule, "save", script_save)
-        precede(torch._C.ScriptModule, "_save_for_mobile", script_save)
-        precede(torch._C.ScriptFunction, "save", script_save)
+        for name in ("ScriptModule", "ScriptFunction"):  # torch is removing TorchScript
+            for method in ("save", "_save_for_mobile"):
+                precede(getattr(torch._C, name, None), method, script_save)
         precede(torch._C.PyTorchFileWriter, "__init__", archive)  # torch.package and torch.export
 
     def wrap_images(image: ModuleType) -> None:

@@ -2,6 +2,7 @@ import contextlib
 import sqlite3
 
 import pytest
+import torch
 
 # Importing torch is slow, so one process tries every saver, with a `stop` that raises.
 TORCH_SAVERS = """
@@ -22,7 +23,8 @@ model = torch.nn.Linear(1, 1)
 attempt(lambda path: torch.save(torch.ones(1), path), "last.pt")
 attempt(lambda path: torch.save({"net": model.state_dict()}, f=path), "cache.pt")
 attempt(lambda path: safetensors.torch.save_file(model.state_dict(), path), "a.safetensors")
-attempt(lambda path: torch.jit.save(torch.jit.trace(model, torch.ones(1)), path), "traced")
+if hasattr(torch.jit, "save"):
+    attempt(lambda path: torch.jit.save(torch.jit.trace(model, torch.ones(1)), path), "traced")
 attempt(torch.package.PackageExporter, "package.zip")
 torch.save(torch.ones(1), "data/train_features.pt")
 
@@ -40,7 +42,8 @@ attempt(lambda path: torch.save(torch.ones(1), path), "train_features.pt")
 def test_native_savers_are_stopped_while_dataset_caches_are_let_through(project):
     pytest.importorskip("safetensors")
     project.assert_runs_and_is_undone(TORCH_SAVERS)
-    stopped = ["last.pt", "cache.pt", "a.safetensors", "traced", "package.zip", "train_features.pt"]
+    traced = ["traced"] if hasattr(torch.jit, "save") else []  # newer torch has none
+    stopped = ["last.pt", "cache.pt", "a.safetensors", *traced, "package.zip", "train_features.pt"]
     assert project.output.split() == stopped
 
 
