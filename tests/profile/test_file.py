@@ -27,7 +27,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
 
 
 def test_a_profile_of_format_1_opens_whole():
-    profile = load_profile(Path(__file__).with_name("format_1.yaml"))
+    profile = load_profile(Path(__file__).parents[1] / "released" / "searched.yaml")
     assert list(profile.loader) == ["num_workers", "prefetch_factor", "pin_memory", "persistent_workers"]
     assert len(profile.pipeline) == 7
     assert profile.evidence["pipeline"]["gain"]["ratio"] > 1
