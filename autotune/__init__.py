@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autotune.errors import AutotuneError
-    from autotune.pipeline.cache import cached
-    from autotune.pipeline.device import to_device
-    from autotune.pipeline.wrap import wrap
+    from autotune.job.wrap import wrap
+    from autotune.loading.cache import cached
+    from autotune.loading.device import to_device
     from autotune.profile.file import load_profile
     from autotune.profile.model import Profile
-    from autotune.tuning import tune
+    from autotune.search.tuning import tune
 
 __version__ = "0.1.0"
 __all__ = ["AutotuneError", "Profile", "cached", "load_profile", "to_device", "tune", "wrap"]
@@ -19,11 +19,11 @@ __all__ = ["AutotuneError", "Profile", "cached", "load_profile", "to_device", "t
 _HOMES = {
     "AutotuneError": "errors",
     "Profile": "profile.model",
-    "cached": "pipeline.cache",
+    "cached": "loading.cache",
     "load_profile": "profile.file",
-    "to_device": "pipeline.device",
-    "tune": "tuning",
-    "wrap": "pipeline.wrap",
+    "to_device": "loading.device",
+    "tune": "search.tuning",
+    "wrap": "job.wrap",
 }
 
 

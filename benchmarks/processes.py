@@ -24,7 +24,7 @@ _LONGEST_SECONDS = 600
 # warmed allocator or workers from another. An optimizer would import torch._dynamo.
 _PRELOADED = [
     "benchmarks.trials",
-    "autotune.pipeline.wrap",
+    "autotune.job.wrap",
     "torch._dynamo",
     "scipy.signal",
     "PIL.Image",

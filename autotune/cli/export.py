@@ -7,16 +7,16 @@ from pathlib import Path
 import click
 
 from autotune.errors import AutotuneError
+from autotune.export.catalog import TRAINER_NAMES, find_trainer
+from autotune.export.description import Places, Trainer
+from autotune.export.into import export_into
+from autotune.export.keypath import parse_path
+from autotune.export.plan import NAMEABLE_SETTINGS
+from autotune.export.snippet import snippet_for
 from autotune.probe.machine import probe_machine
 from autotune.profile.file import load_profile
 from autotune.profile.model import Profile
 from autotune.profile.staleness import warn_if_other_machine
-from autotune.trainers.catalog import TRAINER_NAMES, find_trainer
-from autotune.trainers.description import Places, Trainer
-from autotune.trainers.into import export_into
-from autotune.trainers.keypath import parse_path
-from autotune.trainers.plan import NAMEABLE_SETTINGS
-from autotune.trainers.snippet import snippet_for
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 

@@ -8,11 +8,11 @@ import sys
 import click
 
 from autotune.errors import AutotuneError
+from autotune.hook_environment import find_program, hooked_environment
 from autotune.probe.machine import probe_machine
 from autotune.profile.file import load_profile
 from autotune.profile.staleness import warn_if_other_machine
-from autotune.trial.hook_environment import find_program, hooked_environment
-from autotune.trial.unhooked import skips_the_hook
+from autotune.search.launch.unhooked import skips_the_hook
 
 
 @click.command(context_settings={"allow_interspersed_args": False}, short_help="Run a command under a profile.")

@@ -11,13 +11,13 @@ import click
 import psutil
 
 from autotune.errors import AutotuneError
+from autotune.export.catalog import TRAINER_NAMES, find_trainer
 from autotune.probe.machine import probe_machine
 from autotune.profile.destination import refuse_to_replace_other_file
 from autotune.profile.validation import PIN_CHOICES, START_METHODS
 from autotune.report.terminal import print_report
-from autotune.trainers.catalog import TRAINER_NAMES, find_trainer
-from autotune.trial.target import command_target, model_target
-from autotune.tuning import Request, search_target
+from autotune.search.launch.target import command_target, model_target
+from autotune.search.tuning import Request, search_target
 from autotune.units import parse_size
 
 # The system's record of our start is coarse, and its clock can be set; starting never takes longer than this.

@@ -4,10 +4,10 @@ import textwrap
 
 import click
 
+from autotune.model.settings import Settings
 from autotune.probe.machine import probe_machine
 from autotune.profile.destination import refuse_to_replace_other_file
 from autotune.profile.file import profile_text
-from autotune.profile.settings import Settings
 from autotune.suggest.choose import suggest_profile
 from autotune.suggest.presets import PRESETS
 

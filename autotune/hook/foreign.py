@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.pipeline.adopt import why_unchangeable
+from autotune.job.adopt import why_unchangeable
 
 
 def watch_foreign_iterators(notice: Callable[[Any, DataLoader[Any]], object]) -> None:

@@ -13,17 +13,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.guard import inside as guard
-from autotune.hook import origins
 from autotune.hook.foreign import watch_foreign_iterators
-from autotune.pipeline.adopt import planned_iterator, why_unchangeable
-from autotune.pipeline.iterator import FeedIterator
-from autotune.profile.settings import Settings
-from autotune.trial.inside import watchdog
-from autotune.trial.inside.link import end_launch
-from autotune.trial.inside.meter import Meter
-from autotune.trial.inside.metered import MeteredIterator
-from autotune.trial.mailbox import Briefing, Ending
+from autotune.job import origins
+from autotune.job.adopt import planned_iterator, why_unchangeable
+from autotune.job.iterator import FeedIterator
+from autotune.model.settings import Settings
+from autotune.search.guard import inside as guard
+from autotune.search.mailbox import Briefing, Ending
+from autotune.search.trial import watchdog
+from autotune.search.trial.link import end_launch
+from autotune.search.trial.meter import Meter
+from autotune.search.trial.metered import MeteredIterator
 
 # A framework that looks one batch ahead credits a backward pass to the wrong loader, but not several in a row.
 _ROUNDS_THAT_PROVE_TRAINING = 3

@@ -30,14 +30,14 @@ def _apply_profile(torch: ModuleType) -> None:
     if complaint := _torch_complaint(torch):
         print(f"autotune: the profile is not applied: {complaint}", file=sys.stderr)
     else:
-        import_module("autotune.hook.applying").install()
+        import_module("autotune.job.applying").install()
 
 
 def _start_search() -> None:
-    from autotune.guard import inside as guard
-    from autotune.trial.inside import watchdog
-    from autotune.trial.inside.link import end_launch
-    from autotune.trial.mailbox import Ending
+    from autotune.search.guard import inside as guard
+    from autotune.search.mailbox import Ending
+    from autotune.search.trial import watchdog
+    from autotune.search.trial.link import end_launch
 
     def stop(action: str) -> NoReturn:
         # A save in `finally` after a crash is that crash, not a checkpoint falling due.

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.model.settings import Settings
 from autotune.profile.evidence import Gain
 from autotune.profile.model import Profile
-from autotune.profile.settings import Settings
-from autotune.report import loose
+from autotune.report import unvalidated
 from autotune.units import GB, format_duration, format_size
 
 # How Settings.describe() starts. Any other wording cannot be compared with the profile's settings.
@@ -34,23 +34,23 @@ class Column:
 
 def read_columns(profile: Profile) -> dict[str, Column]:
     """What was measured, under the evidence's own keys."""
-    evidence = loose.mapping(profile.evidence)
+    evidence = unvalidated.mapping(profile.evidence)
     if evidence.get("measured") is False:
         return {}
-    compared = loose.text(evidence.get("verdict")) in ("faster", "own_settings_wrong")
+    compared = unvalidated.text(evidence.get("verdict")) in ("faster", "own_settings_wrong")
     edited = edited_answers(profile)
     columns = {}
     for key, title in _TITLES.items():
-        stored = loose.mapping(evidence.get(key))
+        stored = unvalidated.mapping(evidence.get(key))
         if not stored or key in edited or (key == "pipeline" and profile.pipeline is None):
             continue
         columns[key] = Column(
             title=title,
-            setting="data costs nothing" if key == "ceiling" else loose.text(stored.get("setting")),
-            batches_per_second=loose.positive(stored.get("batches_per_second")),
-            epoch_seconds=loose.positive(stored.get("epoch_seconds")),
-            ram_gb=loose.positive(stored.get("ram_gb")),
-            ram_forecast_gb=loose.positive(stored.get("ram_forecast_gb")),
+            setting="data costs nothing" if key == "ceiling" else unvalidated.text(stored.get("setting")),
+            batches_per_second=unvalidated.positive(stored.get("batches_per_second")),
+            epoch_seconds=unvalidated.positive(stored.get("epoch_seconds")),
+            ram_gb=unvalidated.positive(stored.get("ram_gb")),
+            ram_forecast_gb=unvalidated.positive(stored.get("ram_forecast_gb")),
             gain=_read_gain(stored.get("gain")) if compared and key in ("loader", "pipeline") else None,
         )
     return columns
@@ -60,19 +60,19 @@ def edited_answers(profile: Profile) -> list[str]:
     """The sections that no longer hold the settings that were timed."""
     edited = []
     for key, pipeline in (("loader", None), ("pipeline", profile.pipeline)):
-        timed = loose.text(loose.mapping(loose.mapping(profile.evidence).get(key)).get("setting"))
-        stated = Settings().overlaid(loose.mapping(profile.loader), pipeline).describe()
+        timed = unvalidated.text(unvalidated.mapping(unvalidated.mapping(profile.evidence).get(key)).get("setting"))
+        stated = Settings().overlaid(unvalidated.mapping(profile.loader), pipeline).describe()
         if getattr(profile, key) and _DESCRIBED.match(timed) and timed != stated:
             edited.append(key)
     return edited
 
 
 def _read_gain(value: Any) -> Gain | None:
-    stored = loose.mapping(value)
-    ratio, low, high = (loose.positive(stored.get(key)) for key in ("ratio", "low", "high"))
+    stored = unvalidated.mapping(value)
+    ratio, low, high = (unvalidated.positive(stored.get(key)) for key in ("ratio", "low", "high"))
     if ratio is None or low is None or high is None or not low <= ratio <= high:
         return None
-    return Gain(ratio, low, high, int(loose.number(stored.get("pairs")) or 0))
+    return Gain(ratio, low, high, int(unvalidated.number(stored.get("pairs")) or 0))
 
 
 def comparison(columns: Mapping[str, Column]) -> list[list[str]]:

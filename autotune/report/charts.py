@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from autotune.profile.evidence import TrialRow
-from autotune.report import loose
+from autotune.report import unvalidated
 from autotune.report.answers import Column
 from autotune.report.summary import TIME_TITLE, Summary, format_ms
 
@@ -52,20 +52,20 @@ def draw_charts(summary: Summary, stored_trials: Any) -> dict[str, str]:
 
 def _read_trials(stored: Any) -> list[TrialRow]:
     trials = []
-    for row in loose.rows(stored, "setting"):
-        speed, workers = loose.positive(row.get("batches_per_second")), loose.number(row.get("workers"))
+    for row in unvalidated.rows(stored, "setting"):
+        speed, workers = unvalidated.positive(row.get("batches_per_second")), unvalidated.number(row.get("workers"))
         if speed is None or workers is None:
             continue
-        family = loose.text(row.get("family"))
+        family = unvalidated.text(row.get("family"))
         trials.append(
             TrialRow(
-                setting=loose.text(row.get("setting")),
+                setting=unvalidated.text(row.get("setting")),
                 family=family if family in _FAMILIES else "other",
                 workers=int(workers),
                 batches_per_second=speed,
-                slowest=min(speed, loose.positive(row.get("slowest")) or speed),
-                fastest=max(speed, loose.positive(row.get("fastest")) or speed),
-                ram_gb=loose.positive(row.get("ram_gb")),
+                slowest=min(speed, unvalidated.positive(row.get("slowest")) or speed),
+                fastest=max(speed, unvalidated.positive(row.get("fastest")) or speed),
+                ram_gb=unvalidated.positive(row.get("ram_gb")),
             )
         )
     return trials

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autotune.report import loose
+from autotune.report import unvalidated
 
 _PLAIN_ON_WINDOWS = re.compile(r"[\w.:/\\=+-]+")
 
@@ -22,13 +22,13 @@ def next_steps(workload: Mapping[str, Any], path: str) -> tuple[tuple[str, str],
     else:
         use = ("In your training script:", f"loader = autotune.wrap(loader, {path!r})")
     export = ["autotune", "export", argument]
-    if trainer := loose.text(workload.get("trainer")):
+    if trainer := unvalidated.text(workload.get("trainer")):
         export += ["--for", trainer]
     return use, ("Or print the loader settings, to paste:", shell_line(export))
 
 
 def _is_argument(value: Any) -> bool:
-    return isinstance(value, str) or bool(loose.text(value))
+    return isinstance(value, str) or bool(unvalidated.text(value))
 
 
 def shell_line(arguments: Sequence[str], *, windows: bool = os.name == "nt") -> str:
@@ -36,7 +36,7 @@ def shell_line(arguments: Sequence[str], *, windows: bool = os.name == "nt") -> 
 
 
 def _quote_for_posix(argument: str) -> str:
-    if loose.visible(argument) == argument:
+    if unvalidated.visible(argument) == argument:
         return shlex.quote(argument)
     # $'...' spells out a newline or an escape, which must not reach the terminal as it is.
     return "$'" + "".join(map(_spell_out, argument)) + "'"
@@ -45,7 +45,7 @@ def _quote_for_posix(argument: str) -> str:
 def _spell_out(char: str) -> str:
     if char in "\\'":
         return "\\" + char
-    if loose.visible(char) == char:
+    if unvalidated.visible(char) == char:
         return char
     undecodable_byte = "\udc80" <= char <= "\udcff"
     encoded = char.encode(errors="surrogateescape" if undecodable_byte else "replace")
@@ -56,6 +56,6 @@ def _quote_for_windows(argument: str) -> str:
     if _PLAIN_ON_WINDOWS.fullmatch(argument):
         return argument
     # list2cmdline quotes only for a space, but the shell also acts on & | < > ^, so lend it one.
-    quoted = subprocess.list2cmdline([" " + loose.visible(argument)])
+    quoted = subprocess.list2cmdline([" " + unvalidated.visible(argument)])
     # Programs read "" as they read \", and it keeps the shell inside the quotes.
     return '"' + quoted[2:-1].replace('\\"', '""') + '"'

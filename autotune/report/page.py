@@ -6,7 +6,7 @@ from html import escape
 from autotune.errors import AutotuneError
 from autotune.profile.evidence import Rejection
 from autotune.profile.model import Profile
-from autotune.report import loose
+from autotune.report import unvalidated
 from autotune.report.summary import FAULTS_TITLE, Summary, problem_of, remedy_of, summarise
 
 _HEAD = """<!DOCTYPE html>
@@ -42,8 +42,8 @@ def render_page(profile: Profile, path: str) -> str:
             f'The page needs matplotlib ({error}). Install it: pip install "autotune-dataloader[html]"'
         ) from None
     summary = summarise(profile, path)
-    charts = draw_charts(summary, loose.mapping(profile.evidence).get("trials"))
-    title = _tag("title", f"autotune: {loose.visible(path)}")
+    charts = draw_charts(summary, unvalidated.mapping(profile.evidence).get("trials"))
+    title = _tag("title", f"autotune: {unvalidated.visible(path)}")
     return "\n".join([_HEAD, title, "</head>", "<body>", *_body(summary, charts), "</body>", "</html>", ""])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.profile.evidence import Rejection
 from autotune.profile.model import Profile
-from autotune.report import loose
+from autotune.report import unvalidated
 from autotune.report.answers import Column, comparison, read_columns
 from autotune.report.commands import next_steps
 from autotune.report.verdict import Headline, headline
@@ -43,7 +43,7 @@ class Summary:
 
 
 def summarise(profile: Profile, path: str) -> Summary:
-    evidence, workload = loose.mapping(profile.evidence), loose.mapping(profile.workload)
+    evidence, workload = unvalidated.mapping(profile.evidence), unvalidated.mapping(profile.workload)
     columns = read_columns(profile)
     verdict = headline(profile, columns)
     return Summary(
@@ -52,10 +52,10 @@ def summarise(profile: Profile, path: str) -> Summary:
         about=_about(workload),
         columns=columns,
         table=comparison(columns),
-        remarks=(*_answers(profile, columns), *_cache(loose.mapping(evidence.get("cache")))),
-        ms_per_batch=_stages(loose.mapping(evidence.get("ms_per_batch"))),
+        remarks=(*_answers(profile, columns), *_cache(unvalidated.mapping(evidence.get("cache")))),
+        ms_per_batch=_stages(unvalidated.mapping(evidence.get("ms_per_batch"))),
         rejections=_rejections(evidence.get("rejections")),
-        lists={title: lines for key, title in _LISTS.items() if (lines := loose.texts(evidence.get(key)))},
+        lists={title: lines for key, title in _LISTS.items() if (lines := unvalidated.texts(evidence.get(key)))},
         records=_records(evidence, path),
         next_title="Next (optional: nothing needs to change)" if verdict.tone == "keep" else "Next",
         next_steps=next_steps(workload, path),
@@ -80,22 +80,22 @@ def format_ms(ms: float) -> str:
 def _rejections(stored: Any) -> tuple[Rejection, ...]:
     found = (
         Rejection(
-            setting=loose.text(row.get("setting")),
-            cause=loose.text(row.get("cause")),
-            fix=loose.text(row.get("fix")),
-            would_unlock=loose.positive(row.get("would_unlock")),
+            setting=unvalidated.text(row.get("setting")),
+            cause=unvalidated.text(row.get("cause")),
+            fix=unvalidated.text(row.get("fix")),
+            would_unlock=unvalidated.positive(row.get("would_unlock")),
         )
-        for row in loose.rows(stored, "cause")
+        for row in unvalidated.rows(stored, "cause")
     )
     return tuple(rejection for rejection in found if problem_of(rejection))
 
 
 def _about(workload: Mapping[str, Any]) -> tuple[str, ...]:
     def named(form: str, key: str) -> str:
-        return form.format(value) if (value := loose.text(workload.get(key))) else ""
+        return form.format(value) if (value := unvalidated.text(workload.get(key))) else ""
 
     def counted(key: str, noun: str, ending: str = "", least: int = 1) -> str:
-        count = int(loose.number(workload.get(key)) or 0)
+        count = int(unvalidated.number(workload.get(key)) or 0)
         return count_of(count, noun) + ending if count >= least else ""
 
     facts = [
@@ -127,12 +127,12 @@ def _answers(profile: Profile, columns: Mapping[str, Column]) -> list[str]:
 
 def _cache(cache: Mapping[str, Any]) -> list[str]:
     parts = []
-    share = loose.number(cache.get("share"))
+    share = unvalidated.number(cache.get("share"))
     if share is not None and share <= 1:
         # Rounded down, so that 100% means all of it.
         parts.append(f"holds {int(round(share * 100, 6))}% of the dataset")
     for key, label in (("first_epoch_seconds", "first epoch"), ("later_epoch_seconds", "later epochs")):
-        if seconds := loose.positive(cache.get(key)):
+        if seconds := unvalidated.positive(cache.get(key)):
             parts.append(f"{label} {format_duration(seconds)}")
     return [f"Cache: {', '.join(parts)}."] if parts else []
 
@@ -140,18 +140,18 @@ def _cache(cache: Mapping[str, Any]) -> list[str]:
 def _stages(stored: Mapping[Any, Any]) -> dict[str, float]:
     keys = [*_STAGES, *(key for key in stored if key not in _STAGES)]
     return {
-        _STAGES.get(key) or loose.text(key).replace("_", " "): ms
+        _STAGES.get(key) or unvalidated.text(key).replace("_", " "): ms
         for key in keys
-        if (ms := loose.positive(stored.get(key))) and round(ms, 2)
+        if (ms := unvalidated.positive(stored.get(key))) and round(ms, 2)
     }
 
 
 def _records(evidence: Mapping[str, Any], path: str) -> tuple[str, ...]:
     lines = []
-    if seconds := loose.positive(evidence.get("search_seconds")):
-        launches = int(loose.number(evidence.get("launches")) or 0)
+    if seconds := unvalidated.positive(evidence.get("search_seconds")):
+        launches = int(unvalidated.number(evidence.get("launches")) or 0)
         lines.append(f"Search:  {format_duration(seconds)}" + (f", {count_of(launches, 'launch')}" if launches else ""))
-    lines.append(f"Profile: {loose.visible(path)}")
+    lines.append(f"Profile: {unvalidated.visible(path)}")
     if isinstance(log := evidence.get("log"), str) and log:
-        lines.append(f"Log:     {loose.visible(log)}")
+        lines.append(f"Log:     {unvalidated.visible(log)}")
     return tuple(lines)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autotune.profile.model import Profile
-from autotune.report import loose
+from autotune.report import unvalidated
 from autotune.report.answers import Column, edited_answers, extra_ram_gb, format_gb
 from autotune.units import count_of
 
@@ -33,8 +33,8 @@ class Headline:
 
 
 def headline(profile: Profile, columns: Mapping[str, Column]) -> Headline:
-    evidence = loose.mapping(profile.evidence)
-    verdict = loose.text(evidence.get("verdict"))
+    evidence = unvalidated.mapping(profile.evidence)
+    verdict = unvalidated.text(evidence.get("verdict"))
     if evidence.get("measured") is False or not (verdict or columns):
         return Headline("unknown", "These settings were not measured. `autotune search` times them on your training.")
     if edited := edited_answers(profile):

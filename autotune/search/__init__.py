@@ -1,1 +1,1 @@
-"""Deciding what to time and what to conclude. It reaches the world only through `measure.Measure`."""
+"""Everything that throws training away."""

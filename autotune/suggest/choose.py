@@ -1,8 +1,8 @@
 """Picking a preset and scaling it down. Nothing is known of the workload, so the sizes here are assumptions."""
 
+from autotune.model.settings import TORCH_DEFAULT_PREFETCH
 from autotune.probe.machine import Machine
 from autotune.profile.model import Profile
-from autotune.profile.settings import TORCH_DEFAULT_PREFETCH
 from autotune.suggest.presets import GPU_PRESETS, WINDOWS_PRESET, load_preset
 from autotune.units import GB, MB, count_of, format_size
 

@@ -2,11 +2,11 @@
 
 import optuna
 
-from autotune.profile.settings import Settings
-from autotune.search.measure import Window
-from autotune.trial.launch import Watch
-from autotune.trial.supervisor import Supervisor
-from autotune.trial.target import model_target
+from autotune.model.measure import Window
+from autotune.model.settings import Settings
+from autotune.search.launch.launch import Watch
+from autotune.search.launch.supervisor import Supervisor
+from autotune.search.launch.target import model_target
 from benchmarks.contenders import stock
 from benchmarks.plan import CORES, ROOT, Plan
 from benchmarks.simulation import contest

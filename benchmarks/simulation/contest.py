@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import optuna
 
-from autotune.profile.settings import Settings
-from autotune.search.measure import Window
-from autotune.search.options import Options, Resources
-from autotune.search.run import Search
+from autotune.model.measure import Window
+from autotune.model.settings import Settings
+from autotune.search.study.options import Options, Resources
+from autotune.search.study.run import Search
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from autotune.profile.settings import Settings
-from autotune.search.measure import BatchShape, Check, Facts, OutOfTime, Timing, Veto, Window
+from autotune.model.measure import BatchShape, Check, Facts, OutOfTime, Timing, Veto, Window
+from autotune.model.settings import Settings
 from benchmarks.simulation.queueing import Costs, deliveries, hand_over
 
 _LAUNCH_SECONDS = 3.0

@@ -1,10 +1,10 @@
 import pytest
 from torch.utils.data import DataLoader
 
-from autotune.checks.checker import Checker
-from autotune.pipeline.recipe import Recipe
-from autotune.profile.settings import Settings
-from autotune.trial.inside.pristine import Pristine
+from autotune.loading.recipe import Recipe
+from autotune.model.settings import Settings
+from autotune.search.checks.checker import Checker
+from autotune.search.trial.pristine import Pristine
 
 
 @pytest.fixture

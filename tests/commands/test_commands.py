@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from autotune import Profile, load_profile
-from autotune.trial.unhooked import skips_the_hook
+from autotune.search.launch.unhooked import skips_the_hook
 from benchmarks.parts.commands import script_command
 from tests.commands.support import processes_in, snapshot, wait_until
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune import Profile, to_device, wrap
-from autotune.pipeline import pinning
+from autotune.loading import pinning
 from autotune.probe.machine import probe_machine
 from tests.datasets import Numbers, Pair, pipeline
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from autotune.guard.journal import Journal
+from autotune.search.guard.journal import Journal
 
 REPOSITORY = Path(__file__).parents[2]
 SITECUSTOMIZE = """
 import builtins, os, pathlib
-from autotune.guard import inside
+from autotune.search.guard import inside
 
 session = pathlib.Path(os.environ["GUARD_SESSION"])
 

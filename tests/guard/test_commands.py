@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from autotune.guard.landlock import abi_version
+from autotune.search.guard.landlock import abi_version
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
 

@@ -7,7 +7,7 @@ import torch
 # Importing torch is slow, so one process tries every saver, with a `stop` that raises.
 TORCH_SAVERS = """
 import torch, safetensors.torch
-from autotune.guard import inside
+from autotune.search.guard import inside
 
 def stop(reason):
     raise RuntimeWarning(os.path.basename(reason))

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.guard.names import Purpose, is_checkpoint_folder, purpose_of_file
+from autotune.search.guard.names import Purpose, is_checkpoint_folder, purpose_of_file
 
 EXAMPLES = {
     Purpose.CHECKPOINT: "out/a.pt data/model.pth out/last.pt.tmp out/latest out/epoch.txt out/DONE out/weights.npy",

@@ -23,7 +23,7 @@ COMMAND_LINES = [
     "show p --html h",
     "run --profile p -- python a.py --flag",
     "run --profile p python a.py --out x",
-    "export p --for timm --into c --key a=b --key c=d --dry-run",
+    "export p --for timm --into c --key num_workers=a.b --key pin_memory=c --dry-run",
     *(f"suggest --out o --preset {name}" for name in ("gtx1080ti", "v100", "a100", "h100", "h200", "windows-low-vram")),
 ]
 # Positional parameters, then the defaults of those that may be left out.

@@ -1,8 +1,8 @@
 import pytest
 
+from autotune.model.settings import Settings
 from autotune.profile.evidence import CacheResult, Evidence, Gain, Rejection, Result, TrialRow
 from autotune.profile.model import Profile
-from autotune.profile.settings import Settings
 from autotune.report.terminal import print_report
 
 

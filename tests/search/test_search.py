@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune import AutotuneError
-from autotune.profile.settings import Settings
-from autotune.search.measure import BatchShape, TrialFailed, Veto
-from autotune.search.options import Options, Resources
-from autotune.search.run import Search
-from autotune.search.windows import plan_window
-from autotune.trainers.catalog import find_trainer
+from autotune.export.catalog import find_trainer
+from autotune.model.measure import BatchShape, TrialFailed, Veto
+from autotune.model.settings import Settings
+from autotune.search.study.options import Options, Resources
+from autotune.search.study.run import Search
+from autotune.search.study.windows import plan_window
 from benchmarks.simulation import contest
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed

@@ -3,13 +3,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autotune.profile.settings import Settings
-from autotune.search.measure import TrialFailed, Window
-from autotune.trial.failures import explain
-from autotune.trial.launch import Watch
-from autotune.trial.mailbox import Ending
-from autotune.trial.supervisor import Supervisor
-from autotune.trial.target import model_target
+from autotune.model.measure import TrialFailed, Window
+from autotune.model.settings import Settings
+from autotune.search.launch.failures import explain
+from autotune.search.launch.launch import Watch
+from autotune.search.launch.supervisor import Supervisor
+from autotune.search.launch.target import model_target
+from autotune.search.mailbox import Ending
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from autotune.errors import AutotuneError
-from autotune.workloads.generated import generated_images, generated_text
-from autotune.workloads.image_folder import labelled_images
-from autotune.workloads.images import ImageFiles
+from autotune.search.workloads.generated import generated_images, generated_text
+from autotune.search.workloads.image_folder import labelled_images
+from autotune.search.workloads.images import ImageFiles
 
 
 def save(name, mode="RGB", size=(9, 5)):

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from autotune.errors import AutotuneError
-from autotune.profile.settings import Settings
-from autotune.workloads.build import build_workload
+from autotune.model.settings import Settings
+from autotune.search.workloads.build import build_workload
 
 
 def assert_it_learns(model, data):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autotune.errors import AutotuneError
-from autotune.workloads.spec import parse_workload
+from autotune.search.workloads.spec import parse_workload
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,7 @@ def test_any_model_is_refused_or_has_a_name_fit_for_a_file(model):
 
 def test_parsing_does_not_import_torch():
     script = (
-        "import sys; from autotune.workloads.spec import parse_workload as parse;"
+        "import sys; from autotune.search.workloads.spec import parse_workload as parse;"
         "parse('resnet18', None); parse('hf:gpt2', 'a.txt'); parse('torch.utils:build', None);"
         "print({'torch', 'numpy'} & set(sys.modules))"
     )

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autotune.errors import AutotuneError
-from autotune.workloads.text_file import Passages, Records, inspect_text_file
+from autotune.search.workloads.text_file import Passages, Records, inspect_text_file
 
 ENCODINGS = [
     (b"", "utf-8"),

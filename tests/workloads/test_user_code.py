@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader
 
 from autotune.errors import AutotuneError
-from autotune.workloads.build import build_workload, checked_pair
+from autotune.search.workloads.build import build_workload, checked_pair
 
 WORKLOAD = """
 from torch.utils.data import DataLoader

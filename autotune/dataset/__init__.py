@@ -1,0 +1,1 @@
+"""What a dataset holds, draws from and changes."""

@@ -1,0 +1,120 @@
+"""Which values go where in one config."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import AutotuneError
+from autotune.export.advice import spell
+from autotune.export.answer import cache_answer, cache_budget_gb, loader_answer, number_in
+from autotune.export.description import Config, Places, Trainer, Values
+from autotune.export.keypath import MISSING, KeyPath, settable_path, show_path, value_at
+from autotune.model.settings import LOADER_KEYS
+from autotune.profile.model import Profile
+
+NAMEABLE_SETTINGS = (*LOADER_KEYS, "cache_ram_gb", "collation_queue_size")
+_NEED_WORKERS = ("prefetch_factor", "persistent_workers")
+
+
+@dataclass(frozen=True)
+class Plan:
+    changes: dict[KeyPath, Any]
+    values: Values  # the answer, including settings that have no place
+    before: Values
+    written: frozenset[str]
+    notes: tuple[str, ...]
+
+
+def plan_changes(profile: Profile, trainer: Trainer, config: Config, named: Places) -> Plan:
+    places = _places(trainer, config, named)
+    before = {
+        setting: value for setting, paths in places.items() if (value := value_at(config, *paths[0])) is not MISSING
+    }
+    current_workers = before.get("num_workers")
+    loader = loader_answer(
+        profile,
+        trainer,
+        least_workers=max(trainer.least_workers, int(trainer.needs_workers(config))),
+        current_workers=trainer.defaults.get("num_workers") if current_workers is None else current_workers,
+    )
+    values, notes = dict(loader.values), list(loader.notes)
+    if "cache_ram_gb" in places and cache_budget_gb(profile):
+        section = value_at(config, *places["cache_ram_gb"][0][:-1])
+        cache = cache_answer(profile, _validation_cache_gb(trainer, section))
+        values.update(cache.values)
+        notes += cache.notes
+    if "collation_queue_size" in places and (size := (profile.pipeline or {}).get("collation_queue_size")):
+        values["collation_queue_size"] = size
+    for setting, value in trainer.written_together.items():
+        if before.get(setting) is None:
+            values.setdefault(setting, value)
+    notes += [f"The profile has no {setting}, so its --key was not used." for setting in named if setting not in values]
+
+    changes: dict[KeyPath, Any] = {}
+    for setting, paths in places.items():
+        for path in paths if setting in values else ():
+            old = value_at(config, *path)
+            if setting in named or _needs_writing(trainer, setting, values, old):
+                changes[path] = _in_the_files_type(trainer, setting in named, values[setting], old)
+    if values.get("num_workers") == 0 and not trainer.guards_zero_workers:
+        _refuse_leftovers(trainer, config, places)
+    return Plan(changes, values, before, frozenset(places.keys() & values.keys()), tuple(notes))
+
+
+def _places(trainer: Trainer, config: Config, named: Places) -> Places:
+    for setting in named:
+        if trainer.rejects_unknown_keys and setting not in trainer.keys:
+            raise AutotuneError(
+                f"{trainer.name} has no key for {setting} and stops at keys that it does not know. "
+                "Drop that --key, or add `--for pytorch` if your version reads it."
+            )
+    places = {
+        setting: [settable_path(config, path) for path in paths]
+        for setting, paths in {**trainer.places_in(config), **named}.items()
+    }
+    if not places:
+        raise AutotuneError(
+            "it is not clear where the training loader's settings go in it. "
+            "Name the place, as in --key num_workers=data.init_args.num_workers."
+        )
+    owners = {path: setting for setting, paths in places.items() for path in paths}
+    for setting, paths in places.items():
+        for path in paths:
+            if owners[path] != setting or any(path[:length] in owners for length in range(len(path))):
+                raise AutotuneError(f"`{show_path(path)}` overlaps another setting's place. Give each --key its own.")
+    return places
+
+
+def _validation_cache_gb(trainer: Trainer, section: Any) -> float:
+    key = trainer.validation_cache_key
+    if key and value_at(section, key) not in (MISSING, None, 0) and not number_in(section, key):
+        raise AutotuneError(f"`{key}` is not a number, so the room left for the cache is unknown. Write it in GB.")
+    return number_in(section, key) if key else 0
+
+
+def _needs_writing(trainer: Trainer, setting: str, values: Values, old: Any) -> bool:
+    if trainer.guards_zero_workers and values.get("num_workers") == 0 and setting in _NEED_WORKERS:
+        return False
+    is_already_null = old is MISSING and trainer.defaults.get(setting) is None
+    return not (values[setting] is None and is_already_null and setting not in trainer.written_together)
+
+
+def _in_the_files_type(trainer: Trainer, is_named: bool, value: Any, old: Any) -> Any:
+    # Where we do not know the reader, a quoted number may be what it wants.
+    is_quoted = isinstance(old, str) and re.fullmatch(r"[0-9]+|true|false", old) and not trainer.rejects_unknown_keys
+    return spell(value) if value is not None and (trainer.wants_strings or (is_named and is_quoted)) else value
+
+
+def _refuse_leftovers(trainer: Trainer, config: Config, places: Places) -> None:
+    """torch raises at zero workers if a key that we were not told about still asks for prefetch or persistence."""
+    for setting in _NEED_WORKERS:
+        if setting in places or setting not in trainer.keys:
+            continue
+        for workers_path in places.get("num_workers", ()):
+            for key in (setting, f"dataloader_{setting}"):
+                path = (*workers_path[:-1], key)
+                if value_at(config, *path) not in (MISSING, None, False):
+                    raise AutotuneError(
+                        f"the profile uses no workers, and torch then refuses `{show_path(path)}`. "
+                        f"Add a --key for {setting} with that path, so that it is switched off too."
+                    )

@@ -1,0 +1,134 @@
+"""Where each loader was made, so that the same one can be found again in another run."""
+
+import functools
+import hashlib
+import linecache
+import os
+import re
+import sys
+import traceback
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from autotune.loading.plan import attach_tag, plan_of, tagged_origin
+
+_REBUILDERS = {"accelerate", "lightning", "pytorch_lightning", "lightning_fabric"}
+_FRAMEWORKS = {*_REBUILDERS, "torch", "transformers", "autotune", "torchdata", "torch_geometric", "hydra"}
+_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|validate|eval|evaluate|evaluation|test|predict)(?![a-z])")
+_TRAINING = re.compile(r"(?<![a-z])(train|training|fit)(?![a-z])")
+
+
+@dataclass(frozen=True)
+class Origin:
+    places: tuple[tuple[str, int], ...]  # the user's own frames, innermost first
+    words: tuple[str, ...]  # function names and source lines, innermost first
+    key: str  # of the code, not of its line numbers, so that it survives edits elsewhere in the file
+    number: int  # among the loaders that this same code made
+
+    def __str__(self) -> str:
+        if not self.places:
+            return "an unknown place"
+        file, line = self.places[0]
+        inside = PurePath(file).is_relative_to(os.getcwd())
+        return f"{PurePath(os.path.relpath(file) if inside else file).as_posix()}:{line}"
+
+    def is_at(self, place: str) -> bool:
+        file, _, line = place.rpartition(":")
+        wanted = PurePath(os.path.normpath(file)).parts
+        return any(
+            str(own_line) == line and (PurePath(own).parts[-len(wanted) :] == wanted or own == os.path.abspath(file))
+            for own, own_line in self.places
+        )
+
+    def says_training(self) -> bool | None:
+        """What the nearest telling name suggests."""
+        for text in self.words:
+            if bool(_EVALUATION.search(text)) != bool(_TRAINING.search(text)):
+                return bool(_TRAINING.search(text))
+        return None
+
+
+made: dict[str, list[Origin]] = defaultdict(list)
+living: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+_by_dataset: dict[int, Origin] = {}
+
+
+def record_origins() -> None:
+    construct = DataLoader.__init__
+
+    @functools.wraps(construct)
+    def construct_and_tag(loader: DataLoader[Any], *arguments: Any, **options: Any) -> None:
+        construct(loader, *arguments, **options)
+        if getattr(loader, "is_autotunes_own", False):
+            return
+        living.add(loader)
+        if tagged_origin(loader) is None:
+            origin = _by_dataset[id(loader.dataset)] = _origin_of(loader)
+            attach_tag(loader, plan=plan_of(loader), origin=origin)
+
+    DataLoader.__init__ = construct_and_tag  # type: ignore[method-assign,assignment]
+
+
+def origin_of(loader: DataLoader[Any]) -> Origin | None:
+    origin: Origin | None = tagged_origin(loader) or _by_dataset.get(id(loader.dataset))
+    return origin
+
+
+def _origin_of(loader: DataLoader[Any]) -> Origin:
+    places: list[tuple[str, int]] = []
+    words = []
+    for frame, line in traceback.walk_stack(sys._getframe(2)):
+        package, function = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name
+        is_rebuilding = package in _REBUILDERS and function.startswith(
+            ("_reinstantiate", "prepare_data_loader", "skip_")
+        )
+        if is_rebuilding and not places and id(loader.dataset) in _by_dataset:
+            return _by_dataset[id(loader.dataset)]
+        if function == "__init__" and frame.f_locals.get("self") is loader:
+            continue
+        if package in _FRAMEWORKS or (package in sys.stdlib_module_names and package != "__main__"):
+            if not places and "dataloader" in function:
+                words.append(function)
+        else:
+            places.append((os.path.abspath(frame.f_code.co_filename), line))
+            words += [linecache.getline(frame.f_code.co_filename, line).strip().lower(), function.lower()]
+    key = hashlib.blake2b("\n".join(words[:8]).encode(errors="replace"), digest_size=4).hexdigest()
+    made[key].append(Origin(tuple(places), tuple(words[:4]), key, len(made[key])))
+    return made[key][-1]
+
+
+def looks_like_training(loader: DataLoader[Any]) -> bool:
+    """A guess, for a profile that names no loader of this script: it must be made before the first batch."""
+    origin = origin_of(loader)
+    if origin and (said := origin.says_training()) is not None and (not said or _shuffles(loader)):
+        return said
+    if not torch.is_grad_enabled():
+        return False
+    if _shuffles(loader):
+        return True
+    rivals = [other for other in living if other.dataset is not loader.dataset]
+    if origin and origin.says_training():
+        return not any(_shuffles(other) and _says_training(other) for other in rivals)
+    return not any(_shuffles(other) or _says_training(other) for other in rivals)
+
+
+def _says_training(loader: DataLoader[Any]) -> bool:
+    origin = origin_of(loader)
+    return bool(origin and origin.says_training())
+
+
+def _shuffles(loader: DataLoader[Any]) -> bool:
+    sampler: Any = loader._index_sampler
+    for _ in range(4):
+        if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+            return True
+        if getattr(sampler, "shuffle", None) is True:
+            return True
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+    return False

@@ -1,0 +1,1 @@
+"""Turning a sampler's indices into batches, under settings that can change between any two."""

@@ -1,0 +1,1 @@
+"""Settings, speed, memory, vetoes and findings. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,150 @@
+"""The one interface between the search and a running workload, real or simulated."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from autotune.model.settings import Settings
+
+# Several replayed batches stand for varying shapes.
+MOST_REPLAYED = 4
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The largest batch seen."""
+
+    size_bytes: int = 0
+    tensors: int = 0
+    pinned_bytes: int = 0  # torch rounds each tensor up to a power of two
+    smallest_bytes: int = 0
+    type_name: str = ""
+    torch_can_pin: bool = True  # False where torch's own pinning would skip tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a workload says of itself after its first steps."""
+
+    own: Settings
+    summary: dict[str, Any] = field(default_factory=dict)  # for a profile's `workload`
+    epoch_batches: int | None
+    batch_seconds: float  # a first, rough reading
+    batch: BatchShape = BatchShape()
+    is_stream: bool = False
+    stock_only: bool = False
+    start_method: str = "fork"
+    device: str = "cpu"
+    can_pin: bool = False
+    vram_can_spill: bool = False
+    free_vram_share: float | None = None
+    device_copy_seconds: float | None = None
+    accumulation: int = 1  # batches to an optimizer step
+    ranks: int = 1
+    ranks_on_node: int = 1
+    python_object_bytes: int = 0  # in big containers, which forked workers slowly copy
+    other_loaders: tuple[Settings, ...] = ()
+    thread_pools: tuple[str, ...] = ()  # libraries that start threads of their own in every worker
+    has_batched_indexing: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """An order to time `batches` steps. Counts are fixed beforehand, so ranks stay together and luck ends nothing."""
+
+    settings: Settings
+    warm: int
+    batches: int
+    whole_epochs: bool = False  # from one epoch's first batch to a later epoch's first
+    replay: bool = False  # repeat a few batches, so that data costs nothing
+    cache_hit_share: float = 0
+    give_up_seconds: float = float("inf")  # a clear loser is cut short
+
+    @property
+    def lead_batches(self) -> int:
+        """Besides the warm-up and the timed ones: the one that opens the window, or those read to be replayed."""
+        return min(MOST_REPLAYED, max(1, self.batches // 2)) if self.replay else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Costs are seconds for one batch."""
+
+    batches: int
+    seconds: float
+    wait: float = 0  # the trainer inside next()
+    wait_cpu: float = 0
+    trainer_cpu: float = 0  # its whole process
+    load: float = 0  # samples and collate, wherever they ran
+    load_squared: float = 0  # its mean square, for the spread
+    load_cpu: float = 0
+    collate: float = 0
+    worker_cpu: float = 0  # a worker process's all: loading and sending
+    read_bytes: float = 0
+    disk_bytes: float = 0
+    start_seconds: float = 0  # from starting workers to the window, warm-up included
+    stop_seconds: float = 0
+    loaded: int | None = None  # during the window; fewer than `batches` means that it lived off a stockpile
+    epoch_batches: int | None = None  # as seen, where an epoch ended
+    batch: BatchShape = BatchShape()
+    arrived_pinned: bool = False
+    free_vram_share: float | None = None
+    other_loaders: tuple[Settings, ...] = ()
+    ram_bytes: int | None = None
+    idle_ram_bytes: int | None = None  # once the loader has stopped
+
+
+# Which settings a veto rules out, besides the one that it was found on.
+Scope = Literal[
+    "processes", "this_many", "persistence", "pooled", "threads", "any_thread", "queue", "cache", "pinning", "setting"
+]
+
+
+@dataclass(frozen=True)
+class Veto:
+    cause: str
+    fix: str
+    scope: Scope = "setting"
+    most_workers: int | None = None  # with "this_many", where the check could tell
+    undecided: bool = False  # "could not verify", as opposed to shown wrong
+
+
+@dataclass(frozen=True)
+class Check:
+    veto: Veto | None = None
+    draws_randomly: bool = False  # from the global generators
+    epoch_batches: int | None = None
+    sample_bytes: int = 0  # as cached
+    unchecked: tuple[str, ...] = ()
+
+
+class TrialFailed(Exception):
+    """The setting crashed, hung or ran out of memory. The next call starts a new launch."""
+
+    def __init__(self, veto: Veto) -> None:
+        super().__init__(veto.cause)
+        self.veto = veto
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class LaunchTooShort(Exception):
+    """The window cannot fit between the script's start and its first save or its end: see `most_batches`."""
+
+
+class Measure(Protocol):
+    deadline: float  # on `now`'s clock; calls raise OutOfTime past it
+    launches: int
+    launch_seconds: float  # of the last launch, up to its first steps
+    most_batches: int | None  # that one launch has for windows, once a launch has ended by itself
+
+    def now(self) -> float: ...
+
+    def launch(self, settings: Settings | None = None) -> Facts:
+        """Start afresh, warming up under `settings`, or the user's own."""
+
+    def time(self, window: Window) -> Timing: ...
+
+    def check(self, settings: Settings, reference: Settings) -> Check:
+        """Whether `settings` deliver what `reference` does. With both the same: whether that is sound."""

@@ -1,0 +1,101 @@
+"""Forecasting what a setting needs at its worst moment, such as when every queue fills during a save."""
+
+import math
+from dataclasses import dataclass, field
+
+from autotune.model.measure import BatchShape, Facts, Timing, Veto
+from autotune.model.settings import Settings
+from autotune.search.study.options import Resources
+from autotune.units import GB, MB, format_size
+
+# The pages that a forked worker makes its own, and a fresh interpreter with torch.
+_FORKED_WORKER_BYTES = 15 * MB
+_SPAWNED_WORKER_BYTES = 300 * MB
+# The batch in the step, and the one arriving while the loop's variable still holds it.
+_HELD_BY_TRAINER = 2
+_BASE_DESCRIPTORS = 40
+_DESCRIPTORS_PER_WORKER = 5
+_CACHE_SHARE_OF_RAM = 0.75
+
+
+def loading_bytes(timing: Timing) -> int:
+    return max(0, (timing.ram_bytes or 0) - (timing.idle_ram_bytes or 0))
+
+
+@dataclass
+class Forecast:
+    facts: Facts
+    resources: Resources
+    base_bytes: int  # the node's training processes, without any loading
+    batch: BatchShape
+    other_loaders: tuple[Settings, ...]
+    _extra_per_worker_bytes: dict[str, float] = field(default_factory=dict)  # by family, beyond our own count
+
+    def learn(self, settings: Settings, timing: Timing) -> None:
+        self.batch = max(self.batch, timing.batch, key=lambda batch: batch.size_bytes)
+        self.base_bytes = min(self.base_bytes, timing.idle_ram_bytes or self.base_bytes)
+        self.other_loaders = max(self.other_loaders, timing.other_loaders, key=len)
+        if settings.processes and not settings.cache_ram_gb:
+            extra = self._extra_per_worker_bytes.setdefault(settings.family, 0)
+            foreseen = self._loader_bytes(settings, whole_epoch=False)
+            unforeseen = loading_bytes(timing) / self.facts.ranks_on_node - foreseen
+            self._extra_per_worker_bytes[settings.family] = extra + max(0, unforeseen / settings.processes)
+
+    @property
+    def _batch_bytes(self) -> float:
+        # Batches that vary will have a larger one than any we saw.
+        largest, smallest = self.batch.size_bytes, self.batch.smallest_bytes or self.batch.size_bytes
+        return largest + (largest - smallest) / 2
+
+    def ram_bytes(self, settings: Settings) -> int:
+        loaders = sum(self._loader_bytes(one, whole_epoch=True) for one in (settings, *self.other_loaders))
+        return int(self.base_bytes + self.facts.ranks_on_node * loaders)
+
+    def _loader_bytes(self, settings: Settings, *, whole_epoch: bool) -> float:
+        # A batch under construction exists as samples too. Outside torch's own workers, the heap keeps as much again.
+        building = max(1, settings.num_workers) * (1 if settings.stock and settings.processes else 2)
+        batches = settings.batches_ahead + _HELD_BY_TRAINER + building
+        extras = self._extra_per_worker_bytes
+        extra_bytes = extras.get(settings.family, max(extras.values(), default=0))
+        forks = self.facts.start_method == "fork"
+        worker_bytes = extra_bytes + (_FORKED_WORKER_BYTES if forks else _SPAWNED_WORKER_BYTES)
+        if whole_epoch or not forks:
+            worker_bytes += self.facts.python_object_bytes
+        pinned = settings.batches_ahead + _HELD_BY_TRAINER if settings.pin_memory and self.facts.can_pin else 0
+        return (
+            batches * self._batch_bytes
+            + settings.processes * worker_bytes
+            + pinned * self.batch.pinned_bytes
+            + settings.cache_ram_gb * GB
+        )
+
+    def cache_room_bytes(self, settings: Settings) -> float:
+        """For one rank."""
+        return _CACHE_SHARE_OF_RAM * (self.resources.ram_bytes - self.ram_bytes(settings)) / self.facts.ranks_on_node
+
+    def veto(self, settings: Settings) -> Veto | None:
+        resources = self.resources
+        if (ram := self.ram_bytes(settings)) > resources.ram_bytes:
+            fix = f"Raise --ram-budget to {ram / GB + 0.05:.1f}GB." if resources.ram_is_budget else "Free or add RAM."
+            if settings.processes * self.facts.python_object_bytes > ram / 5:
+                fix += " Each worker also copies the dataset's Python lists; NumPy arrays would stay shared."
+            return Veto(f"it needs about {format_size(ram)} of RAM, of {format_size(resources.ram_bytes)} usable", fix)
+        if not settings.processes:
+            return None
+        # Pooled buffers need neither /dev/shm nor a descriptor each.
+        stock = [one for one in (settings, *self.other_loaders) if one.stock and one.processes and self.batch.tensors]
+        in_flight = sum(one.batches_ahead + _HELD_BY_TRAINER for one in stock)
+        shm = in_flight * self._batch_bytes * self.facts.ranks_on_node
+        if settings.stock and resources.shm_bytes is not None and shm > resources.shm_bytes:
+            return Veto(
+                f"it needs about {format_size(shm)} of /dev/shm, of {format_size(resources.shm_bytes)} free",
+                f"Start the container with --shm-size={math.ceil(1.25 * shm / GB)}g.",
+            )
+        files = _BASE_DESCRIPTORS + _DESCRIPTORS_PER_WORKER * settings.processes
+        files += (settings.batches_ahead + _HELD_BY_TRAINER) * self.batch.tensors if settings.stock else 0
+        if resources.open_files is not None and files > resources.open_files:
+            return Veto(
+                f"it can need {files} open files, of {resources.open_files} allowed",
+                f"Raise the limit with `ulimit -n {1 << files.bit_length()}`.",
+            )
+        return None

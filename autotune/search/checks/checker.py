@@ -1,0 +1,93 @@
+"""Choosing and running the checks that a setting needs."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
+
+from autotune.loading.processes import start_method_of
+from autotune.loading.recipe import Recipe
+from autotune.model.measure import Check, Scope, Veto
+from autotune.model.settings import Settings
+from autotune.search.checks import epochs, handles
+from autotune.search.checks.caching import check_caching
+from autotune.search.checks.indexed import IndexedCheck
+from autotune.search.checks.rehearsal import Stage, shared_handle_veto, unpicklable_part
+from autotune.search.checks.streamed import StreamedCheck
+from autotune.search.checks.vetoes import bound_veto, unverified_veto
+
+
+class Checker:
+    def __init__(
+        self,
+        recipe: Recipe,
+        start_method: str | None,
+        pristine: Callable[..., AbstractContextManager[None]],
+        progress: Callable[[], None],
+    ) -> None:
+        self._stage = Stage(recipe, start_method, pristine, progress)
+        self._fetching = recipe.fetching
+
+    @cached_property
+    def _data(self) -> IndexedCheck | StreamedCheck:
+        return StreamedCheck(self._stage) if self._fetching.is_stream else IndexedCheck(self._stage)
+
+    def check(self, settings: Settings, reference: Settings, *, has_other_loaders: bool = False) -> Check:
+        if settings.cache_ram_gb:
+            return check_caching(self._stage)
+        data = self._data
+        data.unchecked.clear()
+        try:
+            veto = data.check_alone(settings) if settings == reference else data.compare(settings, reference)
+        except Exception as error:
+            if not (veto := self._explain(error, settings)):
+                raise
+            traceback.print_exc()
+        if veto is None and settings != reference:
+            veto = self._what_no_rehearsal_shows(settings, reference, has_other_loaders)
+        return Check(veto, data.draws_randomly, data.epoch_batches, unchecked=tuple(data.unchecked))
+
+    def _explain(self, error: Exception, settings: Settings) -> Veto | None:
+        """The veto for an error that leaves this launch fit to go on."""
+        text = f"{type(error).__name__}: {str(error).strip().splitlines()[-1] if str(error).strip() else ''}"
+        if not settings.processes:
+            if "same thread" in text:
+                return bound_veto("SQLite connection")
+            if not settings.batches_ahead:
+                return Veto(f"without workers the dataset fails with {text}", "Let it work without a worker's id.")
+            scope: Scope = "threads" if settings.threads else "any_thread"
+            return Veto(f"in a thread the dataset fails with {text}", "The traceback is in the log.", scope)
+        method = start_method_of(self._stage.recipe, self._stage.start_method)
+        with self._stage.untouched():
+            if method != "fork" and (part := unpicklable_part(self._stage.recipe)):
+                return Veto(
+                    f"{part} cannot be pickled, and {method} sends the dataset to its workers that way",
+                    "Use a module-level function or class (or functools.partial), and open handles on first use.",
+                    "processes",
+                )
+            held = [f"the {description}" for description, _ in handles.connections(self._fetching).values()]
+            held += [f"the file in {path}" for path in handles.open_files(self._fetching).values()]
+        is_datasets_own = "in DataLoader worker process" in str(error) and "CUDA" not in text
+        return shared_handle_veto(held) if held and method == "fork" and is_datasets_own else None
+
+    def _what_no_rehearsal_shows(self, settings: Settings, reference: Settings, has_other_loaders: bool) -> Veto | None:
+        if settings.persistent_workers != reference.persistent_workers and not settings.threads:
+            changes = epochs.unseen_changes(self._fetching)
+            # A curriculum may first change at epoch 10, which two epochs would not show.
+            with self._stage.untouched():
+                if not epochs.shares_its_epoch(self._fetching):
+                    changes.append(epochs.has_epoch_setter(self._fetching) or "code that sets the dataset's epoch")
+            if changes:
+                return unverified_veto(
+                    f"your loop may call {changes[0]} between epochs, which persistent workers never see",
+                    "persistence",
+                    "If it never does, set persistent_workers yourself; else keep that state in shared memory.",
+                )
+        runs_beside_trainer = settings.batches_ahead and not settings.processes
+        if runs_beside_trainer and has_other_loaders and (files := handles.open_files(self._fetching)):
+            return unverified_veto(
+                f"another loader may use the file in {next(iter(files.values()))} while a thread reads it",
+                "any_thread",
+                "Open the file for each sample, or once for each thread.",
+            )
+        return None

@@ -1,0 +1,227 @@
+"""Checking a map-style dataset: the same indices under the same seeds must give the same batches."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
+
+from autotune.dataset.generators import global_states
+from autotune.loading.digest import Digest, digest
+from autotune.loading.recipe import Fetch, Fetching
+from autotune.model.measure import Veto
+from autotune.model.settings import Settings
+from autotune.search.checks import epochs, handles
+from autotune.search.checks.interleave import Baton
+from autotune.search.checks.randomness import entropy_seeded, global_dice, private_dice, seed_all
+from autotune.search.checks.rehearsal import Notes, Stage, Witness, shared_handle_veto, shortened
+from autotune.search.checks.vetoes import bound_veto, frozen_veto, mismatch_veto, unverified_veto
+
+_SAMPLES_A_BATCH = 3
+_LEAST_BATCHES, _MOST_BATCHES = 3, 16
+_SECONDS_A_PASS = 0.05
+# Each worker loads one batch this many times unseeded, to show whether its generators are its own.
+_FREE_LOADS = 3
+
+
+@dataclass
+class _Run:
+    passes: list[list[Digest]] = field(default_factory=list)
+    free: dict[int, list[tuple[Digest, Notes]]] = field(default_factory=dict)
+    shared: list[str] = field(default_factory=list)
+    draws: bool = False
+    bound: str | None = None
+
+
+class _Seeded:
+    """An instrument whose tickets are (seed, ticket); a seed of None leaves the generators alone."""
+
+    def __init__(self, witness: Witness, baton: Baton | None) -> None:
+        self._witness = witness
+        self._baton = baton
+
+    def __call__(self, fetching: Fetching) -> Fetch:
+        load = fetching.start()
+
+        def fetch(order: tuple[int | None, Any]) -> tuple[Any, Notes]:
+            seed, ticket = order
+            dice = global_dice() + private_dice(fetching)
+            if self._baton:
+                with self._baton.taking_turns():
+                    seed_all(dice, seed or 0)
+                    return load(ticket), Notes()
+            if seed is not None:
+                seed_all(dice, seed)
+            before = global_states()
+            with contextlib.nullcontext() if seed is None else entropy_seeded():
+                batch = load(ticket)
+            notes = self._witness.notes(fetching)
+            if seed is None:
+                notes.draws = global_states() != before
+                notes.generators = {one.name: one.fingerprint() for one in global_dice() + private_dice(fetching)}
+            return batch, notes
+
+        return fetch
+
+
+class IndexedCheck:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._fetching = stage.recipe.fetching
+        self._sampled = list(islice(stage.recipe.tickets, _MOST_BATCHES))
+        self._tickets: list[Any] = []
+        self._references: dict[Settings, list[_Run]] = {}
+        self.draws_randomly = False
+        self.epoch_batches = None
+        self.unchecked: list[str] = []
+
+    def check_alone(self, settings: Settings) -> Veto | None:
+        """Faults that need no comparison."""
+        self._choose_tickets(settings)
+        if not settings.processes:
+            return None
+        run = self._reference(settings, 0)
+        if run.shared and settings.processes > 1:
+            return shared_handle_veto(run.shared)
+        if (settings.processes > 1 or not settings.persistent_workers) and (veto := _copied_generator(run)):
+            return veto
+        if settings.persistent_workers and not _changes(run) and epochs.has_epoch_setter(self._fetching):
+            restarting = settings.updated(persistent_workers=False)
+            if _changes(self._reference(restarting, 0)):
+                return frozen_veto(settings, self._fetching)
+        return None
+
+    def compare(self, settings: Settings, reference: Settings) -> Veto | None:
+        self._choose_tickets(reference)
+        expected = self._reference(reference, 0)
+        run = self._run(settings)
+        if run.shared:
+            return shared_handle_veto(run.shared)
+        if run.bound:
+            return bound_veto(run.bound)
+        if veto := _copied_generator(run):
+            return veto
+        if run.passes == expected.passes:
+            return None
+        random_fields = _differing(expected, self._reference(reference, 1), range(2))
+        if _differing(expected, run, range(1)) - random_fields:
+            # A turn that was taken from a slow thread can mix up the seeds; a real race shows every time.
+            if not settings.threads or _differing(expected, self._run(settings), range(2)) - random_fields:
+                return mismatch_veto(settings)
+        elif _differing(expected, run, range(1, 2)) - random_fields:
+            return (
+                frozen_veto(settings, self._fetching)
+                if settings.processes or reference.processes
+                else mismatch_veto(settings)
+            )
+        if random_fields and settings.threads:
+            return unverified_veto("samples are random in a way that no seed controls", "threads")
+        if random_fields:
+            self.unchecked.append(
+                "Some fields are random in a way that no seed controls; only the others were compared."
+            )
+        return None
+
+    def _choose_tickets(self, settings: Settings) -> None:
+        if self._tickets:
+            return
+        self._tickets = [shortened(ticket, _SAMPLES_A_BATCH) for ticket in self._sampled]
+        if not self._fetching.batched:
+            self._tickets = list(self._sampled)
+        try:
+            seconds = self._time_one_batch(settings)
+        except Exception:  # a collate function may insist on whole batches; any other error will come again
+            self._tickets = list(self._sampled)
+            seconds = self._time_one_batch(settings)
+        count = min(_MOST_BATCHES, max(_LEAST_BATCHES, int(_SECONDS_A_PASS / seconds)))
+        self._tickets = list(islice(cycle(self._tickets), count))
+
+    def _time_one_batch(self, settings: Settings) -> float:
+        settings = settings.updated(num_workers=min(settings.num_workers, 1))
+        with self._stage.untouched():
+            instrument = _Seeded(Witness(self._fetching), None)
+            with self._stage.feed(settings, instrument, tickets=[(None, self._tickets[0])]) as feed:
+                began = time.perf_counter()
+                feed.start_epoch(first=True)
+                self.draws_randomly |= feed.take()[1].draws
+                return time.perf_counter() - began
+
+    def _reference(self, settings: Settings, number: int) -> _Run:
+        runs = self._references.setdefault(settings, [])
+        while len(runs) <= number:
+            runs.append(self._run(settings))
+        return runs[number]
+
+    def _run(self, settings: Settings) -> _Run:
+        # Two workers show every kind of sharing.
+        settings = settings.updated(num_workers=2 if settings.num_workers else 0, prefetch_factor=2)
+        fetching, run = self._fetching, _Run()
+        seeded: list[tuple[int | None, Any]] = list(enumerate(self._tickets, 1))
+        free: list[tuple[int | None, Any]] = [(None, self._tickets[0])] * (_FREE_LOADS * settings.processes)
+        tickets: list[Any] = []
+        with self._stage.untouched(), entropy_seeded() if settings.threads else contextlib.nullcontext():
+            witness = Witness(fetching)
+            baton = Baton(global_dice() + private_dice(fetching)) if settings.threads else None
+            with self._stage.feed(settings, _Seeded(witness, baton), tickets=tickets) as feed:
+                # The second epoch is rotated, so that its samples meet other workers, as under shuffling.
+                for epoch, orders in enumerate([free + seeded, seeded[1:] + seeded[:1]]):
+                    tickets[:] = orders
+                    epochs.set_epoch(fetching, epoch)
+                    feed.start_epoch(first=epoch == 0)
+                    digests = {}
+                    for seed, _ in orders:
+                        batch, notes = feed.take()
+                        self._stage.progress()
+                        self.draws_randomly |= notes.draws
+                        run.shared += notes.shared + (witness.moved_files() if settings.processes else [])
+                        if seed is None:
+                            run.free.setdefault(notes.worker, []).append((digest(batch), notes))
+                        else:
+                            digests[seed] = digest(batch)
+                        if run.shared:  # what follows may be garbage that crashes a decoder
+                            return run
+                    run.passes.append([digests[seed] for seed in sorted(digests)])
+                    if not settings.processes and (bound := handles.bound_to_another_thread(fetching)):
+                        run.bound = bound
+                        return run
+        return run
+
+
+def _changes(run: _Run) -> bool:
+    return len(run.passes) == 2 and run.passes[0] != run.passes[1]
+
+
+def _differing(one: _Run, other: _Run, passes: range) -> set[str]:
+    return {
+        name
+        for number in passes
+        if number < min(len(one.passes), len(other.passes))
+        for mine, theirs in zip(one.passes[number], other.passes[number], strict=True)
+        for name in mine.keys() | theirs.keys()
+        if mine.get(name) != theirs.get(name)
+    }
+
+
+def _copied_generator(run: _Run) -> Veto | None:
+    """A generator is copied if it moves on from load to load, and stands at the same place in both workers."""
+    if len(run.free) < 2 or run.shared:
+        return None
+    first, second = run.free[0], run.free[1]
+    for name in first[-1][1].generators:
+        mine, theirs = ([notes.generators.get(name) for _, notes in loads] for loads in (first, second))
+        if mine == theirs and len(set(mine)) == len(mine):
+            return _copied_veto(f"the random generator {name}" if "global" not in name else f"the seed of {name}")
+    for name in first[-1][0]:
+        mine, theirs = ([fields.get(name) for fields, _ in loads] for loads in (first, second))
+        drawn_from = [one for one, state in first[-1][1].generators.items() if state != first[0][1].generators.get(one)]
+        if mine == theirs and len(set(mine)) == len(mine) and not drawn_from:
+            return _copied_veto("a random generator or counter in the dataset")
+    return None
+
+
+def _copied_veto(what: str) -> Veto:
+    return Veto(
+        f"every worker gets a copy of {what}, so they all repeat the same random numbers",
+        "Draw from torch's, NumPy's or Python's global generator, or seed yours from get_worker_info().seed.",
+        "processes",
+    )

@@ -1,0 +1,128 @@
+"""Loading a few batches under a setting, apart from the training loop, with notes on what happened."""
+
+import contextlib
+import copy
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from autotune.dataset.contents import SCALARS, walk
+from autotune.loading.feed import Feed
+from autotune.loading.plan import Plan
+from autotune.loading.recipe import Fetch, Fetching, Recipe
+from autotune.model.measure import Veto
+from autotune.model.settings import Settings
+from autotune.search.checks import handles
+from autotune.search.checks.randomness import global_dice, private_dice, states_kept
+
+_OPEN_IT_LAZILY = "Open it on first use inside __getitem__ or __iter__, so that each worker has its own."
+
+
+@dataclass
+class Notes:
+    """What one fetch saw, from where it ran."""
+
+    worker: int = 0
+    draws: bool = False
+    generators: dict[str, str] = field(default_factory=dict)
+    shared: list[str] = field(default_factory=list)
+
+
+class Witness:
+    """Made before the workers start; tells afterwards which of the parent's handles a worker still uses."""
+
+    def __init__(self, fetching: Fetching) -> None:
+        self._offsets = handles.read_offsets()
+        self._files = handles.open_files(fetching)
+        self._connections = handles.connections(fetching)
+
+    def __reduce__(self) -> Any:
+        return _NoWitness, ()  # a spawned worker inherits nothing
+
+    def notes(self, fetching: Fetching) -> Notes:
+        info = get_worker_info()
+        if info is None:
+            return Notes()
+        held = handles.connections(fetching)
+        return Notes(info.id, shared=[f"the {held[key][0]}" for key in held if key in self._connections])
+
+    def moved_files(self) -> list[str]:
+        """Asked in the parent: a position that moved there is one that the workers share."""
+        return [
+            f"the file in {self._files[descriptor]}" if descriptor in self._files else f"the file {path}"
+            for descriptor, (path, _) in handles.moved_since(self._offsets).items()
+        ]
+
+
+class _NoWitness:
+    def notes(self, fetching: Fetching) -> Notes:
+        info = get_worker_info()
+        return Notes(info.id if info else 0)
+
+
+@dataclass(frozen=True)
+class Stage:
+    recipe: Recipe
+    start_method: str | None
+    pristine: Callable[..., AbstractContextManager[None]]
+    progress: Callable[[], None]
+
+    @contextlib.contextmanager
+    def untouched(self) -> Iterator[None]:
+        """The dataset as it was at the start; afterwards, as the training loop left it."""
+        with self.pristine(rewinding=True), states_kept(global_dice() + private_dice(self.recipe.fetching)):
+            yield
+
+    @contextlib.contextmanager
+    def feed(self, settings: Settings, instrument: Callable[[Fetching], Fetch], **changes: Any) -> Iterator[Feed]:
+        settings = settings.updated(pin_memory=False, cache_ram_gb=0)
+        recipe = replace(self.recipe, generator=None, in_order=True, **changes)
+        # As its own original, so that it behaves as it would in a trainer, without wrap's repairs.
+        feed = Feed(recipe, Plan(settings, settings, start_method=self.start_method, instrument=instrument))
+        try:
+            yield feed
+        finally:
+            feed.close()
+
+
+def shared_handle_veto(shared: list[str]) -> Veto:
+    return Veto(
+        f"workers would share {shared[0]}, opened before they start, and can read each other's data",
+        _OPEN_IT_LAZILY,
+        "processes",
+    )
+
+
+def unpicklable_part(recipe: Recipe) -> str | None:
+    """The innermost part of the dataset, collate function or worker_init_fn that cannot reach a spawned worker."""
+    culprit = None
+    for path, value in [*walk(recipe.fetching), ("worker_init_fn", recipe.worker_init_fn)]:
+        is_inside = path.startswith(culprit[0]) if culprit else path in ("dataset", "collate_fn", "worker_init_fn")
+        if is_inside and not isinstance(value, SCALARS) and not _pickles(value):
+            culprit = path, value
+    if culprit is None:
+        return None
+    path, value = culprit
+    is_lambda = getattr(value, "__name__", "") == "<lambda>"
+    return f"{path} ({'a lambda' if is_lambda else getattr(value, '__qualname__', type(value).__qualname__)})"
+
+
+class _Sink:
+    def write(self, data: Any) -> None:
+        pass
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.Pickler(_Sink(), protocol=5).dump(value)
+    except Exception:  # whatever an object's own pickling raises
+        return False
+    return True
+
+
+def shortened(ticket: Any, most: int) -> Any:
+    return ticket[:most] if isinstance(ticket, list) else copy.copy(ticket)

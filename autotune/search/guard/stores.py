@@ -1,0 +1,133 @@
+"""Databases and mapped arrays are often opened for writing only to be read. The user's are opened read-only."""
+
+import functools
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from autotune.imports import when_imported
+from autotune.search.guard.policy import Policy
+from autotune.search.guard.savers import path_in, precede
+
+_HDF5_WRITERS = {
+    "Group": ("create_dataset", "create_group", "move", "__setitem__", "__delitem__"),
+    "Dataset": ("resize", "write_direct", "__setitem__"),
+    "AttributeManager": ("create", "modify", "__delitem__"),
+}
+
+
+def watch(policy: Policy) -> None:
+    when_imported("_sqlite3", functools.partial(_wrap_sqlite, policy))
+    when_imported("h5py", functools.partial(_wrap_hdf5, policy))
+    when_imported("lmdb", functools.partial(_wrap_lmdb, policy))
+    when_imported("numpy", functools.partial(_wrap_memmap, policy))
+
+
+def _wrap_sqlite(policy: Policy, sqlite: Any) -> None:
+    original = sqlite.connect
+    # Creating and dropping show up as changes to the schema table.
+    changes = {sqlite.SQLITE_INSERT, sqlite.SQLITE_UPDATE, sqlite.SQLITE_DELETE, sqlite.SQLITE_ALTER_TABLE}
+
+    @functools.wraps(original)
+    def connect(database: Any, *arguments: Any, **options: Any) -> Any:
+        path = _database_path(os.fsdecode(database))
+        if path is None or policy.is_free(path):
+            return original(database, *arguments, **options)
+        if policy.is_users(path):
+            # Even a reader makes files beside a write-ahead database, unless it is declared immutable.
+            alone = _uses_write_ahead_log(path) and not os.path.exists(path + "-wal")
+            database = Path(path).as_uri() + ("?mode=ro&immutable=1" if alone else "?mode=ro")
+            options["uri"] = True
+        elif not os.path.exists(path) and "mode=ro" not in os.fsdecode(database):
+            policy.write(path)
+            for companion in (path + "-journal", path + "-wal", path + "-shm"):
+                if not os.path.lexists(companion):
+                    policy.ledger.note_new(companion, "new file")
+
+        def authorize(action: int, table: str | None, _column: Any, schema: str | None, _trigger: Any) -> int:
+            # Reading a virtual table is announced as an update of the schema table.
+            reading = action == sqlite.SQLITE_UPDATE and table == "sqlite_master"
+            if action in changes and schema != "temp" and not reading:
+                if policy.is_users(path):
+                    policy.stop(f"change {path}")
+                policy.write(path)
+            return int(sqlite.SQLITE_OK)
+
+        connection = original(database, *arguments, **options)
+        connection.set_authorizer(authorize)
+        return connection
+
+    sqlite.connect = connect
+
+
+def _database_path(name: str) -> str | None:
+    if name.startswith("file:"):
+        from urllib.parse import urlsplit
+        from urllib.request import url2pathname  # slow to import, and rarely needed
+
+        name = "" if "mode=memory" in name else url2pathname(urlsplit(name).path)
+    return None if name in ("", ":memory:") else path_in(name)
+
+
+def _uses_write_ahead_log(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(19)[18:] == b"\x02"  # the header's write version
+    except OSError:
+        return False
+
+
+def _wrap_hdf5(policy: Policy, h5py: ModuleType) -> None:
+    original = h5py.File.__init__
+
+    @functools.wraps(original)
+    def open_file(self: Any, name: Any, mode: str = "r", *arguments: Any, **options: Any) -> None:
+        if mode != "r" and options.get("backing_store", True) and (path := path_in(name)):
+            if mode in ("a", "r+") and policy.is_users(path):
+                mode = "r"
+            else:
+                policy.write(path, creating=mode != "r+")
+        original(self, name, mode, *arguments, **options)
+
+    def check_change(node: Any, *_: Any, **__: Any) -> None:
+        identifier = node._id if isinstance(node, h5py.AttributeManager) else node.id
+        if (path := path_in(h5py.h5f.get_name(identifier))) and os.path.exists(path):
+            policy.write(path)
+
+    h5py.File.__init__ = open_file
+    for class_name, methods in _HDF5_WRITERS.items():
+        for method in methods:
+            precede(getattr(h5py, class_name), method, check_change)
+
+
+def _wrap_lmdb(policy: Policy, lmdb: Any) -> None:
+    original = lmdb.open
+
+    def open_environment(path: Any, *arguments: Any, **options: Any) -> Any:
+        place = path_in(path)
+        if place is not None:
+            in_folder = options.get("subdir", True)
+            data = os.path.join(place, "data.mdb") if in_folder else place
+            if policy.is_users(data):
+                options.update(readonly=True, lock=False)
+            elif not options.get("readonly"):
+                if in_folder:
+                    policy.make_folder(place)
+                policy.write(data)
+                policy.write(os.path.join(place, "lock.mdb") if in_folder else place + "-lock")
+        return original(path, *arguments, **options)
+
+    lmdb.open = open_environment
+
+
+def _wrap_memmap(policy: Policy, numpy: ModuleType) -> None:
+    original = numpy.memmap.__new__
+
+    @functools.wraps(original)
+    def new(cls: type, filename: Any, dtype: Any = numpy.uint8, mode: str = "r+", *rest: Any, **options: Any) -> Any:
+        if mode in ("r+", "readwrite") and (path := path_in(filename)) and policy.is_users(path):
+            mode = "c"  # copy on write: changes stay in memory
+        return original(cls, filename, dtype, mode, *rest, **options)
+
+    numpy.memmap.__new__ = staticmethod(new)

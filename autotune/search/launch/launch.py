@@ -1,0 +1,164 @@
+"""One start of the workload, watched for hangs and for memory."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.model.measure import OutOfTime
+from autotune.probe.memory import available_ram_bytes
+from autotune.search.launch.footprint import Footprint
+from autotune.search.launch.unhooked import HOOK_DID_NOT_LOAD, unhooked_pids
+from autotune.search.mailbox import FOLDER_VARIABLE, POLL_SECONDS, Briefing, Ending, Mailbox
+from autotune.units import format_size
+
+_MEMORY_CHECK_SECONDS = 0.05
+_SLOW_CHECK_SECONDS = 0.5
+_HOOK_CHECK_SECONDS = 0.1
+_LOG_TAIL_BYTES = 20_000
+# A tree that uses less of a core than this is waiting, not working.
+_IDLE_CPU_SHARE = 0.1
+# A busy process, or one that is in the user's own code, gets this many times longer before it counts as hung.
+_BUSY_PATIENCE = 20
+
+
+class LaunchEnded(Exception):
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
+
+
+@dataclass(frozen=True)
+class Watch:
+    ram_budget_bytes: int | None
+    ram_reserve_bytes: int  # stop when the machine has less left, before the kernel kills something
+
+
+class Launch:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], briefing: Briefing, folder: Path, log: Path
+    ) -> None:
+        folder.mkdir()
+        self.mailbox = Mailbox(folder)
+        self.mailbox.put("briefing", briefing)
+        self._log = log
+        self._orders = 0
+        # Its own group, so that Ctrl-C reaches only us and the script's `finally` never runs.
+        apart: dict[str, Any] = {"creationflags": 0x200} if sys.platform == "win32" else {"start_new_session": True}
+        # runpy, because running the file would put its folder on the import path.
+        reaper = [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"]
+        with log.open("ab") as output:
+            self._log_start = output.tell()
+            self._reaper = subprocess.Popen(
+                [*reaper, str(Path(__file__).with_name("reaper.py")), str(folder / "exit"), *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env={**environment, FOLDER_VARIABLE: str(folder)},
+                **apart,
+            )
+        self.footprint = Footprint(self._reaper.pid)
+        if briefing.journal:
+            # A thread, because the supervisor is busy importing at just this time.
+            threading.Thread(target=self._stop_if_unhooked, daemon=True).start()
+
+    def _stop_if_unhooked(self) -> None:
+        seen_before: set[int] = set()
+        with contextlib.suppress(OSError):  # the folder goes when the launch ends
+            while not self.mailbox.has("stepped") and self._reaper.poll() is None:
+                seen = unhooked_pids(self.footprint.processes())
+                # Twice, since a wrapper's one-line probe is over sooner than any training starts.
+                if seen & seen_before and not self.mailbox.all("loader-"):
+                    self.mailbox.put("ending-unhooked", Ending("refused", HOOK_DID_NOT_LOAD))
+                    self.end()
+                seen_before = seen
+                time.sleep(_HOOK_CHECK_SECONDS)
+
+    def ask(self, order: Any, watch: Watch, deadline: float, patience_seconds: float) -> Any:
+        """Send an order and wait for its reply. None asks for the greeting that a launch starts with."""
+        if order is not None:
+            self.mailbox.put(f"order-{self._orders}", order)
+            self._orders += 1
+        return self.wait_for([f"reply-{self._orders}", "follower"], watch, deadline, patience_seconds)
+
+    def wait_for(self, names: Sequence[str], watch: Watch, deadline: float, patience_seconds: float) -> Any:
+        memory_checked = slow_checked = time.monotonic()
+        stall = _Stall(self, patience_seconds)
+        while True:
+            for name in names:
+                if self.mailbox.has(name):
+                    return self.mailbox.get(name)
+            now = time.monotonic()
+            if now - memory_checked > _MEMORY_CHECK_SECONDS:
+                memory_checked = now
+                if now > deadline:
+                    raise OutOfTime
+                self._raise_if_ended()
+                if (left := available_ram_bytes()) < watch.ram_reserve_bytes:
+                    raise LaunchEnded(Ending("memory", f"only {format_size(left)} of RAM was left"))
+            if now - slow_checked > _SLOW_CHECK_SECONDS:
+                slow_checked = now
+                if watch.ram_budget_bytes and self.footprint.exceeds(watch.ram_budget_bytes):
+                    raise LaunchEnded(Ending("memory", f"it went over {format_size(watch.ram_budget_bytes)} of RAM"))
+                if stall.is_hung(now):
+                    raise LaunchEnded(Ending("hung", self._where_stuck()))
+            time.sleep(POLL_SECONDS)
+
+    def _raise_if_ended(self) -> None:
+        exited = self.mailbox.has("exit") or self._reaper.poll() is not None
+        # A recorded reason outranks the exit code: stopping one rank makes its peers crash.
+        if endings := self.mailbox.all("ending-"):
+            raise LaunchEnded(endings[0])
+        if exited:
+            code = int((self.mailbox.folder / "exit").read_text()) if self.mailbox.has("exit") else -9
+            delivered = min(self.mailbox.all("delivered-"), default=0)
+            raise LaunchEnded(Ending("failed", f"exit code {code}") if code else Ending("finished", "", delivered))
+
+    def _where_stuck(self) -> str:
+        self.mailbox.put("tell-stacks")
+        time.sleep(_SLOW_CHECK_SECONDS)
+        places = [place for places in self.mailbox.all("stack-") for place in places]
+        return str(max(places, key=lambda place: (place[0], places.count(place)))[1]) if places else ""
+
+    def output(self) -> str:
+        """The end of what this launch printed."""
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            return log.read().decode(errors="replace")
+
+    def end(self) -> None:
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.close()
+        while True:
+            try:
+                self._reaper.wait()
+                return
+            except KeyboardInterrupt:  # files must not be restored while something can still write them
+                continue
+
+
+class _Stall:
+    def __init__(self, launch: Launch, patience_seconds: float) -> None:
+        self._launch = launch
+        self._patience_seconds = patience_seconds
+        self._beats: list[tuple[int, bool]] = []
+        self._since = time.monotonic()
+        self._cpu: tuple[float, float] | None = None
+
+    def is_hung(self, now: float) -> bool:
+        beats = self._launch.mailbox.all("beat-")
+        if beats != self._beats:
+            self._beats, self._since, self._cpu = beats, now, None
+        quiet_seconds = now - self._since
+        if quiet_seconds > self._patience_seconds * _BUSY_PATIENCE:
+            return True
+        if quiet_seconds < self._patience_seconds / 2 or not any(loading for _, loading in beats):
+            return False
+        cpu = self._launch.footprint.cpu_seconds()
+        if self._cpu is None or cpu - self._cpu[1] > _IDLE_CPU_SHARE * (now - self._cpu[0]):
+            self._cpu = now, cpu
+        return now - self._cpu[0] > self._patience_seconds / 2

@@ -1,0 +1,109 @@
+"""Runs a launch's command, and ends every process of it once standard input closes.
+
+The supervisor holds the other end of that pipe, so this also happens when it is killed.
+Usage: python reaper.py EXIT_CODE_FILE COMMAND...
+"""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+REAPER_VARIABLE = "AUTOTUNE_REAPER"
+_PR_SET_CHILD_SUBREAPER = 36
+_COULD_NOT_START = 127
+
+
+def main(exit_file: str, *command: str) -> None:
+    _adopt_descendants()
+    os.environ[REAPER_VARIABLE] = str(os.getpid())
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    except OSError as error:
+        print(f"Cannot start {command[0]}: {error.strerror}", flush=True)
+        _record(exit_file, _COULD_NOT_START)
+    else:
+        threading.Thread(target=lambda: _record(exit_file, child.wait()), daemon=True).start()
+    sys.stdin.buffer.read()
+    _kill_descendants()
+
+
+def _record(exit_file: str, code: int) -> None:
+    with contextlib.suppress(OSError):
+        Path(exit_file + ".draft").write_text(str(code))
+        os.replace(exit_file + ".draft", exit_file)
+
+
+def _adopt_descendants() -> None:
+    """Keep hold of processes whose parent dies, or that start a session of their own, as torchrun's ranks do."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    elif sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        limits[4] = 0x2000  # LimitFlags: end all processes when the job's last handle, ours, closes
+        kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1))
+
+
+def _kill_descendants() -> None:
+    me = psutil.Process()
+    # Freeze all first, or a shell would run its next line when its child dies.
+    frozen: dict[int, psutil.Process] = {}
+    while found := [process for process in me.children(recursive=True) if process.pid not in frozen]:
+        for process in found:
+            frozen[process.pid] = process
+            with contextlib.suppress(psutil.Error, OSError):
+                process.suspend()
+    janitors = [process for process in frozen.values() if _is_janitor(process)]
+    _kill([process for process in frozen.values() if process not in janitors])
+    for process in janitors:
+        with contextlib.suppress(psutil.Error):
+            process.resume()
+    _wait_until_dead(janitors, 1)
+    _kill(janitors)
+    if sys.platform == "linux":
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    elif sys.platform != "win32":
+        os.killpg(0, 9)  # without a subreaper, orphans are only found by their group
+
+
+def _is_janitor(process: psutil.Process) -> bool:
+    """These remove the others' semaphores and shared files, and then exit by themselves."""
+    with contextlib.suppress(psutil.Error, OSError):
+        line = "" if sys.platform == "win32" else " ".join(process.cmdline())
+        return "multiprocessing.resource_tracker" in line or "torch_shm_manager" in line
+    return False
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):
+            process.kill()
+    _wait_until_dead(processes, 20)
+
+
+def _wait_until_dead(processes: list[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):
+            while process.is_running() and not _is_husk(process) and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+def _is_husk(process: psutil.Process) -> bool:
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,84 @@
+"""What a search runs: a build function or a command."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import autotune
+from autotune.errors import AutotuneError
+from autotune.hook_environment import find_program, hooked_environment
+from autotune.search.guard.trackers import TRACKERS_OFF
+from autotune.search.launch.unhooked import HOOK_DID_NOT_LOAD, skips_the_hook
+from autotune.search.mailbox import Briefing
+from autotune.search.workloads.spec import parse_workload
+
+# By path, so that the child runs this very copy of autotune, installed or not.
+_LOAD_AND_TRAIN = (
+    "import sys; sys.path.append(sys.argv.pop()); from autotune.search.trial.model_loop import main; main()"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str
+    command: Sequence[str]
+    briefing: Briefing
+    is_command: bool = False
+    described: dict[str, Any] = field(default_factory=dict)  # for a profile's `workload`
+
+    def environment(self) -> dict[str, str]:
+        own = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        return hooked_environment(own | TRACKERS_OFF) if self.is_command else own
+
+
+def _model_loop() -> list[str]:
+    return [sys.executable, "-c", _LOAD_AND_TRAIN, str(Path(autotune.__file__).parent.parent)]
+
+
+def model_target(model: str, data: str | None) -> Target:
+    spec = parse_workload(model, data)
+    described: dict[str, Any] = {"model": spec.model}
+    if spec.data:
+        described["data"] = str(spec.data)
+    if spec.generated_data:
+        described["generated_data"] = True
+    return Target(name=spec.name, command=_model_loop(), briefing=Briefing(model=model, data=data), described=described)
+
+
+def function_target(build: Callable[[], Any], start_method: str) -> Target:
+    import cloudpickle
+
+    if not callable(build):
+        raise AutotuneError(f"tune() needs a function that returns (loader, step), not {type(build).__name__}.")
+    name = getattr(build, "__name__", "build")
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if start_method != "fork" and script and getattr(sys.modules["__main__"], name, None) is build:
+        # Spawned workers must be able to import the script's classes, which a copy by value would not allow.
+        return model_target(f"{script}:{name}", None)
+    try:
+        pickled = cloudpickle.dumps(build)
+    except Exception as error:  # whatever the captured objects' own pickling raises
+        raise AutotuneError(
+            f"Cannot send {name} to the trial process: {error}. Create that object inside the function."
+        ) from None
+    briefing = Briefing(pickled_build=pickled, import_path=tuple(sys.path))
+    return Target(name=name.strip("<>"), command=_model_loop(), briefing=briefing)
+
+
+def command_target(command: Sequence[str], loader: str | None) -> Target:
+    program = find_program(command[0])
+    if skips_the_hook(command):
+        raise AutotuneError(HOOK_DID_NOT_LOAD)
+    scripts = [word for word in command if word.endswith((".py", ".sh"))]
+    modules = [command[at + 1] for at, word in enumerate(command[:-1]) if word == "-m"]
+    name = Path(scripts[0]).stem if scripts else modules[-1] if modules else Path(command[0]).stem
+    return Target(
+        name="".join(letter if letter.isalnum() else "_" for letter in name),
+        command=[program, *command[1:]],
+        briefing=Briefing(loader=loader),
+        is_command=True,
+        described={"command": list(command)},
+    )

@@ -1,0 +1,49 @@
+"""Spotting a Python that runs without our hook, and so without the file guard."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import psutil
+
+from autotune.hook_environment import SITE_FOLDER
+
+HOOK_DID_NOT_LOAD = (
+    "autotune's hook did not load in this command, so its files could not be guarded and nothing was measured. "
+    "It needs a Python 3.10+ that reads PYTHONPATH: drop -I, -E and -S, keep PYTHONPATH's old value when you set it "
+    '(PYTHONPATH="$PYTHONPATH:src"), and run autotune inside the container if there is one.'
+)
+_PYTHON = re.compile(r"python[\d.]*t?w?(\.exe)?", re.IGNORECASE)
+
+
+def is_python(command: Sequence[str]) -> bool:
+    return bool(command and _PYTHON.fullmatch(Path(command[0]).name))
+
+
+def skips_the_hook(command: Sequence[str]) -> bool:
+    """Whether it is a Python with a flag that ignores PYTHONPATH or sitecustomize."""
+    words = iter(command[1:] if is_python(command) else ())
+    for word in words:
+        flags = re.match(r"-([A-Za-z]*?)(?:([WXcm])(.*))?$", word)
+        if flags is None:
+            break
+        if set(flags[1]) & set("IES"):
+            return True
+        if flags[2] in ("c", "m"):
+            break
+        if flags[2] and not flags[3]:
+            next(words, None)
+    return False
+
+
+def unhooked_pids(processes: Iterable[psutil.Process]) -> set[int]:
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):
+            command = process.cmdline()
+            if is_python(command) and (environment := process.environ()):
+                has_path = str(SITE_FOLDER) in environment.get("PYTHONPATH", "")
+                if skips_the_hook(command) or not has_path:
+                    found.add(process.pid)
+    return found

@@ -1,0 +1,96 @@
+"""Messages between the supervisor and one launch, as files in a private folder.
+
+Files need no port, outlive a crashed sender, and work the same on every system.
+"""
+
+import os
+import pickle
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from autotune.model.settings import Settings
+
+FOLDER_VARIABLE = "AUTOTUNE_LAUNCH"
+POLL_SECONDS = 0.004
+# The training script may run on another Python than ours.
+PICKLE_PROTOCOL = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Briefing:
+    """What a launch is to do. The supervisor leaves it in the folder beforehand."""
+
+    model: str | None = None
+    data: str | None = None
+    pickled_build: bytes | None = None
+    import_path: tuple[str, ...] = ()
+    journal: str | None = None  # set for a command, whose files are guarded
+    loader: str | None = None
+    start_method: str | None = None
+    batches_read_before: int = 0  # by earlier launches, and so in the page cache
+    warm_up_with: Settings | None = None
+
+
+@dataclass(frozen=True)
+class CheckOrder:
+    settings: Settings
+    reference: Settings
+
+
+@dataclass(frozen=True)
+class RestOrder:
+    """Stop the workers, and say how long that took."""
+
+
+@dataclass(frozen=True)
+class FinishOrder:
+    """For the other nodes: the search is over."""
+
+    profile: dict[str, Any] | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a launch cannot go on."""
+
+    kind: Literal["stopped", "finished", "failed", "refused", "hung", "memory"]
+    text: str = ""
+    delivered: int = 0
+
+
+class Mailbox:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def put(self, name: str, message: Any = None) -> None:
+        draft = self.folder / f".{os.getpid()}-{threading.get_ident()}"
+        draft.write_bytes(pickle.dumps(message, PICKLE_PROTOCOL))
+        _patiently(draft.replace, self.folder / name)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def get(self, name: str) -> Any:
+        return pickle.loads(_patiently((self.folder / name).read_bytes))
+
+    def all(self, prefix: str) -> list[Any]:
+        return [self.get(name) for name in sorted(os.listdir(self.folder)) if name.startswith(prefix)]
+
+    def wait(self, name: str) -> Any:
+        while not self.has(name):
+            time.sleep(POLL_SECONDS)
+        return self.get(name)
+
+
+def _patiently(action: Any, *arguments: Any) -> Any:
+    # Windows refuses for a moment while the other side has the file open.
+    for _ in range(50):
+        try:
+            return action(*arguments)
+        except PermissionError:
+            time.sleep(POLL_SECONDS)
+    return action(*arguments)

@@ -1,0 +1,1 @@
+"""What to time and what to conclude. It sees the world only through `Measure`."""

@@ -1,0 +1,29 @@
+"""What the user allows the search, and what the machine offers it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune.model.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    budget_seconds: float | None = None
+    seed: int = 0
+    pin_memory: str = "auto"
+    threads: bool = False
+    cache: bool = False
+    # Set by --for: what that trainer would really run when asked for a stock setting.
+    constrain: Callable[[Settings], Settings] | None = None
+    suggested: Settings | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """Of one node, for all its ranks together."""
+
+    cores: float
+    ram_bytes: int
+    ram_is_budget: bool = False
+    shm_bytes: int | None = None
+    open_files: int | None = None

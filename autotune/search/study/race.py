@@ -1,0 +1,149 @@
+"""The last stage: the finalists and the baseline in fresh alternating rounds. Only these timings make claims."""
+
+import math
+import statistics
+
+from autotune.model.measure import TrialFailed
+from autotune.model.settings import Settings
+from autotune.search.study.lab import Lab
+from autotune.search.study.statistics import LEAST_GAIN, LEAST_PAIRS, Comparison
+
+_WINDOW_SECONDS = 0.5
+_LEAST_WINDOW_SECONDS = 0.2
+_SLOWEST_ROUND = 4  # times the usual
+_LEAST_ROUNDS, _MOST_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS_FOR_PRECISION, _MOST_ROUNDS = 4, 5, 6, 10
+# We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
+_CONFIDENCE = 0.99
+_CONFIDENCE_BETWEEN_FINALISTS = 0.95
+_PRECISE_ENOUGH = math.log(1.09)
+# An unconfirmed gain that could be this large is "too noisy to tell", not "no gain".
+_WORTH_KNOWING = 1.1
+_LARGE_GAIN = 1.25
+
+
+class Race:
+    def __init__(self, lab: Lab, finalists: list[Settings]) -> None:
+        self._lab = lab
+        self._running = [lab.baseline, *finalists]
+        self.periods: dict[Settings, list[float]] = {settings: [] for settings in self._running}
+        self.is_finished = False
+
+    def _round_seconds(self) -> float:
+        readings = self._lab.readings
+        return sum(statistics.median(one.cost_seconds for one in readings[settings]) for settings in self._running)
+
+    def least_seconds(self) -> float:
+        return 2 * self._lab.measure.launch_seconds + (_LEAST_ROUNDS + 1.5) * self._round_seconds()
+
+    def run(self) -> None:
+        lab, measure = self._lab, self._lab.measure
+        planned_end = measure.deadline
+        self._allow(self.least_seconds())
+        round_seconds = self._round_seconds()
+        if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
+            measure.launch(None if lab.baseline == lab.facts.own else lab.baseline)
+        else:
+            lab.unchecked["The budget left no time to confirm in a fresh launch; the pairs ran in the first."] = None
+        affordable = (measure.deadline - measure.now()) / (_LEAST_ROUNDS + 1) / round_seconds
+        seconds = max(_LEAST_WINDOW_SECONDS, _WINDOW_SECONDS * min(1, affordable / 1.5))
+        for number in range(1, _MOST_ROUNDS + 1):
+            began = measure.now()
+            self._allow(_SLOWEST_ROUND * self._round_seconds())
+            self._round(seconds, reverse=number % 2 == 0)
+            if len(self._running) > 1:
+                gains = (f"{self.against_baseline(settings).ratio:.2f}x" for settings in self._running[1:])
+                lab.say(f"confirming, round {number}: {' and '.join(gains)}")
+            self._drop_the_decided()
+            is_late = 2 * measure.now() - began > planned_end and number >= LEAST_PAIRS
+            if len(self._running) == 1 or (is_late and not self._may_overrun()):
+                break
+        self.is_finished = True
+
+    def _allow(self, seconds: float) -> None:
+        """Only a budget of the user's own may cut a round short."""
+        measure = self._lab.measure
+        if self._lab.options.budget_seconds is None:
+            measure.deadline = max(measure.deadline, measure.now() + seconds)
+
+    def _may_overrun(self) -> bool:
+        """A large gain must not be lost for want of confirming it."""
+        comparisons = map(self.against_baseline, self._running[1:])
+        is_at_stake = any(one.ratio > _LARGE_GAIN and not one.is_gain(_CONFIDENCE) for one in comparisons)
+        return is_at_stake and self._lab.options.budget_seconds is None
+
+    def _round(self, seconds: float, *, reverse: bool) -> None:
+        lab = self._lab
+        periods = {}
+        for settings in self._running[:: -1 if reverse else 1]:
+            try:
+                periods[settings] = lab.time(settings, seconds).period
+            except TrialFailed as failure:
+                if settings == lab.baseline:
+                    raise
+                lab.reject(settings, failure.veto)
+                self._running.remove(settings)
+                del self.periods[settings]
+        for settings, period in periods.items():  # only whole rounds count
+            self.periods[settings].append(period)
+
+    def _drop_the_decided(self) -> None:
+        finalists = self._running[1:]
+        rounds = len(self.periods[self._lab.baseline])
+        for settings in finalists:
+            if self._is_futile(settings):
+                self._running.remove(settings)
+        if rounds < LEAST_PAIRS:
+            return
+        if len(self._running) == 3:
+            between = self._between(*self._running[1:])
+            if between.is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
+                if self._is_settled(self._running[1], 2) or rounds >= _MOST_ROUNDS_FOR_SECOND_BEST:
+                    del self._running[1]
+            elif self.against_baseline(self._running[1]).is_gain(_CONFIDENCE) and (
+                between.ratio < LEAST_GAIN or (rounds >= _MOST_ROUNDS_FOR_PRECISION and between.ratio < _WORTH_KNOWING)
+            ):
+                del self._running[2]
+        if len(self._running) == 2 and self._is_settled(self._running[1], 1):
+            del self._running[1]
+
+    def _is_futile(self, settings: Settings) -> bool:
+        comparison = self.against_baseline(settings)
+        rounds = len(comparison.log_ratios)
+        if rounds < LEAST_PAIRS:
+            return rounds > 1 and max(comparison.log_ratios) < 0
+        return comparison.ratio < (1 if rounds == LEAST_PAIRS else LEAST_GAIN) or (
+            comparison.ratio * math.exp(comparison.margin(0.8)) < LEAST_GAIN
+        )
+
+    def _is_settled(self, settings: Settings, slack: float) -> bool:
+        comparison = self.against_baseline(settings)
+        rounds = len(comparison.log_ratios)
+        if rounds < _LEAST_ROUNDS:  # so few pairs can agree by chance
+            slack /= 2
+        is_precise = comparison.margin(0.975) <= _PRECISE_ENOUGH * slack or rounds >= _MOST_ROUNDS_FOR_PRECISION
+        return comparison.is_gain(_CONFIDENCE) and is_precise
+
+    def _between(self, old: Settings, new: Settings) -> Comparison:
+        return Comparison.of(self.periods[old], self.periods[new])
+
+    def against_baseline(self, settings: Settings) -> Comparison:
+        return self._between(self._lab.baseline, settings)
+
+    def _raced(self) -> list[Settings]:
+        return [one for one, periods in self.periods.items() if periods and one != self._lab.baseline]
+
+    def winners(self) -> tuple[Settings, Settings | None]:
+        """The `loader` answer, and the `pipeline` answer if there is one."""
+        loader, pipeline = self._lab.baseline, None
+        for settings in self._raced():
+            if not self.against_baseline(settings).is_gain(_CONFIDENCE):
+                continue
+            if settings.stock:
+                loader = settings
+            elif self._between(loader, settings).is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
+                pipeline = settings
+        return loader, pipeline
+
+    def could_hide_a_gain(self) -> bool:
+        comparisons = map(self.against_baseline, self._raced())
+        return any(one.ratio >= LEAST_GAIN and one.gain().high > _WORTH_KNOWING for one in comparisons)

@@ -1,0 +1,145 @@
+"""The meter: it sits in the training loader and, between batches, carries out the supervisor's orders."""
+
+import atexit
+import contextlib
+import os
+import time
+import traceback
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from autotune.job.adopt import is_datapipe
+from autotune.loading.pinning import can_pin, free_vram_share, vram_can_spill
+from autotune.loading.processes import start_method_of
+from autotune.loading.summary import summarize
+from autotune.model.measure import Facts, Timing, Window
+from autotune.model.settings import Settings
+from autotune.search.checks.checker import Checker
+from autotune.search.mailbox import Briefing, CheckOrder, Ending, RestOrder
+from autotune.search.trial import survey, watchdog
+from autotune.search.trial.link import Link, end_launch
+from autotune.search.trial.supply import END, Supply
+from autotune.search.trial.windows import time_window
+
+# The first step pays for lazy set-up; the second gives a first reading.
+_STEPS_BEFORE_GREETING = 2
+
+
+class Meter:
+    """`is_training` says when the loader has proved to be the one to tune; until then batches only pass through."""
+
+    def __init__(self, loader: DataLoader[Any], briefing: Briefing, is_training: Callable[[], bool]) -> None:
+        self.supply = Supply(loader, briefing)
+        self.accumulation = 1
+        self.described: dict[str, Any] = summarize(loader)
+        self.other_loaders: Callable[[], tuple[Settings, ...]] = tuple
+        self._is_training = is_training
+        self._script = self._run()
+        self._mailbox = watchdog.launch_mailbox()
+        self._beat: tuple[int, bool] | None = None
+
+    def next_batch(self) -> Any:
+        self.supply.clock.resume()
+        try:
+            batch = next(self._script)
+        except Exception:
+            traceback.print_exc()
+            end_launch(Ending("failed", traceback.format_exc()))
+        if batch is END:
+            raise StopIteration
+        return batch
+
+    def _run(self) -> Generator[Any, None, None]:
+        supply = self.supply
+        watchdog.ensure_running(self._report_progress)
+        self._mailbox.put(f"loading-with-{os.getpid()}", supply.settings)
+        arrivals: list[float] = []
+        copy_seconds = None
+        while len(arrivals) <= _STEPS_BEFORE_GREETING - 1 or not self._is_training():
+            arrivals.append(supply.clock.now())
+            batch = supply.take()
+            if batch is END:
+                arrivals.pop()
+            elif len(arrivals) <= 2 * _STEPS_BEFORE_GREETING:
+                supply.shape = survey.widened(supply.shape, batch)
+                copy_seconds = survey.device_copy_seconds(batch)
+            yield batch
+            del batch
+        survey.synchronize()
+        recent = arrivals[1:][-2 * self.accumulation :]
+        batch_seconds = (supply.clock.now() - recent[0]) / len(recent)
+        supply.is_measuring = True
+        watchdog.ensure_running(self._report_delivered)  # a rank that multiprocessing started skips atexit
+        atexit.register(self._report_delivered)
+
+        link = Link(batch_seconds)
+        checker = Checker(supply.feed.recipe, supply.start_method, supply.pristine.restored, self._progress)
+        supply.rest()
+        reply: Any = self._facts(link, batch_seconds, copy_seconds), supply.delivered
+        link.gather(None)
+        while True:
+            order = link.exchange(reply)
+            if isinstance(order, Window):
+                timing = yield from time_window(supply, order, may_give_up=link.ranks == 1)
+                reply = _slowest(link.gather(replace(timing, other_loaders=self.other_loaders())))
+                continue
+            if isinstance(order, RestOrder):
+                began = time.perf_counter()
+                supply.rest()
+                reply = time.perf_counter() - began, supply.delivered
+                survey.release_freed_memory()
+            elif isinstance(order, CheckOrder) and link.rank == 0:
+                supply.is_loading = True
+                reply = checker.check(order.settings, order.reference, has_other_loaders=bool(self.other_loaders()))
+                supply.is_loading = False
+            link.gather(None)
+
+    def _facts(self, link: Link, batch_seconds: float, copy_seconds: float | None) -> Facts:
+        supply, fetching = self.supply, self.supply.feed.recipe.fetching
+        return Facts(
+            own=supply.own,
+            summary=self.described | ({"nodes": link.ranks // link.ranks_on_node} if link.spans_nodes else {}),
+            epoch_batches=supply.epoch_batches,
+            batch_seconds=batch_seconds,
+            batch=supply.shape,
+            is_stream=fetching.is_stream,
+            stock_only=is_datapipe(fetching.dataset),
+            start_method=start_method_of(supply.feed.recipe, supply.start_method),
+            device=survey.accelerator(),
+            can_pin=survey.accelerator() == "cuda" and can_pin(),
+            vram_can_spill=vram_can_spill(),
+            free_vram_share=free_vram_share(),
+            device_copy_seconds=copy_seconds,
+            accumulation=self.accumulation,
+            ranks=link.ranks,
+            ranks_on_node=link.ranks_on_node,
+            python_object_bytes=survey.python_object_bytes(fetching),
+            other_loaders=self.other_loaders(),
+            thread_pools=survey.thread_pools(),
+            has_batched_indexing=not fetching.batched or hasattr(fetching.dataset, "__getitems__"),
+        )
+
+    def _progress(self) -> None:
+        self.supply.progress += 1
+
+    def _report_progress(self) -> None:
+        beat = self.supply.progress, self.supply.is_loading
+        if beat != self._beat:
+            self._beat = beat
+            self._mailbox.put(f"beat-{os.getpid()}-{id(self)}", beat)
+
+    def _report_delivered(self) -> None:
+        with contextlib.suppress(OSError):
+            self._mailbox.put(f"delivered-{os.getpid()}", self.supply.delivered)
+
+
+def _slowest(timings: list[Timing]) -> Timing:
+    """Ranks wait for each other, so the one that waits longest for data sets the speed."""
+    return replace(
+        max(timings, key=lambda timing: timing.wait),
+        seconds=max(timing.seconds for timing in timings),
+        batch=max((timing.batch for timing in timings), key=lambda batch: batch.size_bytes),
+    )

@@ -1,0 +1,159 @@
+"""Timing one window. These are generators: each batch that they yield goes through one step of the user's loop."""
+
+import time
+from collections.abc import Generator
+from itertools import cycle
+from typing import Any
+
+import torch
+
+from autotune.loading.batches import map_tensors, tensors_in
+from autotune.loading.pinning import free_vram_share
+from autotune.model.measure import Timing, Window
+from autotune.search.trial import survey
+from autotune.search.trial.supply import END, Supply
+from autotune.units import MB
+
+_MOST_REPLAYED_BYTES = 64 * MB
+_BATCHES_SIZED = 3
+
+
+def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generator[Any, None, Timing]:
+    supply.switch(window.settings, window.cache_hit_share)
+    if window.replay:
+        return (yield from _time_replay(supply, window))
+    if not window.settings.batches_ahead:
+        return (yield from _time_in_step(supply, window, may_give_up))
+    return (yield from _time_ahead(supply, window, may_give_up))
+
+
+def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
+    """Nothing loads ahead, so there is no stockpile, and an epoch's end changes nothing that we time."""
+    start, count, pinned = _Reading(supply), -window.warm, False
+    while count < window.batches:
+        batch = supply.take()
+        if batch is not END:
+            count += 1
+            if count == 1 - window.warm:
+                pinned = window.settings.pin_memory and _is_pinned(batch)
+        yield batch
+        del batch
+        if count == 0:
+            start = _Reading(supply)
+        elif count > 1 and may_give_up and supply.clock.now() - start.seconds > window.give_up_seconds:
+            break
+    return _Reading(supply).since(start, count, arrived_pinned=pinned)
+
+
+def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
+    """From one batch's arrival to another's, at the same point of a round of the workers, or of an epoch."""
+    began, epoch, taken, restarts = supply.clock.now(), supply.epochs, 0, 0
+    pinned = False
+    start: _Reading | None = None
+    start_taken = 0
+    while True:
+        batch = supply.take()
+        if batch is END:
+            yield END
+            began = supply.clock.now()
+            continue
+        if supply.epochs != epoch and not window.whole_epochs and restarts < 2:
+            start, taken, restarts = None, 0, restarts + 1
+        epoch, taken = supply.epochs, taken + 1
+
+        if start is None:
+            if taken <= _BATCHES_SIZED:
+                supply.shape = survey.widened(supply.shape, batch)
+                pinned = window.settings.pin_memory and _is_pinned(batch)
+            if taken > window.warm and (not window.whole_epochs or supply.position == 1):
+                start, start_taken = _Reading(supply), taken
+                start_seconds = start.seconds - began
+        else:
+            count = taken - start_taken
+            is_whole = supply.position == 1 if window.whole_epochs else count % max(1, window.settings.num_workers) == 0
+            gives_up = may_give_up and is_whole and supply.clock.now() - start.seconds > window.give_up_seconds
+            if gives_up or (count >= window.batches and (is_whole or not window.whole_epochs)):
+                timing = _Reading(supply).since(start, count, start_seconds=start_seconds, arrived_pinned=pinned)
+                yield batch
+                return timing
+        yield batch
+        del batch
+
+
+def _time_replay(supply: Supply, window: Window) -> Generator[Any, None, Timing]:
+    copy = _pinned_copy if window.settings.pin_memory else torch.Tensor.clone
+    kept: list[Any] = []
+    while len(kept) < min(window.lead_batches, 1 + _MOST_REPLAYED_BYTES // max(1, supply.shape.size_bytes)):
+        batch = supply.take()
+        if batch is not END:
+            kept.append(map_tensors(batch, copy, copy_containers=True))
+        yield batch
+        del batch
+    supply.rest()
+    lent = [map_tensors(batch, copy, copy_containers=True) for batch in kept]
+    versions = [_versions(batch) for batch in lent]
+    start = _Reading(supply)
+    count = 0
+    for slot in cycle(range(len(kept))):
+        if count == window.batches:
+            break
+        while not supply.skip():
+            yield END
+        if _versions(lent[slot]) != versions[slot]:  # the step edits its batch in place
+            supply.clock.pause()
+            lent[slot] = map_tensors(kept[slot], copy, copy_containers=True)
+            versions[slot] = _versions(lent[slot])
+            supply.clock.resume()
+        count += 1
+        # New containers around the same tensors: a step may pop keys or rebind them.
+        yield map_tensors(lent[slot], torch.Tensor.detach, copy_containers=True)
+    return _Reading(supply).since(start, count)
+
+
+def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone().pin_memory() if tensor.is_cpu else tensor.clone()
+
+
+def _versions(batch: Any) -> list[int]:
+    return [tensor._version for tensor in tensors_in(batch) if not tensor.is_inference()]
+
+
+def _is_pinned(batch: Any) -> bool:
+    """Whether most of the batch's bytes are."""
+    tensors = [tensor for tensor in tensors_in(batch) if tensor.is_cpu and tensor.layout is torch.strided]
+    pinned = sum(tensor.nbytes for tensor in tensors if tensor.is_pinned())
+    return 2 * pinned > sum(tensor.nbytes for tensor in tensors)
+
+
+class _Reading:
+    """All counters at a window's edge, the only place where the accelerator is synchronised."""
+
+    def __init__(self, supply: Supply) -> None:
+        survey.synchronize()
+        self._supply = supply
+        self.seconds = supply.clock.now()
+        self._own = {
+            "wait": supply.wait_seconds,
+            "wait_cpu": supply.wait_cpu_seconds,
+            "trainer_cpu": time.process_time(),
+        }
+        self._loading = supply.stopwatch.totals()
+
+    def since(self, start: "_Reading", batches: int, **details: Any) -> Timing:
+        loading = {name: total - start._loading[name] for name, total in self._loading.items()}
+        details["loaded"] = int(loading["batches"])
+        if not loading["batches"]:  # all were loaded before the window
+            loading = dict(self._loading)
+        loaded = loading.pop("batches") or 1
+        costs: dict[str, Any] = {name: total / loaded for name, total in loading.items()}
+        costs |= {name: (total - start._own[name]) / batches for name, total in self._own.items()}
+        supply = self._supply
+        return Timing(
+            batches=batches,
+            seconds=self.seconds - start.seconds,
+            epoch_batches=supply.epoch_batches if supply.epoch_was_seen else None,
+            batch=supply.shape,
+            free_vram_share=free_vram_share(),
+            **costs,
+            **details,
+        )

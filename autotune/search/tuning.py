@@ -1,0 +1,174 @@
+"""Joining the probe, the supervisor and the search into a profile."""
+
+import math
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.errors import AutotuneError
+from autotune.export.catalog import find_trainer
+from autotune.model.settings import Settings
+from autotune.probe.machine import Machine, probe_machine
+from autotune.profile.model import Profile
+from autotune.profile.validation import PIN_CHOICES
+from autotune.report.progress import Progress
+from autotune.search.guard.journal import leftover_journals
+from autotune.search.launch.follower import follow
+from autotune.search.launch.launch import Watch
+from autotune.search.launch.supervisor import AnotherNodeLeads, Supervisor
+from autotune.search.launch.target import Target, function_target
+from autotune.search.mailbox import FOLDER_VARIABLE, FinishOrder
+from autotune.search.study.options import Options, Resources
+from autotune.suggest.choose import suggest_profile
+from autotune.units import MB, parse_size
+
+# Left to the rest of the machine: trials stop at the first, and no answer may plan to use the second.
+_RESERVE_SHARE, _LEAST_RESERVE_BYTES = 0.02, 100 * MB
+_USABLE_SHARE = 0.9
+# Ending the launch and writing the profile come out of the budget too.
+_CLOSING_SECONDS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    budget_seconds: float | None = None
+    seed: int = 0
+    pin_memory: str = "auto"
+    start_method: str | None = None
+    ram_budget_bytes: int | None = None
+    threads: bool = False
+    cache: bool = False
+    trainer: str | None = None
+
+    def __post_init__(self) -> None:
+        budget = self.budget_seconds
+        if budget is not None and not (isinstance(budget, int | float) and 0 < budget < math.inf):
+            raise AutotuneError(f"The budget is {budget!r}. It must be a positive number of seconds.")
+        if self.pin_memory not in PIN_CHOICES:
+            raise AutotuneError(f"pin_memory is {self.pin_memory!r}. It must be one of {', '.join(PIN_CHOICES)}.")
+        if self.start_method not in (None, *(methods := multiprocessing.get_all_start_methods())):
+            raise AutotuneError(
+                f"The start method {self.start_method!r} does not exist here. Use {' or '.join(methods)}."
+            )
+        if self.trainer and (self.threads or (self.cache and not find_trainer(self.trainer).can_cache)):
+            flag = "--threads" if self.threads else "--cache"
+            raise AutotuneError(f"{self.trainer} cannot express what {flag} searches. Drop {flag} or --for.")
+
+
+@dataclass(frozen=True)
+class Finished:
+    profile: Profile
+    was_interrupted: bool = False
+    is_followers_copy: bool = False  # another node led, and writes the profile
+
+
+def tune(
+    build: Callable[[], Any],
+    *,
+    budget: float | None = None,
+    seed: int = 0,
+    pin_memory: str = "auto",
+    start_method: str | None = None,
+    ram_budget: str | None = None,
+    threads: bool = False,
+    cache: bool = False,
+) -> Profile:
+    """Search the loader settings of the `(loader, step)` that `build()` returns. The options are `autotune search`'s.
+
+    `build` runs in a child process, so trials never train a model that you hold.
+    """
+    if FOLDER_VARIABLE in os.environ:
+        raise AutotuneError('tune() was called inside its own trial. Call it under `if __name__ == "__main__":`.')
+    request = Request(
+        budget_seconds=budget,
+        seed=seed,
+        pin_memory=pin_memory,
+        start_method=start_method,
+        ram_budget_bytes=None if ram_budget is None else parse_size(str(ram_budget)),
+        threads=threads,
+        cache=cache,
+    )
+    machine = probe_machine()
+    return search_target(function_target(build, start_method or machine.start_method), request, machine).profile
+
+
+def search_target(target: Target, request: Request, machine: Machine, began: float | None = None) -> Finished:
+    began = began or time.monotonic()
+    with Progress(sys.stderr) as progress:
+        reserve_bytes = max(_LEAST_RESERVE_BYTES, int(_RESERVE_SHARE * machine.ram_bytes))
+        watch = Watch(request.ram_budget_bytes, min(reserve_bytes, machine.ram_available_bytes // 4))
+        supervisor = Supervisor(target, request.start_method, watch)
+        progress.seconds_left = lambda: supervisor.deadline - supervisor.now()
+        if request.budget_seconds:
+            supervisor.deadline = began + request.budget_seconds - _CLOSING_SECONDS
+        try:
+            for sentence in leftover_journals() if target.is_command else ():
+                progress.say(sentence)
+            progress.say(f"starting {target.name}; its output goes to {supervisor.log}")
+            supervisor.start_early()
+            finished = _lead(supervisor, target, request, machine, progress, began)
+            supervisor.tell_other_nodes(FinishOrder(finished.profile.to_dict()))
+        except AnotherNodeLeads:
+            progress.say("another node leads this search")
+            finished = Finished(follow(supervisor), is_followers_copy=True)
+        except AutotuneError as error:
+            if supervisor.current:
+                supervisor.tell_other_nodes(FinishOrder(None, str(error)))
+            raise
+        finally:
+            supervisor.close()
+            for sentence in supervisor.not_restored:
+                progress.say(sentence)
+    return finished
+
+
+def _lead(
+    supervisor: Supervisor, target: Target, request: Request, machine: Machine, progress: Progress, began: float
+) -> Finished:
+    # Imported now, while the first launch is loading torch.
+    from autotune.search.study.run import Search
+
+    trainer = find_trainer(request.trainer) if request.trainer else None
+    options = Options(
+        budget_seconds=request.budget_seconds,
+        seed=request.seed,
+        pin_memory=request.pin_memory,
+        threads=request.threads,
+        cache=request.cache,
+        constrain=trainer.constrain if trainer else None,
+        suggested=Settings().updated(**suggest_profile(machine).loader),
+    )
+    usable_bytes = int(_USABLE_SHARE * machine.ram_available_bytes)
+    resources = Resources(
+        cores=machine.cores,
+        ram_bytes=min(request.ram_budget_bytes or usable_bytes, usable_bytes),
+        ram_is_budget=(request.ram_budget_bytes or math.inf) < usable_bytes,
+        shm_bytes=machine.shm_free_bytes,
+        open_files=machine.open_files,
+    )
+    search = Search(supervisor, resources, options, progress.say)
+    outcome = search.run()
+    facts = outcome.facts
+    evidence = replace(
+        outcome.evidence,
+        search_seconds=time.monotonic() - began,
+        launches=supervisor.launches,
+        log=str(supervisor.log) if supervisor.has_output() else None,
+    )
+    chosen = {"start_method": request.start_method, "pin_memory": request.pin_memory != "auto" and request.pin_memory}
+    workload = {"name": target.name, **target.described, **facts.summary, "device": facts.device}
+    workload |= {"ranks": facts.ranks if facts.ranks > 1 else None, "trainer": trainer and trainer.name}
+    workload |= {"accumulation": facts.accumulation if facts.accumulation > 1 else None}
+    profile = Profile(
+        loader=outcome.loader.section(),
+        pipeline=outcome.pipeline.section() if outcome.pipeline else None,
+        options={key: value for key, value in chosen.items() if value},
+        machine=machine.to_dict() | {"ranks": max(machine.ranks, facts.ranks_on_node)},
+        workload={key: value for key, value in workload.items() if value is not None},
+        evidence=evidence.to_dict(),
+    )
+    return Finished(profile, search.was_interrupted)
