@@ -10,6 +10,8 @@ from autotune.errors import AutotuneError
 from autotune.profile.model import Profile
 
 PROFILE_VARIABLE = "AUTOTUNE_PROFILE"
+# The pid of the command itself, as opposed to a process that it starts.
+COMMAND_VARIABLE = "AUTOTUNE_COMMAND"
 # It holds only sitecustomize.py: our own packages must not shadow those of another interpreter.
 SITE_FOLDER = Path(__file__).parent / "hook" / "site"
 
@@ -22,6 +24,7 @@ def hooked_environment(environment: Mapping[str, str], profile: Profile | None =
     if profile is not None:
         sections = {name: getattr(profile, name) for name in ("loader", "pipeline", "options", "workload")}
         hooked[PROFILE_VARIABLE] = json.dumps(sections, default=str, skipkeys=True)
+        hooked[COMMAND_VARIABLE] = str(os.getpid())
     return hooked
 
 

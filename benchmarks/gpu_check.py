@@ -31,7 +31,7 @@ def run_python(arguments: Sequence[str], seconds: float) -> int:
 
 
 def main(device_name: Callable[[], str | None] = cuda_device_name, run: Runner = run_python) -> int:
-    needed = ("torch", "optuna", "scipy", "pytest", "hypothesis", "pynvml", "psutil", "rich", "click", "tomlkit")
+    needed = ("torch", "optuna", "pytest", "hypothesis", "pynvml", "psutil", "rich", "click", "tomlkit")
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         print(f"gpu-check: {sys.executable} lacks {', '.join(missing)}. Run `make test` first, which installs them.")
         return 1

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 
@@ -25,3 +26,7 @@ def private_state_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+# Workers that are not forked then start in milliseconds.
+multiprocessing.set_forkserver_preload(["torch", "numpy", "hypothesis", "pytest", "autotune.loading.worker"])

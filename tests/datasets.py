@@ -1,5 +1,6 @@
 """Datasets that several tests use. They live in a module so that spawned workers can import them."""
 
+import os
 import random
 from dataclasses import dataclass
 
@@ -36,6 +37,15 @@ def assert_same(got, expected):
         assert got == expected
 
 
+def seed_everything(seed=0):
+    for seeder in (random.seed, np.random.seed, torch.manual_seed):
+        seeder(seed)
+
+
+def next_draws():
+    return random.random(), np.random.rand(), np.random.randn(), torch.rand(1).item()
+
+
 def seeded_epochs(loader, count=3):
     torch.manual_seed(0)
     return [(list(loader), torch.rand(1)) for _ in range(count)]
@@ -61,6 +71,11 @@ class Numbers(Dataset):
 class Large(Numbers):
     def __getitem__(self, index):
         return torch.full((LARGE,), float(index)), index
+
+
+class Pids(Numbers):
+    def __getitem__(self, index):
+        return os.getpid()
 
 
 class Augmented(Numbers):

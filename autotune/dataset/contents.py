@@ -1,29 +1,53 @@
-"""Looking inside a dataset: what it holds, and whether that has changed."""
+"""Looking inside a dataset: what it holds, and what its code can reach."""
 
+import contextlib
+import dis
 import functools
+import io
 import logging
+import os
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from autotune.loading.batches import attributes_of
-from autotune.loading.recipe import Fetching
+from autotune.dataset.fetching import Fetching
 
-# These bound a walk to a few milliseconds, whatever the dataset's size.
-_MOST_OBJECTS = 2000
-_MOST_DEPTH = 7
+# Bounds a walk to some milliseconds, whatever the dataset's size.
+_MOST_OBJECTS = 3000
 SMALL_CONTAINER = 64
 _LOOKED_AT_IN_LARGE = 4
 
 SCALARS = (str, bytes, int, float, bool, type(None))
-_CLOSED = (*SCALARS, type, types.ModuleType, torch.Tensor, logging.Logger, DataLoader, Sampler, torch.optim.Optimizer)
+
+
+class Opaque:
+    """Our own books, which a walk must not take for the dataset's state."""
+
+
+# What lies behind these is not the data.
+CLOSED = (*SCALARS, Opaque, PurePath, logging.Logger, io.IOBase, DataLoader, torch.optim.Optimizer)
 _LIBRARIES = {"torch", "torchvision", "numpy", "datasets", "transformers", "pandas", "PIL", "h5py", "autotune"}
+MISSING = object()
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """Some of an object's attributes: those that the code which reached it can name."""
+
+    owner: Any
+    names: tuple[str, ...]
+
+
+class Remainder(list[Any]):
+    """What a walk had reached but not looked into when it met its bound."""
 
 
 def is_library(module_name: str | None) -> bool:
@@ -31,19 +55,127 @@ def is_library(module_name: str | None) -> bool:
     return top in _LIBRARIES or (top in sys.stdlib_module_names and top != "__main__")
 
 
+def is_installed(module_name: str | None) -> bool:
+    """Whether it is a package's code. Its globals are that package's affair, not the training loop's."""
+    file = str(getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__"))
+    return is_library(module_name) or "site-packages" in file or "dist-packages" in file
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        attributes.update(object.__getattribute__(value, "__dict__"))
+    for slot in _slots(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            attributes[slot.__name__] = slot.__get__(value)
+    return attributes
+
+
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
 def walk(fetching: Fetching) -> Iterator[tuple[str, Any]]:
     """What the dataset and the collate function can reach, nearest first, each with a path such as `dataset.file`."""
-    waiting = deque([("dataset", fetching.dataset, 0), ("collate_fn", fetching.collate_fn, 0)])
-    seen: dict[int, Any] = {}
+    for path, value in reach(fetching.roots, (Sampler,)):
+        if not isinstance(value, Attributes | Remainder | types.CellType | types.CodeType | type):
+            yield path, value
+
+
+def reach(roots: Mapping[str, Any], closed: tuple[type, ...], skip: Any = ()) -> Iterator[tuple[str, Any]]:
+    """Of a large container, only the first few entries are followed. Paths in `skip` are left out."""
+    waiting = deque(roots.items())
+    seen: dict[object, Any] = {}
     while waiting and len(seen) < _MOST_OBJECTS:
-        path, value, depth = waiting.popleft()
+        path, value = waiting.popleft()
+        identity = (id(value.owner), value.names) if type(value) is Attributes else id(value)
+        if path in skip or identity in seen:
+            continue
         if not issubclass(type(value), SCALARS):
-            if id(value) in seen:
-                continue
-            seen[id(value)] = value
+            seen[identity] = value
         yield path, value
-        if depth < _MOST_DEPTH and not issubclass(type(value), _CLOSED):
-            waiting.extend((name, child, depth + 1) for name, child in _children(path, value))
+        if not issubclass(type(value), (*CLOSED, *closed)):
+            waiting.extend(_children(path, value))
+    if waiting:
+        yield next(iter(roots)), Remainder(value for _, value in waiting)
+
+
+def held_iterator(roots: Mapping[str, Any], closed: tuple[type, ...]) -> str | None:
+    """Where one is kept. Its position is state that no snapshot shows."""
+    held = reach(roots, closed)
+    return next(
+        (path for path, value in held if hasattr(type(value), "__next__") and not isinstance(value, CLOSED)), None
+    )
+
+
+def is_container(value: Any) -> bool:
+    return issubclass(type(value), (list, tuple, deque, dict))
+
+
+def members(value: Any) -> dict[Any, Any]:
+    """What it holds directly, by key, index or name. Of a large container, the first few entries."""
+    kind = type(value)
+    if kind is Attributes:
+        held = attributes_of(value.owner)
+        return {name: held.get(name, MISSING) for name in value.names}
+    if is_container(value):
+        entries = dict.items(value) if issubclass(kind, dict) else enumerate(value)
+        return dict(list(islice(entries, SMALL_CONTAINER if len(value) <= SMALL_CONTAINER else _LOOKED_AT_IN_LARGE)))
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):  # not assigned yet
+            return {"": value.cell_contents}
+    if issubclass(kind, type | types.ModuleType):
+        name = value.__module__ if issubclass(kind, type) else value.__name__
+        return {} if is_installed(name) else {key: one for key, one in vars(value).items() if key[:2] != "__"}
+    if kind is functools.partial:
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    is_opaque = issubclass(kind, types.MethodType | torch.Tensor) or kind.__module__.startswith("pandas")
+    return {} if is_opaque else attributes_of(value)
+
+
+def path_of(path: str, holder: Any, key: Any) -> str:
+    return f"{path}[{key!r}]" if is_container(holder) else f"{path}.{key}".strip(".")
+
+
+def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    for key, member in members(value).items():
+        if not (issubclass(kind, type | types.ModuleType) and hasattr(type(member), "__get__")):
+            yield path_of(path, value, key), member
+    if kind is types.MethodType:
+        yield from _reached_by_method(path, value)
+    elif kind is types.FunctionType:
+        yield from _reached_by(value)
+    elif issubclass(kind, type):
+        for name, member in vars(value).items() if not is_installed(value.__module__) else ():
+            function = getattr(member, "fget", None) if type(member) is property else member
+            function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
+            if type(function) is types.FunctionType and name != "__init__":
+                yield from _reached_by(function)
+    else:
+        yield from ((base.__name__, base) for base in kind.__mro__ if not is_library(base.__module__))
+        if kind is not dict and is_container(value):
+            yield from ((f"{path}.{name}", member) for name, member in attributes_of(value).items())
+
+
+def _reached_by_method(path: str, method: types.MethodType) -> Iterator[tuple[str, Any]]:
+    """A collate method's owner may be the whole trainer, so only what the method can name is followed."""
+    owner = method.__self__
+    methods = own_methods(type(owner))
+    if isinstance(owner, Dataset) or method.__func__ not in methods.values():
+        yield path, owner
+        return
+    names: set[str] = set()
+    waiting = [method.__func__]
+    while waiting:
+        function: Any = waiting.pop()
+        yield from _reached_by(function)
+        new = set(names_used(function.__code__)) - names
+        names |= new
+        waiting += [methods[name] for name in new if name in methods]
+    yield path, Attributes(owner, tuple(sorted(names)))
 
 
 def own_methods(kind: type) -> dict[str, types.FunctionType]:
@@ -57,64 +189,48 @@ def own_methods(kind: type) -> dict[str, types.FunctionType]:
     }
 
 
-def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if type(value) in (list, tuple, deque) or issubclass(type(value), dict):
-        is_mapping = isinstance(value, dict)
-        first = next(iter(value.values() if is_mapping else value), None)
-        whole = len(value) <= SMALL_CONTAINER or isinstance(first, Dataset)
-        entries = islice(value.items() if is_mapping else enumerate(value), None if whole else _LOOKED_AT_IN_LARGE)
-        yield from ((f"{path}[{key!r}]", item) for key, item in list(entries))
-    elif isinstance(value, functools.partial):
-        yield from ((f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
-    elif isinstance(value, types.MethodType):
-        yield path, value.__self__
-    elif isinstance(value, types.FunctionType):
-        yield from _reached_by(value)
-    else:
-        yield from ((f"{path}.{name}", item) for name, item in attributes_of(value).items())
-        if not is_library(type(value).__module__):
-            for name, item in vars(type(value)).items():
-                if not name.startswith("__") and not hasattr(type(item), "__get__"):
-                    yield f"{type(value).__name__}.{name}", item
-            for method in own_methods(type(value)).values():
-                yield from _reached_by(method)
-
-
 def _reached_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The globals and enclosed variables that a function uses."""
+    """The defaults, enclosed variables and globals that a function uses."""
     if is_library(function.__module__):
         return
-    for name in names_used(function.__code__):
-        if name in function.__globals__:
-            yield name, function.__globals__[name]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
+    code, names = function.__code__, names_used(function.__code__)
+    yield code.co_name, code
+    yield from ((code.co_name, default) for default in function.__defaults__ or ())
+    yield from zip(code.co_freevars, function.__closure__ or (), strict=True)
+    if is_installed(function.__module__):
+        return
+    if "environ" in names or "getenv" in names:
+        yield "os.environ", os.environ
+    named = {name: function.__globals__.get(name) for name in _operands(code, "LOAD_GLOBAL")}
+    modules = {name: one for name, one in named.items() if isinstance(one, types.ModuleType)}
+    modules |= {name: sys.modules[name] for name in _operands(code, "IMPORT_NAME") if name in sys.modules}
+    for name, module in modules.items():
+        if not is_installed(module.__name__):
+            yield name, Attributes(module, tuple(name for name in names if name not in modules))
+    yield "", Attributes(_namespace(function), tuple(name for name in named if name not in modules))
+
+
+def _namespace(function: types.FunctionType) -> Any:
+    """An object whose attributes are the function's globals, which need not be any module's."""
+    module = sys.modules.get(function.__module__)
+    if getattr(module, "__dict__", None) is function.__globals__:
+        return module
+    holder = _Globals()
+    holder.__dict__ = function.__globals__
+    return holder
+
+
+class _Globals:
+    pass
+
+
+@functools.lru_cache(4096)
+def _operands(code: types.CodeType, operation: str) -> tuple[str, ...]:
+    own = (step.argval for step in dis.get_instructions(code) if step.opname == operation)
+    inner = (_operands(constant, operation) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return (*own, *(name for names in inner for name in names))
 
 
 def names_used(code: types.CodeType) -> list[str]:
     inner = (names_used(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return [*code.co_names, *(name for names in inner for name in names)]
-
-
-def state_signature(fetching: Fetching) -> list[tuple[str, Any]]:
-    """A value that changes with `set_epoch`, a swapped transform or a reshuffle in place."""
-    return [(path, _mark(value)) for path, value in walk(fetching)]
-
-
-def _mark(value: Any) -> Any:
-    if issubclass(type(value), SCALARS):
-        return repr(value) if isinstance(value, float) else value  # NaN is unequal to itself
-    if isinstance(value, torch.Tensor):
-        # Workers see changes to shared memory by themselves.
-        is_tracked = value.is_cpu and value.layout is torch.strided and not (value.is_inference() or value.is_shared())
-        return id(value), is_tracked and value._version
-    if type(value) is list:
-        return id(value), len(value), [id(item) for item in value[:: len(value) // SMALL_CONTAINER + 1]]
-    if type(value) in (dict, set):
-        return id(value), len(value)
-    if (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
-        return id(value), value.flat[:: value.size // SMALL_CONTAINER + 1].tobytes()
-    return id(value)

@@ -1,5 +1,6 @@
 """The hook's start in every Python process of a command. Nothing here may import torch: launchers run it too."""
 
+import json
 import os
 import re
 import sys
@@ -29,8 +30,12 @@ def _torch_complaint(torch: ModuleType) -> str | None:
 def _apply_profile(torch: ModuleType) -> None:
     if complaint := _torch_complaint(torch):
         print(f"autotune: the profile is not applied: {complaint}", file=sys.stderr)
-    else:
-        import_module("autotune.job.applying").install()
+        return
+    try:
+        profile = import_module("autotune.profile.model").Profile(**json.loads(os.environ["AUTOTUNE_PROFILE"]))
+        import_module("autotune.job.applying").install(profile)
+    except Exception as error:  # it would surface from the script's `import torch`
+        print(f"autotune: the profile is not applied: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def _start_search() -> None:
@@ -44,14 +49,14 @@ def _start_search() -> None:
         error = sys.exc_info()[1]
         if isinstance(error, RuntimeError) and re.search("DataLoader worker|out of memory", str(error)):
             end_launch(Ending("failed", f"{type(error).__name__}: {error}"))
-        searching = sys.modules.get("autotune.hook.searching")
+        searching = sys.modules.get("autotune.search.trial.observer")
         end_launch(Ending("stopped", action, searching.delivered() if searching else 0))
 
     def on_torch(torch: ModuleType) -> None:
         if complaint := _torch_complaint(torch):
             end_launch(Ending("refused", complaint))
         watchdog.ensure_running()
-        import_module("autotune.hook.searching").install(briefing)
+        import_module("autotune.search.trial.observer").install(briefing)
 
     mailbox = watchdog.launch_mailbox()
     briefing = mailbox.get("briefing")

@@ -1,4 +1,4 @@
-"""What `iter()` of a wrapped loader returns."""
+"""What `iter()` of a loader returns, where we feed it."""
 
 import weakref
 from typing import Any
@@ -7,20 +7,6 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from autotune.loading.feed import Feed
-from autotune.loading.pinning import shared_gate
-from autotune.loading.plan import Plan
-from autotune.loading.recipe import Recipe
-from autotune.loading.thread_pool import SpareCrew
-
-# By identity, since a subclass need not be hashable; and not on the loader, which must stay picklable.
-_spares: dict[int, SpareCrew] = {}
-
-
-def _spare_for(loader: DataLoader[Any]) -> SpareCrew:
-    if id(loader) not in _spares:
-        _spares[id(loader)] = SpareCrew()
-        weakref.finalize(loader, _spares.pop, id(loader))
-    return _spares[id(loader)]
 
 
 class LoaderIterator(_BaseDataLoaderIter):
@@ -28,28 +14,31 @@ class LoaderIterator(_BaseDataLoaderIter):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._dataset = loader.dataset
+        self._dataset_kind = loader._dataset_kind
         self._index_sampler = loader._index_sampler
+        self._sampler_iter = iter(())
         self._num_workers = loader.num_workers
-        self._num_yielded = 0
-
-
-class FeedIterator(LoaderIterator):
-    def __init__(self, loader: DataLoader[Any], plan: Plan, *, first_epoch: bool) -> None:
-        super().__init__(loader)
-        gate = shared_gate() if plan.pin_needs_headroom else None
-        self._feed = Feed(Recipe.of_loader(loader), plan, gate, _spare_for(loader))
-        # Also runs at interpreter exit, before daemon threads could be cut off inside torch.
-        self._shutdown_workers = weakref.finalize(self, self._feed.close)
-        self._reset(loader, first_epoch)
+        self._profile_name = f"enumerate(DataLoader)#{type(self).__name__}.__next__"
+        self._reset(loader)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._num_yielded = 0
-        self._feed.start_epoch(first=first_iter)
+        self._IterableDataset_len_called = loader._IterableDataset_len_called
+
+
+class FeedIterator(LoaderIterator):
+    def __init__(self, loader: DataLoader[Any], feed: Feed) -> None:
+        self._feed = feed
+        # Also runs at interpreter exit, before daemon threads could be cut off inside torch.
+        self._shutdown_workers = weakref.finalize(self, feed.close)
+        super().__init__(loader)
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        super()._reset(loader)
+        self._feed.start_epoch()
         # Without workers, torch first touches the sampler at the first batch; that decides the order of draws.
         if self._feed.plan.original.num_workers or self._feed.recipe.fetching.is_stream:
             self._feed.begin()
 
-    def __next__(self) -> Any:
-        batch = self._feed.take()
-        self._num_yielded += 1
-        return batch
+    def _next_data(self) -> Any:
+        return self._feed.take()

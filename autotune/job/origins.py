@@ -1,6 +1,6 @@
 """Where each loader was made, so that the same one can be found again in another run."""
 
-import functools
+import contextlib
 import hashlib
 import linecache
 import os
@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from autotune.loading.plan import attach_tag, plan_of, tagged_origin
+from autotune import patches
+from autotune.job.record import attach, note_of
 
 _REBUILDERS = {"accelerate", "lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS = {*_REBUILDERS, "torch", "transformers", "autotune", "torchdata", "torch_geometric", "hydra"}
@@ -55,29 +56,29 @@ class Origin:
 
 
 made: dict[str, list[Origin]] = defaultdict(list)
-living: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+_living: "weakref.WeakValueDictionary[int, DataLoader[Any]]" = weakref.WeakValueDictionary()
 _by_dataset: dict[int, Origin] = {}
 
 
 def record_origins() -> None:
-    construct = DataLoader.__init__
-
-    @functools.wraps(construct)
-    def construct_and_tag(loader: DataLoader[Any], *arguments: Any, **options: Any) -> None:
-        construct(loader, *arguments, **options)
-        if getattr(loader, "is_autotunes_own", False):
-            return
-        living.add(loader)
-        if tagged_origin(loader) is None:
-            origin = _by_dataset[id(loader.dataset)] = _origin_of(loader)
-            attach_tag(loader, plan=plan_of(loader), origin=origin)
-
-    DataLoader.__init__ = construct_and_tag  # type: ignore[method-assign,assignment]
+    patches.after_loader_is_made(note_origin)
 
 
-def origin_of(loader: DataLoader[Any]) -> Origin | None:
-    origin: Origin | None = tagged_origin(loader) or _by_dataset.get(id(loader.dataset))
-    return origin
+def note_origin(loader: DataLoader[Any]) -> None:
+    with contextlib.suppress(Exception):  # a subclass that we cannot look into simply has no origin
+        _living[id(loader)] = loader
+        if (note := note_of(loader)) is None or note.origin is None:
+            attach(loader, origin=(origin := _origin_of(loader)))
+            _by_dataset[id(loader.dataset)] = origin
+
+
+def living() -> list[DataLoader[Any]]:
+    return list(_living.values())
+
+
+def origin_of(loader: Any) -> Origin | None:
+    note = note_of(loader)
+    return (None if note is None else note.origin) or _by_dataset.get(id(getattr(loader, "dataset", None)))
 
 
 def _origin_of(loader: DataLoader[Any]) -> Origin:
@@ -112,7 +113,7 @@ def looks_like_training(loader: DataLoader[Any]) -> bool:
         return False
     if _shuffles(loader):
         return True
-    rivals = [other for other in living if other.dataset is not loader.dataset]
+    rivals = [other for other in living() if other.dataset is not loader.dataset]
     if origin and origin.says_training():
         return not any(_shuffles(other) and _says_training(other) for other in rivals)
     return not any(_shuffles(other) or _says_training(other) for other in rivals)

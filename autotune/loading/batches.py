@@ -1,9 +1,9 @@
 """Reaching every tensor in a batch, whatever holds it."""
 
-import contextlib
 import copy
 import enum
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import Dataset
+
+from autotune.dataset.contents import attributes_of
 
 # A batch may refer to these, but their tensors are not part of it.
 _OPAQUE = (str, bytes, int, float, type, enum.Enum, types.ModuleType, types.FunctionType, torch.nn.Module, Dataset)
@@ -27,7 +29,10 @@ def map_tensors(
 
     `own_way` is offered each container first, and answers NotImplemented to decline it.
     """
-    return _Mapper(change, own_way, copy_containers).visit(batch)
+    mapper = _Mapper(change, own_way, copy_containers)
+    mapped = mapper.visit(batch)
+    mapper.redirect_back_references()
+    return mapped
 
 
 @dataclass
@@ -51,6 +56,17 @@ class _Mapper:
             self.done[id(value)] = value, result
         return self.done[id(value)][1]
 
+    def redirect_back_references(self) -> None:
+        """A part that refers to its whole, as PyG's stores do, must refer to the whole's copy."""
+        for original, clone in self.done.values():
+            if clone is original or type(clone) in (list, tuple, dict) or isinstance(clone, torch.Tensor):
+                continue
+            for name, attribute in attributes_of(clone).items():
+                is_weak = type(attribute) is weakref.ref
+                target = attribute() if is_weak else attribute
+                if (copied := self.done.get(id(target), (None, target))[1]) is not target:
+                    object.__setattr__(clone, name, weakref.ref(copied) if is_weak else copied)
+
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
@@ -61,18 +77,6 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
 
     map_tensors(batch, note)
     return found
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    attributes: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError, TypeError):
-        attributes.update(object.__getattribute__(value, "__dict__"))
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):
-                    attributes[name] = slot.__get__(value)
-    return attributes
 
 
 def _rebuilt(value: Any, visit: Callable[[Any], Any], *, always: bool) -> Any:

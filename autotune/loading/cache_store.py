@@ -7,9 +7,10 @@ import pickle
 import sys
 import threading
 from collections.abc import Iterator
-from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from autotune.dataset.contents import MISSING, Opaque
 from autotune.loading.packing import ALIGNMENT, Packed, aligned, unpack
 from autotune.loading.shared import SharedBlock
 
@@ -21,10 +22,8 @@ _WORD = 8
 _LEAST_ENTRY_BYTES = 2 * ALIGNMENT
 _LOCK_SECONDS = 1.0
 
-MISSING = object()
 
-
-class CacheStore:
+class CacheStore(Opaque):
     """First come, first kept: under shuffling any eviction policy would only thrash."""
 
     def __init__(self, samples: int, budget_bytes: int) -> None:
@@ -42,8 +41,9 @@ class CacheStore:
         self._thread_locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if get_spawning_popen() is None:  # a copy or a checkpoint, not a worker: it starts empty
-            return CacheStore, (self._samples, self._block.size)
+        return CacheStore, (self._samples, self._block.size)  # a copy or a checkpoint starts empty
+
+    def _share(self) -> tuple[Any, ...]:
         return _reopen, (self._samples, self._block.size, self._block.handle(), self._process_lock)
 
     @property
@@ -117,6 +117,9 @@ class CacheStore:
                     yield True
                 finally:
                     fcntl.lockf(self._block.descriptor, fcntl.LOCK_UN)
+
+
+ForkingPickler.register(CacheStore, CacheStore._share)
 
 
 def entry_bytes(sample: Packed) -> int:

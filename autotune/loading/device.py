@@ -1,17 +1,12 @@
 """Moving batches to a device."""
 
 import inspect
-from collections import deque
-from functools import partial
 from typing import Any
 
 import torch
 
 from autotune.errors import AutotuneError
 from autotune.loading.batches import map_tensors, tensors_in
-from autotune.loading.prefetcher import Ahead
-from autotune.loading.recipe import Ticket
-from autotune.loading.source import Source
 
 
 def to_device(batch: Any, device: torch.device | str | int) -> Any:
@@ -40,36 +35,26 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return target
 
 
-class OnDevice:
-    """Copies one batch ahead; with CUDA on a side stream, so that the copy overlaps the step's kernels."""
+class DeviceCopier:
+    """With CUDA it copies on a side stream, so that the copy overlaps the step's kernels."""
 
-    def __init__(self, source: Source, device: torch.device, *, load_in_caller: bool) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
-        copy = partial(_copy, device=self._side.device if self._side else device, side=self._side)
-        self._ahead = Ahead(source, 1, copy, load_in_caller=load_in_caller)
-        self.lookahead = self._ahead.lookahead
+        self._device = self._side.device if self._side else device
 
-    def begin(self, tickets: deque[Ticket], seeder: torch.Generator | None) -> None:
-        self._ahead.begin(tickets, seeder)
+    def copy(self, batch: Any) -> Any:
+        """For a thread that runs ahead of the trainer."""
+        if self._side is None:
+            return to_device(batch, self._device)
+        with torch.cuda.stream(self._side):
+            moved = to_device(batch, self._device)
+        # Waiting in this thread stalls no kernel, and keeps the source alive until it has been read.
+        self._side.synchronize()
+        return moved
 
-    def take(self) -> Any:
-        batch = self._ahead.take()
+    def hand_to_trainer(self, batch: Any) -> None:
         if self._side is not None:
-            compute = torch.cuda.current_stream(self._side.device)
+            compute = torch.cuda.current_stream(self._device)
             for tensor in tensors_in(batch):
                 if tensor.is_cuda and tensor.layout is torch.strided:
                     tensor.record_stream(compute)  # or its memory could be reused while kernels still read it
-        return batch
-
-    def close(self) -> None:
-        self._ahead.close()
-
-
-def _copy(batch: Any, device: torch.device, side: torch.cuda.Stream | None) -> Any:
-    if side is None:
-        return to_device(batch, device)
-    with torch.cuda.stream(side):
-        moved = to_device(batch, device)
-    # Waiting in this thread stalls no kernel, and keeps the source alive until it has been read.
-    side.synchronize()
-    return moved

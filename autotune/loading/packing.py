@@ -2,15 +2,17 @@
 
 import io
 import pickle
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
+from torch.utils.data import Dataset
 
-from autotune.loading.shared import bytes_at
+from autotune.dataset.contents import SCALARS, reach, walk
+from autotune.dataset.fetching import Fetching
+from autotune.dataset.raw import bytes_at, extent, is_array, is_dense
 
 # What torch's own allocator gives, and its vector kernels prefer.
 ALIGNMENT = 64
@@ -42,12 +44,14 @@ def aligned(size: int) -> int:
 
 
 def pack(value: Any, *, for_one_reader: bool) -> Packed:
-    """`for_one_reader` lets unusual tensors (sparse, subclassed, CUDA) travel as torch's workers send them."""
+    """`for_one_reader` lets CUDA tensors travel by handle, as torch's workers send them.
+
+    Nothing else goes torch's way, which moves a storage into shared memory and frees the bytes that we point at.
+    """
     stream = io.BytesIO()
     buffers: list[memoryview] = []
     pickler = _Pickler(stream, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
-    if for_one_reader:
-        pickler.dispatch_table = ForkingPickler(stream).dispatch_table
+    pickler.for_one_reader = for_one_reader
     pickler.dump(value)
     return Packed(stream.getvalue(), buffers)
 
@@ -56,20 +60,52 @@ def unpack(skeleton: bytes, buffers: Iterable[Any]) -> Any:
     return pickle.loads(skeleton, buffers=buffers)
 
 
+def copied(value: Any) -> Any:
+    """A copy that shares no memory with `value`."""
+    packed = pack(value, for_one_reader=False)
+    return unpack(packed.skeleton, map(bytearray, packed.buffers))
+
+
+def points_into(batch: Any, fetching: Fetching) -> bool:
+    """Whether the batch shares memory with the dataset or the collate function, which may fill it again."""
+    parts = [value for _, value in reach({"batch": batch}, (Dataset,)) if not issubclass(type(value), SCALARS)]
+    held = [value for _, value in walk(fetching)]
+    reusable = {id(value) for value in held if issubclass(type(value), (list, dict, bytearray))}
+    spans = [span for span in map(extent, held) if span]
+    return any(
+        id(part) in reusable or (own and any(own.start < span.stop and span.start < own.stop for span in spans))
+        for part, own in zip(parts, map(extent, parts), strict=True)
+    )
+
+
 class _Pickler(pickle.Pickler):
+    for_one_reader: bool
+
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and _is_plain(value):
-            return _reduce_tensor(value)
-        numpy = sys.modules.get("numpy")
-        if numpy and type(value) is numpy.ndarray and not (value.flags.writeable and value.flags.forc):
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            if value.requires_grad and not value.is_leaf:
+                raise RuntimeError("A tensor that requires grad cannot leave the process that computed it.")
+            if value.is_cuda and self.for_one_reader:
+                return reduce_tensor(value)
+            if kind.__reduce_ex__ is torch.Tensor.__reduce_ex__ and _is_plain(value):
+                if kind is torch.Tensor and not vars(value):
+                    return _reduce_tensor(value)
+                return _subclassed, (value.as_subclass(torch.Tensor), kind, vars(value))
+        elif is_array(value) and kind.__module__ == "numpy" and not (value.flags.writeable and value.flags.forc):
             # Only contiguous arrays leave the pickle, and a read-only one would arrive read-only.
             return value.copy().__reduce_ex__(5)
         return NotImplemented
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    unusual = tensor.is_nested or tensor.is_quantized or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.layout is torch.strided and not unusual
+    return is_dense(tensor) and not (tensor.is_quantized or tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+
+
+def _subclassed(plain: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    tensor = plain.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:

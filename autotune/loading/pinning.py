@@ -41,13 +41,27 @@ def vram_can_spill() -> bool:
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
-def free_vram_share() -> float | None:
-    """The share of VRAM that stayed free at this process's peak, or None where CUDA is not in use."""
+def cuda_devices_in_use() -> list[int]:
+    """Those that hold this process's tensors. The current device stays 0 after `model.to("cuda:1")`."""
     if not torch.cuda.is_initialized():
-        return None
-    free_bytes, total_bytes = torch.cuda.mem_get_info()
-    released_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-    return max(0, free_bytes - released_bytes) / total_bytes
+        return []
+    current = torch.cuda.current_device()
+    used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+    return sorted(used, key=lambda index: index != current) or [current]
+
+
+def training_cuda_device() -> int | None:
+    return next(iter(cuda_devices_in_use()), None)
+
+
+def free_vram_share() -> float | None:
+    """The least share of VRAM that stayed free at this process's peak, or None where CUDA is not in use."""
+    shares = []
+    for device in cuda_devices_in_use():
+        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+        released_bytes = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+        shares.append(max(0, free_bytes - released_bytes) / total_bytes)
+    return min(shares, default=None)
 
 
 class HeadroomGate:

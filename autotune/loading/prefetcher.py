@@ -1,74 +1,90 @@
-"""The collation queue: a daemon thread keeps finished batches ready."""
+"""The collation queue: a thread that has batches finished before the trainer asks for them."""
 
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
-from autotune.loading.recipe import Ticket
-from autotune.loading.source import Source
-from autotune.loading.thread_pool import Crew, SpareCrew
+from autotune.loading.counters import Loaded
+from autotune.loading.pinning import training_cuda_device
+from autotune.loading.processes import Standby
+from autotune.loading.thread_pool import SHUTDOWN_SECONDS, ThreadPool
+
+Finish = Callable[[Loaded], Loaded]
 
 
-class Ahead:
-    """Takes from `source` and applies `finish`, `size` batches ahead. Errors and the end queue up like batches.
+@dataclass
+class Coming:
+    """A batch on its way."""
 
-    With `load_in_caller`, only `finish` leaves the calling thread: the dataset was not cleared for another.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        size: int,
-        finish: Callable[[Any], Any] | None = None,
-        *,
-        load_in_caller: bool = False,
-        spare: SpareCrew | None = None,
-    ) -> None:
-        self.lookahead = source.lookahead + size
-        self._source = source
-        self._size = size
-        self._finish = finish
-        self._load_in_caller = load_in_caller
-        self._spare = spare
-        self._crew: Crew | None = None
-
-    def begin(self, tickets: deque[Ticket], seeder: torch.Generator | None) -> None:
-        if self._crew is not None:
-            self._crew.discard()
-        self._source.begin(tickets, seeder)
-
-    def take(self) -> Any:
-        if self._crew is None:  # only now, so that workers are forked before the thread exists
-            kept = self._spare.take() if self._spare else None
-            self._crew = Crew(1, "queue") if kept is None else kept
-        while len(self._crew) <= self._size:
-            load = _already_loaded(self._source) if self._load_in_caller else self._source.take
-            self._crew.submit(partial(_finished, load, self._finish))
-        return self._crew.collect()
-
-    def close(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew is not None and self._spare:
-            self._spare.keep(crew)
-        elif crew is not None:
-            crew.close()
-        self._source.close()
+    get: Callable[[], Loaded]
+    loads_here: bool = False  # `get` runs the dataset, in whichever thread calls it
+    job: Future[Loaded] | None = None  # a thread worker's
+    future: Future[Loaded] | None = None  # the queue's
 
 
-def _finished(load: Callable[[], Any], finish: Callable[[Any], Any] | None) -> Any:
-    return finish(load()) if finish else load()
+class Prefetcher:
+    """Keeps the batches on their way in order. Those that a former setting began stay as they are."""
+
+    def __init__(self, standby: Standby) -> None:
+        self.coming: deque[Coming] = deque()
+        self._standby = standby
+        self._threads: dict[object, ThreadPool] = {}
+        self._last: tuple[object, Future[Loaded]] | None = None
+
+    def advance(self, count: int, finish: Finish, *, may_load: bool) -> None:
+        """Have the first `count` fetched and finished in the thread. Without `may_load`, the dataset runs here."""
+        for at in range(min(count, len(self.coming))):
+            if (one := self.coming[at]).future:
+                continue
+            if one.loads_here and not may_load:
+                self.wait_until_idle()
+                one.get, one.loads_here = partial(_same, one.get()), False
+            # A thread that only pins or copies must not start a second team of OpenMP threads.
+            kind = torch.get_num_threads() if one.loads_here else 1, training_cuda_device(), torch.get_default_device()
+            if kind not in self._threads:
+                self._threads[kind] = self._standby.threads.pop(kind, None) or ThreadPool(
+                    1, "queue", torch_threads=kind[0]
+                )
+            earlier = self._last[1] if self._last and self._last[0] != kind else None
+            one.future = self._threads[kind].submit(partial(_finished, earlier, one.get, finish))
+            one.get, self._last = one.future.result, (kind, one.future)
+
+    def wait_until_idle(self) -> None:
+        """For the dataset to be running in no thread of ours."""
+        wait([job for one in self.coming if (job := one.future if one.loads_here else one.job)])
+
+    def pop(self) -> Loaded:
+        loaded = self.coming[0].get()  # left in place if Ctrl-C comes meanwhile
+        if self.coming.popleft().future is (self._last and self._last[1]):
+            self._last = None
+        return loaded
+
+    def cancel(self) -> list[Future[Loaded]]:
+        """Drop all batches. Returns those that are being worked on."""
+        jobs = [job for one in reversed(self.coming) for job in (one.future, one.job) if job]
+        running = [job for job in jobs if not job.cancel()]
+        self.coming.clear()
+        self._last = None
+        return running
+
+    def close(self, running: list[Future[Loaded]]) -> None:
+        is_idle = not wait(running, SHUTDOWN_SECONDS).not_done
+        while self._threads:
+            kind, thread = self._threads.popitem()
+            if not is_idle or self._standby.threads.setdefault(kind, thread) is not thread:
+                thread.close()
 
 
-def _already_loaded(source: Source) -> Callable[[], Any]:
-    try:
-        batch = source.take()
-    except Exception as error:
-        return partial(_raise, error)
-    return lambda: batch
+def _same(loaded: Loaded) -> Loaded:
+    return loaded
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _finished(earlier: Future[Loaded] | None, get: Callable[[], Loaded], finish: Finish) -> Loaded:
+    if earlier is not None:
+        wait([earlier])
+    loaded = get()
+    return loaded if loaded.error or loaded.finding else finish(loaded)

@@ -1,106 +1,258 @@
-"""Process workers: torch's own, fed with our tickets."""
+"""The trainer's side of its worker processes."""
 
+import contextlib
 import multiprocessing
+import os
+import pickle
+import sys
+import time
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import reduction
+from multiprocessing.connection import wait
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader
-
-from autotune.loading.plan import Plan
-from autotune.loading.pool import Inbox
-from autotune.loading.recipe import Recipe, Ticket
-from autotune.loading.worker import WorkerSetup
-
-# Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
-_SPARE_BUFFERS = 8
+from autotune.dataset.fetching import Ticket
+from autotune.loading import worker
+from autotune.loading.assignment import Assignment
+from autotune.loading.buffers import Inbox, Parcel
+from autotune.loading.counters import Loaded
+from autotune.loading.thread_pool import SHUTDOWN_SECONDS
+from autotune.model.findings import Finding
 
 
-class _Tickets:
-    """The inner loader's sampler. Not a generator, which could not go on after running dry."""
+class _Sealed:
+    """Pickled while the process starts, which locks and shared values insist on; unpickled where errors are caught."""
+
+    def __init__(self, pickle_it: Callable[[], bytes]) -> None:
+        self._pickle_it = pickle_it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self._pickle_it(),)
+
+
+class Worker:
+    """One thread sends, and one at a time receives."""
+
+    def __init__(self, method: str, assignment: Assignment, copies: dict[int, Any]) -> None:
+        context: Any = multiprocessing.get_context(method)
+        self.started_under = surroundings(method)
+        self.connection, theirs = context.Pipe()
+        sealed = assignment if method == "fork" else _Sealed(partial(assignment.pickled, copies))
+        self.process = context.Process(target=worker.serve, args=(theirs, sealed), daemon=True)
+        with theirs:
+            self.process.start()
+        self._begin()
+
+    def _begin(self) -> None:
+        self.owed: deque[int] = deque()
+        self.is_exhausted = self.is_lost = False
+        self.is_reusable: bool | None = None
+        self._inbox = Inbox()
+        self._arrived: Loaded | None = None
+
+    def send(self, order: Any) -> None:
+        with contextlib.suppress(OSError):  # a dead worker shows when its batch is due
+            if self.process.is_alive():
+                self.connection.send(order)
+
+    def reassign(self, pickled: bytes) -> bool:
+        """For a worker that has been released. False if it must be replaced."""
+        while self.is_reusable is None and not self.is_lost:
+            self.owed.append(-1)
+            self.receive(SHUTDOWN_SECONDS)
+        if not (self.is_reusable and self.process.is_alive()):
+            return False
+        self._begin()
+        self.send(pickled)
+        return True
+
+    def peek(self, timeout_seconds: float | None) -> Loaded:
+        if self._arrived is None:
+            self._arrived = self._read(timeout_seconds)
+        return self._arrived
+
+    def receive(self, timeout_seconds: float | None) -> Loaded:
+        loaded, self._arrived = self.peek(timeout_seconds), None
+        self.owed.popleft()
+        return loaded
+
+    def _read(self, timeout_seconds: float | None) -> Loaded:
+        number, pid = self.owed[0], self.process.pid
+        if self.is_lost or self.is_reusable is not None:
+            return Loaded(number, finding=Finding("worker_lost", pid=pid))
+        ready = wait([self.connection, self.process.sentinel], timeout_seconds)
+        self.is_lost = True  # until the whole reply has been read
+        if not ready:
+            return Loaded(number, finding=Finding("worker_hung", pid=pid, seconds=timeout_seconds))
+        try:
+            if self.connection not in ready and not self.connection.poll():
+                raise EOFError
+            loaded, handle = self.connection.recv()
+            if isinstance(loaded, bool):
+                self.is_reusable, self.is_lost = loaded, False
+                return Loaded(number, finding=Finding("worker_lost", pid=pid))
+            if type(parcel := loaded.batch) is Parcel:
+                if parcel.new_bytes and handle is None:
+                    handle = reduction.recv_handle(self.connection)
+                loaded.size_bytes = len(parcel.skeleton) + sum(end - start for start, end in parcel.spans)
+                loaded.batch = self._inbox.open(parcel, handle)
+        except (EOFError, ConnectionError, FileNotFoundError):
+            return Loaded(number, finding=Finding("worker_lost", pid=pid))
+        except Exception as error:  # out of descriptors, or a batch that does not unpickle
+            return Loaded(number, finding=Finding("batch_not_received", error=f"{type(error).__name__}: {error}"))
+        self.is_lost = False
+        self.is_exhausted |= getattr(loaded.error, "exc_type", None) is StopIteration
+        return loaded  # type: ignore[no-any-return]
+
+
+def surroundings(method: str) -> tuple[object, ...]:
+    """What a process that started now would inherit, other than through its assignment."""
+    return () if method == "fork" else (method, os.getcwd(), dict(os.environ), list(sys.path))
+
+
+def end(workers: list[Worker], after_stopping: Callable[[], None] = lambda: None) -> None:
+    """Let each finish the batch that it is at, as torch does: a dataset may be writing a file."""
+    for one in workers:
+        one.process.kill() if one.is_lost else one.send(worker.STOP)
+    deadline = time.monotonic() + SHUTDOWN_SECONDS
+    for one in workers:
+        one.process.join(max(0, deadline - time.monotonic()))
+        one.process.kill()
+        one.process.join(SHUTDOWN_SECONDS)
+    after_stopping()
+    for one in workers:
+        one.connection.close()
+    workers.clear()
+
+
+class Standby:
+    """What waits between epochs for any loader of this process, for as long as one of them lives.
+
+    A new thread spends tens of milliseconds on its heap and OpenMP team, and a spawned process seconds on imports.
+    """
+
+    _current: "weakref.ref[Standby] | None" = None
 
     def __init__(self) -> None:
-        self.waiting: deque[Ticket] = deque()
+        self.pid = os.getpid()
+        self.workers: list[Worker] = []
+        self.threads: dict[Any, Any] = {}
+        weakref.finalize(self, _dismiss, self.workers, self.threads, self.pid)
 
-    def __iter__(self) -> Iterator[Ticket]:
-        return self
+    @classmethod
+    def shared(cls) -> "Standby":
+        if (standby := cls._current() if cls._current else None) is None or standby.pid != os.getpid():
+            standby = cls()
+            cls._current = weakref.ref(standby)
+        return standby
 
-    def __next__(self) -> Ticket:
-        if not self.waiting:
-            raise StopIteration
-        return self.waiting.popleft()
+
+def _dismiss(workers: list[Worker], threads: dict[Any, Any], pid: int) -> None:
+    if os.getpid() == pid:
+        end(workers)
+        while threads:
+            threads.popitem()[1].close()
 
 
-class ProcessSource:
-    def __init__(self, recipe: Recipe, plan: Plan, *, torch_pins: bool) -> None:
-        settings, fetching = plan.settings, recipe.fetching
-        self.lookahead = settings.batches_ahead - settings.collation_queue_size
-        self._is_stream = fetching.is_stream
-        self._tickets = _Tickets()
-        self._inbox = None if settings.stock else Inbox()
-        self._epoch_seed = multiprocessing.RawValue("q", 0)
-        self._iterator: Any = None
-        batching: dict[str, Any]
-        if fetching.is_stream:
-            batching = {"batch_size": recipe.batch_size, "drop_last": fetching.drop_last}
-        elif fetching.batched:
-            batching = {"batch_sampler": self._tickets}
+class Workers:
+    """One epoch's workers, or several epochs' where the user's own persist."""
+
+    def __init__(self, method: str, *, in_order: bool, standby: Standby | None) -> None:
+        self.active: list[Worker] = []
+        self.timeout_seconds: float | None = None
+        self._leaving: list[Worker] = []
+        self._dismissed: list[Worker] = []
+        self._method = method
+        self._in_order = in_order
+        self._standby = None if method == "fork" else standby
+        self._copies: list[dict[int, Any]] = []
+        self._turn = 0
+
+    def add(self, assignments: list[Assignment]) -> None:
+        copies: dict[int, Any] = {}
+        self._copies.append(copies)  # they must live until the workers have mapped them
+        for assignment in assignments:
+            self.active.append(self._warm(assignment, copies) or Worker(self._method, assignment, copies))
+
+    def _warm(self, assignment: Assignment, copies: dict[int, Any]) -> Worker | None:
+        while self._standby and self._standby.workers:
+            candidate = self._standby.workers.pop()
+            # A lock or a shared value can be pickled only for a process that is starting.
+            with contextlib.suppress(RuntimeError):
+                if candidate.started_under == surroundings(self._method) and candidate.reassign(
+                    assignment.pickled(copies)
+                ):
+                    return candidate
+            end([candidate])
+        return None
+
+    def keep_only(self, count: int) -> None:
+        """The others go once they have delivered."""
+        self._leaving += self.active[count:]
+        del self.active[count:]
+
+    def tidy(self) -> None:
+        for one in [one for one in self._leaving if not one.owed]:
+            self._leaving.remove(one)
+            self._dismissed.append(one)
+            one.send(worker.STOP)
+        for one in [one for one in self._dismissed if not one.process.is_alive()]:
+            self._dismissed.remove(one)
+            one.connection.close()
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self.active or self._leaving)
+
+    def next_epoch(self) -> None:
+        self._turn = 0
+        for one in self.active:
+            one.is_exhausted = False
+            one.send(worker.NEXT_EPOCH)
+
+    def submit(
+        self, number: int, ticket: Ticket, seed: Any, most_buffers: int, *, is_stream: bool
+    ) -> Callable[[], Loaded] | None:
+        """What to call for the result, in the order of submitting. None once a stream has ended in every worker."""
+        open_ones = [one for one in self.active if not (is_stream and one.is_exhausted)]
+        if not open_ones:
+            return None
+        if not self._in_order:
+            chosen = min(open_ones, key=lambda one: len(one.owed))
+        elif is_stream:
+            while (chosen := self.active[self._turn % len(self.active)]) not in open_ones:
+                self._turn += 1
+            self._turn += 1
         else:
-            batching = {"batch_size": None, "sampler": self._tickets}
-        setup = WorkerSetup(
-            user_init=recipe.worker_init_fn,
-            instrument=plan.instrument,
-            cache=plan.cache,
-            inbox=self._inbox.number if self._inbox else None,
-            most_buffers=(settings.prefetch_factor or 0) + settings.collation_queue_size + _SPARE_BUFFERS,
-            epoch_seed=self._epoch_seed,
-        )
-        self._loader = _QuietLoader(
-            fetching.dataset,
-            num_workers=settings.num_workers,
-            prefetch_factor=settings.prefetch_factor,
-            persistent_workers=True,  # the feed closes this source when workers are not to persist
-            pin_memory=torch_pins,
-            collate_fn=fetching.collate_fn,
-            worker_init_fn=setup,
-            multiprocessing_context=plan.start_method or recipe.context,
-            timeout=recipe.timeout_seconds,
-            in_order=recipe.in_order,
-            generator=torch.Generator(),
-            **batching,
-        )
+            chosen = open_ones[number % len(open_ones)]
+        try:
+            task = worker.Task(number, pickle.dumps(ticket), seed, most_buffers)
+        except Exception as error:  # whatever its own pickling raises
+            return partial(Loaded, number, error=error)
+        chosen.owed.append(number)
+        chosen.send(task)
+        return partial(self._receive, chosen) if self._in_order else self._receive_any
 
-    def begin(self, tickets: deque[Ticket], seeder: torch.Generator | None) -> None:
-        self._tickets.waiting = tickets
-        if seeder is not None:
-            self._loader.generator = seeder.clone_state()
-            self._epoch_seed.value = draw_seed(seeder.clone_state())
-        self._iterator = iter(self._loader)
+    def _receive(self, sender: Worker) -> Loaded:
+        return sender.receive(self.timeout_seconds)
 
-    def take(self) -> Any:
-        if self._is_stream:
-            next(self._tickets, None)  # the inner loader makes its own placeholders
-        return next(self._iterator)
+    def _receive_any(self) -> Loaded:
+        owing = [one for one in (*self.active, *self._leaving) if one.owed]
+        wait([end for one in owing for end in (one.connection, one.process.sentinel)], self.timeout_seconds)
+        ready = (one for one in owing if one.connection.poll() or not one.process.is_alive())
+        return next(ready, owing[0]).receive(0)
 
-    def close(self) -> None:
-        if self._iterator is not None:
-            self._iterator._shutdown_workers()
-        self._iterator = self._loader._iterator = self._inbox = None
-
-
-class _QuietLoader(DataLoader[Any]):
-    is_autotunes_own = True
-
-    def check_worker_number_rationality(self) -> None:
-        """More workers than cores is often the measured best."""
-
-
-def draw_seed(generator: torch.Generator | None) -> int:
-    """The draw that torch makes for each new iterator."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
-
-
-def start_method_of(recipe: Recipe, chosen: str | None) -> str:
-    own = recipe.context.get_start_method() if recipe.context else multiprocessing.get_start_method(allow_none=True)
-    return chosen or own or multiprocessing.get_all_start_methods()[0]
+    def close(self, after_stopping: Callable[[], None]) -> None:
+        """`after_stopping` waits for any thread that is still receiving."""
+        ending = [*self._leaving, *self._dismissed]
+        for one in self.active:
+            if self._standby and not one.is_lost:
+                one.send(worker.RELEASE)
+                self._standby.workers.append(one)
+            else:
+                ending.append(one)
+        self.active, self._leaving, self._dismissed = [], [], []
+        end(ending, after_stopping)

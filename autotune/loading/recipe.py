@@ -1,36 +1,14 @@
 """The parts of a DataLoader that decide what its batches hold. No setting changes them."""
 
+import multiprocessing
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, _DatasetKind
+from torch.utils.data import DataLoader
 
-# What the sampler yields for one batch: a list of indices, a lone index, or placeholders for a stream.
-Ticket = Any
-Fetch = Callable[[Ticket], Any]
-
-# Taken now, because a worker later puts its own function in that place.
-_create_fetcher: Any = _DatasetKind.create_fetcher
-
-
-@dataclass(frozen=True)
-class Fetching:
-    dataset: Any
-    batched: bool
-    collate_fn: Callable[[Any], Any]
-    drop_last: bool
-
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
-
-    def start(self) -> Fetch:
-        """Torch's own ticket-to-batch function, for one epoch."""
-        kind = _DatasetKind.Iterable if self.is_stream else _DatasetKind.Map
-        fetch: Fetch = _create_fetcher(kind, self.dataset, self.batched, self.collate_fn, self.drop_last).fetch
-        return fetch
+from autotune.dataset.fetching import Fetching, Ticket
 
 
 @dataclass(frozen=True)
@@ -58,3 +36,7 @@ class Recipe:
             timeout_seconds=float(loader.timeout),
             in_order=loader.in_order,
         )
+
+    def start_method(self, chosen: str | None) -> str:
+        own = self.context.get_start_method() if self.context else multiprocessing.get_start_method(allow_none=True)
+        return chosen or own or multiprocessing.get_all_start_methods()[0]

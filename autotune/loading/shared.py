@@ -1,7 +1,6 @@
 """Memory that several processes map."""
 
 import contextlib
-import ctypes
 import os
 import sys
 import weakref
@@ -10,15 +9,7 @@ from typing import Any
 
 import torch
 
-# One ctypes type for views of every size, since each new size would otherwise create a class.
-_Window = ctypes.c_ubyte * (1 << 46)
-
-
-def bytes_at(address: int, size: int, owner: object) -> memoryview:
-    """A view of raw memory that keeps `owner` alive. Its `obj` lives as long as anything made from it."""
-    window: Any = _Window.from_address(address)
-    window.owner = owner
-    return memoryview(window).cast("B")[:size]
+from autotune.dataset.raw import bytes_at
 
 
 class SharedBlock:
@@ -35,7 +26,7 @@ class SharedBlock:
         if isinstance(handle, torch.Tensor):
             self._storage = handle.untyped_storage()
         elif handle is not None:
-            self._map(handle.detach())
+            self._map(handle if isinstance(handle, int) else handle.detach())
         elif not self._create_anonymous():
             self._storage = torch.UntypedStorage._new_shared(size)
 
@@ -63,7 +54,7 @@ class SharedBlock:
         """What one other process passes to the constructor. Send it through multiprocessing."""
         if sys.platform != "win32" and self.descriptor is not None:
             return reduction.DupFd(self.descriptor)
-        return torch.empty(0, dtype=torch.uint8).set_(self._storage)
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage)
 
     def close_descriptor(self) -> None:
         """The mapping stays, but no more handles can be made."""

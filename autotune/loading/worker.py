@@ -1,93 +1,176 @@
-"""What we add inside torch's worker processes."""
+"""A worker process. To a dataset it is one of torch's: the same `get_worker_info()`, seeds and `worker_init_fn`."""
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
-import random
+import pickle
+import queue
+import signal
 import sys
 import threading
-from collections.abc import Callable
+import time
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import reduction
 from typing import Any
 
 import torch
-from torch.utils.data import _DatasetKind, get_worker_info
-from torch.utils.data._utils import collate
-from torch.utils.data._utils.worker import _generate_state
+from torch._utils import ExceptionWrapper
 
-from autotune.dataset.generators import global_states
-from autotune.loading.cache import through_cache
-from autotune.loading.cache_store import CacheStore
-from autotune.loading.pool import Pool
-from autotune.loading.recipe import Fetch, Fetching
+from autotune import patches
+from autotune.dataset.fetching import Fetch
+from autotune.loading.assignment import Assignment
+from autotune.loading.buffers import Outbox
+from autotune.loading.counters import Loaded
+from autotune.loading.packing import copied, points_into
+from autotune.loading.shared import SharedBlock
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_PARENT_CHECK_SECONDS = 1.0
+
+# Besides tasks and pickled assignments, the trainer sends these.
+NEXT_EPOCH, RELEASE, STOP = "next epoch", "release", "stop"
 
 
 @dataclass(frozen=True)
-class _Fetcher:
-    fetch: Fetch
+class Task:
+    number: int
+    ticket: bytes
+    seed: Any
+    most_buffers: int  # 0 leaves the hand-over to torch
 
 
-@dataclass
-class WorkerSetup:
-    """The `worker_init_fn` of the loader that we run; it calls the user's own."""
-
-    user_init: Callable[[int], None] | None
-    instrument: Callable[[Fetching], Fetch]
-    cache: CacheStore | None
-    inbox: int | None  # None leaves the hand-over to torch
-    most_buffers: int
-    epoch_seed: Any  # a shared integer: the base seed that fresh workers would get this epoch
-
-    def __call__(self, worker: int) -> None:
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
-        self._pool = None
-        if self.inbox is not None:
-            self._pool = Pool(self.inbox, worker, self.most_buffers)
-            _keep_freed_memory()
-            if collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn:
-                collate.default_collate_fn_map[torch.Tensor] = _stack_privately
-        self._seed = self.epoch_seed.value
-        before = global_states()
-        if self.user_init:
-            self.user_init(worker)
-        self._init_seeds = global_states() != before
-        # Torch calls this at the start of every epoch. Stepping in here leaves `get_worker_info().dataset` alone.
-        _DatasetKind.create_fetcher = self._begin_epoch  # type: ignore[method-assign]
-
-    def _begin_epoch(self, kind: int, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
-        info = get_worker_info()
-        fetching = Fetching(dataset, batched, collate_fn, drop_last)
-        if info is None or dataset is not info.dataset:  # a loader inside the user's dataset
-            return _Fetcher(fetching.start())
-        if self._seed != self.epoch_seed.value:
-            self._seed = self.epoch_seed.value
-            _seed_like_a_fresh_worker(info, self._seed)
-            # A stream's init may narrow its shard, and must not do so twice.
-            if self.user_init and self._init_seeds and not fetching.is_stream:
-                self.user_init(info.id)
-        fetch, pool = self.instrument(through_cache(fetching, self.cache)), self._pool
-        return _Fetcher(fetch if pool is None else lambda ticket: pool.send(fetch(ticket)))
+def serve(connection: Any, assignment: Assignment | bytes) -> None:
+    """Each task gets one reply, in order. A release gets a bool: whether this process may be used again."""
+    _leave_signals_to_the_trainer()
+    torch.set_num_threads(1)
+    line = _Line(connection)
+    patches.around_default_stacking(partial(_stack, line))
+    while _work(line, assignment) and isinstance(assignment := line.orders.get(), bytes):
+        pass
 
 
-def _seed_like_a_fresh_worker(info: Any, base_seed: int) -> None:
-    object.__setattr__(info, "seed", base_seed + info.id)
-    random.seed(info.seed)
-    torch.manual_seed(info.seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(_generate_state(base_seed, info.id))
+def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
+    where, failure, outbox = "in a DataLoader worker process", None, Outbox()
+    try:
+        assignment: Assignment = pickle.loads(sealed) if isinstance(sealed, bytes) else sealed
+        where = f"in DataLoader worker process {assignment.worker}"
+        assignment.begin()
+        fetch: Fetch = assignment.start_epoch()
+    except Exception:
+        failure = ExceptionWrapper(where=where)
+    must_copy = None
+    while (order := line.orders.get()) not in (RELEASE, STOP):
+        if line.is_ending:
+            continue
+        began = time.process_time()
+        line.is_pooled = getattr(order, "most_buffers", 0) > 0
+        try:
+            if order == NEXT_EPOCH:
+                fetch = fetch if failure else assignment.start_epoch()
+                continue
+            if failure:
+                line.send(Loaded(order.number, error=failure))
+                continue
+            if line.is_pooled:
+                _keep_freed_memory()
+            loaded, block = assignment.load(fetch, order.number, pickle.loads(order.ticket), order.seed), None
+            if loaded.error:
+                raise loaded.error
+            if line.is_pooled:
+                loaded.batch, block = outbox.send(loaded.batch, order.most_buffers)
+            elif assignment.stands_in_for_trainer:
+                # Torch's hand-over shares a tensor's memory, which the next batch may fill again.
+                must_copy = points_into(loaded.batch, assignment.fetching) if must_copy is None else must_copy
+                loaded.batch = copied(loaded.batch) if must_copy else loaded.batch
+            loaded.cpu_seconds = time.process_time() - began
+            line.send(loaded, block)
+            del loaded, block
+        except Exception:
+            if order == NEXT_EPOCH:
+                failure = ExceptionWrapper(where=where)
+            else:
+                line.send(Loaded(order.number, error=ExceptionWrapper(where=where)))
+    if order == RELEASE:
+        line.is_ending = False
+        line.send(failure is None and assignment.left_no_trace())
+    return bool(order == RELEASE)
 
 
-def _stack_privately(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    """Torch's default collate would take a new shared segment, the very cost that the pool avoids."""
+class _Line:
+    """A thread for each direction, so that neither side ever waits for the other to read."""
+
+    def __init__(self, connection: Any) -> None:
+        self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.is_ending = self.is_pooled = False
+        self._connection = connection
+        self._replies: queue.SimpleQueue[tuple[Any, SharedBlock | None]] = queue.SimpleQueue()
+        for duty in (self._read, self._write):
+            threading.Thread(target=duty, daemon=True).start()
+
+    def send(self, reply: Any, block: SharedBlock | None = None) -> None:
+        self._replies.put((reply, block))
+
+    def _read(self) -> None:
+        """Also ends an orphan. Torch's own workers miss that under forkserver, or while stuck in the dataset."""
+        parent, parent_pid = multiprocessing.parent_process(), os.getppid()
+        with contextlib.suppress(EOFError, OSError):
+            while os.getppid() == parent_pid and (parent is None or parent.is_alive()):
+                if self._connection.poll(_PARENT_CHECK_SECONDS):
+                    order = self._connection.recv()
+                    self.is_ending |= order in (RELEASE, STOP)
+                    self.orders.put(order)
+                    if order == STOP:
+                        return
+        os._exit(1)
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._write_one(*self._replies.get())
+
+    def _write_one(self, reply: Any, block: SharedBlock | None) -> None:
+        has_descriptor = block is not None and block.descriptor is not None
+        try:
+            message = reduction.ForkingPickler.dumps((reply, block.handle() if block and not has_descriptor else None))
+        except Exception:  # torch would print this, and leave the trainer waiting for good
+            message = reduction.ForkingPickler.dumps(
+                (
+                    Loaded(
+                        reply.number, error=ExceptionWrapper(where="in a DataLoader worker process, sending its batch")
+                    ),
+                    None,
+                )
+            )
+        self._connection.send_bytes(message)
+        if block is not None and block.descriptor is not None:
+            reduction.send_handle(self._connection, block.descriptor, None)
+            block.close_descriptor()
+
+
+def _leave_signals_to_the_trainer() -> None:
+    """A scheduler's notice reaches every process, and an inherited handler would save a checkpoint from each."""
+    timers = {getattr(signal, name, None) for name in ("SIGALRM", "SIGVTALRM", "SIGPROF")}
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals() - timers:
+        if callable(signal.getsignal(number)):
+            is_needed = number in (signal.SIGTERM, getattr(signal, "SIGCHLD", None))
+            signal.signal(number, signal.SIG_DFL if is_needed else signal.SIG_IGN)
+    torch._C._set_worker_signal_handlers()
+
+
+def _stack(line: _Line, torchs_way: Any, batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """Torch's default collate would take a new shared segment, the very cost that the buffers avoid."""
     first = batch[0]
-    if type(first) is torch.Tensor and first.layout is torch.strided and not (first.is_nested or first.is_quantized):
-        return torch.stack(batch, 0, out=first.new_empty((len(batch), *first.shape)))
-    return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+    is_plain = type(first) is torch.Tensor and first.layout is torch.strided
+    if line.is_pooled and is_plain and not (first.is_nested or first.is_quantized):
+        return torch.stack(batch, 0)
+    return torchs_way(batch, collate_fn_map=collate_fn_map)
 
 
+@functools.cache
 def _keep_freed_memory() -> None:
     """glibc returns large blocks to the kernel, and faulting them in again costs more than filling them."""
     if sys.platform == "linux":
@@ -95,10 +178,3 @@ def _keep_freed_memory() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_MAX, 0)
             mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def _exit_with_parent() -> None:
-    """Torch's workers miss their parent's death under forkserver, or while stuck in the dataset."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

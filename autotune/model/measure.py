@@ -1,8 +1,9 @@
 """The one interface between the search and a running workload, real or simulated."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
+from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 
 # Several replayed batches stand for varying shapes.
@@ -92,25 +93,14 @@ class Timing:
     ram_bytes: int | None = None
     idle_ram_bytes: int | None = None  # once the loader has stopped
 
-
-# Which settings a veto rules out, besides the one that it was found on.
-Scope = Literal[
-    "processes", "this_many", "persistence", "pooled", "threads", "any_thread", "queue", "cache", "pinning", "setting"
-]
-
-
-@dataclass(frozen=True)
-class Veto:
-    cause: str
-    fix: str
-    scope: Scope = "setting"
-    most_workers: int | None = None  # with "this_many", where the check could tell
-    undecided: bool = False  # "could not verify", as opposed to shown wrong
+    @property
+    def period(self) -> float:
+        return self.seconds / self.batches
 
 
 @dataclass(frozen=True)
 class Check:
-    veto: Veto | None = None
+    veto: Finding | None = None
     draws_randomly: bool = False  # from the global generators
     epoch_batches: int | None = None
     sample_bytes: int = 0  # as cached
@@ -120,7 +110,7 @@ class Check:
 class TrialFailed(Exception):
     """The setting crashed, hung or ran out of memory. The next call starts a new launch."""
 
-    def __init__(self, veto: Veto) -> None:
+    def __init__(self, veto: Finding) -> None:
         super().__init__(veto.cause)
         self.veto = veto
 
@@ -135,9 +125,11 @@ class LaunchTooShort(Exception):
 
 class Measure(Protocol):
     deadline: float  # on `now`'s clock; calls raise OutOfTime past it
-    launches: int
     launch_seconds: float  # of the last launch, up to its first steps
     most_batches: int | None  # that one launch has for windows, once a launch has ended by itself
+
+    @property
+    def launches(self) -> int: ...
 
     def now(self) -> float: ...
 

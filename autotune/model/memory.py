@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from autotune.model.measure import BatchShape, Facts, Timing, Veto
+from autotune.model.findings import Finding
+from autotune.model.measure import BatchShape, Facts, Timing
 from autotune.model.settings import Settings
-from autotune.search.study.options import Resources
-from autotune.units import GB, MB, format_size
+from autotune.units import GB, MB
 
 # The pages that a forked worker makes its own, and a fresh interpreter with torch.
 _FORKED_WORKER_BYTES = 15 * MB
@@ -16,6 +16,17 @@ _HELD_BY_TRAINER = 2
 _BASE_DESCRIPTORS = 40
 _DESCRIPTORS_PER_WORKER = 5
 _CACHE_SHARE_OF_RAM = 0.75
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """Of one node, for all its ranks together."""
+
+    cores: float
+    ram_bytes: int
+    ram_is_budget: bool = False
+    shm_bytes: int | None = None
+    open_files: int | None = None
 
 
 def loading_bytes(timing: Timing) -> int:
@@ -73,13 +84,12 @@ class Forecast:
         """For one rank."""
         return _CACHE_SHARE_OF_RAM * (self.resources.ram_bytes - self.ram_bytes(settings)) / self.facts.ranks_on_node
 
-    def veto(self, settings: Settings) -> Veto | None:
+    def veto(self, settings: Settings) -> Finding | None:
         resources = self.resources
         if (ram := self.ram_bytes(settings)) > resources.ram_bytes:
-            fix = f"Raise --ram-budget to {ram / GB + 0.05:.1f}GB." if resources.ram_is_budget else "Free or add RAM."
-            if settings.processes * self.facts.python_object_bytes > ram / 5:
-                fix += " Each worker also copies the dataset's Python lists; NumPy arrays would stay shared."
-            return Veto(f"it needs about {format_size(ram)} of RAM, of {format_size(resources.ram_bytes)} usable", fix)
+            kind = "needs_ram_budget" if resources.ram_is_budget else "needs_ram"
+            lists = settings.processes * self.facts.python_object_bytes > ram / 5
+            return Finding(kind, needed=ram, usable=resources.ram_bytes, enough_gb=ram / GB + 0.05, copies_lists=lists)
         if not settings.processes:
             return None
         # Pooled buffers need neither /dev/shm nor a descriptor each.
@@ -87,15 +97,9 @@ class Forecast:
         in_flight = sum(one.batches_ahead + _HELD_BY_TRAINER for one in stock)
         shm = in_flight * self._batch_bytes * self.facts.ranks_on_node
         if settings.stock and resources.shm_bytes is not None and shm > resources.shm_bytes:
-            return Veto(
-                f"it needs about {format_size(shm)} of /dev/shm, of {format_size(resources.shm_bytes)} free",
-                f"Start the container with --shm-size={math.ceil(1.25 * shm / GB)}g.",
-            )
+            return Finding("needs_shm", needed=shm, free=resources.shm_bytes, enough_gb=math.ceil(1.25 * shm / GB))
         files = _BASE_DESCRIPTORS + _DESCRIPTORS_PER_WORKER * settings.processes
         files += (settings.batches_ahead + _HELD_BY_TRAINER) * self.batch.tensors if settings.stock else 0
         if resources.open_files is not None and files > resources.open_files:
-            return Veto(
-                f"it can need {files} open files, of {resources.open_files} allowed",
-                f"Raise the limit with `ulimit -n {1 << files.bit_length()}`.",
-            )
+            return Finding("needs_files", needed=files, allowed=resources.open_files, enough=1 << files.bit_length())
         return None

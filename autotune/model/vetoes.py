@@ -2,23 +2,23 @@
 
 from dataclasses import dataclass, field
 
-from autotune.model.measure import Veto
+from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 
 
 @dataclass
 class Vetoes:
-    found: list[tuple[Settings, Veto]] = field(default_factory=list)
+    found: list[tuple[Settings, Finding]] = field(default_factory=list)
 
-    def add(self, settings: Settings, veto: Veto) -> None:
+    def add(self, settings: Settings, veto: Finding) -> None:
         if (settings, veto) not in self.found:
             self.found.append((settings, veto))
 
-    def against(self, settings: Settings) -> Veto | None:
+    def against(self, settings: Settings) -> Finding | None:
         return next((veto for tried, veto in self.found if _reaches(veto, tried, settings)), None)
 
 
-def _reaches(veto: Veto, tried: Settings, other: Settings) -> bool:
+def _reaches(veto: Finding, tried: Settings, other: Settings) -> bool:
     match veto.scope:
         case "processes":
             return other.processes > 0
@@ -37,7 +37,7 @@ def _reaches(veto: Veto, tried: Settings, other: Settings) -> bool:
         case "persistence":
             return _keeps_copies(other) == _keeps_copies(tried)
         case "this_many":
-            most = tried.num_workers - 1 if veto.most_workers is None else veto.most_workers
+            most = int(veto.detail("most_workers", tried.num_workers - 1))
             return other.worker_kind == tried.worker_kind and other.num_workers > most
     # What failed for lack of room fails with more in flight too.
     is_larger = other.num_workers >= tried.num_workers and other.batches_ahead >= tried.batches_ahead

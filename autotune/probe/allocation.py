@@ -10,6 +10,7 @@ _MIB = 2**20
 @dataclass(frozen=True)
 class Allocation:
     tasks: int  # Slurm tasks on this node, each of which has its own share of it
+    running_tasks: int  # of those, how many srun has started: 1 in a batch script, which has all their shares
     ranks: int  # ranks that divide one task's share
     task_core_limits: dict[str, float]
     node_ram_limits: dict[str, int]
@@ -27,7 +28,8 @@ def read_allocation(environment: Mapping[str, str]) -> Allocation:
     task_cpus = number("SLURM_CPUS_PER_TASK")
     # Outside srun, `--ntasks=8` alone is a common way to ask for 8 cores for one process.
     planned_tasks = on_this_node("SLURM_TASKS_PER_NODE") if task_cpus else 0
-    tasks = on_this_node("SLURM_STEP_TASKS_PER_NODE") or planned_tasks or 1
+    step_tasks = on_this_node("SLURM_STEP_TASKS_PER_NODE")
+    tasks = step_tasks or planned_tasks or 1
     node_cpus = number("SLURM_CPUS_ON_NODE") or on_this_node("SLURM_JOB_CPUS_PER_NODE") or task_cpus * tasks
     cores = {"SLURM_CPUS_PER_TASK": float(task_cpus)} if task_cpus else {"SLURM_CPUS_ON_NODE": node_cpus / tasks}
     counts = {
@@ -37,6 +39,7 @@ def read_allocation(environment: Mapping[str, str]) -> Allocation:
     }
     return Allocation(
         tasks=tasks,
+        running_tasks=step_tasks or 1,
         # LOCAL_WORLD_SIZE counts the whole node; with one task a rank, the shares are already divided.
         ranks=max(1, number("LOCAL_WORLD_SIZE") // tasks),
         task_core_limits={name: value for name, value in cores.items() if value},

@@ -1,6 +1,7 @@
 """CPU and memory limits from Linux control groups, v1 and v2. Any ancestor can hold the limit."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -43,7 +44,7 @@ class Cgroups:
 def _ram_limit(folder: Path) -> tuple[str, int] | None:
     if v1_limit := _number(_read(folder / "memory.limit_in_bytes")):
         # The hierarchical figure covers ancestors that a container cannot see.
-        limit = min(v1_limit, _statistic(folder, "hierarchical_memory_limit") or v1_limit)
+        limit = min(v1_limit, _statistics(folder)["hierarchical_memory_limit"] or v1_limit)
         return ("cgroup v1 memory limit", limit) if limit < _V1_UNLIMITED_BYTES else None
     # memory.high never kills, but a job above it is throttled to a crawl.
     found = [
@@ -53,11 +54,15 @@ def _ram_limit(folder: Path) -> tuple[str, int] | None:
 
 
 def _held_bytes(folder: Path) -> int:
-    """Usage less the inactive page cache. The rest of the cache includes shared memory, which cannot be dropped."""
+    """Usage less the clean page cache. Shared memory, which cannot be dropped, is on neither of the file lists."""
+    sizes = _statistics(folder)
     if (usage := _number(_read(folder / "memory.current"))) is not None:
-        return max(0, usage - _statistic(folder, "inactive_file"))
-    usage = _number(_read(folder / "memory.usage_in_bytes")) or 0
-    return max(0, usage - _statistic(folder, "total_inactive_file"))
+        cache = sizes["inactive_file"] + sizes["active_file"] - sizes["file_dirty"] - sizes["file_writeback"]
+    else:
+        usage = _number(_read(folder / "memory.usage_in_bytes")) or 0
+        cache = sizes["total_inactive_file"] + sizes["total_active_file"]
+        cache -= sizes["total_dirty"] + sizes["total_writeback"]
+    return max(0, usage - max(0, cache))
 
 
 def _folders(controller: str, groups: str, mounts: str) -> tuple[Path, ...]:
@@ -86,9 +91,9 @@ def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
-def _statistic(folder: Path, name: str) -> int:
-    match = re.search(rf"^{name} (\d+)$", _read(folder / "memory.stat"), re.MULTILINE)
-    return int(match[1]) if match else 0
+def _statistics(folder: Path) -> Counter[str]:
+    lines = re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE)
+    return Counter({name: int(size) for name, size in lines})
 
 
 def _number(text: str) -> int | None:

@@ -5,14 +5,14 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import psutil
 
+from autotune.probe import share
 from autotune.probe.allocation import read_allocation
 from autotune.probe.gpus import Gpu, survey_gpus
-from autotune.probe.memory import available_ram_bytes, own_cgroups
 from autotune.units import GB
 
 # Brand, form factor and memory: the words of a GPU's name that do not name its model.
@@ -29,6 +29,7 @@ class Machine:
     ram_available_bytes: int
     ranks: int = 1
     slurm_tasks: int = 1  # on this node; the figures above are one task's share
+    slurm_running_tasks: int = 1  # of those, the ones that srun has started, this one included
     shm_free_bytes: int | None = None
     shm_bytes: int | None = None
     open_files: int | None = None  # the soft limit
@@ -54,6 +55,21 @@ class Machine:
         words = re.findall(r"[a-z0-9]+", (self.gpus[0].name or "gpu").lower()) if self.gpus else []
         model = "".join(word for word in words if not _FILLER.fullmatch(word))[:16] or ("gpu" if self.gpus else "")
         return f"{model or ('wsl' if self.wsl else self.os)}-{max(1, round(self.cores))}cpu"
+
+    def for_ranks(self, ranks: int) -> "Machine":
+        """As a command that starts so many ranks here has it: each brings a Slurm task's share that is still unused."""
+        shares = min(self.slurm_tasks // self.slurm_running_tasks, ranks)
+        # Only Slurm's own limit on cores is for one task.
+        cores = {name: limit * (shares if name.startswith("SLURM") else 1) for name, limit in self.core_limits.items()}
+        return replace(
+            self,
+            cores=min(cores.values(), default=self.cores),
+            ram_bytes=self.ram_bytes * shares,
+            ram_available_bytes=self.ram_available_bytes * shares,
+            ranks=max(self.ranks, ranks),
+            core_limits=cores,
+            ram_limits_bytes={name: size * shares for name, size in self.ram_limits_bytes.items()},
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The short form that a profile keeps."""
@@ -84,14 +100,15 @@ class Machine:
 
 
 def probe_machine() -> Machine:
-    allocation, cgroups, survey = read_allocation(os.environ), own_cgroups(), survey_gpus()
-    core_limits = {**_host_core_limits(), **cgroups.core_limits(), **allocation.task_core_limits}
+    allocation, cgroups, survey = read_allocation(os.environ), share.own_cgroups(), survey_gpus()
+    core_limits = share.core_limits()
     node_ram = {"host": psutil.virtual_memory().total, **cgroups.ram_limits(), **allocation.node_ram_limits}
     ram_limits = {source: size // allocation.tasks for source, size in node_ram.items()}
     ram_bytes = min(ram_limits.values())
     unknown = dict(survey.unknown)
     shm_bytes, shm_free_bytes = _shared_memory(unknown)
-    open_files, open_files_hard = _open_file_limits(unknown)
+    files = {"open_files": share.open_file_limit(), "open_files_hard": share.open_file_limit(hard=True)}
+    unknown |= {name: "this OS sets no such limit" for name, limit in files.items() if limit is None}
     return Machine(
         os={"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux"),
         wsl=sys.platform == "linux" and "microsoft" in os.uname().release.lower(),
@@ -99,13 +116,14 @@ def probe_machine() -> Machine:
         start_method=multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0],
         cores=min(core_limits.values()),
         ram_bytes=ram_bytes,
-        ram_available_bytes=min(available_ram_bytes() // allocation.tasks, ram_bytes),
+        ram_available_bytes=min(ram_headroom_bytes() // allocation.tasks, ram_bytes),
         ranks=allocation.ranks,
         slurm_tasks=allocation.tasks,
+        slurm_running_tasks=allocation.running_tasks,
         shm_free_bytes=shm_free_bytes,
         shm_bytes=shm_bytes,
-        open_files=open_files,
-        open_files_hard=open_files_hard,
+        open_files=files["open_files"],
+        open_files_hard=files["open_files_hard"],
         gpus=survey.gpus,
         driver=survey.driver,
         core_limits=core_limits,
@@ -115,14 +133,10 @@ def probe_machine() -> Machine:
     )
 
 
-def _host_core_limits() -> dict[str, float]:
-    host = os.cpu_count() or 1
-    limits = {"host": float(host)}
-    if hasattr(os, "sched_getaffinity"):
-        limits["affinity"] = float(len(os.sched_getaffinity(0)))
-    elif sys.platform == "win32" and host <= 64:  # above that, the mask covers only one processor group
-        limits["affinity"] = float(len(psutil.Process().cpu_affinity()))
-    return limits
+def ram_headroom_bytes() -> int:
+    """`share.available_ram_bytes`, on macOS too."""
+    available = share.available_ram_bytes()
+    return psutil.virtual_memory().available if available is None else available
 
 
 def _shared_memory(unknown: dict[str, str]) -> tuple[int | None, int | None]:
@@ -139,19 +153,6 @@ def _shared_memory(unknown: dict[str, str]) -> tuple[int | None, int | None]:
             reason = "/dev/shm is mounted without a size limit"
     unknown.update(shm_bytes=reason, shm_free_bytes=reason)
     return None, None
-
-
-def _open_file_limits(unknown: dict[str, str]) -> tuple[int | None, int | None]:
-    soft = hard = None
-    if sys.platform != "win32":
-        import resource
-
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        soft, hard = (None if limit == resource.RLIM_INFINITY else limit for limit in limits)
-    for name, limit in (("open_files", soft), ("open_files_hard", hard)):
-        if limit is None:
-            unknown[name] = "this OS sets no such limit"
-    return soft, hard
 
 
 def _gb(size_bytes: int | None) -> float | None:

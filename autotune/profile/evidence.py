@@ -33,6 +33,7 @@ class Result:
     ram_gb: float | None = None  # measured, the whole training process and its workers
     ram_forecast_gb: float | None = None  # the peak expected over a whole epoch
     gain: Gain | None = None  # over the baseline; None for the baseline itself and where it is kept
+    settings: dict[str, Any] | None = None  # those timed, with a section's keys; `setting` is only for people
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,10 @@ class Evidence:
 
 
 def _tidy(value: Any) -> Any:
-    """Drop what is empty and round to four digits, so that the file stays short."""
+    """Drop what is empty and round to four digits, so that the file stays short. Settings stay exact."""
     if isinstance(value, dict):
-        return {key: _tidy(item) for key, item in value.items() if item not in (None, [], {})}
+        kept = ((key, item) for key, item in value.items() if item not in (None, [], {}))
+        return {key: item if key == "settings" else _tidy(item) for key, item in kept}
     if isinstance(value, list):
         return [_tidy(item) for item in value]
     return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -11,8 +11,11 @@ from autotune.profile.model import Profile
 from autotune.report import unvalidated
 from autotune.units import GB, format_duration, format_size
 
-# How Settings.describe() starts. Any other wording cannot be compared with the profile's settings.
-_DESCRIBED = re.compile(r"(no|\d+) (pooled )?(worker|thread)")
+# How profiles whose results have no `settings` word them. This is part of format 1, so it never changes.
+_RELEASED_WORDING = re.compile(
+    r"(no|\d{1,9}) (?:pooled )?(worker|thread)s?(?:, prefetch (\d{1,9}))?(, persistent)?(, pinned)?"
+    r"(?:, queue (\d{1,9}))?(?:, cache (\d+(?:\.\d+)?(?:e[-+]\d+)?) GB)?"
+)
 _TITLES = {
     "baseline": "Yours",
     "loader": "Recommended loader",
@@ -58,13 +61,31 @@ def read_columns(profile: Profile) -> dict[str, Column]:
 
 def edited_answers(profile: Profile) -> list[str]:
     """The sections that no longer hold the settings that were timed."""
-    edited = []
+    edited, unset = [], Settings(stock=False).section()
     for key, pipeline in (("loader", None), ("pipeline", profile.pipeline)):
-        timed = unvalidated.text(unvalidated.mapping(unvalidated.mapping(profile.evidence).get(key)).get("setting"))
-        stated = Settings().overlaid(unvalidated.mapping(profile.loader), pipeline).describe()
-        if getattr(profile, key) and _DESCRIBED.match(timed) and timed != stated:
+        result = unvalidated.mapping(unvalidated.mapping(profile.evidence).get(key))
+        timed = unvalidated.mapping(result.get("settings")) or _parse_wording(unvalidated.text(result.get("setting")))
+        stated = Settings().overlaid(unvalidated.mapping(profile.loader), pipeline).section()
+        if "settings" not in result and pipeline:  # the wording has six digits
+            stated["cache_ram_gb"] = float(f"{stated['cache_ram_gb']:g}")
+        if getattr(profile, key) and timed and any(timed.get(name, unset[name]) != stated[name] for name in stated):
             edited.append(key)
     return edited
+
+
+def _parse_wording(text: str) -> dict[str, Any]:
+    if not (match := _RELEASED_WORDING.match(text)):
+        return {}
+    workers, noun, prefetch, persistent, pinned, queue, cache = match.groups()
+    return {
+        "num_workers": 0 if workers == "no" else int(workers),
+        "worker_kind": "thread" if noun == "thread" else "process",
+        "prefetch_factor": prefetch and int(prefetch),
+        "persistent_workers": bool(persistent),
+        "pin_memory": bool(pinned),
+        "collation_queue_size": int(queue or 0),
+        "cache_ram_gb": float(cache or 0),
+    }
 
 
 def _read_gain(value: Any) -> Gain | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 
 FOLDER_VARIABLE = "AUTOTUNE_LAUNCH"
@@ -60,6 +61,7 @@ class Ending:
     kind: Literal["stopped", "finished", "failed", "refused", "hung", "memory"]
     text: str = ""
     delivered: int = 0
+    finding: Finding | None = None  # where the supervisor itself saw the cause
 
 
 class Mailbox:

@@ -7,10 +7,12 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.export.catalog import find_trainer
+from autotune.model.memory import Resources
 from autotune.model.settings import Settings
 from autotune.probe.machine import Machine, probe_machine
 from autotune.profile.model import Profile
@@ -19,10 +21,11 @@ from autotune.report.progress import Progress
 from autotune.search.guard.journal import leftover_journals
 from autotune.search.launch.follower import follow
 from autotune.search.launch.launch import Watch
+from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import AnotherNodeLeads, Supervisor
 from autotune.search.launch.target import Target, function_target
 from autotune.search.mailbox import FOLDER_VARIABLE, FinishOrder
-from autotune.search.study.options import Options, Resources
+from autotune.search.study.options import Options
 from autotune.suggest.choose import suggest_profile
 from autotune.units import MB, parse_size
 
@@ -34,14 +37,11 @@ _CLOSING_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    budget_seconds: float | None = None
-    seed: int = 0
-    pin_memory: str = "auto"
+class Request(Options):
+    """With what only the launches need."""
+
     start_method: str | None = None
     ram_budget_bytes: int | None = None
-    threads: bool = False
-    cache: bool = False
     trainer: str | None = None
 
     def __post_init__(self) -> None:
@@ -100,64 +100,52 @@ def search_target(target: Target, request: Request, machine: Machine, began: flo
     began = began or time.monotonic()
     with Progress(sys.stderr) as progress:
         reserve_bytes = max(_LEAST_RESERVE_BYTES, int(_RESERVE_SHARE * machine.ram_bytes))
-        watch = Watch(request.ram_budget_bytes, min(reserve_bytes, machine.ram_available_bytes // 4))
-        supervisor = Supervisor(target, request.start_method, watch)
+        watch = Watch(
+            request.ram_budget_bytes, min(reserve_bytes, machine.ram_available_bytes // 4), machine.slurm_running_tasks
+        )
+        launcher = Launcher(target, request.start_method, watch)
+        supervisor = Supervisor(launcher)
         progress.seconds_left = lambda: supervisor.deadline - supervisor.now()
         if request.budget_seconds:
             supervisor.deadline = began + request.budget_seconds - _CLOSING_SECONDS
         try:
             for sentence in leftover_journals() if target.is_command else ():
                 progress.say(sentence)
-            progress.say(f"starting {target.name}; its output goes to {supervisor.log}")
-            supervisor.start_early()
-            finished = _lead(supervisor, target, request, machine, progress, began)
+            progress.say(f"starting {target.name}; its output goes to {launcher.log}")
+            launcher.start()
+            finished = _lead(supervisor, launcher, request, machine, progress, began)
             supervisor.tell_other_nodes(FinishOrder(finished.profile.to_dict()))
         except AnotherNodeLeads:
             progress.say("another node leads this search")
-            finished = Finished(follow(supervisor), is_followers_copy=True)
+            finished = Finished(follow(launcher, supervisor.launch_seconds), is_followers_copy=True)
         except AutotuneError as error:
-            if supervisor.current:
+            if launcher.current:
                 supervisor.tell_other_nodes(FinishOrder(None, str(error)))
             raise
         finally:
-            supervisor.close()
-            for sentence in supervisor.not_restored:
+            launcher.close()
+            for sentence in launcher.not_restored:
                 progress.say(sentence)
     return finished
 
 
 def _lead(
-    supervisor: Supervisor, target: Target, request: Request, machine: Machine, progress: Progress, began: float
+    supervisor: Supervisor, launcher: Launcher, request: Request, machine: Machine, progress: Progress, began: float
 ) -> Finished:
     # Imported now, while the first launch is loading torch.
     from autotune.search.study.run import Search
 
     trainer = find_trainer(request.trainer) if request.trainer else None
-    options = Options(
-        budget_seconds=request.budget_seconds,
-        seed=request.seed,
-        pin_memory=request.pin_memory,
-        threads=request.threads,
-        cache=request.cache,
-        constrain=trainer.constrain if trainer else None,
-        suggested=Settings().updated(**suggest_profile(machine).loader),
-    )
-    usable_bytes = int(_USABLE_SHARE * machine.ram_available_bytes)
-    resources = Resources(
-        cores=machine.cores,
-        ram_bytes=min(request.ram_budget_bytes or usable_bytes, usable_bytes),
-        ram_is_budget=(request.ram_budget_bytes or math.inf) < usable_bytes,
-        shm_bytes=machine.shm_free_bytes,
-        open_files=machine.open_files,
-    )
-    search = Search(supervisor, resources, options, progress.say)
+    suggested = Settings().updated(**suggest_profile(machine).loader)
+    options = replace(request, constrain=trainer.constrain if trainer else None, suggested=suggested)
+    search = Search(supervisor, partial(resources_of, machine, request.ram_budget_bytes), options, progress.say)
     outcome = search.run()
-    facts = outcome.facts
+    facts, target = outcome.facts, launcher.target
     evidence = replace(
         outcome.evidence,
         search_seconds=time.monotonic() - began,
-        launches=supervisor.launches,
-        log=str(supervisor.log) if supervisor.has_output() else None,
+        launches=launcher.launches,
+        log=str(launcher.log) if launcher.has_output() else None,
     )
     chosen = {"start_method": request.start_method, "pin_memory": request.pin_memory != "auto" and request.pin_memory}
     workload = {"name": target.name, **target.described, **facts.summary, "device": facts.device}
@@ -167,8 +155,21 @@ def _lead(
         loader=outcome.loader.section(),
         pipeline=outcome.pipeline.section() if outcome.pipeline else None,
         options={key: value for key, value in chosen.items() if value},
-        machine=machine.to_dict() | {"ranks": max(machine.ranks, facts.ranks_on_node)},
+        machine=machine.for_ranks(facts.ranks_on_node).to_dict(),
         workload={key: value for key, value in workload.items() if value is not None},
         evidence=evidence.to_dict(),
     )
     return Finished(profile, search.was_interrupted)
+
+
+def resources_of(machine: Machine, ram_budget_bytes: int | None, ranks_on_node: int) -> Resources:
+    machine = machine.for_ranks(ranks_on_node)
+    usable_bytes = int(_USABLE_SHARE * machine.ram_available_bytes)
+    ram_bytes = min(ram_budget_bytes or usable_bytes, usable_bytes)
+    return Resources(
+        cores=machine.cores,
+        ram_bytes=ram_bytes,
+        ram_is_budget=ram_bytes < usable_bytes,
+        shm_bytes=machine.shm_free_bytes,
+        open_files=machine.open_files,
+    )

@@ -5,6 +5,7 @@ import optuna
 from autotune.model.measure import Window
 from autotune.model.settings import Settings
 from autotune.search.launch.launch import Watch
+from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.launch.target import model_target
 from benchmarks.contenders import stock
@@ -45,14 +46,15 @@ def calibrate(store: Store, _plan: Plan, workload: str) -> None:
 
     def measure() -> Saved:
         target = model_target(f"{ROOT / 'benchmarks' / 'workloads' / workload}.py:build", None)
-        supervisor = Supervisor(target, None, Watch(None, 0))
+        launcher = Launcher(target, None, Watch(None, 0))
+        supervisor = Supervisor(launcher)
         try:
             supervisor.launch()
             step = supervisor.time(Window(settings=Settings(), warm=1, batches=20, replay=True))
             inline = supervisor.time(Window(settings=Settings(), warm=1, batches=8))
             one = supervisor.time(Window(settings=stock(1, persistent=True).settings, warm=4, batches=12))
         finally:
-            supervisor.close()
+            launcher.close()
         shared = {"cores": CORES, "step": step.seconds / step.batches, "step_cpu": step.trainer_cpu}
         reading = max(0, inline.load - inline.load_cpu)
         alone = Costs(**shared, reading=reading, cpu=inline.load_cpu)

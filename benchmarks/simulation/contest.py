@@ -6,8 +6,9 @@ from collections.abc import Callable
 import optuna
 
 from autotune.model.measure import Window
+from autotune.model.memory import Resources
 from autotune.model.settings import Settings
-from autotune.search.study.options import Options, Resources
+from autotune.search.study.options import Options
 from autotune.search.study.run import Search
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed
@@ -48,7 +49,8 @@ def ours(costs: Costs, seed: int) -> tuple[Settings, int, float]:
     """The answer, the settings that were timed, and the simulated seconds."""
     measure = SimulatedMeasure(costs, seed)
     options = Options(seed=seed, constrain=lambda settings: settings)
-    outcome = Search(measure, Resources(cores=costs.cores, ram_bytes=4 * 10**9 * costs.cores), options, _quiet).run()
+    resources = Resources(cores=costs.cores, ram_bytes=4 * 10**9 * costs.cores)
+    outcome = Search(measure, lambda ranks: resources, options, _quiet).run()
     return outcome.loader, len({window.settings for window in measure.windows if not window.replay}), measure.now()
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from autotune.model.measure import BatchShape, Check, Facts, OutOfTime, Timing, Veto, Window
+from autotune.model.findings import Finding
+from autotune.model.measure import BatchShape, Check, Facts, OutOfTime, Timing, Window
 from autotune.model.settings import Settings
 from benchmarks.simulation.queueing import Costs, deliveries, hand_over
 
@@ -22,7 +23,7 @@ class SimulatedMeasure:
         self.launch_seconds = _LAUNCH_SECONDS
         self.most_batches: int | None = None
         self.windows: list[Window] = []
-        self.veto_for: Callable[[Settings], Veto | None] = lambda settings: None
+        self.veto_for: Callable[[Settings], Finding | None] = lambda settings: None
         self.draws_randomly = False
         self.costs = costs
         self._dice = random.Random(seed)

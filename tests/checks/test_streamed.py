@@ -73,7 +73,7 @@ def test_the_users_own_workers_are_found_to_repeat(check):
 def test_fewer_shards_than_workers_caps_the_workers(check):
     stream = Stream(lambda me, workers: [100 * shard + n for shard in range(2)[me::workers] for n in range(30)])
     assert check(stream, WORKERS) is None
-    assert check(stream, FOUR).most_workers == 2
+    assert check(stream, FOUR).detail("most_workers") == 2
 
 
 def test_shards_that_wrap_around_are_vetoed(check):

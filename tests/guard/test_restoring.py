@@ -106,6 +106,23 @@ def test_the_backup_of_a_killed_search_is_reported_and_not_restored(project, tmp
     assert leftover_journals() == []
 
 
+def test_a_journal_of_the_first_release_is_found_every_time(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    project.journal_dir = tmp_path / "autotune" / "journals" / "20260101-120000-abc"
+    project.launch("open('out/config.yaml', 'w')")
+    (project.journal_dir / "lock").touch()
+    assert [len(leftover_journals()) for _ in range(2)] == [1, 1]
+
+
+def test_an_empty_leftover_goes_once_it_is_old(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    folder = tmp_path / "autotune" / "journals" / "20260101-120000-abc"
+    folder.mkdir(parents=True)
+    assert (leftover_journals(), folder.exists()) == ([], True)
+    os.utime(folder, (0, 0))
+    assert (leftover_journals(), folder.exists()) == ([], False)
+
+
 def test_a_clean_end_leaves_no_journal(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     folder = new_journal_dir()

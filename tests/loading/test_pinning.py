@@ -30,8 +30,7 @@ def accelerator(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
     monkeypatch.setattr(pinning, "free_vram_share", lambda: Simulated.free_share)
-    for module in ("stages", "adopt"):
-        monkeypatch.setattr(f"autotune.loading.{module}.can_pin", lambda: True)
+    monkeypatch.setattr(pinning, "can_pin", lambda: True)
     pinning.shared_gate.cache_clear()
     return Simulated
 
@@ -83,7 +82,7 @@ def test_pinning_happens_off_the_training_thread_with_or_without_workers(acceler
 
 
 def pinned_on_windows(monkeypatch, **options):
-    monkeypatch.setattr("autotune.job.adopt.vram_can_spill", lambda: True)
+    monkeypatch.setattr(pinning, "vram_can_spill", lambda: True)
     loader = wrap(DataLoader(Numbers(4), 1), Profile(loader={"pin_memory": True}, options=options))
     return [is_pinned(batch) for _ in range(5) for batch in loader]
 
@@ -104,7 +103,7 @@ def test_on_windows_with_vram_full_it_warns_and_never_pins(accelerator, monkeypa
 
 def test_the_opt_in_lifts_that_rule(accelerator, monkeypatch):
     accelerator.free_share = 0.01
-    monkeypatch.setattr("autotune.job.adopt.vram_can_spill", lambda: True)
+    monkeypatch.setattr(pinning, "vram_can_spill", lambda: True)
     profile = Profile(pipeline={"pin_memory": True}, options={"pin_memory": "allow"})
     assert all(map(is_pinned, wrap(DataLoader(Numbers(), 4), profile)))
 

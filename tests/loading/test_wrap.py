@@ -1,4 +1,7 @@
 import copy
+import multiprocessing
+import os
+import queue
 import subprocess
 import sys
 import threading
@@ -12,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from autotune import AutotuneError, Profile, wrap
-from tests.datasets import Augmented, Curriculum, Numbers, Sharded, assert_same, pipeline, seeded_epochs
+from tests.datasets import Augmented, Curriculum, Numbers, Pids, Sharded, assert_same, pipeline, seeded_epochs
 
 KINDS = {
     "stock": Profile(loader={"num_workers": 2, "persistent_workers": True}),
@@ -31,11 +34,11 @@ every_kind = pytest.mark.parametrize("profile", KINDS.values(), ids=KINDS)
     batch_size=st.sampled_from([None, 1, 5]),
     workers=st.integers(0, 2),
     persistent=st.booleans(),
-    queue=st.integers(0, 2),
+    queue_size=st.integers(0, 2),
     kind=st.sampled_from(["process", "thread"]),
 )
 def test_the_order_and_the_trainers_random_numbers_stay_the_users(
-    own_workers, own_persistent, own_generator, batch_size, workers, persistent, queue, kind
+    own_workers, own_persistent, own_generator, batch_size, workers, persistent, queue_size, kind
 ):
     def make():
         return DataLoader(
@@ -48,7 +51,7 @@ def test_the_order_and_the_trainers_random_numbers_stay_the_users(
         )
 
     profile = pipeline(
-        workers, persistent_workers=persistent and workers > 0, collation_queue_size=queue, worker_kind=kind
+        workers, persistent_workers=persistent and workers > 0, collation_queue_size=queue_size, worker_kind=kind
     )
     assert_same(seeded_epochs(wrap(make(), profile)), seeded_epochs(make()))
 
@@ -124,12 +127,8 @@ def test_a_change_between_epochs_reaches_workers_that_we_made_persistent(profile
         assert list(loader) == [1000 * epoch + index for index in range(4)]
 
 
-def test_persistent_workers_do_persist():
-    class Pids(Numbers):
-        def __getitem__(self, index):
-            return torch.multiprocessing.current_process().pid
-
-    loader = wrap(DataLoader(Pids(), None), KINDS["pooled"])
+def test_the_users_own_persistent_workers_do_persist():
+    loader = wrap(DataLoader(Pids(), None, num_workers=1, persistent_workers=True), KINDS["pooled"])
     assert set(loader) == set(loader)
 
 
@@ -208,15 +207,56 @@ def test_a_matching_profile_is_silent():
         assert len(list(wrap(DataLoader(Numbers(), 4), Profile(workload={"dataset": "Numbers", "batch_size": 4})))) == 3
 
 
-def test_what_cannot_be_wrapped_is_refused_with_the_cause():
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
+def test_what_is_no_loader_is_refused():
     with pytest.raises(AutotuneError, match="needs a torch DataLoader"):
         wrap([1, 2], Profile())
-    with pytest.raises(AutotuneError, match="stateful"):
-        wrap(StatefulDataLoader(Numbers()), Profile())
-    with pytest.raises(AutotuneError, match="map-style"):
-        wrap(DataLoader(Sharded()), KINDS["threads"])
+
+
+def stateful():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(Numbers(), 4)
+
+
+class OwnKind:
+    def __iter__(self):
+        return iter(torch.arange(12).split(4))
+
+
+class ThreadsAsProcesses(type(multiprocessing.get_context("spawn"))):
+    """As MONAI's thread workers."""
+
+    Queue = staticmethod(lambda: ClosableQueue())
+
+    class Process(threading.Thread):
+        pid = property(lambda self: os.getpid())
+
+
+class ClosableQueue(queue.Queue):
+    close = cancel_join_thread = lambda self: None
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (stateful, "stateful"),
+        (OwnKind, "not a torch DataLoader"),
+        (
+            lambda: DataLoader(Numbers(), 4, num_workers=1, multiprocessing_context=ThreadsAsProcesses()),
+            "way of its own",
+        ),
+    ],
+)
+def test_a_loader_that_we_do_not_understand_comes_back_with_one_line(make, words):
+    loader = make()
+    with pytest.warns(UserWarning, match=words) as caught:
+        assert wrap(loader, KINDS["pooled"]) is loader
+    assert [str(one.message).count("\n") for one in caught] == [0]
+
+
+def test_thread_workers_are_not_given_a_stream():
+    with pytest.warns(UserWarning, match="map-style"):
+        assert len(list(wrap(DataLoader(Sharded()), KINDS["threads"]))) == 30
 
 
 def test_importing_loads_neither_torch_nor_optuna_and_wrap_never_loads_optuna():

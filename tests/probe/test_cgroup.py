@@ -24,7 +24,7 @@ def cgroups(tmp_path):
     return lay_out
 
 
-def test_on_v2_the_tightest_ancestor_binds_and_only_inactive_cache_counts_as_free(cgroups):
+def test_on_v2_the_tightest_ancestor_binds_and_shared_memory_never_counts_as_free(cgroups):
     found = cgroups(
         "0::/pod/job",
         [("/", "v\\0402", "cgroup2", "rw")],
@@ -41,7 +41,7 @@ def test_on_v2_the_tightest_ancestor_binds_and_only_inactive_cache_counts_as_fre
     )
     assert found.core_limits() == {"cgroup v2 cpu.max": 1.5}
     assert found.ram_limits() == {"cgroup v2 memory.high": 6000}
-    assert found.ram_headroom_bytes() == 1500
+    assert found.ram_headroom_bytes() == 2000
 
 
 def test_a_hybrid_system_is_read_from_each_v1_controllers_own_path(cgroups):
@@ -67,6 +67,20 @@ def test_a_hybrid_system_is_read_from_each_v1_controllers_own_path(cgroups):
     assert found.core_limits() == {"cgroup v1 quota": 0.5}
     assert found.ram_limits() == {"cgroup v1 memory limit": 4000}
     assert found.ram_headroom_bytes() == 1700
+
+
+@pytest.mark.parametrize(("dirty", "headroom"), [(0, 991), (100, 891), (5000, 7)])
+@pytest.mark.parametrize("version", [1, 2])
+def test_page_cache_that_was_read_twice_is_free_unless_it_is_still_to_be_written(cgroups, version, dirty, headroom):
+    if version == 1:
+        stat = f"total_active_file 984\ntotal_inactive_file 4\ntotal_dirty {dirty}\ntotal_writeback 4"
+        files = {"m/memory.limit_in_bytes": 1000, "m/memory.usage_in_bytes": 993, "m/memory.stat": stat}
+        found = cgroups("4:memory:/", [("/", "m", "cgroup", "rw,memory")], files)
+    else:
+        stat = f"anon 5\nactive_file 984\ninactive_file 4\nfile_dirty {dirty}\nfile_writeback 4"
+        files = {"m/memory.max": 1000, "m/memory.current": 993, "m/memory.stat": stat}
+        found = cgroups("0::/", [("/", "m", "cgroup2", "rw")], files)
+    assert found.ram_headroom_bytes() == headroom
 
 
 @pytest.mark.parametrize(

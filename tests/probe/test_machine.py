@@ -7,8 +7,7 @@ import psutil
 import pytest
 
 from autotune.probe.gpus import Gpu
-from autotune.probe.machine import Machine, probe_machine
-from autotune.probe.memory import available_ram_bytes
+from autotune.probe.machine import Machine, probe_machine, ram_headroom_bytes
 from autotune.probe.table import machine_table
 from autotune.profile.file import load_profile
 from autotune.profile.model import Profile
@@ -18,7 +17,7 @@ def test_the_real_machine_has_figures_or_reasons():
     machine = probe_machine()
     assert 0 < machine.cores <= os.cpu_count()
     assert 0 < machine.ram_available_bytes <= machine.ram_bytes <= psutil.virtual_memory().total
-    assert 0 < available_ram_bytes() <= psutil.virtual_memory().total
+    assert 0 < ram_headroom_bytes() <= psutil.virtual_memory().total
     assert {name for name, value in vars(machine).items() if value is None} <= set(machine.unknown)
     assert max(map(len, machine_table(machine).splitlines())) <= 80
 

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from autotune import AutotuneError
 from autotune.export.catalog import find_trainer
-from autotune.model.measure import BatchShape, TrialFailed, Veto
+from autotune.model.findings import Finding
+from autotune.model.measure import BatchShape, TrialFailed
+from autotune.model.memory import Resources
 from autotune.model.settings import Settings
-from autotune.search.study.options import Options, Resources
+from autotune.search.study.options import Options
 from autotune.search.study.run import Search
 from autotune.search.study.windows import plan_window
 from benchmarks.simulation import contest
@@ -26,7 +28,7 @@ def search(measure, resources=None, **options):
     resources = Resources(**{"cores": measure.costs.cores, "ram_bytes": 10**12, **(resources or {})})
     if options.get("budget_seconds"):
         measure.deadline = options["budget_seconds"]
-    return Search(measure, resources, Options(**options), lambda text: None).run()
+    return Search(measure, lambda ranks: resources, Options(**options), lambda text: None).run()
 
 
 def tried(measure):
@@ -134,24 +136,40 @@ def test_ctrl_c_keeps_what_was_confirmed(windows_of_the_race, verdict):
 
 def test_a_crash_costs_one_trial_and_rules_out_more_of_the_same():
     measure = Failing(REMOTE, 0)
-    measure.error_for = lambda window: window.settings.processes > 4 and TrialFailed(Veto("killed", "fix", "this_many"))
+    measure.error_for = lambda window: window.settings.processes > 4 and TrialFailed(Finding("worker_killed"))
     outcome = search(measure)
     assert outcome.loader.num_workers == 4
     [rejection] = outcome.evidence.rejections
-    assert (rejection.cause, rejection.would_unlock > outcome.evidence.loader.gain.ratio) == ("killed", True)
+    assert (rejection.cause, rejection.would_unlock > outcome.evidence.loader.gain.ratio) == (
+        "a worker was killed",
+        True,
+    )
 
 
 def test_a_vetoed_setting_is_never_timed_and_faulty_settings_of_the_users_are_replaced():
     measure = SimulatedMeasure(REMOTE, 0, own=Settings().updated(num_workers=4))
-    measure.veto_for = lambda settings: Veto("shared handle", "fix", "processes") if settings.processes else None
+    shared = Finding("shared_handle", handle="the file")
+    measure.veto_for = lambda settings: shared if settings.processes else None
     outcome = search(measure)
-    assert (outcome.evidence.verdict, outcome.evidence.faults[0].cause) == ("own_settings_wrong", "shared handle")
+    assert (outcome.evidence.verdict, outcome.evidence.faults[0].cause) == ("own_settings_wrong", shared.cause)
     assert not any(settings.processes for settings in [*tried(measure), outcome.loader])
+
+
+def test_a_dataset_that_cannot_be_pickled_is_pointed_to_threads():
+    measure = SimulatedMeasure(HAND_OVER, 0)
+    unpicklable = Finding("unpicklable", part="dataset", method="spawn")
+    measure.veto_for = lambda settings: unpicklable if settings.processes else None
+    assert any("need no pickling" in sentence for sentence in search(measure).evidence.advice)
+
+
+def test_the_evidence_holds_the_settings_that_were_timed():
+    outcome = search(SimulatedMeasure(HAND_OVER, 0))
+    assert outcome.evidence.to_dict()["pipeline"]["settings"] == outcome.pipeline.section()
 
 
 def test_a_veto_on_persistence_still_gets_workers():
     measure = SimulatedMeasure(replace(REMOTE, epoch_batches=300), 0)
-    measure.veto_for = lambda settings: Veto("frozen", "fix", "persistence") if settings.persistent_workers else None
+    measure.veto_for = lambda settings: Finding("counts_its_epochs") if settings.persistent_workers else None
     loader = search(measure).loader
     assert (loader.num_workers >= 8, loader.persistent_workers) == (True, False)
 

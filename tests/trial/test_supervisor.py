@@ -7,24 +7,29 @@ from autotune.model.measure import TrialFailed, Window
 from autotune.model.settings import Settings
 from autotune.search.launch.failures import explain
 from autotune.search.launch.launch import Watch
+from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.launch.target import model_target
 from autotune.search.mailbox import Ending
 
 
 @pytest.fixture
-def supervise():
-    def start(build):
-        started.append(
-            Supervisor(model_target(f"{Path(__file__).with_name('workloads.py')}:{build}", None), None, Watch(None, 0))
-        )
-        started[-1].launch()
-        return started[-1]
+def launchers():
+    return []
 
-    started = []
+
+@pytest.fixture
+def supervise(launchers):
+    def start(build):
+        target = model_target(f"{Path(__file__).with_name('workloads.py')}:{build}", None)
+        launchers.append(Launcher(target, None, Watch(None, 0)))
+        supervisor = Supervisor(launchers[-1])
+        supervisor.launch()
+        return supervisor
+
     yield start
-    for supervisor in started:
-        supervisor.close()
+    for launcher in launchers:
+        launcher.close()
 
 
 def window(workers, batches=12, **details):
@@ -43,7 +48,7 @@ def test_many_trials_share_a_launch_and_a_replay_survives_a_step_that_edits_its_
     assert supervisor.launches == 1
 
 
-def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_process(supervise):
+def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_process(supervise, launchers):
     before = set(psutil.Process().children(recursive=True))
     supervisor = supervise("fragile")
     budget = supervisor.time(window(0)).ram_bytes + 600_000_000
@@ -51,7 +56,7 @@ def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_proc
         supervisor.time(window(2))
     with pytest.raises(TrialFailed, match=r"hung at workloads.py:\d+ in __getitem__"):
         supervisor.time(window(3))
-    supervisor.watch = Watch(budget, 0)
+    launchers[0].watch = Watch(budget, 0)
     with pytest.raises(TrialFailed, match="went over"):
         supervisor.time(window(4, batches=80))
     assert set(psutil.Process().children(recursive=True)) <= before

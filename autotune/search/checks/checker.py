@@ -5,16 +5,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 
-from autotune.loading.processes import start_method_of
+from autotune.dataset import handles
 from autotune.loading.recipe import Recipe
-from autotune.model.measure import Check, Scope, Veto
+from autotune.model.findings import Finding
+from autotune.model.measure import Check
 from autotune.model.settings import Settings
-from autotune.search.checks import epochs, handles
+from autotune.search.checks import epochs
 from autotune.search.checks.caching import check_caching
 from autotune.search.checks.indexed import IndexedCheck
-from autotune.search.checks.rehearsal import Stage, shared_handle_veto, unpicklable_part
+from autotune.search.checks.rehearsal import Stage, unpicklable_part
 from autotune.search.checks.streamed import StreamedCheck
-from autotune.search.checks.vetoes import bound_veto, unverified_veto
 
 
 class Checker:
@@ -47,30 +47,27 @@ class Checker:
             veto = self._what_no_rehearsal_shows(settings, reference, has_other_loaders)
         return Check(veto, data.draws_randomly, data.epoch_batches, unchecked=tuple(data.unchecked))
 
-    def _explain(self, error: Exception, settings: Settings) -> Veto | None:
+    def _explain(self, error: Exception, settings: Settings) -> Finding | None:
         """The veto for an error that leaves this launch fit to go on."""
         text = f"{type(error).__name__}: {str(error).strip().splitlines()[-1] if str(error).strip() else ''}"
         if not settings.processes:
             if "same thread" in text:
-                return bound_veto("SQLite connection")
+                return Finding("bound_to_thread", handle="SQLite connection")
             if not settings.batches_ahead:
-                return Veto(f"without workers the dataset fails with {text}", "Let it work without a worker's id.")
-            scope: Scope = "threads" if settings.threads else "any_thread"
-            return Veto(f"in a thread the dataset fails with {text}", "The traceback is in the log.", scope)
-        method = start_method_of(self._stage.recipe, self._stage.start_method)
+                return Finding("fails_without_workers", error=text)
+            return Finding("fails_in_thread", "threads" if settings.threads else "any_thread", error=text)
+        method = self._stage.recipe.start_method(self._stage.start_method)
         with self._stage.untouched():
             if method != "fork" and (part := unpicklable_part(self._stage.recipe)):
-                return Veto(
-                    f"{part} cannot be pickled, and {method} sends the dataset to its workers that way",
-                    "Use a module-level function or class (or functools.partial), and open handles on first use.",
-                    "processes",
-                )
+                return Finding("unpicklable", part=part, method=method)
             held = [f"the {description}" for description, _ in handles.connections(self._fetching).values()]
             held += [f"the file in {path}" for path in handles.open_files(self._fetching).values()]
         is_datasets_own = "in DataLoader worker process" in str(error) and "CUDA" not in text
-        return shared_handle_veto(held) if held and method == "fork" and is_datasets_own else None
+        return Finding("shared_handle", handle=held[0]) if held and method == "fork" and is_datasets_own else None
 
-    def _what_no_rehearsal_shows(self, settings: Settings, reference: Settings, has_other_loaders: bool) -> Veto | None:
+    def _what_no_rehearsal_shows(
+        self, settings: Settings, reference: Settings, has_other_loaders: bool
+    ) -> Finding | None:
         if settings.persistent_workers != reference.persistent_workers and not settings.threads:
             changes = epochs.unseen_changes(self._fetching)
             # A curriculum may first change at epoch 10, which two epochs would not show.
@@ -78,16 +75,8 @@ class Checker:
                 if not epochs.shares_its_epoch(self._fetching):
                     changes.append(epochs.has_epoch_setter(self._fetching) or "code that sets the dataset's epoch")
             if changes:
-                return unverified_veto(
-                    f"your loop may call {changes[0]} between epochs, which persistent workers never see",
-                    "persistence",
-                    "If it never does, set persistent_workers yourself; else keep that state in shared memory.",
-                )
+                return Finding("loop_may_change_it", change=changes[0])
         runs_beside_trainer = settings.batches_ahead and not settings.processes
         if runs_beside_trainer and has_other_loaders and (files := handles.open_files(self._fetching)):
-            return unverified_veto(
-                f"another loader may use the file in {next(iter(files.values()))} while a thread reads it",
-                "any_thread",
-                "Open the file for each sample, or once for each thread.",
-            )
+            return Finding("file_of_two_loaders", path=next(iter(files.values())))
         return None

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from torch.utils.data import Dataset
 
-from autotune.dataset.contents import is_library, names_used, own_methods, state_signature, walk
-from autotune.loading.recipe import Fetching
+from autotune.dataset.changes import Snapshot
+from autotune.dataset.contents import is_library, names_used, own_methods, walk
+from autotune.dataset.fetching import Fetching
 
 _SETTERS = ("set_epoch",)
 _EPOCH_ATTRIBUTE = re.compile(r"_?(current_|cur_)?epoch(_id|_idx|_index|_num)?")
@@ -91,6 +92,6 @@ def _stores(code: types.CodeType) -> Iterator[str]:
 def shares_its_epoch(fetching: Fetching) -> bool:
     """Whether `set_epoch` leaves the dataset's private state alone, as when it writes to shared memory."""
     set_epoch(fetching, 0)
-    before = state_signature(fetching)
+    snapshot = Snapshot(fetching.roots, 0)
     set_epoch(fetching, 1)
-    return state_signature(fetching) == before
+    return all(write.is_shared for write in snapshot.writes())

@@ -6,16 +6,20 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
-from autotune.dataset.generators import global_states
-from autotune.loading.digest import Digest, digest
-from autotune.loading.recipe import Fetch, Fetching
-from autotune.model.measure import Veto
+from autotune.dataset import handles
+from autotune.dataset.digest import Digest, digest
+from autotune.dataset.fetching import Fetch, Fetching
+from autotune.dataset.generators import (
+    all_generators,
+    global_generators,
+    marks,
+)
+from autotune.model.findings import Finding
 from autotune.model.settings import Settings
-from autotune.search.checks import epochs, handles
-from autotune.search.checks.interleave import Baton
-from autotune.search.checks.randomness import entropy_seeded, global_dice, private_dice, seed_all
-from autotune.search.checks.rehearsal import Notes, Stage, Witness, shared_handle_veto, shortened
-from autotune.search.checks.vetoes import bound_veto, frozen_veto, mismatch_veto, unverified_veto
+from autotune.search.checks import epochs
+from autotune.search.checks.randomness import entropy_seeded, seed_all
+from autotune.search.checks.rehearsal import Notes, Stage, Witness, other_data, other_epochs, shortened
+from autotune.search.checks.turns import Turns
 
 _SAMPLES_A_BATCH = 3
 _LEAST_BATCHES, _MOST_BATCHES = 3, 16
@@ -36,29 +40,29 @@ class _Run:
 class _Seeded:
     """An instrument whose tickets are (seed, ticket); a seed of None leaves the generators alone."""
 
-    def __init__(self, witness: Witness, baton: Baton | None) -> None:
+    def __init__(self, witness: Witness, turns: Turns | None) -> None:
         self._witness = witness
-        self._baton = baton
+        self._turns = turns
 
     def __call__(self, fetching: Fetching) -> Fetch:
         load = fetching.start()
 
         def fetch(order: tuple[int | None, Any]) -> tuple[Any, Notes]:
             seed, ticket = order
-            dice = global_dice() + private_dice(fetching)
-            if self._baton:
-                with self._baton.taking_turns():
-                    seed_all(dice, seed or 0)
+            generators = all_generators(fetching)
+            if self._turns:
+                with self._turns.taking_turns():
+                    seed_all(generators, seed or 0)
                     return load(ticket), Notes()
             if seed is not None:
-                seed_all(dice, seed)
-            before = global_states()
+                seed_all(generators, seed)
+            before = marks(global_generators())
             with contextlib.nullcontext() if seed is None else entropy_seeded():
                 batch = load(ticket)
             notes = self._witness.notes(fetching)
             if seed is None:
-                notes.draws = global_states() != before
-                notes.generators = {one.name: one.fingerprint() for one in global_dice() + private_dice(fetching)}
+                notes.draws = marks(global_generators()) != before
+                notes.generators = {one.name: one.mark() for one in all_generators(fetching)}
             return batch, notes
 
         return fetch
@@ -75,30 +79,30 @@ class IndexedCheck:
         self.epoch_batches = None
         self.unchecked: list[str] = []
 
-    def check_alone(self, settings: Settings) -> Veto | None:
+    def check_alone(self, settings: Settings) -> Finding | None:
         """Faults that need no comparison."""
         self._choose_tickets(settings)
         if not settings.processes:
             return None
         run = self._reference(settings, 0)
         if run.shared and settings.processes > 1:
-            return shared_handle_veto(run.shared)
+            return Finding("shared_handle", handle=run.shared[0])
         if (settings.processes > 1 or not settings.persistent_workers) and (veto := _copied_generator(run)):
             return veto
         if settings.persistent_workers and not _changes(run) and epochs.has_epoch_setter(self._fetching):
             restarting = settings.updated(persistent_workers=False)
             if _changes(self._reference(restarting, 0)):
-                return frozen_veto(settings, self._fetching)
+                return other_epochs(settings, self._fetching)
         return None
 
-    def compare(self, settings: Settings, reference: Settings) -> Veto | None:
+    def compare(self, settings: Settings, reference: Settings) -> Finding | None:
         self._choose_tickets(reference)
         expected = self._reference(reference, 0)
         run = self._run(settings)
         if run.shared:
-            return shared_handle_veto(run.shared)
+            return Finding("shared_handle", handle=run.shared[0])
         if run.bound:
-            return bound_veto(run.bound)
+            return Finding("bound_to_thread", handle=run.bound)
         if veto := _copied_generator(run):
             return veto
         if run.passes == expected.passes:
@@ -107,15 +111,15 @@ class IndexedCheck:
         if _differing(expected, run, range(1)) - random_fields:
             # A turn that was taken from a slow thread can mix up the seeds; a real race shows every time.
             if not settings.threads or _differing(expected, self._run(settings), range(2)) - random_fields:
-                return mismatch_veto(settings)
+                return other_data(settings)
         elif _differing(expected, run, range(1, 2)) - random_fields:
             return (
-                frozen_veto(settings, self._fetching)
+                other_epochs(settings, self._fetching)
                 if settings.processes or reference.processes
-                else mismatch_veto(settings)
+                else other_data(settings)
             )
         if random_fields and settings.threads:
-            return unverified_veto("samples are random in a way that no seed controls", "threads")
+            return Finding("unseedable")
         if random_fields:
             self.unchecked.append(
                 "Some fields are random in a way that no seed controls; only the others were compared."
@@ -142,7 +146,7 @@ class IndexedCheck:
             instrument = _Seeded(Witness(self._fetching), None)
             with self._stage.feed(settings, instrument, tickets=[(None, self._tickets[0])]) as feed:
                 began = time.perf_counter()
-                feed.start_epoch(first=True)
+                feed.start_epoch()
                 self.draws_randomly |= feed.take()[1].draws
                 return time.perf_counter() - began
 
@@ -161,13 +165,13 @@ class IndexedCheck:
         tickets: list[Any] = []
         with self._stage.untouched(), entropy_seeded() if settings.threads else contextlib.nullcontext():
             witness = Witness(fetching)
-            baton = Baton(global_dice() + private_dice(fetching)) if settings.threads else None
-            with self._stage.feed(settings, _Seeded(witness, baton), tickets=tickets) as feed:
+            turns = Turns(all_generators(fetching)) if settings.threads else None
+            with self._stage.feed(settings, _Seeded(witness, turns), tickets=tickets) as feed:
                 # The second epoch is rotated, so that its samples meet other workers, as under shuffling.
                 for epoch, orders in enumerate([free + seeded, seeded[1:] + seeded[:1]]):
                     tickets[:] = orders
                     epochs.set_epoch(fetching, epoch)
-                    feed.start_epoch(first=epoch == 0)
+                    feed.start_epoch()
                     digests = {}
                     for seed, _ in orders:
                         batch, notes = feed.take()
@@ -202,26 +206,20 @@ def _differing(one: _Run, other: _Run, passes: range) -> set[str]:
     }
 
 
-def _copied_generator(run: _Run) -> Veto | None:
+def _copied_generator(run: _Run) -> Finding | None:
     """A generator is copied if it moves on from load to load, and stands at the same place in both workers."""
     if len(run.free) < 2 or run.shared:
         return None
     first, second = run.free[0], run.free[1]
     for name in first[-1][1].generators:
-        mine, theirs = ([notes.generators.get(name) for _, notes in loads] for loads in (first, second))
-        if mine == theirs and len(set(mine)) == len(mine):
-            return _copied_veto(f"the random generator {name}" if "global" not in name else f"the seed of {name}")
+        states, others = ([notes.generators.get(name) for _, notes in loads] for loads in (first, second))
+        if states == others and len(set(states)) == len(states):
+            return Finding(
+                "copied_seed" if any(one.name == name for one in global_generators()) else "copied_generator", name=name
+            )
     for name in first[-1][0]:
         mine, theirs = ([fields.get(name) for fields, _ in loads] for loads in (first, second))
         drawn_from = [one for one, state in first[-1][1].generators.items() if state != first[0][1].generators.get(one)]
         if mine == theirs and len(set(mine)) == len(mine) and not drawn_from:
-            return _copied_veto("a random generator or counter in the dataset")
+            return Finding("copied_state")
     return None
-
-
-def _copied_veto(what: str) -> Veto:
-    return Veto(
-        f"every worker gets a copy of {what}, so they all repeat the same random numbers",
-        "Draw from torch's, NumPy's or Python's global generator, or seed yours from get_worker_info().seed.",
-        "processes",
-    )

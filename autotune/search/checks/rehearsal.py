@@ -10,16 +10,20 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from autotune.dataset import handles
 from autotune.dataset.contents import SCALARS, walk
+from autotune.dataset.fetching import Fetch, Fetching
+from autotune.dataset.generators import (
+    all_generators,
+    states_kept,
+)
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
-from autotune.loading.recipe import Fetch, Fetching, Recipe
-from autotune.model.measure import Veto
+from autotune.loading.recipe import Recipe
+from autotune.loading.state import trusting_state
+from autotune.model.findings import Finding
 from autotune.model.settings import Settings
-from autotune.search.checks import handles
-from autotune.search.checks.randomness import global_dice, private_dice, states_kept
-
-_OPEN_IT_LAZILY = "Open it on first use inside __getitem__ or __iter__, so that each worker has its own."
+from autotune.search.checks import epochs
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Notes:
 
     worker: int = 0
     draws: bool = False
-    generators: dict[str, str] = field(default_factory=dict)
+    generators: dict[str, bytes] = field(default_factory=dict)
     shared: list[str] = field(default_factory=list)
 
 
@@ -74,7 +78,7 @@ class Stage:
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
         """The dataset as it was at the start; afterwards, as the training loop left it."""
-        with self.pristine(rewinding=True), states_kept(global_dice() + private_dice(self.recipe.fetching)):
+        with self.pristine(rewinding=True), states_kept(all_generators(self.recipe.fetching)):
             yield
 
     @contextlib.contextmanager
@@ -82,19 +86,27 @@ class Stage:
         settings = settings.updated(pin_memory=False, cache_ram_gb=0)
         recipe = replace(self.recipe, generator=None, in_order=True, **changes)
         # As its own original, so that it behaves as it would in a trainer, without wrap's repairs.
-        feed = Feed(recipe, Plan(settings, settings, start_method=self.start_method, instrument=instrument))
+        feed = Feed(
+            recipe, Plan(settings, settings, start_method=self.start_method, instrument=instrument), trusting_state()
+        )
         try:
             yield feed
         finally:
             feed.close()
 
 
-def shared_handle_veto(shared: list[str]) -> Veto:
-    return Veto(
-        f"workers would share {shared[0]}, opened before they start, and can read each other's data",
-        _OPEN_IT_LAZILY,
-        "processes",
-    )
+def other_data(settings: Settings) -> Finding:
+    if settings.threads:
+        return Finding("differs_in_threads")
+    if not settings.processes:
+        return Finding("differs_without_workers", "any_thread" if settings.collation_queue_size else "setting")
+    return Finding("differs_in_workers", "processes" if settings.stock else "pooled")
+
+
+def other_epochs(settings: Settings, fetching: Fetching) -> Finding:
+    if settings.persistent_workers:
+        return Finding("frozen_epoch", change=epochs.has_epoch_setter(fetching) or "a change between epochs")
+    return Finding("counts_its_epochs")
 
 
 def unpicklable_part(recipe: Recipe) -> str | None:

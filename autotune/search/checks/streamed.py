@@ -8,19 +8,23 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
-from autotune.dataset.generators import global_states
-from autotune.loading.digest import Digest, digest
-from autotune.loading.recipe import Fetch, Fetching
-from autotune.model.measure import Veto
+from autotune.dataset import handles
+from autotune.dataset.digest import Digest, digest
+from autotune.dataset.fetching import Fetch, Fetching
+from autotune.dataset.generators import (
+    all_generators,
+    global_generators,
+    marks,
+    private_generators,
+)
+from autotune.model.findings import Finding, Scope
 from autotune.model.settings import Settings
-from autotune.search.checks import epochs, handles
-from autotune.search.checks.randomness import entropy_seeded, global_dice, private_dice, seed_all
-from autotune.search.checks.rehearsal import Notes, Stage, Witness, shared_handle_veto
-from autotune.search.checks.vetoes import bound_veto, frozen_veto, mismatch_veto, unverified_veto
+from autotune.search.checks import epochs
+from autotune.search.checks.randomness import entropy_seeded, seed_all
+from autotune.search.checks.rehearsal import Notes, Stage, Witness, other_data, other_epochs
 
 _WHOLE_STREAM_SECONDS = 0.7
 _LEAST_SAMPLES = 12  # from each worker
-_SHARD_IT = "Split the stream in __iter__ by get_worker_info().id and .num_workers."
 
 
 @dataclass
@@ -47,23 +51,23 @@ class _Sampling:
 
     def __call__(self, fetching: Fetching) -> Fetch:
         if self._seed_the_start:
-            seed_all(global_dice(), 0)
-        before = global_states()
+            seed_all(global_generators(), 0)
+        before = marks(global_generators())
         load = replace(fetching, batched=False, collate_fn=digest).start()
-        dice: list[Any] = []
+        generators: list[Any] = []
         notes = Notes()
 
         def fetch(ticket: Any) -> tuple[Digest, Notes]:
             nonlocal notes
-            if dice:
-                seed_all(dice, 0)
+            if generators:
+                seed_all(generators, 0)
                 with entropy_seeded():
                     return load(None), notes
             with entropy_seeded() if self._seed_the_start else contextlib.nullcontext():
                 sample = load(None)
             notes = self._witness.notes(fetching)
-            notes.draws = global_states() != before
-            dice.extend(global_dice() + private_dice(fetching))
+            notes.draws = marks(global_generators()) != before
+            generators.extend(all_generators(fetching))
             return sample, notes
 
         return fetch
@@ -79,40 +83,36 @@ class StreamedCheck:
         self.epoch_batches: int | None = None
         self.unchecked: list[str] = []
 
-    def check_alone(self, settings: Settings) -> Veto | None:
+    def check_alone(self, settings: Settings) -> Finding | None:
         if not settings.processes:
             return None
         single = settings.updated(num_workers=1, persistent_workers=False)
         veto = self.compare(settings, single) if settings != single else None
-        is_fault = veto and not veto.undecided and not veto.most_workers
+        is_fault = veto and not veto.undecided and veto.kind != "too_few_shards"
         is_by_design = veto and veto.scope == "persistence" and not epochs.has_epoch_setter(self._fetching)
         if veto and not is_fault:
             self.unchecked.append(f"Your own {settings.describe()}: {veto.cause}.")
         return veto if is_fault and not is_by_design else None
 
-    def compare(self, settings: Settings, reference: Settings) -> Veto | None:
+    def compare(self, settings: Settings, reference: Settings) -> Finding | None:
         whole, expected = self._reference(reference)
         starts = self._run(settings, passes=2, seed_the_start=True)
         if starts[0].shared:
-            return shared_handle_veto(starts[0].shared)
+            return Finding("shared_handle", handle=starts[0].shared[0])
         if starts[0].bound:
-            return bound_veto(starts[0].bound)
+            return Finding("bound_to_thread", handle=starts[0].bound)
         if settings.processes > 1 and (veto := self._repeats_from_the_start(starts[0], whole)):
             return veto
         if max(settings.processes, reference.processes) <= 1:
             if self._start(starts[0]) != self._start(expected[0]):
-                return mismatch_veto(settings)
+                return other_data(settings)
         elif veto := self._whole_stream(settings, whole):
             return veto
         if self._changes(starts) != self._changes(expected):
-            return frozen_veto(settings, self._fetching)
+            return other_epochs(settings, self._fetching)
         keeps_state = [not one.processes or one.persistent_workers for one in (settings, reference)]
         if keeps_state[0] != keeps_state[1] and epochs.changes_itself(self._fetching):
-            return unverified_veto(
-                "the stream's __iter__ changes the dataset, which restarted workers forget",
-                "persistence",
-                "Keep per-epoch state in local variables, and set the epoch with set_epoch().",
-            )
+            return Finding("stream_changes_itself")
         return None
 
     def _reference(self, settings: Settings) -> tuple[_Pass, list[_Pass]]:
@@ -128,18 +128,19 @@ class StreamedCheck:
             self._references[settings] = whole, starts
         return self._references[settings]
 
-    def _repeats_from_the_start(self, start: _Pass, whole: _Pass) -> Veto | None:
+    def _repeats_from_the_start(self, start: _Pass, whole: _Pass) -> Finding | None:
         streams = [self._identities(samples) for _, samples in sorted(start.samples.items())]
         twins = [pair for pair in combinations(streams, 2) if pair[0] == pair[1]]
         if not twins or whole.ended:
             return None
         if self.draws_randomly and len(set(twins[0][0][1:])) <= 1:
-            return unverified_veto("it ignores the worker id and draws its samples at random", "this_many", _SHARD_IT)
+            return Finding("random_stream")
         if len(set(twins[0][0])) <= 1:
-            return unverified_veto("its samples cannot be told apart", "this_many", "Yield an id with each sample.")
-        return _repeat_veto(len({tuple(stream) for stream in streams}))
+            return Finding("samples_alike")
+        shards = len({tuple(stream) for stream in streams})
+        return Finding("shards_repeat", shards=shards) if shards > 1 else Finding("unsharded")
 
-    def _whole_stream(self, settings: Settings, whole: _Pass) -> Veto | None:
+    def _whole_stream(self, settings: Settings, whole: _Pass) -> Finding | None:
         # Repeats would make it longer, so one sample more than the reference is enough to tell.
         [run] = self._run(settings, passes=1, seconds=math.inf if whole.ended else 0, most=whole.count + 1)
         mine, theirs = self._tally(run), self._tally(whole)
@@ -150,24 +151,18 @@ class StreamedCheck:
             is_distinct = max(self._tally(whole, skip_first=True).values(), default=1) == 1
             extra, lost = (mine - Counter(set(mine)) if is_distinct else Counter()), Counter()
         if (whole.ended and run.count > whole.count) or sum(extra.values()) > 1:
-            return _repeat_veto(None)
+            return Finding("unsharded")
         if lost or (whole.ended and run.count < whole.count):
-            return Veto(
-                f"the stream loses samples: {run.count} of {whole.count} arrive",
-                "Shard so that the remainder is delivered too, such as with items[id::num_workers].",
-                "this_many" if settings.processes > 1 else "setting",
-            )
+            scope: Scope = "this_many" if settings.processes > 1 else "setting"
+            return Finding("loses_samples", scope, arrived=run.count, expected=whole.count)
         if 0 < len(run.samples) < settings.processes:
-            return Veto(
-                f"the stream has fewer shards than workers: only {len(run.samples)} of them get data",
-                "Split the data into more shards.",
-                "this_many",
-                most_workers=len(run.samples),
-            )
+            return Finding("too_few_shards", most_workers=len(run.samples))
         if not whole.ended:
             self.unchecked.append("The stream is too long to read whole: only its start was checked for repeats.")
-        if settings.processes > 1 and (dice := private_dice(self._fetching)):
-            self.unchecked.append(f"Could not verify {dice[0].name}: unless you reseed it, workers get equal copies.")
+        if settings.processes > 1 and (generators := private_generators(self._fetching)):
+            self.unchecked.append(
+                f"Could not verify {generators[0].name}: unless you reseed it, workers get equal copies."
+            )
         return None
 
     def _identities(self, samples: list[Digest]) -> list[tuple[str, ...]]:
@@ -199,7 +194,7 @@ class StreamedCheck:
                 for epoch in range(passes):
                     runs.append(run := _Pass())
                     epochs.set_epoch(fetching, epoch)
-                    feed.start_epoch(first=epoch == 0)
+                    feed.start_epoch()
                     deadline = math.inf
                     while run.count < least or (time.perf_counter() < deadline and run.count < most):
                         try:
@@ -219,12 +214,3 @@ class StreamedCheck:
                         run.bound = bound
                         return runs
         return runs
-
-
-def _repeat_veto(distinct_streams: int | None) -> Veto:
-    if distinct_streams and distinct_streams > 1:
-        cause = f"the stream has only {distinct_streams} shards, and further workers repeat their samples"
-        return Veto(cause, "Split the data into more shards, and let a worker without one yield nothing.", "this_many")
-    return Veto(
-        "the stream is not sharded between workers, so they repeat each other's samples", _SHARD_IT, "this_many"
-    )

@@ -8,15 +8,17 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import BinaryIO
+
+import filelock
 
 from autotune.errors import AutotuneError
 from autotune.search.guard.ledger import Ledger, Record
+from autotune.state import state_folder
 
 _LISTED_AT_MOST = 5
 _IDLE_JOURNAL_SECONDS = 86_400  # locks do not always cross a shared home folder, so a young journal may be in use
 # The system drops a lock when its holder dies, which tells a killed search from a running one.
-_held_locks: dict[Path, BinaryIO] = {}
+_held_locks: dict[Path, filelock.BaseFileLock] = {}
 
 
 class Journal:
@@ -42,7 +44,7 @@ class Journal:
     def discard(self) -> None:
         """Remove the journal, unless it holds the only copy of something."""
         if lock := _held_locks.pop(self._folder, None):
-            lock.close()
+            lock.release()
         if not any(record.existed for record in self._ledger.records()):
             shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -110,33 +112,32 @@ def _describe_failure(record: Record, error: OSError) -> str:
 
 def new_journal_dir() -> Path:
     """A private folder that outlives a crash and a reboot. It counts as in use until discarded or this process ends."""
-    root = _journals_root()
+    root = state_folder() / "journals"
     try:
         root.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=root))
-        lock = (folder / "lock").open("wb")
-        _try_lock(lock)
     except OSError as error:
         raise AutotuneError(
             f"Cannot keep backups in {root}: {error.strerror or error}. Set XDG_STATE_HOME to a writable folder."
         ) from None
-    _held_locks[folder] = lock
+    if lock := _try_lock(folder):
+        _held_locks[folder] = lock
     return folder
 
 
 def leftover_journals() -> list[str]:
     """One sentence a killed search that left changes. Nothing is restored: the files may hold newer work."""
     sentences = []
-    for lock_file in sorted(_journals_root().glob("*/lock")):
-        folder = lock_file.parent
+    for folder in sorted(state_folder().glob("journals/*")):
         with contextlib.suppress(OSError):
-            with lock_file.open("ab") as lock:
-                if folder in _held_locks or not _try_lock(lock):
-                    continue
+            idle_seconds = time.time() - folder.stat().st_mtime  # read first: taking the lock may renew it
+            if folder in _held_locks or not folder.is_dir() or not (lock := _try_lock(folder)):
+                continue
+            lock.release()
             records = sorted(Ledger(str(folder)).records(), key=lambda record: (not record.existed, record.path))
             if steps := list(filter(None, map(_step_to_undo, records))):
                 sentences.append(_describe_leftover(folder, steps))
-            elif time.time() - folder.stat().st_mtime > _IDLE_JOURNAL_SECONDS:
+            elif idle_seconds > _IDLE_JOURNAL_SECONDS:
                 shutil.rmtree(folder)
     return sentences
 
@@ -162,30 +163,13 @@ def _describe_leftover(folder: Path, steps: list[str]) -> str:
     )
 
 
-def _journals_root() -> Path:
-    if state := os.environ.get("XDG_STATE_HOME"):
-        base = Path(state).absolute()
-    elif sys.platform == "win32":
-        base = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
-    elif sys.platform == "darwin":
-        base = Path.home() / "Library" / "Application Support"
-    else:
-        base = Path.home() / ".local" / "state"
-    return base / "autotune" / "journals"
-
-
-def _try_lock(file: BinaryIO) -> bool:
+def _try_lock(folder: Path) -> filelock.BaseFileLock | None:
+    """None if a running search holds it."""
+    lock = filelock.FileLock(folder / "lock", thread_local=False)
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError:  # a file system without locks: better a needless notice than a forgotten backup
-        return True
-    return True
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        return None
+    except (OSError, NotImplementedError):  # no locks there: better a needless notice than a forgotten backup
+        pass
+    return lock

@@ -1,35 +1,18 @@
 """Wrappers for the libraries that save from native code, which raises no audit event."""
 
-import contextlib
-import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 from autotune.imports import when_imported
+from autotune.patches import before_saving, precede
 from autotune.search.guard.places import resolve
 from autotune.search.guard.policy import Policy
 
 _HUB_CHANGES = ("create_repo", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
 _MODEL_KEYS = {"weight", "bias", "param_groups", "state_dict", "optimizer", "global_step", "epoch"}
-
-
-def precede(owner: Any, name: str, check: Callable[..., None]) -> None:
-    """Call `check` with the same arguments before `owner.name`, if this version of the library has it."""
-    original = getattr(owner, name, None)
-    if original is None:
-        return
-
-    @functools.wraps(original)
-    def checked(*arguments: Any, **options: Any) -> Any:
-        check(*arguments, **options)
-        return original(*arguments, **options)
-
-    # Some builds of a native class are immutable; the script must still be able to import it.
-    with contextlib.suppress(TypeError):
-        setattr(owner, name, checked)
 
 
 def path_in(file: Any) -> str | None:
@@ -46,23 +29,8 @@ def watch(policy: Policy) -> None:
         if path := path_in(file):
             policy.write(path)
 
-    def torch_save(obj: Any = None, f: Any = None, *_: Any, **__: Any) -> None:
-        save(f, holds_model=_holds_model(obj))
-
-    def script_save(_module: Any, filename: Any = None, *_: Any, **__: Any) -> None:
-        save(filename, holds_model=True)
-
-    def archive(_writer: Any, file: Any = None, *_: Any, **__: Any) -> None:
-        save(file, holds_model=False)
-
     def safetensors_save(tensor_dict: Any = None, filename: Any = None, *_: Any, **__: Any) -> None:
         save(filename, holds_model=_holds_model(tensor_dict))
-
-    def wrap_torch_natives(torch: ModuleType) -> None:
-        for name in ("ScriptModule", "ScriptFunction"):  # torch is removing TorchScript
-            for method in ("save", "_save_for_mobile"):
-                precede(getattr(torch._C, name, None), method, script_save)
-        precede(torch._C.PyTorchFileWriter, "__init__", archive)  # torch.package and torch.export
 
     def wrap_images(image: ModuleType) -> None:
         precede(image, "write_file", lambda filename, *_, **__: write(filename))
@@ -76,8 +44,7 @@ def watch(policy: Policy) -> None:
             for owner in (hub.HfApi, hub):
                 precede(owner, name, lambda *_, **__: policy.stop("upload to the Hugging Face Hub"))
 
-    when_imported("torch.serialization", lambda module: precede(module, "save", torch_save))
-    when_imported("torch", wrap_torch_natives)
+    before_saving(lambda file, content, is_script: save(file, holds_model=is_script or _holds_model(content)))
     when_imported("safetensors", lambda module: precede(module, "serialize_file", safetensors_save))
     when_imported("torchvision.io.image", wrap_images)
     when_imported("tokenizers", wrap_tokenizers)

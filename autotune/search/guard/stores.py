@@ -7,8 +7,9 @@ from types import ModuleType
 from typing import Any
 
 from autotune.imports import when_imported
+from autotune.patches import precede
 from autotune.search.guard.policy import Policy
-from autotune.search.guard.savers import path_in, precede
+from autotune.search.guard.savers import path_in
 
 _HDF5_WRITERS = {
     "Group": ("create_dataset", "create_group", "move", "__setitem__", "__delitem__"),

@@ -1,18 +1,19 @@
 """The RAM and CPU time that a tree of processes uses."""
 
 import contextlib
-import re
 import shutil
 import sys
-from pathlib import Path
 
 import psutil
+
+from autotune.probe.share import proc_sizes
 
 
 class Footprint:
     """Shared pages count once: summing each process's resident size would count them for every worker."""
 
-    def __init__(self, root_pid: int) -> None:
+    def __init__(self, root_pid: int, tasks_on_node: int) -> None:
+        self._tasks_on_node = tasks_on_node
         self._root = psutil.Process(root_pid)
         self._shm_before = _shm_used_bytes()
         self._library_bytes: int | None = None
@@ -39,11 +40,11 @@ class Footprint:
     def ram_bytes(self) -> int:
         private = shared = files = 0
         for process in self.processes():
-            if "Pss_Anon" in (rollup := _sizes(process.pid, "smaps_rollup")):
+            if "Pss_Anon" in (rollup := proc_sizes(f"{process.pid}/smaps_rollup")):
                 private += rollup["Pss_Anon"]
                 shared += rollup["Pss_Shmem"]
                 # Whole, since the training needs its libraries even where other programs share them.
-                files = max(files, _sizes(process.pid, "status").get("RssFile", 0))
+                files = max(files, proc_sizes(f"{process.pid}/status").get("RssFile", 0))
             else:
                 private += rollup.get("Pss") or _unique_bytes(process)
         # Mapped files that come later are the dataset's, and the kernel can drop them.
@@ -53,15 +54,8 @@ class Footprint:
 
     def _queued_bytes(self) -> int:
         """Torch's batches in /dev/shm, those on their way included, which no process has mapped."""
-        return max(0, _shm_used_bytes() - self._shm_before)
-
-
-def _sizes(pid: int, report: str) -> dict[str, int]:
-    try:
-        text = Path(f"/proc/{pid}/{report}").read_text(errors="replace")
-    except OSError:
-        return {}
-    return {name: int(size) * 1024 for name, size in re.findall(r"^(\w+):\s+(\d+) kB$", text, re.MULTILINE)}
+        # The node has one /dev/shm, and its other tasks run the same trial.
+        return max(0, _shm_used_bytes() - self._shm_before) // self._tasks_on_node
 
 
 def _unique_bytes(process: psutil.Process) -> int:

@@ -1,6 +1,7 @@
 """One start of the workload, watched for hangs and for memory."""
 
 import contextlib
+import math
 import subprocess
 import sys
 import threading
@@ -10,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.model.findings import Finding
 from autotune.model.measure import OutOfTime
-from autotune.probe.memory import available_ram_bytes
+from autotune.probe.machine import ram_headroom_bytes
 from autotune.search.launch.footprint import Footprint
 from autotune.search.launch.unhooked import HOOK_DID_NOT_LOAD, unhooked_pids
 from autotune.search.mailbox import FOLDER_VARIABLE, POLL_SECONDS, Briefing, Ending, Mailbox
-from autotune.units import format_size
 
 _MEMORY_CHECK_SECONDS = 0.05
 _SLOW_CHECK_SECONDS = 0.5
@@ -36,16 +37,25 @@ class LaunchEnded(Exception):
 class Watch:
     ram_budget_bytes: int | None
     ram_reserve_bytes: int  # stop when the machine has less left, before the kernel kills something
+    tasks_on_node: int = 1  # that each run a search like this one
 
 
 class Launch:
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], briefing: Briefing, folder: Path, log: Path
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        briefing: Briefing,
+        folder: Path,
+        log: Path,
+        watch: Watch,
     ) -> None:
         folder.mkdir()
         self.mailbox = Mailbox(folder)
         self.mailbox.put("briefing", briefing)
+        self.started_at = time.monotonic()
         self._log = log
+        self._watch = watch
         self._orders = 0
         # Its own group, so that Ctrl-C reaches only us and the script's `finally` never runs.
         apart: dict[str, Any] = {"creationflags": 0x200} if sys.platform == "win32" else {"start_new_session": True}
@@ -61,7 +71,7 @@ class Launch:
                 env={**environment, FOLDER_VARIABLE: str(folder)},
                 **apart,
             )
-        self.footprint = Footprint(self._reaper.pid)
+        self.footprint = Footprint(self._reaper.pid, watch.tasks_on_node)
         if briefing.journal:
             # A thread, because the supervisor is busy importing at just this time.
             threading.Thread(target=self._stop_if_unhooked, daemon=True).start()
@@ -78,14 +88,14 @@ class Launch:
                 seen_before = seen
                 time.sleep(_HOOK_CHECK_SECONDS)
 
-    def ask(self, order: Any, watch: Watch, deadline: float, patience_seconds: float) -> Any:
+    def ask(self, order: Any, deadline: float, patience_seconds: float = math.inf) -> Any:
         """Send an order and wait for its reply. None asks for the greeting that a launch starts with."""
         if order is not None:
             self.mailbox.put(f"order-{self._orders}", order)
             self._orders += 1
-        return self.wait_for([f"reply-{self._orders}", "follower"], watch, deadline, patience_seconds)
+        return self.wait_for([f"reply-{self._orders}", "follower"], deadline, patience_seconds)
 
-    def wait_for(self, names: Sequence[str], watch: Watch, deadline: float, patience_seconds: float) -> Any:
+    def wait_for(self, names: Sequence[str], deadline: float, patience_seconds: float = math.inf) -> Any:
         memory_checked = slow_checked = time.monotonic()
         stall = _Stall(self, patience_seconds)
         while True:
@@ -98,12 +108,12 @@ class Launch:
                 if now > deadline:
                     raise OutOfTime
                 self._raise_if_ended()
-                if (left := available_ram_bytes()) < watch.ram_reserve_bytes:
-                    raise LaunchEnded(Ending("memory", f"only {format_size(left)} of RAM was left"))
+                if (left := ram_headroom_bytes()) < self._watch.ram_reserve_bytes:
+                    raise LaunchEnded(Ending("memory", finding=Finding("ram_ran_low", left=left)))
             if now - slow_checked > _SLOW_CHECK_SECONDS:
                 slow_checked = now
-                if watch.ram_budget_bytes and self.footprint.exceeds(watch.ram_budget_bytes):
-                    raise LaunchEnded(Ending("memory", f"it went over {format_size(watch.ram_budget_bytes)} of RAM"))
+                if (budget := self._watch.ram_budget_bytes) and self.footprint.exceeds(budget):
+                    raise LaunchEnded(Ending("memory", finding=Finding("over_ram_budget", budget=budget)))
                 if stall.is_hung(now):
                     raise LaunchEnded(Ending("hung", self._where_stuck()))
             time.sleep(POLL_SECONDS)
@@ -115,8 +125,10 @@ class Launch:
             raise LaunchEnded(endings[0])
         if exited:
             code = int((self.mailbox.folder / "exit").read_text()) if self.mailbox.has("exit") else -9
-            delivered = min(self.mailbox.all("delivered-"), default=0)
-            raise LaunchEnded(Ending("failed", f"exit code {code}") if code else Ending("finished", "", delivered))
+            if code:
+                killed = Finding("trainer_killed") if code == -9 else None
+                raise LaunchEnded(Ending("failed", f"exit code {code}", finding=killed))
+            raise LaunchEnded(Ending("finished", delivered=min(self.mailbox.all("delivered-"), default=0)))
 
     def _where_stuck(self) -> str:
         self.mailbox.put("tell-stacks")
@@ -126,9 +138,10 @@ class Launch:
 
     def output(self) -> str:
         """The end of what this launch printed."""
-        with self._log.open("rb") as log:
+        with contextlib.suppress(FileNotFoundError), self._log.open("rb") as log:  # a cleaner may empty /tmp
             log.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
             return log.read().decode(errors="replace")
+        return ""
 
     def end(self) -> None:
         assert self._reaper.stdin is not None

@@ -2,21 +2,17 @@
 
 import contextlib
 import math
-import shutil
-import tempfile
 import time
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from autotune.errors import AutotuneError
 from autotune.model.measure import Check, Facts, LaunchTooShort, OutOfTime, Timing, TrialFailed, Window
 from autotune.model.settings import Settings
-from autotune.search.guard.journal import Journal, new_journal_dir
-from autotune.search.launch.diagnose_start import why_it_never_trained
+from autotune.search.launch.diagnose_start import too_soon, why_it_never_trained
 from autotune.search.launch.failures import explain, is_unexplained, with_last_lines
-from autotune.search.launch.launch import Launch, LaunchEnded, Watch
-from autotune.search.launch.target import Target
+from autotune.search.launch.launch import LaunchEnded
+from autotune.search.launch.launcher import Launcher
 from autotune.search.mailbox import CheckOrder, Ending, FinishOrder, RestOrder
 
 # A loader that is idle for this long, plus ten batches' time, has hung.
@@ -32,33 +28,38 @@ class AnotherNodeLeads(Exception):
     """Rank 0 belongs to another node's supervisor."""
 
 
-class Supervisor:
-    """The real `Measure`."""
+@dataclass
+class _History:
+    """What one launch has been through."""
 
-    def __init__(self, target: Target, start_method: str | None, watch: Watch) -> None:
+    greeted_at: int = 0  # batches delivered by then
+    delivered: int = 0
+    loaded_in_process: bool = False
+    has_replayed: bool = False
+    patience_seconds: float = _FIRST_PATIENCE_SECONDS
+
+    @property
+    def used(self) -> int:
+        """Batches, by windows."""
+        return self.delivered - self.greeted_at
+
+
+class Supervisor:
+    """The real `Measure`. It decides when a launch is spent, and what the end of one means."""
+
+    def __init__(self, launcher: Launcher) -> None:
         self.deadline = math.inf
-        self.launches = 0
         self.launch_seconds = 0.0
         self.most_batches: int | None = None
-        self.not_restored: list[str] = []
-        self.current: Launch | None = None
-        self.watch = watch
-        self._target = target
-        self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
-        self.log = self._folder / "output.log"
-        journal_folder = new_journal_dir() if target.is_command else None
-        self._journal = Journal(journal_folder) if journal_folder else None
-        self._briefing = replace(
-            target.briefing, start_method=start_method, journal=str(journal_folder) if journal_folder else None
-        )
-        self._early: Launch | None = None
-        self._started_at = 0.0
+        self._launcher = launcher
+        self._history = _History()
         self._facts: Facts | None = None
         self._safe_settings: Settings | None = None
-        self._greeted_at = self._delivered = 0
-        self._loaded_in_process = self._has_replayed = False
         self._workers_need_clean_launch = False
-        self._patience_seconds = _FIRST_PATIENCE_SECONDS
+
+    @property
+    def launches(self) -> int:
+        return self._launcher.launches
 
     def now(self) -> float:
         return time.monotonic()
@@ -70,83 +71,70 @@ class Supervisor:
     def time(self, window: Window) -> Timing:
         needed = window.warm + window.batches + window.lead_batches
         timing: Timing = self._ask(window, window.settings, needed)
-        assert self.current is not None
-        footprint = self.current.footprint
+        assert self._launcher.current is not None
+        footprint = self._launcher.current.footprint
         ram_bytes = footprint.ram_bytes()
-        stop_seconds, self._delivered = self._ask(RestOrder(), window.settings, 0)
+        stop_seconds, self._history.delivered = self._ask(RestOrder(), window.settings, 0)
         return replace(timing, stop_seconds=stop_seconds, ram_bytes=ram_bytes, idle_ram_bytes=footprint.ram_bytes())
 
     def check(self, settings: Settings, reference: Settings) -> Check:
         check: Check = self._ask(CheckOrder(settings, reference), settings, 0)
-        self._loaded_in_process = True
+        self._history.loaded_in_process = True
         return check
 
-    def start(self, settings: Settings | None = None) -> Launch:
-        self.end_launch()
-        self.launches += 1
-        self._started_at, self._has_replayed = self.now(), False
-        read_before, self._delivered = self._briefing.batches_read_before + self._delivered, 0
-        briefing = self._briefing = replace(self._briefing, warm_up_with=settings, batches_read_before=read_before)
-        folder = self._folder / f"launch-{self.launches}"
-        self.current = Launch(self._target.command, self._target.environment(), briefing, folder, self.log)
-        return self.current
-
-    def start_early(self) -> None:
-        """Get the first launch going, for the caller to do other things while it loads."""
-        self._early = self.start()
-
-    def has_output(self) -> bool:
-        return self.log.exists() and self.log.stat().st_size > 0
-
     def _greet(self, settings: Settings | None) -> Facts:
-        launch, self._early = self._early or self.start(settings), None
+        launcher = self._launcher
+        # The caller may have started the first launch, to do other things while it loads.
+        launch = (self._facts is None and launcher.current) or launcher.start(settings, self._history.delivered)
+        self._history = _History()
         try:
-            greeting = launch.ask(None, self.watch, self.deadline, _FIRST_PATIENCE_SECONDS)
+            greeting = launch.ask(None, self.deadline, _FIRST_PATIENCE_SECONDS)
         except LaunchEnded as ended:
             # Only a failure inside the loader can be the settings' fault.
             failed_under = launch.mailbox.all("loading-with-")
             if failed_under and failed_under[0].batches_ahead and ended.ending.kind in ("failed", "hung", "memory"):
                 self._fail(ended.ending, failed_under[0])
-            error = why_it_never_trained(ended.ending, launch, self._target, self.log)
-            self.end_launch()
+            error = why_it_never_trained(ended.ending, launch, launcher.target, launcher.log)
+            self._launcher.end()
             raise error from None
-        self.launch_seconds = self.now() - self._started_at
+        self.launch_seconds = self.now() - launch.started_at
         if greeting is None:
             raise AnotherNodeLeads
         facts: Facts = greeting[0]
-        self._facts, self._greeted_at, self._delivered = facts, greeting[1], greeting[1]
-        self._loaded_in_process = not (settings or facts.own).processes
+        self._facts, delivered = facts, greeting[1]
         waiting_seconds = _PATIENCE_IN_BATCHES * facts.batch_seconds * max(1, facts.own.num_workers)
         # A spawned worker repeats the script's imports, and on slow storage looks idle meanwhile.
         spawning_seconds = 0 if facts.start_method == "fork" else _PATIENCE_IN_LAUNCHES * self.launch_seconds
-        self._patience_seconds = _LEAST_PATIENCE_SECONDS + waiting_seconds + spawning_seconds
+        patience = _LEAST_PATIENCE_SECONDS + waiting_seconds + spawning_seconds
+        self._history = _History(delivered, delivered, not (settings or facts.own).processes, False, patience)
         return facts
 
     def _ask(self, order: Any, settings: Settings, needed_batches: int) -> Any:
         while True:
             clean = self._workers_need_clean_launch and settings.processes > 0
-            left = math.inf if self.most_batches is None else self.most_batches - self._delivered + self._greeted_at
-            is_used = needed_batches > 0 and self._delivered > self._greeted_at
-            if self.current is None or (left < needed_batches and is_used) or (clean and self._loaded_in_process):
+            used = self._history.used
+            is_spent = needed_batches > 0 and used > 0 and used + needed_batches > (self.most_batches or math.inf)
+            if self._launcher.current is None or is_spent or (clean and self._history.loaded_in_process):
                 self._greet(settings if clean else self._safe_settings)
-            assert self.current is not None
-            was_fresh, was_spoilt = self._delivered == self._greeted_at, self._loaded_in_process
-            had_replayed = self._has_replayed and not isinstance(order, RestOrder)
-            self._has_replayed |= isinstance(order, Window) and order.replay
-            self._loaded_in_process |= not settings.processes
+            launch, history = self._launcher.current, self._history
+            assert launch is not None
+            was_spoilt = history.loaded_in_process
+            had_replayed = history.has_replayed and not isinstance(order, RestOrder)
+            history.has_replayed |= isinstance(order, Window) and order.replay
+            history.loaded_in_process |= not settings.processes
             try:
-                return self.current.ask(order, self.watch, self.deadline, self._patience_seconds)
+                return launch.ask(order, self.deadline, history.patience_seconds)
             except LaunchEnded as ended:
                 ending = ended.ending
             except (OutOfTime, KeyboardInterrupt):
-                self.end_launch()
+                self._launcher.end()
                 raise
             if ending.kind in ("stopped", "finished") and needed_batches:
-                self._ran_out(ending, was_fresh, needed_batches)
+                self._ran_out(ending, needed_batches)
             elif self._may_be_spoilt(ending, settings) and was_spoilt and not clean:
                 self._workers_need_clean_launch = True
-            elif had_replayed and is_unexplained(ending, self.current.output()):
-                self.end_launch()  # replayed batches can wreck a model, and the script may notice only now
+            elif had_replayed and is_unexplained(ending, launch.output()):
+                self._launcher.end()  # replayed batches can wreck a model, and the script may notice only now
             else:
                 self._fail(ending, settings)
 
@@ -154,30 +142,20 @@ class Supervisor:
         """Loading in the training process can leave handles open that break the workers forked later."""
         return settings.processes > 0 and ending.kind == "failed" and "in DataLoader worker process" in ending.text
 
-    def _ran_out(self, ending: Ending, was_fresh: bool, needed_batches: int) -> None:
-        assert self.current is not None
-        output = self.current.output()
-        self.end_launch()
-        lasted = max(ending.delivered, self._delivered) - self._greeted_at
-        if not was_fresh:
+    def _ran_out(self, ending: Ending, needed_batches: int) -> None:
+        output = self._launcher.end()
+        lasted = max(ending.delivered, self._history.delivered) - self._history.greeted_at
+        if self._history.used:
             self.most_batches = max(lasted, _LEAST_WINDOW_BATCHES)
             return
         # Below what just failed and below the last limit, so that relaunching must end.
         self.most_batches = min(lasted, needed_batches - 1, (self.most_batches or needed_batches) - 1)
         if self.most_batches > _LEAST_WINDOW_BATCHES:
             raise LaunchTooShort
-        what = f"was about to {ending.text}" if ending.kind == "stopped" else "ended"
-        raise with_last_lines(
-            f"The script {what} after only {ending.delivered} batches, too soon for a trial. Your files are "
-            "as they were. For the search, let it train 50 batches or more before it saves or ends.",
-            output,
-            self.log,
-        )
+        raise with_last_lines(too_soon(ending, f"after only {ending.delivered} batches"), output, self._launcher.log)
 
     def _fail(self, ending: Ending, settings: Settings) -> NoReturn:
-        assert self.current is not None
-        output = self.current.output()
-        self.end_launch()
+        output = self._launcher.end()
         if ending.kind == "refused":
             raise AutotuneError(ending.text)
         raise TrialFailed(explain(ending, output, settings))
@@ -188,18 +166,3 @@ class Supervisor:
         self.deadline = self.now() + max(_FIRST_PATIENCE_SECONDS, 3 * self.launch_seconds)
         with contextlib.suppress(AutotuneError, TrialFailed, OutOfTime):  # they give up by themselves
             self._ask(order, Settings(), 0)
-
-    def end_launch(self) -> None:
-        launch, self.current = self.current, None
-        if launch is not None:
-            launch.end()
-            if self._journal:
-                self.not_restored += self._journal.restore()
-            shutil.rmtree(launch.mailbox.folder, ignore_errors=True)
-
-    def close(self) -> None:
-        self.end_launch()
-        if self._journal and not self.not_restored:
-            self._journal.discard()
-        if not self.has_output():
-            shutil.rmtree(self._folder, ignore_errors=True)

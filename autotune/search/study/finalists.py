@@ -1,10 +1,7 @@
 """Choosing one finalist for each answer. The fastest single window is mostly the luckiest."""
 
-import statistics
-
-from autotune.model.measure import TrialFailed
 from autotune.model.settings import Settings
-from autotune.search.study.lab import SCREEN_SECONDS, Lab
+from autotune.search.study.trials import Trials
 
 # Within this of the fastest, one window cannot tell; within TIE, nobody should care.
 _CONTENDER = 1.12
@@ -14,51 +11,48 @@ _MOST_CONTENDERS = 3
 _HOPELESS = 1.25
 
 
-def choose_finalists(lab: Lab, until: float) -> list[Settings]:
+def choose_finalists(trials: Trials, until: float) -> list[Settings]:
     """The best stock setting and the best pipeline, each only if it might beat the answers before it."""
     finalists: list[Settings] = []
+    period = trials.timer.period
     for stock in (True, False):
-        members = [settings for settings in lab.timed() if settings.stock == stock]
-        to_beat = min(map(lab.period, [lab.baseline, *finalists]))
-        if not members or min(map(lab.period, members)) > to_beat * _HOPELESS:
+        members = [settings for settings in trials.timed() if settings.stock == stock]
+        to_beat = min(map(period, [trials.baseline, *finalists]))
+        if not members or min(map(period, members)) > to_beat * _HOPELESS:
             continue
-        winner = _play_off(lab, members, until)
-        if winner is None or winner == lab.baseline:
+        winner = _play_off(trials, members, until)
+        if winner is None or winner == trials.baseline:
             continue
-        if not (stock or finalists) and lab.period(winner) * TIE < to_beat < lab.period(winner) * _CONTENDER:
+        if not (stock or finalists) and period(winner) * TIE < to_beat < period(winner) * _CONTENDER:
             # A race costs a launch, and the baseline was timed first, when it was coldest.
-            _time_again(lab, [winner, lab.baseline], until)
-            to_beat = lab.period(lab.baseline)
-        if stock or (winner in lab.timed() and lab.period(winner) * TIE < to_beat):
+            _time_again(trials, [winner, trials.baseline], until)
+            to_beat = period(trials.baseline)
+        if stock or (winner in trials.timed() and period(winner) * TIE < to_beat):
             finalists.append(winner)
     return finalists
 
 
-def _play_off(lab: Lab, members: list[Settings], until: float) -> Settings | None:
+def _play_off(trials: Trials, members: list[Settings], until: float) -> Settings | None:
     """Time the close contenders once more, in reverse."""
-    fastest = min(map(lab.period, members))
-    members = sorted((one for one in members if lab.period(one) <= fastest * _CONTENDER), key=lab.period)
-    cheapest = min(members, key=lambda one: _cost(lab, one))
+    period = trials.timer.period
+    fastest = min(map(period, members))
+    members = sorted((one for one in members if period(one) <= fastest * _CONTENDER), key=period)
+    cheapest = min(members, key=lambda one: _cost(trials, one))
     members = list(dict.fromkeys([*members[: _MOST_CONTENDERS - 1], cheapest]))
-    is_settled = lab.period(cheapest) <= min(fastest * TIE, lab.rates.floor(cheapest) * _SATURATED)
+    is_settled = period(cheapest) <= min(fastest * TIE, trials.timer.rates.floor(cheapest) * _SATURATED)
     if len(members) > 1 and not is_settled:
-        _time_again(lab, members[::-1], until)
-    if not (members := [settings for settings in members if settings in lab.timed()]):
+        _time_again(trials, members[::-1], until)
+    if not (members := [settings for settings in members if settings in trials.timed()]):
         return None
-    fastest = min(map(lab.period, members))
-    return min((one for one in members if lab.period(one) <= fastest * TIE), key=lambda one: _cost(lab, one))
+    fastest = min(map(period, members))
+    return min((one for one in members if period(one) <= fastest * TIE), key=lambda one: _cost(trials, one))
 
 
-def _time_again(lab: Lab, members: list[Settings], until: float) -> None:
-    seconds = sum(statistics.median(one.cost_seconds for one in lab.readings[each]) for each in members)
-    if lab.measure.now() + seconds > until:
-        return
-    for settings in members:
-        try:
-            lab.time(settings, SCREEN_SECONDS)
-        except TrialFailed as failure:
-            lab.reject(settings, failure.veto)
+def _time_again(trials: Trials, members: list[Settings], until: float) -> None:
+    if trials.measure.now() + trials.timer.cost_seconds(members) <= until:
+        for settings in members:
+            trials.time_or_reject(settings)
 
 
-def _cost(lab: Lab, settings: Settings) -> tuple[int, bool, bool]:
-    return lab.forecast.ram_bytes(settings), settings.pin_memory, settings != lab.baseline
+def _cost(trials: Trials, settings: Settings) -> tuple[int, bool, bool]:
+    return trials.timer.forecast.ram_bytes(settings), settings.pin_memory, settings != trials.baseline

@@ -1,4 +1,4 @@
-"""What the user allows the search, and what the machine offers it."""
+"""What the user allows the search."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,14 +16,3 @@ class Options:
     # Set by --for: what that trainer would really run when asked for a stock setting.
     constrain: Callable[[Settings], Settings] | None = None
     suggested: Settings | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Resources:
-    """Of one node, for all its ranks together."""
-
-    cores: float
-    ram_bytes: int
-    ram_is_budget: bool = False
-    shm_bytes: int | None = None
-    open_files: int | None = None

@@ -1,12 +1,11 @@
 """The last stage: the finalists and the baseline in fresh alternating rounds. Only these timings make claims."""
 
 import math
-import statistics
 
 from autotune.model.measure import TrialFailed
 from autotune.model.settings import Settings
-from autotune.search.study.lab import Lab
 from autotune.search.study.statistics import LEAST_GAIN, LEAST_PAIRS, Comparison
+from autotune.search.study.trials import Trials
 
 _WINDOW_SECONDS = 0.5
 _LEAST_WINDOW_SECONDS = 0.2
@@ -22,28 +21,27 @@ _LARGE_GAIN = 1.25
 
 
 class Race:
-    def __init__(self, lab: Lab, finalists: list[Settings]) -> None:
-        self._lab = lab
-        self._running = [lab.baseline, *finalists]
+    def __init__(self, trials: Trials, finalists: list[Settings]) -> None:
+        self._trials = trials
+        self._running = [trials.baseline, *finalists]
         self.periods: dict[Settings, list[float]] = {settings: [] for settings in self._running}
         self.is_finished = False
 
     def _round_seconds(self) -> float:
-        readings = self._lab.readings
-        return sum(statistics.median(one.cost_seconds for one in readings[settings]) for settings in self._running)
+        return self._trials.timer.cost_seconds(self._running)
 
     def least_seconds(self) -> float:
-        return 2 * self._lab.measure.launch_seconds + (_LEAST_ROUNDS + 1.5) * self._round_seconds()
+        return 2 * self._trials.measure.launch_seconds + (_LEAST_ROUNDS + 1.5) * self._round_seconds()
 
     def run(self) -> None:
-        lab, measure = self._lab, self._lab.measure
+        trials, measure = self._trials, self._trials.measure
         planned_end = measure.deadline
         self._allow(self.least_seconds())
         round_seconds = self._round_seconds()
         if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
-            measure.launch(None if lab.baseline == lab.facts.own else lab.baseline)
+            measure.launch(None if trials.baseline == trials.facts.own else trials.baseline)
         else:
-            lab.unchecked["The budget left no time to confirm in a fresh launch; the pairs ran in the first."] = None
+            trials.leave_unchecked("The budget left no time to confirm in a fresh launch; the pairs ran in the first.")
         affordable = (measure.deadline - measure.now()) / (_LEAST_ROUNDS + 1) / round_seconds
         seconds = max(_LEAST_WINDOW_SECONDS, _WINDOW_SECONDS * min(1, affordable / 1.5))
         for number in range(1, _MOST_ROUNDS + 1):
@@ -52,7 +50,7 @@ class Race:
             self._round(seconds, reverse=number % 2 == 0)
             if len(self._running) > 1:
                 gains = (f"{self.against_baseline(settings).ratio:.2f}x" for settings in self._running[1:])
-                lab.say(f"confirming, round {number}: {' and '.join(gains)}")
+                trials.say(f"confirming, round {number}: {' and '.join(gains)}")
             self._drop_the_decided()
             is_late = 2 * measure.now() - began > planned_end and number >= LEAST_PAIRS
             if len(self._running) == 1 or (is_late and not self._may_overrun()):
@@ -61,26 +59,26 @@ class Race:
 
     def _allow(self, seconds: float) -> None:
         """Only a budget of the user's own may cut a round short."""
-        measure = self._lab.measure
-        if self._lab.options.budget_seconds is None:
+        measure = self._trials.measure
+        if self._trials.options.budget_seconds is None:
             measure.deadline = max(measure.deadline, measure.now() + seconds)
 
     def _may_overrun(self) -> bool:
         """A large gain must not be lost for want of confirming it."""
         comparisons = map(self.against_baseline, self._running[1:])
         is_at_stake = any(one.ratio > _LARGE_GAIN and not one.is_gain(_CONFIDENCE) for one in comparisons)
-        return is_at_stake and self._lab.options.budget_seconds is None
+        return is_at_stake and self._trials.options.budget_seconds is None
 
     def _round(self, seconds: float, *, reverse: bool) -> None:
-        lab = self._lab
+        trials = self._trials
         periods = {}
         for settings in self._running[:: -1 if reverse else 1]:
             try:
-                periods[settings] = lab.time(settings, seconds).period
+                periods[settings] = trials.timer.time(settings, seconds).period
             except TrialFailed as failure:
-                if settings == lab.baseline:
+                if settings == trials.baseline:
                     raise
-                lab.reject(settings, failure.veto)
+                trials.reject(settings, failure.veto)
                 self._running.remove(settings)
                 del self.periods[settings]
         for settings, period in periods.items():  # only whole rounds count
@@ -88,7 +86,7 @@ class Race:
 
     def _drop_the_decided(self) -> None:
         finalists = self._running[1:]
-        rounds = len(self.periods[self._lab.baseline])
+        rounds = len(self.periods[self._trials.baseline])
         for settings in finalists:
             if self._is_futile(settings):
                 self._running.remove(settings)
@@ -127,14 +125,14 @@ class Race:
         return Comparison.of(self.periods[old], self.periods[new])
 
     def against_baseline(self, settings: Settings) -> Comparison:
-        return self._between(self._lab.baseline, settings)
+        return self._between(self._trials.baseline, settings)
 
     def _raced(self) -> list[Settings]:
-        return [one for one, periods in self.periods.items() if periods and one != self._lab.baseline]
+        return [one for one, periods in self.periods.items() if periods and one != self._trials.baseline]
 
     def winners(self) -> tuple[Settings, Settings | None]:
         """The `loader` answer, and the `pipeline` answer if there is one."""
-        loader, pipeline = self._lab.baseline, None
+        loader, pipeline = self._trials.baseline, None
         for settings in self._raced():
             if not self.against_baseline(settings).is_gain(_CONFIDENCE):
                 continue

@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
-
 from autotune.profile.evidence import Gain
 
 # Pairs in one minute agree better than that minute does with a whole run; this allows for the difference.
@@ -35,7 +33,7 @@ class Comparison:
         pairs = len(self.log_ratios)
         if pairs < LEAST_PAIRS:
             return math.inf
-        return float(stdtrit(pairs - 1, confidence)) * statistics.stdev(self.log_ratios) / math.sqrt(pairs)
+        return t_quantile(pairs - 1, confidence) * statistics.stdev(self.log_ratios) / math.sqrt(pairs)
 
     def is_gain(self, confidence: float) -> bool:
         return math.log(self.ratio) > self.margin(confidence) and self.ratio >= LEAST_GAIN
@@ -43,3 +41,20 @@ class Comparison:
     def gain(self) -> Gain:
         spread = math.exp(math.hypot(self.margin(0.975), _SYSTEMATIC_ERROR * min(1, 5 * abs(math.log(self.ratio)))))
         return Gain(self.ratio, self.ratio / spread, self.ratio * spread, len(self.log_ratios))
+
+
+def t_quantile(degrees: int, confidence: float) -> float:
+    """Of Student's distribution. With t = sqrt(degrees) * tan(angle), its density is a power of the angle's cosine."""
+
+    def area(angle: float) -> float:
+        total = angle if degrees % 2 else math.sin(angle)
+        for power in range(3 - degrees % 2, degrees, 2):
+            total = (math.cos(angle) ** (power - 1) * math.sin(angle) + (power - 1) * total) / power
+        return total
+
+    low, high = 0.0, math.pi / 2
+    wanted = (2 * confidence - 1) * area(high)
+    while high - low > 1e-12:
+        middle = (low + high) / 2
+        low, high = (middle, high) if area(middle) < wanted else (low, middle)
+    return math.sqrt(degrees) * math.tan(low)

@@ -58,7 +58,7 @@ def _rounded_up(count: int, unit: int) -> int:
 def steady_seconds(window: Window, timing: Timing) -> float:
     """For one batch, not counting batches that the window only drew from a stockpile."""
     if window.whole_epochs or window.warm + 1 >= window.settings.batches_ahead:
-        return timing.seconds / timing.batches
+        return timing.period
     workers = max(1, window.settings.num_workers)
     # Each worker may have been all but done with one more.
     earned = timing.batches if timing.loaded is None else min(timing.batches, timing.loaded + workers)
@@ -73,7 +73,7 @@ def restart_seconds(window: Window, timing: Timing, step: float) -> float:
     refill = min(timing.load, max(1, settings.num_workers) * step)
     if settings.persistent_workers or not settings.processes:
         return refill
-    warm_up = window.warm * timing.seconds / timing.batches
+    warm_up = window.warm * timing.period
     return max(refill, timing.start_seconds - warm_up) + timing.stop_seconds
 
 

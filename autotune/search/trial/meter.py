@@ -11,10 +11,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from autotune.job.adopt import is_datapipe
+from autotune.dataset.summary import summarize
+from autotune.job.iterator import LoaderIterator
 from autotune.loading.pinning import can_pin, free_vram_share, vram_can_spill
-from autotune.loading.processes import start_method_of
-from autotune.loading.summary import summarize
 from autotune.model.measure import Facts, Timing, Window
 from autotune.model.settings import Settings
 from autotune.search.checks.checker import Checker
@@ -37,9 +36,14 @@ class Meter:
         self.described: dict[str, Any] = summarize(loader)
         self.other_loaders: Callable[[], tuple[Settings, ...]] = tuple
         self._is_training = is_training
+        self._is_measuring = False
+        self._own, self._start_method = Settings.of_loader(loader), briefing.start_method
         self._script = self._run()
         self._mailbox = watchdog.launch_mailbox()
         self._beat: tuple[int, bool] | None = None
+
+    def start_epoch(self, loader: DataLoader[Any]) -> None:
+        self.supply.start_epoch(loader, is_measuring=self._is_measuring)
 
     def next_batch(self) -> Any:
         self.supply.clock.resume()
@@ -55,7 +59,7 @@ class Meter:
     def _run(self) -> Generator[Any, None, None]:
         supply = self.supply
         watchdog.ensure_running(self._report_progress)
-        self._mailbox.put(f"loading-with-{os.getpid()}", supply.settings)
+        self._mailbox.put(f"loading-with-{os.getpid()}", supply.plan.settings)
         arrivals: list[float] = []
         copy_seconds = None
         while len(arrivals) <= _STEPS_BEFORE_GREETING - 1 or not self._is_training():
@@ -64,21 +68,21 @@ class Meter:
             if batch is END:
                 arrivals.pop()
             elif len(arrivals) <= 2 * _STEPS_BEFORE_GREETING:
-                supply.shape = survey.widened(supply.shape, batch)
+                supply.note_shape(batch)
                 copy_seconds = survey.device_copy_seconds(batch)
             yield batch
             del batch
         survey.synchronize()
         recent = arrivals[1:][-2 * self.accumulation :]
         batch_seconds = (supply.clock.now() - recent[0]) / len(recent)
-        supply.is_measuring = True
+        self._is_measuring = True
         watchdog.ensure_running(self._report_delivered)  # a rank that multiprocessing started skips atexit
         atexit.register(self._report_delivered)
 
         link = Link(batch_seconds)
-        checker = Checker(supply.feed.recipe, supply.start_method, supply.pristine.restored, self._progress)
+        checker = Checker(supply.epochs.recipe, self._start_method, supply.pristine.restored, supply.pulse.beat)
         supply.rest()
-        reply: Any = self._facts(link, batch_seconds, copy_seconds), supply.delivered
+        reply: Any = self._facts(link, batch_seconds, copy_seconds), supply.epochs.delivered
         link.gather(None)
         while True:
             order = link.exchange(reply)
@@ -89,25 +93,24 @@ class Meter:
             if isinstance(order, RestOrder):
                 began = time.perf_counter()
                 supply.rest()
-                reply = time.perf_counter() - began, supply.delivered
+                reply = time.perf_counter() - began, supply.epochs.delivered
                 survey.release_freed_memory()
             elif isinstance(order, CheckOrder) and link.rank == 0:
-                supply.is_loading = True
-                reply = checker.check(order.settings, order.reference, has_other_loaders=bool(self.other_loaders()))
-                supply.is_loading = False
+                with supply.pulse.loading():
+                    reply = checker.check(order.settings, order.reference, has_other_loaders=bool(self.other_loaders()))
             link.gather(None)
 
     def _facts(self, link: Link, batch_seconds: float, copy_seconds: float | None) -> Facts:
-        supply, fetching = self.supply, self.supply.feed.recipe.fetching
+        supply, fetching = self.supply, self.supply.epochs.recipe.fetching
         return Facts(
-            own=supply.own,
+            own=self._own,
             summary=self.described | ({"nodes": link.ranks // link.ranks_on_node} if link.spans_nodes else {}),
-            epoch_batches=supply.epoch_batches,
+            epoch_batches=supply.epochs.batches,
             batch_seconds=batch_seconds,
             batch=supply.shape,
             is_stream=fetching.is_stream,
-            stock_only=is_datapipe(fetching.dataset),
-            start_method=start_method_of(supply.feed.recipe, supply.start_method),
+            stock_only=fetching.is_datapipe,
+            start_method=supply.epochs.recipe.start_method(self._start_method),
             device=survey.accelerator(),
             can_pin=survey.accelerator() == "cuda" and can_pin(),
             vram_can_spill=vram_can_spill(),
@@ -122,18 +125,30 @@ class Meter:
             has_batched_indexing=not fetching.batched or hasattr(fetching.dataset, "__getitems__"),
         )
 
-    def _progress(self) -> None:
-        self.supply.progress += 1
-
     def _report_progress(self) -> None:
-        beat = self.supply.progress, self.supply.is_loading
+        beat = self.supply.pulse.beats, self.supply.pulse.is_loading
         if beat != self._beat:
             self._beat = beat
             self._mailbox.put(f"beat-{os.getpid()}-{id(self)}", beat)
 
     def _report_delivered(self) -> None:
         with contextlib.suppress(OSError):
-            self._mailbox.put(f"delivered-{os.getpid()}", self.supply.delivered)
+            self._mailbox.put(f"delivered-{os.getpid()}", self.supply.epochs.delivered)
+
+
+class MeteredIterator(LoaderIterator):
+    """What the user's loop gets during a search."""
+
+    def __init__(self, loader: DataLoader[Any], meter: Meter) -> None:
+        self._meter = meter
+        super().__init__(loader)
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        super()._reset(loader)
+        self._meter.start_epoch(loader)
+
+    def _next_data(self) -> Any:
+        return self._meter.next_batch()
 
 
 def _slowest(timings: list[Timing]) -> Timing:

@@ -10,12 +10,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotune.errors import AutotuneError
-from autotune.job.adopt import base_loader, why_unchangeable
+from autotune.job.support import base_loader, why_unchangeable
 from autotune.search.mailbox import Briefing, Ending
 from autotune.search.trial import watchdog
 from autotune.search.trial.link import end_launch
-from autotune.search.trial.meter import Meter
-from autotune.search.trial.metered import MeteredIterator
+from autotune.search.trial.meter import Meter, MeteredIterator
 from autotune.search.workloads.build import build_workload, checked_pair
 
 
@@ -48,10 +47,10 @@ def _train(loader: DataLoader[Any], step: Callable[[Any], Any], briefing: Briefi
     # On the instance, so that a subclass's own __iter__ still runs.
     vars(base).update(_get_iterator=lambda: MeteredIterator(base, meter), _iterator=None)
     while True:
-        delivered = meter.supply.delivered
+        delivered = meter.supply.epochs.delivered
         for batch in loader:
             step(batch)
-        if meter.supply.delivered == 0:
+        if meter.supply.epochs.delivered == 0:
             raise AutotuneError("The loader is empty. Check the dataset, and that drop_last leaves a whole batch.")
-        if meter.supply.delivered == delivered and meter.supply.epoch_batches is None:
+        if meter.supply.epochs.delivered == delivered and meter.supply.epochs.batches is None:
             raise AutotuneError("The loader gave nothing in its second epoch. Make its __iter__ start afresh.")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from autotune.dataset.contents import SMALL_CONTAINER, is_library, walk
-from autotune.loading.recipe import Fetching
-from autotune.search.checks.handles import read_offsets, restore_offsets
+from autotune.dataset.fetching import Fetching
+from autotune.dataset.handles import read_offsets, restore_offsets
 
 
 class Pristine:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from autotune.loading.recipe import Fetch, Fetching, Ticket
+from autotune.dataset.fetching import Fetch, Fetching, Ticket
 from autotune.search.trial import watchdog
 
 FIELDS = ("batches", "load", "load_squared", "load_cpu", "collate", "worker_cpu", "read_bytes", "disk_bytes")

@@ -1,24 +1,24 @@
-"""The training loader's batches during a search, with the user's real epochs and a clock that skips validation."""
+"""The training loader's batches during a search, under the settings being timed."""
 
 import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from autotune.loading.cache import open_cache
-from autotune.loading.cache_store import CacheStore
+from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
+from autotune.loading.cache import CachedDataset, open_cache
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
-from autotune.loading.recipe import Recipe
-from autotune.loading.summary import batches_per_epoch
+from autotune.loading.state import trusting_state
 from autotune.model.measure import BatchShape
 from autotune.model.settings import Settings
-from autotune.search.checks.handles import read_offsets, restore_offsets
 from autotune.search.mailbox import Briefing
 from autotune.search.trial import survey
-from autotune.search.trial.hot_tickets import HotTickets
+from autotune.search.trial.cache_hits import CacheHits
+from autotune.search.trial.epochs import Epochs
 from autotune.search.trial.pristine import Pristine
 from autotune.search.trial.stopwatch import Stopwatch
 
@@ -26,6 +26,8 @@ END = object()
 
 
 class PausableClock:
+    """It skips validation."""
+
     def __init__(self) -> None:
         self._skipped_seconds = 0.0
         self._paused_at: float | None = None
@@ -44,117 +46,96 @@ class PausableClock:
             self._paused_at = None
 
 
+class Pulse:
+    """What the supervisor is told, to tell a hang from work."""
+
+    beats = 0
+    is_loading = False
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        self.is_loading = True
+        try:
+            yield
+        finally:
+            self.is_loading = False
+
+
 class Supply:
     def __init__(self, loader: DataLoader[Any], briefing: Briefing) -> None:
-        self.own = Settings.of_loader(loader)
-        self.start_method = briefing.start_method
+        self.epochs = Epochs(loader, briefing.batches_read_before)
         self.clock = PausableClock()
+        self.pulse = Pulse()
+        self.pristine = Pristine(self.epochs.recipe.fetching)
         self.shape = BatchShape()
-        self.epoch_batches = batches_per_epoch(loader)
-        self.epoch_was_seen = False
-        self.epochs = self.position = self.delivered = self.progress = 0
-        self.wait_seconds = self.wait_cpu_seconds = 0.0
-        self.is_loading = self.is_measuring = False
-        self._restarted_at = 0
-        self._batches_read_before = briefing.batches_read_before
-        self._offsets: dict[int, tuple[str, int]] = {}
-        self._cache: tuple[float, CacheStore] | None = None
-        self.feed = Feed(Recipe.of_loader(loader), Plan(self.own, self.own))
-        self.pristine = Pristine(self.feed.recipe.fetching)
-        self.switch(briefing.warm_up_with or self.own)
+        self.waited = {"wait": 0.0, "wait_cpu": 0.0}
+        self._start_method = briefing.start_method
+        self._state = trusting_state()
+        self._offsets: Offsets = {}
+        self._warm_cache: tuple[float, CachedDataset] | None = None
+        self._feed: Feed | None = None
+        self.plan: Plan
+        self.switch(briefing.warm_up_with or Settings.of_loader(loader))
 
-    @property
-    def settings(self) -> Settings:
-        return self.feed.plan.settings
-
-    def start_epoch(self, loader: DataLoader[Any]) -> None:
+    def start_epoch(self, loader: DataLoader[Any], *, is_measuring: bool) -> None:
         self.clock.resume()
-        # A loop may end its epochs early; a stream that was restarted on the way has run longer.
-        if self.is_measuring and self.position > 1 and self._restarted_at == 0:
-            self.epoch_batches, self.epoch_was_seen = self.position, True
-        recipe = self.feed.recipe
-        if loader.dataset is not recipe.fetching.dataset or loader._index_sampler is not recipe.tickets:
-            self._follow(loader)
-        self.feed.start_epoch(first=self.epochs == 0)
-        if self.epochs == 0 and not self.feed.recipe.fetching.is_stream:
-            self.feed.postpone(self._batches_read_before % (self.epoch_batches or self._batches_read_before + 1))
-        self.epochs += 1
-        self.position = self._restarted_at = 0
+        before = self.epochs.recipe.fetching
+        self.epochs.start(loader, is_measuring=is_measuring)
+        if loader.dataset is not before.dataset:  # the script has made its loader anew, over other data
+            self.pristine, self._warm_cache = Pristine(self.epochs.recipe.fetching), None
+            self.plan = replace(self.plan, cache=None)
+            self.rest()
         self._is_starting = True
-
-    def _follow(self, loader: DataLoader[Any]) -> None:
-        """Go on with a loader that the script has made anew."""
-        if self.feed.recipe.fetching.is_stream and loader.dataset is self.feed.recipe.fetching.dataset:
-            return  # a stream's placeholder sampler is new every time
-        self.feed.close()
-        is_other_data = loader.dataset is not self.feed.recipe.fetching.dataset
-        self.feed = Feed(Recipe.of_loader(loader), self.feed.plan)
-        if is_other_data:
-            self.pristine, self._cache = Pristine(self.feed.recipe.fetching), None
-            self.feed.switch(replace(self.feed.plan, cache=None))
 
     def switch(self, settings: Settings, cache_hit_share: float = 0) -> None:
         self.rest()
         self.stopwatch = Stopwatch(settings.num_workers)
-        plan = Plan(settings, self.own, start_method=self.start_method, instrument=self.stopwatch)
-        if settings.cache_ram_gb:
-            if self._cache is None or self._cache[0] != settings.cache_ram_gb:
-                self._cache = (
-                    settings.cache_ram_gb,
-                    open_cache(self.feed.recipe.fetching.dataset, settings.cache_ram_gb),
-                )
-            plan = replace(plan, cache=self._cache[1])
-            if cache_hit_share:
-                with self.pristine.restored():
-                    plan = replace(plan, instrument=HotTickets(self.feed.recipe, plan, cache_hit_share))
-            else:  # a first epoch: nothing is in it yet
-                plan = replace(plan, cache=open_cache(self.feed.recipe.fetching.dataset, settings.cache_ram_gb))
-        self.feed.switch(plan)
+        self.plan = Plan(settings, settings, start_method=self._start_method, instrument=self.stopwatch)
+        recipe, gigabytes = self.epochs.recipe, settings.cache_ram_gb
+        if gigabytes and cache_hit_share:
+            if self._warm_cache is None or self._warm_cache[0] != gigabytes:
+                self._warm_cache = gigabytes, open_cache(recipe.fetching.dataset, gigabytes, is_watched=False)
+            self.plan = replace(self.plan, cache=self._warm_cache[1])
+            with self.pristine.restored():
+                self.plan = replace(self.plan, instrument=CacheHits(recipe, self.plan, cache_hit_share))
+        elif gigabytes:  # a first epoch: nothing is in it yet
+            self.plan = replace(self.plan, cache=open_cache(recipe.fetching.dataset, gigabytes, is_watched=False))
         self._offsets = read_offsets() if settings.processes else {}
-        self._is_starting = True
-        if self.feed.recipe.fetching.is_stream:
-            self._restarted_at = self.position
 
     def rest(self) -> None:
-        self.feed.close()
+        feed, self._feed, self._is_starting = self._feed, None, True
+        if feed:
+            feed.close()
+            self.epochs.feed_was_closed()
         restore_offsets(self._offsets)  # forked workers move the files that they share with us
         self._offsets = {}
 
     def take(self) -> Any:
         """The next batch, or END."""
         began, cpu_began = time.perf_counter(), time.thread_time()
-        self.is_loading = True
         try:
-            if self._restarted_at and self.position >= (self.epoch_batches or float("inf")):
-                return END
-            if self._is_starting:
-                self._is_starting = False
-                with self.pristine.restored() if self.settings.processes else contextlib.nullcontext():
-                    self.feed.begin()
-            batch = self.feed.take()
+            with self.pulse.loading():
+                batch = END if self.epochs.is_over else self._started_feed().take()
         except StopIteration:
-            return END
-        finally:
-            self.is_loading = False
-            self.wait_seconds += time.perf_counter() - began
-            self.wait_cpu_seconds += time.thread_time() - cpu_began
-        self._count()
+            batch = END
+        self.waited["wait"] += time.perf_counter() - began
+        self.waited["wait_cpu"] += time.thread_time() - cpu_began
+        if batch is not END:
+            self.epochs.count()
+            self.pulse.beat()
         return batch
 
-    def skip(self) -> bool:
-        """Pass over a batch that is being replayed. False at the epoch's end."""
-        if self.feed.recipe.fetching.is_stream:
-            self._restarted_at = self._restarted_at or 1
-            if self.position >= (self.epoch_batches or float("inf")):
-                return False
-        try:
-            self.feed.skip()
-        except StopIteration:
-            return False
-        self._count()
-        return True
+    def note_shape(self, batch: Any) -> None:
+        self.shape = survey.widened(self.shape, batch)
 
-    def _count(self) -> None:
-        self.position += 1
-        self.delivered += 1
-        self.progress += 1
+    def _started_feed(self) -> Feed:
+        self._feed = self._feed or Feed(replace(self.epochs.recipe, tickets=self.epochs), self.plan, self._state)
+        if self._is_starting:
+            self._is_starting = False
+            with self.pristine.restored() if self.plan.settings.processes else contextlib.nullcontext():
+                self._feed.start_epoch()
+                self._feed.begin()
+        return self._feed

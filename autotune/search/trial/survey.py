@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from autotune.dataset.contents import SMALL_CONTAINER, walk
-from autotune.loading.batches import attributes_of, tensors_in
+from autotune.dataset.contents import SMALL_CONTAINER, attributes_of, walk
+from autotune.dataset.fetching import Fetching
+from autotune.loading.batches import tensors_in
 from autotune.loading.device import to_device
 from autotune.loading.packing import pack
-from autotune.loading.recipe import Fetching
+from autotune.loading.pinning import cuda_devices_in_use
 from autotune.model.measure import BatchShape
 
 _SIZED_ITEMS = 32
@@ -32,7 +33,9 @@ def accelerator() -> str:
 
 
 def synchronize() -> None:
-    if (device := accelerator()) != "cpu":
+    for index in cuda_devices_in_use():
+        torch.cuda.synchronize(index)
+    if (device := accelerator()) in ("xpu", "mps"):
         getattr(torch, device).synchronize()
 
 
@@ -84,7 +87,7 @@ def device_copy_seconds(batch: Any) -> float | None:
     synchronize()
     began = time.perf_counter()
     try:
-        to_device(tensors, "cuda")
+        to_device(tensors, cuda_devices_in_use()[0])
     except torch.OutOfMemoryError:
         return None
     synchronize()

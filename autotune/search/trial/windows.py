@@ -47,7 +47,7 @@ def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generato
 
 def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
     """From one batch's arrival to another's, at the same point of a round of the workers, or of an epoch."""
-    began, epoch, taken, restarts = supply.clock.now(), supply.epochs, 0, 0
+    began, epoch, taken, restarts = supply.clock.now(), supply.epochs.number, 0, 0
     pinned = False
     start: _Reading | None = None
     start_taken = 0
@@ -57,20 +57,22 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
             yield END
             began = supply.clock.now()
             continue
-        if supply.epochs != epoch and not window.whole_epochs and restarts < 2:
+        if supply.epochs.number != epoch and not window.whole_epochs and restarts < 2:
             start, taken, restarts = None, 0, restarts + 1
-        epoch, taken = supply.epochs, taken + 1
+        epoch, taken = supply.epochs.number, taken + 1
 
         if start is None:
             if taken <= _BATCHES_SIZED:
-                supply.shape = survey.widened(supply.shape, batch)
+                supply.note_shape(batch)
                 pinned = window.settings.pin_memory and _is_pinned(batch)
-            if taken > window.warm and (not window.whole_epochs or supply.position == 1):
+            if taken > window.warm and (not window.whole_epochs or supply.epochs.position == 1):
                 start, start_taken = _Reading(supply), taken
                 start_seconds = start.seconds - began
         else:
             count = taken - start_taken
-            is_whole = supply.position == 1 if window.whole_epochs else count % max(1, window.settings.num_workers) == 0
+            is_whole = (
+                supply.epochs.position == 1 if window.whole_epochs else count % max(1, window.settings.num_workers) == 0
+            )
             gives_up = may_give_up and is_whole and supply.clock.now() - start.seconds > window.give_up_seconds
             if gives_up or (count >= window.batches and (is_whole or not window.whole_epochs)):
                 timing = _Reading(supply).since(start, count, start_seconds=start_seconds, arrived_pinned=pinned)
@@ -97,8 +99,9 @@ def _time_replay(supply: Supply, window: Window) -> Generator[Any, None, Timing]
     for slot in cycle(range(len(kept))):
         if count == window.batches:
             break
-        while not supply.skip():
+        while not supply.epochs.skip():
             yield END
+        supply.pulse.beat()
         if _versions(lent[slot]) != versions[slot]:  # the step edits its batch in place
             supply.clock.pause()
             lent[slot] = map_tensors(kept[slot], copy, copy_containers=True)
@@ -132,11 +135,7 @@ class _Reading:
         survey.synchronize()
         self._supply = supply
         self.seconds = supply.clock.now()
-        self._own = {
-            "wait": supply.wait_seconds,
-            "wait_cpu": supply.wait_cpu_seconds,
-            "trainer_cpu": time.process_time(),
-        }
+        self._own = supply.waited | {"trainer_cpu": time.process_time()}
         self._loading = supply.stopwatch.totals()
 
     def since(self, start: "_Reading", batches: int, **details: Any) -> Timing:
@@ -151,7 +150,7 @@ class _Reading:
         return Timing(
             batches=batches,
             seconds=self.seconds - start.seconds,
-            epoch_batches=supply.epoch_batches if supply.epoch_was_seen else None,
+            epoch_batches=supply.epochs.batches if supply.epochs.was_seen else None,
             batch=supply.shape,
             free_vram_share=free_vram_share(),
             **costs,

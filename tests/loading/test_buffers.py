@@ -83,10 +83,70 @@ def test_any_batch_arrives_as_it_does_from_torch(batches, workers, prefetch, que
         assert_same(list(loader), list(stock))
 
 
-def test_unusual_tensors_take_torchs_own_way():
-    batch = [torch.eye(3).to_sparse(), torch.nn.Parameter(torch.ones(2)), torch.tensor([1j]).conj()]
-    stock = DataLoader([batch], None, collate_fn=unchanged, num_workers=1)
-    assert_same(list(wrap(stock, POOLED)), list(stock))
+class Boxes(torch.Tensor):
+    pass
+
+
+def labelled(tensor):
+    boxes = tensor.as_subclass(Boxes)
+    boxes.format = "xyxy"
+    return boxes
+
+
+@pytest.mark.filterwarnings("error:autotune")
+@pytest.mark.parametrize("size", [3, LARGE])
+@pytest.mark.parametrize(
+    "alias",
+    [labelled, torch.nn.Parameter, torch.conj, torch.Tensor.to_sparse, lambda x: x.untyped_storage().nbytes()],
+    ids=["subclass", "parameter", "conjugate", "sparse", "none"],
+)
+def test_unusual_tensors_arrive_whole_and_so_does_whatever_shares_their_storage(alias, size):
+    class Aliased(Numbers):
+        def __getitem__(self, index):
+            values = torch.full((size,), index + 1j)
+            return values, values.numpy(), alias(values), values[1:]
+
+    stock = DataLoader(Aliased(), None, collate_fn=unchanged)
+    got, expected = list(wrap(stock, POOLED)), list(stock)
+    assert_same(got, expected)
+    assert getattr(got[0][2], "format", None) == getattr(expected[0][2], "format", None)
+
+
+@pytest.mark.parametrize("keep", [unchanged, lambda x: x.numpy()[0]], ids=["tensor", "array"])
+def test_a_batch_stays_for_a_forked_child_after_the_trainer_has_dropped_it(keep):
+    context = multiprocessing.get_context("fork")
+    answer, epoch_is_over = context.SimpleQueue(), context.Event()
+
+    def report(kept):
+        epoch_is_over.wait()
+        answer.put(float(kept.max()))
+
+    for step, (values, _) in enumerate(wrap(DataLoader(Large(40), 1), POOLED)):
+        if step in (2, 9):
+            context.Process(target=report, args=(keep(values),)).start()
+    epoch_is_over.set()
+    assert {answer.get(), answer.get()} == {2, 9}
+
+
+class Refilling(Numbers):
+    def __init__(self, make):
+        super().__init__()
+        self.buffer = make(LARGE)
+
+    def __getitem__(self, index):
+        self.buffer[:] = index
+        return {"values": self.buffer[1:]}
+
+
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+@pytest.mark.parametrize(
+    "profile",
+    [POOLED, pipeline(collation_queue_size=3), Profile(loader={"num_workers": 1})],
+    ids=["pooled", "queue", "stock"],
+)
+def test_a_dataset_that_fills_one_buffer_again_does_not_overwrite_the_batch_in_use(make, profile):
+    batches = list(wrap(DataLoader(Refilling(make), None), profile))
+    assert [float(batch["values"].max()) for batch in batches] == list(range(12))
 
 
 def test_layout_and_writability_are_torchs():
@@ -154,10 +214,14 @@ def test_batches_still_arrive_when_no_shared_memory_can_be_had():
     assert_same(list(loader), list(DataLoader(Large(6), 2)))
 
 
-def test_a_batch_that_cannot_be_pickled_raises_where_torch_would_hang():
-    loader = wrap(DataLoader(Numbers(), 4, collate_fn=lambda samples: threading.Lock()), POOLED)
+def test_a_batch_that_cannot_be_pickled_raises_where_torch_would_hang_and_arrives_where_torch_delivers_it():
+    def locks(workers):
+        return wrap(DataLoader(Numbers(), 4, collate_fn=lambda _: threading.Lock(), num_workers=workers), POOLED)
+
     with pytest.raises(TypeError, match="pickle"):
-        next(iter(loader))
+        next(iter(locks(1)))
+    with pytest.warns(UserWarning, match="as you set it up.*pickle"):
+        assert len(list(locks(0))) == 3
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
@@ -165,7 +229,7 @@ def test_every_start_method_shares_the_pool_and_the_cache(method):
     profile = Profile(pipeline={"num_workers": 1, "cache_ram_gb": 0.01}, options={"start_method": method})
     loader = wrap(DataLoader(Large(), 2), profile)
     assert_same(list(loader), list(DataLoader(Large(), 2)))
-    assert loader.timeout.plan.cache.stored == 12
+    assert loader.timeout.record.plan.cache._store.stored == 12
 
 
 @linux_only

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from autotune.dataset.contents import walk
-from autotune.loading.recipe import Fetching
+from autotune.dataset.fetching import Fetching
 
 Offsets = dict[int, tuple[str, int]]
 
@@ -106,3 +106,18 @@ def open_files(fetching: Fetching) -> dict[int, str]:
                 if value.readable():
                     found.setdefault(value.fileno(), path)
     return found
+
+
+def unshare_files() -> None:
+    """In a forked worker: give each file that is open for reading a position of its own. Linux only."""
+    if sys.platform != "linux":
+        return
+    import fcntl
+
+    for descriptor, (_, position) in read_offsets().items():
+        with contextlib.suppress(OSError):
+            if (flags := fcntl.fcntl(descriptor, fcntl.F_GETFL)) & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                os.close(own)

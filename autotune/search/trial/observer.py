@@ -3,39 +3,38 @@
 import functools
 import multiprocessing
 import os
-import threading
+import time
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import DataLoader
 
-from autotune.hook.foreign import watch_foreign_iterators
+from autotune import patches
 from autotune.job import origins
-from autotune.job.adopt import planned_iterator, why_unchangeable
-from autotune.job.iterator import FeedIterator
+from autotune.job.support import why_unchangeable
+from autotune.job.watching import STEPS_WITHOUT_A_LOADER, is_inside_loading, on_steps_without_a_loader
+from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 from autotune.search.guard import inside as guard
 from autotune.search.mailbox import Briefing, Ending
 from autotune.search.trial import watchdog
 from autotune.search.trial.link import end_launch
-from autotune.search.trial.meter import Meter
-from autotune.search.trial.metered import MeteredIterator
+from autotune.search.trial.meter import Meter, MeteredIterator
 
 # A framework that looks one batch ahead credits a backward pass to the wrong loader, but not several in a row.
 _ROUNDS_THAT_PROVE_TRAINING = 3
 # If no torch optimizer steps within this many batches, the script uses something else, and we count single batches.
 _MOST_ACCUMULATION = 128
+_SECONDS_WITHOUT_A_LOADER = 3.0
 
 
 @dataclass(eq=False)
 class _Candidate:
     origin: origins.Origin | None
     settings: Settings
-    unchangeable: str | None
+    unchangeable: Finding | None
     meter: Meter | None = None
     batches: int = 0
     rounds: int = 0  # of batches, then backward passes
@@ -52,25 +51,42 @@ class _Observer:
         self._has_stepped = False
         self.chosen: _Candidate | None = None
 
-    def iterator_for(self, loader: DataLoader[Any]) -> Any:
-        if self._is_inner(loader):
-            return planned_iterator(loader)
+    def iterator_for(self, go_on: Any, loader: DataLoader[Any]) -> Any:
+        if self._is_inner():
+            return go_on(loader)
         if getattr(multiprocessing.current_process(), "_inheriting", False):
             end_launch(Ending("failed", "RuntimeError: no main guard"))
         candidate = self.candidate_for(loader)
         if self.chosen not in (None, candidate) or candidate.unchangeable or not self._is_eligible(candidate):
             self.on_activity(candidate)
-            return self.watched(planned_iterator(loader), candidate)
+            return self.watched(go_on(loader), candidate)
         if candidate.meter is None:
             candidate.meter = Meter(loader, self._briefing, functools.partial(self._is_training, candidate))
             candidate.meter.other_loaders = self._other_loaders
         return self.watched(MeteredIterator(loader, candidate.meter), candidate)
 
-    def _is_inner(self, loader: DataLoader[Any]) -> bool:
-        """Ours, or one that a dataset uses."""
-        is_ours = getattr(loader, "is_autotunes_own", False) or threading.current_thread().name.startswith("autotune")
+    def _is_inner(self) -> bool:
         meters = [candidate.meter for candidate in self._candidates.values() if candidate.meter]
-        return bool(is_ours or get_worker_info() or any(meter.supply.is_loading for meter in meters))
+        return is_inside_loading() or any(meter.supply.pulse.is_loading for meter in meters)
+
+    def on_torchs_iterator(self, iterator: Any, loader: Any) -> None:
+        if why_unchangeable(loader) and not self._is_inner():
+            self.watched(iterator, self.candidate_for(loader))
+
+    def next_of(self, go_on: Any, iterator: Any) -> Any:
+        if (candidate := vars(iterator).get("_autotune_candidate")) is None:
+            return go_on(iterator)
+        self.on_activity(candidate)
+        batch = go_on(iterator)
+        self.on_batch(candidate)
+        return batch
+
+    def on_step_without_a_loader(self, steps: int) -> None:
+        if steps == 1:
+            self._first_step_at = time.monotonic()
+        is_late = time.monotonic() - self._first_step_at > _SECONDS_WITHOUT_A_LOADER
+        if is_late and steps >= STEPS_WITHOUT_A_LOADER and not self._candidates:
+            end_launch(Ending("refused", f"The script trains, but {Finding('no_loader')}"))
 
     def candidate_for(self, loader: DataLoader[Any]) -> _Candidate:
         origin = origins.origin_of(loader)
@@ -87,7 +103,8 @@ class _Observer:
                     and self._remakes(candidate, origin)
                 ):
                     return candidate
-            self._candidates[identity] = _Candidate(origin, Settings.of_loader(loader), why_unchangeable(loader))
+            settings = Settings.of_loader(loader) if isinstance(loader, DataLoader) else Settings()
+            self._candidates[identity] = _Candidate(origin, settings, why_unchangeable(loader))
         return self._candidates[identity]
 
     def _remakes(self, candidate: _Candidate, origin: origins.Origin) -> bool:
@@ -105,7 +122,7 @@ class _Observer:
 
     def on_activity(self, candidate: _Candidate) -> None:
         if self.chosen and self.chosen.meter and candidate is not self.chosen:
-            self.chosen.meter.supply.progress += 1
+            self.chosen.meter.supply.pulse.beat()
             if candidate.rounds < _ROUNDS_THAT_PROVE_TRAINING:  # a second training loader is part of the step
                 self.chosen.meter.supply.clock.pause()
 
@@ -164,7 +181,7 @@ class _Observer:
 
     def _other_loaders(self) -> tuple[Settings, ...]:
         """Also those that are not in use yet, such as a validation loader before the first epoch's end."""
-        for loader in list(origins.living):
+        for loader in origins.living():
             self.candidate_for(loader)
         return tuple(one.settings for one in self._candidates.values() if one is not self.chosen)
 
@@ -174,7 +191,7 @@ _observer: _Observer | None = None
 
 def delivered() -> int:
     chosen = _observer and _observer.chosen
-    return chosen.meter.supply.delivered if chosen and chosen.meter else 0
+    return chosen.meter.supply.epochs.delivered if chosen and chosen.meter else 0
 
 
 def install(briefing: Briefing) -> None:
@@ -182,32 +199,10 @@ def install(briefing: Briefing) -> None:
     observer = _observer = _Observer(briefing)
     warnings.filterwarnings("ignore", message="This DataLoader will create")
     origins.record_origins()
-    DataLoader._get_iterator = lambda loader: observer.iterator_for(loader)  # type: ignore[method-assign,assignment]
-    for kind in (_BaseDataLoaderIter, FeedIterator, MeteredIterator):
-        _observe_batches(kind, observer)
-    watch_foreign_iterators(lambda iterator, loader: observer.watched(iterator, observer.candidate_for(loader)))
-    backward = torch.autograd.backward
-
-    @functools.wraps(backward)
-    def observed_backward(*arguments: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            observer.on_backward()
-        return backward(*arguments, **options)
-
-    torch.autograd.backward = observed_backward
+    patches.around_new_iterator(observer.iterator_for)
+    patches.around_next(observer.next_of)
+    patches.after_torch_makes_an_iterator(observer.on_torchs_iterator)
+    patches.before_backward(observer.on_backward)
     register_optimizer_step_post_hook(observer.on_optimizer_step)
-
-
-def _observe_batches(kind: Any, observer: _Observer) -> None:
-    next_batch = kind.__next__
-
-    def observed_next(iterator: Any) -> Any:
-        candidate = vars(iterator).get("_autotune_candidate")
-        if candidate is None:
-            return next_batch(iterator)
-        observer.on_activity(candidate)
-        batch = next_batch(iterator)
-        observer.on_batch(candidate)
-        return batch
-
-    kind.__next__ = observed_next
+    if briefing.loader is None:
+        on_steps_without_a_loader(observer.on_step_without_a_loader)

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from autotune.dataset.contents import SCALARS
-from autotune.loading.batches import attributes_of
-from autotune.loading.shared import bytes_at
+from autotune.dataset.contents import SCALARS, attributes_of
+from autotune.dataset.raw import bytes_at
 
 _MOST_DEPTH = 8
 

@@ -8,18 +8,20 @@ from types import FrameType
 from typing import Any
 
 from autotune.dataset.contents import is_library
-from autotune.search.checks.randomness import Dice
+from autotune.dataset.generators import (
+    Generator,
+)
 
 _MOST_TURNS_A_BATCH = 80
 # A thread that does not hand over within this is blocked, on the dataset's own lock or on storage.
 _BLOCKED_SECONDS = 0.02
 
 
-class Baton:
+class Turns:
     """One thread runs at a time, and the generators' states change hands with it, so each has its own."""
 
-    def __init__(self, dice: list[Dice]) -> None:
-        self._dice = dice
+    def __init__(self, generators: list[Generator]) -> None:
+        self._generators = generators
         self._changed = threading.Condition()
         self._holder: int | None = None
         self._waiting: list[int] = []
@@ -72,10 +74,10 @@ class Baton:
 
     def _hand_to(self, thread: int | None) -> None:
         if self._holder is not None:
-            self._states[self._holder] = [one.get() for one in self._dice]
+            self._states[self._holder] = [one.get() for one in self._generators]
         self._holder = thread
         if thread is not None:
             self._waiting.remove(thread)
-            for one, state in zip(self._dice, self._states.get(thread, ()), strict=False):
+            for one, state in zip(self._generators, self._states.get(thread, ()), strict=False):
                 one.put(state)
         self._changed.notify_all()

@@ -1,0 +1,33 @@
+"""Which loaders we understand."""
+
+from multiprocessing.context import BaseContext
+from typing import Any
+
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from autotune.model.findings import Finding
+
+
+def base_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The loader that does the work: accelerate's hold a plain one."""
+    base: DataLoader[Any] = vars(loader).get("base_dataloader", loader)
+    return base
+
+
+def why_unchangeable(loader: Any) -> Finding | None:
+    name = type(loader).__name__
+    if not isinstance(loader, DataLoader):
+        return Finding("not_a_dataloader", type=name)
+    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+        return Finding("stateful_loader", type=name)
+    if type(loader)._get_iterator is not DataLoader._get_iterator:
+        return Finding("own_iterator", type=name)
+    context: BaseContext | None = loader.multiprocessing_context
+    if context is not None and type(context).__module__ != "multiprocessing.context":
+        return Finding("own_workers", type=name, context=type(context).__name__)
+    return None
+
+
+def holds_an_iterator(loader: DataLoader[Any]) -> bool:
+    return any(isinstance(held, _BaseDataLoaderIter) for name, held in vars(loader).items() if name != "_iterator")

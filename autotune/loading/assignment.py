@@ -1,0 +1,124 @@
+"""What one worker is given, and how it sets itself up. Its methods run in the worker."""
+
+import io
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_storage
+from torch.utils.data import Sampler, graph_settings
+from torch.utils.data._utils.worker import WorkerInfo
+from torch.utils.data.dataloader import _get_distributed_settings, _sharding_worker_init_fn
+
+from autotune import patches
+from autotune.dataset.changes import Snapshot
+from autotune.dataset.contents import reach
+from autotune.dataset.fetching import Fetch, Fetching, Ticket
+from autotune.dataset.generators import all_generators, global_generators, marks, moved, private_generators
+from autotune.dataset.handles import unshare_files
+from autotune.loading.cache import CachedDataset, through_cache
+from autotune.loading.counters import Loaded, load
+from autotune.loading.seeding import EpochSeed, load_noting_draws, load_seeded, mixed
+
+
+@dataclass(kw_only=True)
+class Assignment:
+    worker: int
+    workers: int
+    fetching: Fetching
+    user_init: Callable[[int], None] | None
+    instrument: Callable[[Fetching], Fetch]
+    cache: CachedDataset | None
+    seed: EpochSeed
+    is_forked: bool
+    # The user's own loader has no workers.
+    stands_in_for_trainer: bool
+    # The user's own loader has no such worker, so their seeding may not allow for it.
+    is_unforeseen: bool
+    ranks_and_rank: tuple[int, int] = field(default_factory=_get_distributed_settings)
+
+    def begin(self) -> None:
+        dataset, seed = self.fetching.dataset, self.seed
+        if self.is_forked and self.is_unforeseen:
+            unshare_files()
+        self._surroundings = None if self.is_forked else _code_state(self.fetching, self.user_init)
+        seed.seed_like_torch(self.worker)
+        patches.set_worker_info(
+            WorkerInfo(id=self.worker, num_workers=self.workers, seed=seed.base + self.worker, dataset=dataset)
+        )
+        shared = global_generators()
+        before = marks(shared)
+        if self.fetching.is_datapipe:
+            graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed.base))
+            _sharding_worker_init_fn(self.user_init, *self.ranks_and_rank, self.worker)
+        elif self.user_init:
+            self.user_init(self.worker)
+        if self.is_unforeseen:
+            self._seed_apart(moved(shared, before))
+        self._generators = all_generators(self.fetching)
+        self._first_states = {one.name: mixed(one.mark()) for one in self._generators}
+
+    def _seed_apart(self, seeded_by_init: frozenset[str]) -> None:
+        """A `worker_init_fn` may hold the old count or a constant, and a copied generator is the same everywhere."""
+        seed, is_stream = self.seed, self.fetching.is_stream
+        for one in global_generators():
+            if is_stream and one.name in seeded_by_init:
+                seed.seed(one, one.mark())  # workers that agree may be doing so to split one shuffle between them
+            elif one.name in seeded_by_init or one.name in seed.salts or (seed.rank and not is_stream):
+                seed.seed(one, self.worker, one.mark() if one.name in seeded_by_init else None)
+        for one in () if is_stream else private_generators(self.fetching):
+            seed.seed(one, self.worker, one.mark())
+
+    def start_epoch(self) -> Fetch:
+        return self.instrument(through_cache(self.fetching, self.cache))
+
+    def load(self, fetch: Fetch, number: int, ticket: Ticket, seed: EpochSeed | None) -> Loaded:
+        """With a `seed`, the batch's draws depend on nothing but that and its number."""
+        plain = partial(load, fetch, number, ticket)
+        loaded = (
+            load_seeded(plain, self._generators, seed, number) if seed else load_noting_draws(plain, self._generators)
+        )
+        if self._first_states:
+            loaded.first_states = {name: self._first_states[name] for name in loaded.drew}
+            self._first_states = {}
+        return loaded
+
+    def left_no_trace(self) -> bool:
+        """Whether the modules here are still as a new process would have them."""
+        return self._surroundings is not None and not self._surroundings.writes(math.inf)
+
+    def pickled(self, copies: dict[int, Any]) -> bytes:
+        stream = io.BytesIO()
+        pickler = ForkingPickler(stream)
+        if self.stands_in_for_trainer:
+            pickler = _CopyingPickler(stream)
+            pickler.copies = copies
+        pickler.dump(self)
+        return stream.getvalue()
+
+
+class _CopyingPickler(ForkingPickler):
+    """Torch would move the trainer's tensors into shared memory, and so cut them off from arrays that view them."""
+
+    copies: dict[int, Any]  # by address; one serves all workers
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.UntypedStorage or value.device.type != "cpu" or value.is_shared():
+            return NotImplemented
+        if value._cdata not in self.copies:
+            self.copies[value._cdata] = value.clone()
+        return reduce_storage(self.copies[value._cdata])
+
+
+def _code_state(fetching: Fetching, user_init: Any) -> Snapshot:
+    """The globals and class attributes that loading can reach. They outlive an assignment."""
+    reached = (value for _, value in reach(fetching.roots | {"worker_init_fn": user_init}, (Sampler,)))
+    code = [type(one.__self__) if type(one) is MethodType else one for one in reached]
+    return Snapshot(
+        {str(at): one for at, one in enumerate(code) if issubclass(type(one), type | FunctionType)}, math.inf
+    )

@@ -1,0 +1,31 @@
+"""What is known of one loader. It outlives the loader's iterators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from autotune.loading.counters import Counters
+from autotune.loading.processes import Standby
+from autotune.loading.seeding import Draws
+from autotune.loading.tickets import SamplerHabits
+from autotune.model.findings import Finding
+
+
+@dataclass
+class LoaderState:
+    # Told when the feed goes back to the user's own settings, or holds to their pace.
+    on_setback: Callable[[Finding], None] = lambda finding: None
+    counters: Counters = field(default_factory=Counters)
+    draws: Draws = field(default_factory=Draws)
+    sampler: SamplerHabits = field(default_factory=SamplerHabits)
+    # Paths in the dataset that loading itself writes to.
+    loading_writes: set[str] = field(default_factory=set)
+    # Whether batches point into memory that the dataset keeps; None until one has been seen.
+    batches_point_back: bool | None = None
+    # After this long, a worker that the user did not ask for counts as hung.
+    patience_seconds: float | None = None
+    standby: Standby = field(default_factory=Standby.shared)
+
+
+def trusting_state() -> LoaderState:
+    """For a trial, whose feed is its own original and has no real job to protect."""
+    return LoaderState(sampler=SamplerHabits(is_trusted=True), batches_point_back=False)

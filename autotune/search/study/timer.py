@@ -1,0 +1,165 @@
+"""Timing settings, and teaching each reading to the rates and the memory forecast."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from autotune.model.measure import Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Window
+from autotune.model.memory import Forecast, Resources
+from autotune.model.settings import Settings
+from autotune.model.speed import Rates
+from autotune.search.study.windows import plan_window, seconds_per_batch
+
+SCREEN_SECONDS = 0.4
+_CEILING_SECONDS = 0.3
+# A window that takes this many times as long as planned has lost.
+_GIVE_UP_FACTOR = 2.0
+# A window must meet several of the slow batches to be fair.
+_OUTLIER_BATCHES, _MOST_LONGER_FOR_OUTLIERS = 100, 8
+_CROWDED_ROUNDS = 4
+_CHEAP_WARM_UP_SECONDS = 0.75
+# Such batches take a further round to touch all the memory that they will go on using.
+_LARGE_BATCH_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Reading:
+    window: Window
+    timing: Timing
+    period: float  # seconds a batch, over a whole epoch
+    cost_seconds: float  # what taking this reading cost the search
+
+
+class Timer:
+    def __init__(self, measure: Measure, facts: Facts, resources: Resources) -> None:
+        self._measure = measure
+        self._facts = facts
+        self.rates = Rates(facts, resources.cores / facts.ranks_on_node, facts.batch_seconds, 0)
+        self.forecast = Forecast(facts, resources, 0, facts.batch, facts.other_loaders)
+        self.readings: dict[Settings, list[Reading]] = defaultdict(list)
+        self.ceiling: Timing | None = None
+        self.epoch_batches = facts.epoch_batches
+        self.free_vram_share = facts.free_vram_share
+        self.cache_needs_bytes = 0
+
+    def latest(self, settings: Settings) -> Timing:
+        return self.readings[settings][-1].timing
+
+    def cost_seconds(self, members: list[Settings]) -> float:
+        """Of timing each once more."""
+        return sum(statistics.median(one.cost_seconds for one in self.readings[each]) for each in members)
+
+    def forget(self, settings: Settings) -> None:
+        self.readings.pop(settings, None)
+
+    def learn_from(self, settings: Settings, check: Check) -> None:
+        self.epoch_batches = self.epoch_batches or check.epoch_batches
+        if settings.cache_ram_gb and not check.veto:
+            self.cache_needs_bytes = check.sample_bytes * self._facts.summary["samples"]
+
+    def period(self, settings: Settings) -> float:
+        readings = self.readings[settings]
+        batches = sum(reading.timing.batches for reading in readings)
+        return sum(reading.period * reading.timing.batches for reading in readings) / batches
+
+    def time(
+        self, settings: Settings, seconds: float, *, may_give_up: bool = False, quick: bool = False, cold: bool = False
+    ) -> Reading:
+        """`quick` does not wait out the stockpile; `cold` times a cache's first epoch, and is not remembered."""
+        hit_share = 0 if cold else self.cache_share(settings)
+        period = self.period(settings) if self.readings.get(settings) else self._expected_period(settings, hit_share)
+        if self.rates.has_outliers and not quick:
+            seconds = max(seconds, min(_OUTLIER_BATCHES * self.rates.step, _MOST_LONGER_FOR_OUTLIERS * seconds))
+        if self.rates.is_crowded and not quick:  # the slowest reader sets a round's time, so one round says little
+            seconds = max(seconds, _CROWDED_ROUNDS * settings.num_workers * self.rates.step)
+        began = self._measure.now()
+        give_up_seconds = _GIVE_UP_FACTOR * max(seconds, 4 * period) if may_give_up else math.inf
+        # A full warm-up also lets workers touch their memory, so it is skipped only where it is dear.
+        is_dear = settings.batches_ahead * period > _CHEAP_WARM_UP_SECONDS
+        stockpile_matters = not (quick or (is_dear and self.rates.is_hidden(settings)))
+        window, timing = self._run(
+            lambda: replace(
+                self._plan(settings, period, seconds, stockpile_matters=stockpile_matters),
+                cache_hit_share=hit_share,
+                give_up_seconds=give_up_seconds,
+            )
+        )
+        period = seconds_per_batch(window, timing, self.rates.step, self.epoch_batches)
+        reading = Reading(window, timing, period, self._measure.now() - began)
+        if not cold:
+            self.readings[settings].append(reading)
+            self.rates.learn(settings, timing)
+            if self.forecast.base_bytes:
+                self.forecast.learn(settings, timing)
+        return reading
+
+    def time_ceiling(self, baseline: Settings, *, may_pin: bool) -> bool:
+        """Learn what the step costs alone. False if it failed on a replayed batch."""
+        first, rates, has_failed = self.readings[baseline][0].timing, self.rates, False
+        step_guess = max(first.period - first.wait, first.period / 50)
+        # A pinned batch reaches the device sooner, and one that spills VRAM later; the better of the two counts.
+        try:
+            for pinned in (False, True) if may_pin else (False,):
+                timing = self._replay(baseline.updated(pin_memory=pinned), step_guess)
+                self.ceiling = min(self.ceiling or timing, timing, key=lambda one: one.period)
+        except TrialFailed:
+            has_failed = True
+        if self.ceiling is None:
+            rates.step, rates.step_cpu = step_guess, max(0, first.trainer_cpu - first.wait_cpu)
+        else:
+            is_exact = self._facts.device == "cpu" and not baseline.batches_ahead
+            rates.step = min(step_guess, self.ceiling.period) if is_exact else self.ceiling.period
+            rates.step_cpu = self.ceiling.trainer_cpu * rates.step / self.ceiling.period
+        self.forecast.base_bytes = first.idle_ram_bytes or 1
+        self.forecast.learn(baseline, first)
+        return not has_failed
+
+    def time_past_the_stockpile(self, settings: Settings) -> None:
+        """Replace a quick reading that a full queue may have flattered."""
+        if settings.batches_ahead and not self.rates.is_hidden(settings):
+            quick = self.readings.pop(settings)
+            try:
+                self.time(settings, SCREEN_SECONDS)
+            finally:
+                self.readings[settings] = self.readings[settings] or quick
+
+    def _replay(self, settings: Settings, period: float) -> Timing:
+        def plan() -> Window:
+            window = replace(self._plan(Settings(), period, _CEILING_SECONDS), settings=settings, replay=True)
+            room = (self._measure.most_batches or math.inf) - window.warm - window.lead_batches
+            return replace(window, batches=int(max(1, min(window.batches, room))))
+
+        return self._run(plan)[1]
+
+    def _expected_period(self, settings: Settings, hit_share: float) -> float:
+        if not self.rates.load_cpu and not math.isfinite(self.rates.reading):
+            return self._facts.batch_seconds
+        return max(self.rates.step, (1 - hit_share) * self.rates.period(settings))
+
+    def cache_share(self, settings: Settings) -> float:
+        return min(1.0, settings.cache_ram_gb * 1e9 / self.cache_needs_bytes) if settings.cache_ram_gb else 0
+
+    def _plan(self, settings: Settings, period: float, seconds: float, *, stockpile_matters: bool = False) -> Window:
+        return plan_window(
+            settings,
+            period=period,
+            seconds=seconds,
+            accumulation=self._facts.accumulation,
+            epoch_batches=self.epoch_batches,
+            most_batches=self._measure.most_batches,
+            stockpile_matters=stockpile_matters,
+            cold_rounds=int(self.forecast.batch.size_bytes > _LARGE_BATCH_BYTES),
+        )
+
+    def _run(self, plan: Callable[[], Window]) -> tuple[Window, Timing]:
+        while True:
+            try:
+                timing = self._measure.time(window := plan())
+            except LaunchTooShort:
+                continue
+            self.epoch_batches = timing.epoch_batches or self.epoch_batches
+            shares = [share for share in (self.free_vram_share, timing.free_vram_share) if share is not None]
+            self.free_vram_share = min(shares, default=None)
+            return window, timing

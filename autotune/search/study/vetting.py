@@ -1,0 +1,85 @@
+"""Checking settings, and remembering what speaks against them."""
+
+from collections.abc import Callable
+
+from autotune.model.findings import Finding
+from autotune.model.measure import Check, Facts, Measure, TrialFailed
+from autotune.model.settings import LEAST_FREE_VRAM_SHARE, Settings
+from autotune.model.vetoes import Vetoes
+from autotune.search.study.options import Options
+from autotune.search.study.timer import Timer
+
+
+class Vetting:
+    def __init__(self, measure: Measure, facts: Facts, options: Options, timer: Timer) -> None:
+        self._measure = measure
+        self._facts = facts
+        self._options = options
+        self._timer = timer
+        self._checked: dict[Settings, Finding | None] = {}
+        self.vetoes = Vetoes()
+        self.skipped: dict[Settings, Finding] = {}  # by the memory forecast
+        self.unchecked: list[str] = []
+        self.draws_randomly = False
+        self.check_seconds = 0.0
+
+    @property
+    def may_pin(self) -> bool:
+        if not self._facts.can_pin or self._options.pin_memory == "never":
+            return False
+        has_headroom = (self._timer.free_vram_share or 0) >= LEAST_FREE_VRAM_SHARE
+        return self._options.pin_memory == "allow" or not self._facts.vram_can_spill or has_headroom
+
+    def objection(self, settings: Settings) -> Finding | None:
+        """What is known against a setting without running it."""
+        if settings.pin_memory and self._facts.can_pin and not self.may_pin and not self.is_forced_to_pin(settings):
+            return Finding("pinning_ruled_out")
+        return self.vetoes.against(settings) or self._timer.forecast.veto(settings)
+
+    def is_forced_to_pin(self, settings: Settings) -> bool:
+        constrain = self._options.constrain
+        return constrain is not None and constrain(settings.updated(pin_memory=False)).pin_memory
+
+    def skip(self, settings: Settings, finding: Finding) -> None:
+        """Remember for the report what was left untried, without ruling out any other setting."""
+        self.skipped.setdefault(settings, finding)
+
+    def verify(self, settings: Settings, baseline: Settings, reject: Callable[[Settings, Finding], None]) -> bool:
+        """Run the data checks for this kind of setting, once."""
+        kind, reference = self._kind_of(settings), self._kind_of(baseline)
+        if kind not in self._checked:
+            self._checked[kind] = None if kind == reference else self._check(kind, reference)
+            if veto := self._checked[kind]:
+                reject(settings, veto)
+        return self._checked[kind] is None
+
+    def _kind_of(self, settings: Settings) -> Settings:
+        # How a stream is split depends on the exact count; for a map-style dataset two workers stand for any.
+        workers = settings.num_workers if self._facts.is_stream else 2 * bool(settings.num_workers)
+        return settings.updated(
+            num_workers=workers,
+            prefetch_factor=2,
+            pin_memory=False,
+            cache_ram_gb=0,
+            collation_queue_size=int(settings.collation_queue_size > 0 and not workers),
+            stock=settings.stock or not settings.batches_ahead,
+        )
+
+    def _check(self, kind: Settings, reference: Settings) -> Finding | None:
+        try:
+            check = self.check(kind, reference)
+        except TrialFailed as failure:
+            is_general = kind.processes and not self._facts.is_stream and failure.veto.scope == "this_many"
+            return failure.veto.scoped("processes") if is_general else failure.veto
+        if not check.veto and kind.family == "queue" and self.draws_randomly and not self._options.threads:
+            return Finding("thread_would_draw")
+        return check.veto
+
+    def check(self, settings: Settings, reference: Settings) -> Check:
+        began = self._measure.now()
+        check = self._measure.check(settings, reference)
+        self.check_seconds += self._measure.now() - began
+        self.draws_randomly |= check.draws_randomly
+        self._timer.learn_from(settings, check)
+        self.unchecked += check.unchecked
+        return check

@@ -1,0 +1,66 @@
+"""The user's epochs during a search: one stream of tickets that outlasts the feeds of all the trials."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from autotune.dataset.fetching import Ticket
+from autotune.dataset.summary import batches_per_epoch
+from autotune.loading.recipe import Recipe
+
+
+class Epochs:
+    """It is each feed's sampler. What a feed took and did not deliver goes to the next."""
+
+    def __init__(self, loader: DataLoader[Any], batches_read_before: int) -> None:
+        self.recipe = Recipe.of_loader(loader)
+        self.batches = batches_per_epoch(loader)
+        self.was_seen = False  # whether `batches` was counted
+        self.number = self.position = self.delivered = 0
+        self._batches_read_before = batches_read_before
+        self._stream_was_restarted = False
+
+    def start(self, loader: DataLoader[Any], *, is_measuring: bool) -> None:
+        # A loop may end its epochs early; a stream that was restarted on the way has run longer.
+        if is_measuring and self.position > 1 and not self._stream_was_restarted:
+            self.batches, self.was_seen = self.position, True
+        self.recipe = Recipe.of_loader(loader)
+        self._sampled: Iterator[Ticket] = iter(self.recipe.tickets)
+        self._lent: deque[Ticket] = deque()
+        if self.number == 0 and not self.recipe.fetching.is_stream:
+            # What earlier launches read is in the page cache, so it goes last.
+            read = self._batches_read_before % (self.batches or self._batches_read_before + 1)
+            self._sampled = chain(self._sampled, list(islice(self._sampled, read)))
+        self.number += 1
+        self.position, self._stream_was_restarted = 0, False
+
+    def __iter__(self) -> Iterator[Ticket]:
+        yield from list(self._lent)
+        for ticket in self._sampled:
+            self._lent.append(ticket := list(ticket) if type(ticket) is list else ticket)
+            yield ticket
+
+    def feed_was_closed(self) -> None:
+        self._stream_was_restarted |= self.recipe.fetching.is_stream and self.position > 0
+
+    @property
+    def is_over(self) -> bool:
+        """For a stream that has been started again, and so would run too long."""
+        return self._stream_was_restarted and self.position >= (self.batches or float("inf"))
+
+    def count(self) -> None:
+        if self._lent:
+            self._lent.popleft()
+        self.position += 1
+        self.delivered += 1
+
+    def skip(self) -> bool:
+        """Pass over a batch that is being replayed. False at the epoch's end."""
+        self._stream_was_restarted |= self.recipe.fetching.is_stream
+        if self.is_over or not (self._lent or list(islice(self._sampled, 1))):
+            return False
+        self.count()
+        return True

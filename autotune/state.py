@@ -1,0 +1,13 @@
+"""Where autotune keeps what outlives a run."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def state_folder() -> Path:
+    """It may not exist yet."""
+    if chosen := os.environ.get("XDG_STATE_HOME"):  # platformdirs ignores it on Windows
+        return Path(chosen).absolute() / "autotune"
+    return platformdirs.user_state_path("autotune", appauthor=False)

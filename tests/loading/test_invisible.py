@@ -1,0 +1,353 @@
+"""What a script may do to its loader, and what must then happen as it would without us."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+import types
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
+
+from autotune import Profile, cached, wrap
+from autotune.loading.batches import map_tensors
+from tests.datasets import Augmented, Numbers, Pids, Sharded, assert_same, next_draws, pipeline, seed_everything
+
+PERSISTENT = pipeline(2, persistent_workers=True)
+QUEUE = pipeline(collation_queue_size=2)
+WARM = Profile(pipeline=PERSISTENT.pipeline, options={"start_method": "forkserver"})
+config = types.ModuleType("config")
+LEVEL = 0
+pytestmark = pytest.mark.filterwarnings("ignore:autotune")
+
+
+class Reading(Numbers):
+    level = 0
+
+    def __init__(self, read, length=200, **attributes):
+        vars(self).update(attributes, read=read, length=length)
+
+    def __getitem__(self, index):
+        return float(self.read(self, index))
+
+
+class Derived(Reading):
+    pass
+
+
+def changes(monkeypatch):
+    """Datasets of zeros, each with a way to make its last sample 1."""
+    data = Reading(lambda s, i: s.y[i], y=dict.fromkeys(range(200), 0))
+    yield "dict value", data, partial(data.y.update, {199: 1})
+    data = Reading(lambda s, i: s.y[i].label, y=[types.SimpleNamespace(label=0) for _ in range(200)])
+    yield "object in a list", data, partial(setattr, data.y[199], "label", 1)
+    array = np.zeros(200, np.float32)
+    yield "array behind a tensor", Reading(lambda s, i: s.y[i], y=torch.from_numpy(array)), partial(array.put, 199, 1)
+    data = Reading(lambda s, i: i in s.y, y=set())
+    yield "set", data, partial(data.y.add, 199)
+    monkeypatch.setattr(config, "level", 0, raising=False)
+    yield "module attribute", Reading(lambda s, i: config.level), partial(setattr, config, "level", 1)
+    yield "global", Reading(lambda s, i: LEVEL), partial(monkeypatch.setitem, globals(), "LEVEL", 1)
+    yield "base class", Derived(lambda s, i: s.level), partial(monkeypatch.setattr, Reading, "level", 1)
+    yield "environment", Reading(lambda s, i: os.getenv("A_LEVEL", 0)), partial(monkeypatch.setenv, "A_LEVEL", "1")
+    parts = [Reading(lambda s, i: s.stage, 1, stage=0) for _ in range(200)]
+    yield "many parts", Subset(ConcatDataset(parts), range(200)), partial(setattr, parts[-1], "stage", 1)
+    level = 0
+
+    def assign():
+        nonlocal level
+        level = 1
+
+    yield "closure", Reading(lambda s, i: level), assign
+
+
+@pytest.mark.parametrize("midway", [False, True], ids=["between epochs", "in the middle of one"])
+@pytest.mark.parametrize("profile", [PERSISTENT, QUEUE, pipeline(cache_ram_gb=0.01), pipeline(2, cache_ram_gb=0.01)])
+def test_a_change_to_the_dataset_reaches_the_very_next_batch(monkeypatch, profile, midway):
+    stale = []
+    for name, dataset, change in changes(monkeypatch):
+        loader = wrap(DataLoader(dataset, 100), profile)
+        assert not sum(batch.sum() for batch in loader), name
+        batches = iter(loader) if midway else None
+        if midway:
+            next(batches)
+        change()
+        stale += [] if list(batches if midway else loader)[-1][-1] == 1 else [name]
+    assert stale == []
+
+
+def test_a_loop_variable_named_like_an_attribute_is_not_taken_for_a_change(recwarn):
+    scope = {}
+    exec("def read(self, index): return self.x", scope)
+    for batch in wrap(DataLoader(Reading(scope["read"], x=1), 10), PERSISTENT):
+        scope["x"] = batch
+    assert not recwarn
+
+
+def test_the_cache_notices_a_rewritten_file_and_a_change_beneath_augmentation(tmp_path):
+    for index in range(4):
+        (tmp_path / str(index)).write_text("0")
+    loader = wrap(
+        DataLoader(Reading(lambda _, i: (tmp_path / str(i)).read_text(), 4), 4), pipeline(2, cache_ram_gb=0.01)
+    )
+    list(loader)
+    (tmp_path / "3").write_text("1.0")
+    assert next(iter(loader)).tolist() == [0, 0, 0, 1]
+
+    inner = Reading(lambda s, i: s.y[i], y=[0] * 200)
+    loader = DataLoader(Subset(cached(inner, ram_gb=0.01), range(200)), 200, num_workers=1)
+    list(loader)
+    inner.y[133] = 1
+    assert next(iter(loader)).sum() == 1
+
+
+class Staged(Pids):
+    def __init__(self):
+        super().__init__(4)
+        self.array = np.zeros(1)
+        self.tensor = torch.from_numpy(self.array)
+
+    def __getitem__(self, index):
+        return os.getpid(), self.tensor.item()
+
+
+def test_workers_that_are_not_forked_stay_warm_and_get_the_dataset_afresh():
+    loader = wrap(DataLoader(Staged(), None), WARM)
+    first = list(loader)
+    loader.dataset.array.fill(1)
+    second = list(loader)
+    assert {pid for pid, _ in first} == {pid for pid, _ in second}
+    assert [value for _, value in first + second] == [0] * 4 + [1] * 4
+
+
+SHARDS = list(range(8))
+
+
+def deal_out_shards(worker):
+    SHARDS[:] = SHARDS[worker :: get_worker_info().num_workers]
+
+
+class Dealt(IterableDataset):
+    def __iter__(self):
+        return iter(SHARDS)
+
+
+@pytest.mark.parametrize("profile", [PERSISTENT, WARM], ids=["fork", "warm"])
+def test_a_worker_init_fn_that_deals_out_shards_does_so_once_an_epoch(profile):
+    loader = wrap(DataLoader(Dealt(), None, num_workers=2, worker_init_fn=deal_out_shards), profile)
+    assert [sorted(loader) for _ in range(3)] == [list(range(8))] * 3
+
+
+@pytest.mark.parametrize("profile", [PERSISTENT, WARM], ids=["fork", "warm"])
+def test_the_workers_of_remade_loaders_do_not_pile_up(profile):
+    before, kept = len(multiprocessing.active_children()), []
+    for _ in range(4):
+        kept.append(wrap(DataLoader(Numbers(), 4), profile))
+        list(kept[-1])
+    assert len(multiprocessing.active_children()) - before <= 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_descriptors_do_not_grow_with_the_epochs():
+    loader, counts = wrap(DataLoader(Numbers(), 4, num_workers=1), pipeline(3, collation_queue_size=1)), []
+    for _ in range(6):
+        list(loader)
+        counts.append(len(os.listdir("/proc/self/fd")))
+    assert counts[-1] <= counts[1]
+
+
+def seed_by_the_old_count(worker, rank):
+    seed_everything(0 * rank + worker)
+
+
+class OwnGenerator(Augmented):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return index, self.generator.random()
+
+
+@pytest.mark.parametrize(
+    ("kind", "init"),
+    [
+        (Augmented, seed_by_the_old_count),
+        (Augmented, lambda *_, **__: seed_everything(7)),
+        (Augmented, None),
+        (OwnGenerator, None),
+    ],
+)
+def test_added_workers_share_no_draws_between_themselves_ranks_or_epochs(monkeypatch, kind, init):
+    drawn = []
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        seed_everything()
+        loader = wrap(DataLoader(kind(), None, worker_init_fn=init and partial(init, rank=rank)), PERSISTENT)
+        drawn += [float(value) for _ in range(2) for sample in loader for value in sample[1:]]
+    assert len(set(drawn)) == len(drawn)
+
+
+def test_resetting_torchs_seed_repeats_only_its_draws_and_resetting_all_repeats_all():
+    loader = wrap(DataLoader(Augmented(), 12), PERSISTENT)
+
+    def epoch(reset):
+        reset(0)
+        return next(iter(loader))
+
+    first, second, third = epoch(seed_everything), epoch(torch.manual_seed), epoch(seed_everything)
+    assert [torch.equal(*pair) for pair in zip(first, second, strict=True)] == [True, True, False, False]
+    assert_same(third, first)
+
+
+def test_a_stream_whose_new_workers_would_draw_alike_keeps_the_users_settings():
+    stock = DataLoader(Sharded(6), None, worker_init_fn=lambda _: torch.manual_seed(0))
+    with pytest.warns(UserWarning, match="would all draw the same from torch's"):
+        drawn = [float(draw) for _, draw in wrap(stock, PERSISTENT)]
+    assert len(set(drawn)) == 6
+
+
+def test_changing_a_streams_worker_count_warns_of_resuming():
+    with pytest.warns(UserWarning, match="2 workers instead of 0.*resumes"):
+        wrap(DataLoader(Sharded()), PERSISTENT)
+
+
+class Failing:
+    def __iter__(self):
+        yield from range(32)
+        raise ValueError("bad row")
+
+
+class RefillingATensor:
+    def __iter__(self):
+        batch = torch.zeros(2, dtype=int)
+        for index in range(12):
+            yield batch.fill_(index)
+
+
+class Drawing:
+    def __iter__(self):
+        return (int(torch.randint(40, ())) for _ in range(48))
+
+
+class Resumable:
+    position = 0
+
+    def __iter__(self):
+        while self.position < 40:
+            self.position += 1
+            yield self.position - 1
+
+
+class Endless:
+    def __init__(self):
+        self.indices = itertools.cycle(range(37))
+
+    def __iter__(self):
+        return itertools.islice(self.indices, 400)
+
+
+@pytest.mark.parametrize("profile", [PERSISTENT, QUEUE], ids=["workers", "queue"])
+@pytest.mark.parametrize("trainer_draws", [next_draws, random.random])
+@pytest.mark.parametrize("kind", [Failing, RefillingATensor, Drawing, Resumable, Endless])
+def test_reading_a_sampler_ahead_does_not_show(profile, kind, trainer_draws):
+    def run(change):
+        seed_everything()
+        batching = {"batch_sampler": kind()} if kind is RefillingATensor else {"sampler": kind(), "batch_size": 4}
+        loader, seen = change(DataLoader(Numbers(40), **batching)), []
+        for stop in (7, 10):
+            try:
+                for batch in itertools.islice(loader, stop):
+                    seen.append((batch, trainer_draws(), getattr(loader.sampler, "position", None)))
+            except ValueError as error:
+                seen.append(str(error))
+        return seen, next_draws()
+
+    assert_same(run(partial(wrap, profile=profile)), run(lambda loader: loader))
+
+
+class Dying(Numbers):
+    def __getitem__(self, index):
+        if index == 7 and get_worker_info() and not os.path.exists(self.marker):
+            open(self.marker, "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index
+
+
+def test_a_dead_worker_costs_nothing_if_we_added_it_and_else_surfaces_in_next(tmp_path):
+    dataset = Dying()
+    dataset.marker = tmp_path / "added"
+    with pytest.warns(UserWarning, match="a worker died"):
+        assert list(wrap(DataLoader(dataset, None), PERSISTENT)) == list(range(12))
+    dataset.marker = tmp_path / "own"
+    loader, seen = wrap(DataLoader(dataset, None, num_workers=2), PERSISTENT), []
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        seen.extend(loader)
+    assert seen == list(range(len(seen)))
+    assert list(loader) == list(range(12))
+
+
+def test_the_datasets_own_error_arrives_as_it_was_raised():
+    class Detailed(Exception):
+        def __init__(self, row, column):
+            self.row = row
+
+    def read(_, index):
+        if index == 5:
+            raise Detailed(index, 0)
+        return index
+
+    with pytest.raises(Detailed) as caught:
+        list(wrap(DataLoader(Reading(read), None), PERSISTENT))
+    assert caught.value.row == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a file's position stays shared")
+def test_added_workers_do_not_share_a_files_position(tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(60)))
+
+    def read(self, index):
+        self.file.seek(index)
+        time.sleep(0.002)
+        return self.file.read(1)[0]
+
+    with (tmp_path / "rows").open("rb", buffering=0) as file:
+        assert list(wrap(DataLoader(Reading(read, 60, file=file), None), PERSISTENT)) == list(range(60))
+
+
+def test_a_script_without_a_main_guard_is_not_run_again_by_spawned_workers(tmp_path):
+    (tmp_path / "train.py").write_text("""import autotune, torch
+profile = autotune.Profile(loader={"num_workers": 2}, options={"start_method": "spawn"})
+print(list(autotune.wrap(torch.utils.data.DataLoader(range(3), None), profile)))""")
+    done = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, "no main guard" in done.stderr) == (0, "[0, 1, 2]\n", True)
+
+
+def test_a_signal_to_the_whole_job_runs_the_scripts_handler_in_the_trainer_only(tmp_path):
+    handler = signal.signal(signal.SIGUSR1, lambda *_: (tmp_path / str(os.getpid())).touch())
+    try:
+        batches = iter(wrap(DataLoader(Pids(40), None), PERSISTENT))
+        workers = {next(batches), next(batches)}
+        for pid in workers:
+            os.kill(pid, signal.SIGUSR1)
+        assert set(batches) == workers
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_copied_batchs_parts_refer_back_to_the_copy():
+    class Graph:
+        def __init__(self):
+            self.store = types.SimpleNamespace(x=torch.ones(3), weak=weakref.ref(self), strong=self)
+
+    copy = map_tensors(Graph(), torch.Tensor.clone, copy_containers=True)
+    assert copy.store.weak() is copy.store.strong is copy
