@@ -41,3 +41,7 @@ def count_of(number: int, noun: str) -> str:
     """`1 worker`, `2 workers`, `3 batches`."""
     ending = "" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s"
     return f"{number} {noun}{ending}"
+
+
+def format_period(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms" if seconds < 0.1 else format_duration(seconds)

@@ -4,36 +4,59 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from dataclasses import asdict
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from autotune.errors import AutotuneError
-from autotune.hook_environment import find_program, hooked_environment
+from autotune.hook_environment import LIVE_VARIABLE, PROFILE_VARIABLE, find_program, hooked_environment
+from autotune.job.live.options import Options
 from autotune.probe.machine import probe_machine
+from autotune.profile.destination import check_writable, refuse_to_replace_other_file
 from autotune.profile.file import load_profile
 from autotune.profile.staleness import warn_if_other_machine
+from autotune.profile.validation import PIN_CHOICES
 from autotune.search.launch.unhooked import skips_the_hook
+from autotune.state import state_folder
+from autotune.units import parse_size
 
 
-@click.command(context_settings={"allow_interspersed_args": False}, short_help="Run a command under a profile.")
-@click.option("--profile", "path", required=True, type=click.Path(), metavar="PROFILE", help="What to apply.")
+@click.command(context_settings={"allow_interspersed_args": False}, short_help="Tune a command while it runs.")
+@click.option("--profile", "path", type=click.Path(), metavar="PROFILE", help="Apply these fixed settings instead.")
+@click.option("--out", type=click.Path(), metavar="FILE", help="Also write what was found as a profile.")
+@click.option("--exact", is_flag=True, help="Only make changes that keep every random draw of the plain run.")
+@click.option("--watch", is_flag=True, help="Change nothing; only report where the time goes.")
+@click.option("--fresh", is_flag=True, help="Ignore what earlier runs found.")
+@click.option("--ram-budget", metavar="SIZE", help="The most RAM that training may use on this node, such as 24GB.")
+@click.option(
+    "--pin-memory",
+    type=click.Choice(PIN_CHOICES),
+    default="auto",
+    help="auto tries it with CUDA, on Windows and WSL only with 15% of VRAM free; allow lifts that rule.",
+)
+@click.option("--threads", is_flag=True, help="Also try thread workers. The dataset must be thread-safe.")
+@click.option("--cache", is_flag=True, help="Keep samples in shared RAM.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def run(path: str, command: tuple[str, ...]) -> None:
-    """Run an unchanged training command with the profile applied to its training loader.
+def run(path: str | None, command: tuple[str, ...], **live: Any) -> None:
+    """Run an unchanged training command, and tune its loaders as it goes.
 
     Streams, signals and the exit code pass through, and the command writes its files as usual.
 
     \b
+      autotune run -- python train.py
       autotune run --profile profiles/mine.yaml -- python train.py
     """
-    profile = load_profile(path)
+    source = click.get_current_context().get_parameter_source
+    if path is not None and (given := [name for name in live if source(name) is not ParameterSource.DEFAULT]):
+        raise click.UsageError(f"--{given[0].replace('_', '-')} is for tuning while it runs. Drop it, or --profile.")
+    orders = {LIVE_VARIABLE: _live_options(**live)} if path is None else {PROFILE_VARIABLE: _fixed_settings(path)}
     program = find_program(command[0])
     if skips_the_hook(command):
         raise AutotuneError("Python's -I, -E and -S keep autotune's hook from loading. Drop that flag.")
-    if profile.machine:
-        # The command has yet to start its ranks, so assume that it starts as many as it did then.
-        warn_if_other_machine(profile, probe_machine().to_dict() | {"ranks": profile.machine.get("ranks")})
-    environment = hooked_environment(os.environ, profile)
+    environment = hooked_environment(os.environ, **orders)
     try:
         if sys.platform == "win32":
             signal.signal(signal.SIGINT, lambda *_: None)  # the console sends Ctrl-C to the command as well
@@ -43,3 +66,23 @@ def run(path: str, command: tuple[str, ...]) -> None:
         os.execve(program, command, environment)
     except OSError as error:
         raise AutotuneError(f"Cannot run {command[0]!r}: {error.strerror}. Name its interpreter first.") from None
+
+
+def _live_options(*, out: str | None, ram_budget: str | None, **flags: Any) -> dict[str, Any]:
+    try:
+        budget = None if ram_budget is None else parse_size(ram_budget)
+    except AutotuneError as error:
+        raise click.UsageError(str(error)) from None
+    if out is not None:
+        refuse_to_replace_other_file(out)
+        check_writable(out)
+        flags |= {"out": os.path.abspath(os.path.expanduser(out)), "machine": probe_machine().to_dict()}
+    return asdict(Options(began=time.time(), state_folder=str(state_folder()), ram_budget_bytes=budget, **flags))
+
+
+def _fixed_settings(path: str) -> dict[str, Any]:
+    profile = load_profile(path)
+    if profile.machine:
+        # The command has yet to start its ranks, so assume that it starts as many as it did then.
+        warn_if_other_machine(profile, probe_machine().to_dict() | {"ranks": profile.machine.get("ranks")})
+    return {name: getattr(profile, name) for name in ("loader", "pipeline", "options", "workload")}

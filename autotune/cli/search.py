@@ -13,7 +13,7 @@ import psutil
 from autotune.errors import AutotuneError
 from autotune.export.catalog import TRAINER_NAMES, find_trainer
 from autotune.probe.machine import probe_machine
-from autotune.profile.destination import refuse_to_replace_other_file
+from autotune.profile.destination import check_writable, refuse_to_replace_other_file
 from autotune.profile.validation import PIN_CHOICES, START_METHODS
 from autotune.report.terminal import print_report
 from autotune.search.launch.target import command_target, model_target
@@ -93,7 +93,7 @@ def search(
     machine = probe_machine()
     path = out or str(Path("profiles", f"{target.name}-{machine.slug}.yaml"))
     refuse_to_replace_other_file(path)
-    _check_writable(Path(path).expanduser())
+    check_writable(path)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice ends the search as Ctrl-C does
     finished = search_target(target, request, machine, began)
@@ -119,9 +119,3 @@ def _check_usage(model: str | None, data: str | None, loader: str | None, comman
         raise click.UsageError("--loader goes with a command. With --model, the function returns the loader.")
     if loader and not re.fullmatch(r".+:\d+", loader):
         raise click.UsageError(f"--loader is {loader!r}. Write FILE:LINE, such as train.py:42.")
-
-
-def _check_writable(path: Path) -> None:
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise AutotuneError(f"Cannot write {path}: {folder} is not a writable folder. Give --out another place.")

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.utils.data import Dataset, Sampler
 
 from autotune.dataset import contents
 from autotune.dataset.contents import CLOSED, MISSING, SCALARS, SMALL_CONTAINER, attributes_of, members
+from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import generator_in
 from autotune.dataset.raw import bytes_at, extent, is_array, is_dense
 
@@ -30,6 +32,8 @@ _BYTES_A_MICROSECOND = 2000
 _PIECE_MICROSECONDS = 500
 _PIECE_BYTES = _PIECE_MICROSECONDS * _BYTES_A_MICROSECOND
 _SAMPLED = 16
+# Enough for labels. Reading a mapped corpus could take hours.
+_MOST_MAPPED_BYTES = 64_000_000
 _UNREAD = object()
 _USERS_OWN = (Dataset, contents.Attributes, types.ModuleType, type)
 
@@ -43,6 +47,7 @@ class Write:
     old: Any = MISSING
     new: Any = MISSING
     is_shared: bool = False  # in memory that worker processes see too
+    holder_path: str = ""
 
 
 @dataclass
@@ -59,7 +64,8 @@ class Snapshot:
     """Everything that `roots` can reach from Python. It cannot see into native objects, files or other processes.
 
     Small things are compared on every look. Large ones are compared piece by piece, in the time that a look is given;
-    a piece that `seconds` did not reach at the start counts from when it is first read.
+    a piece that `seconds` did not reach at the start counts from when it is first read. With no `seconds`, only their
+    sizes and a few entries are compared: a forked worker that touched them all would copy them.
     """
 
     def __init__(
@@ -78,7 +84,7 @@ class Snapshot:
             part
             for path, value in reached
             if not issubclass(type(value), closed)
-            for part in _parts(path, value, checksum)
+            for part in islice(_parts(path, value, checksum), None if seconds else _glance(value))
         ]
         self._always: list[_Part] = []
         self._in_turn: deque[_Part] = deque()
@@ -107,6 +113,23 @@ class Snapshot:
         return [write for write in found if write.path not in self._ignored]
 
 
+def loading_snapshot(fetching: Fetching) -> Snapshot:
+    """For seeing what loading writes. A package's transforms and tokenizers keep notes that are their own affair."""
+    packages = {path for path, value in contents.walk(fetching) if _is_a_packages_tool(value)}
+    return Snapshot(fetching.roots, 0, ignored=packages - {"dataset"})
+
+
+def _is_a_packages_tool(value: Any) -> bool:
+    module = type(value).__module__
+    is_data = isinstance(value, Dataset | torch.Tensor) or is_array(value) or contents.is_container(value)
+    return not is_data and module.partition(".")[0] not in sys.stdlib_module_names and contents.is_installed(module)
+
+
+def _glance(value: Any) -> int:
+    """How many of its parts are cheap."""
+    return 1 if issubclass(type(value), dict | set) else 3
+
+
 def _compare(part: _Part) -> list[Write]:
     try:
         old, new = part.mark, part.read()
@@ -121,11 +144,14 @@ def _compare(part: _Part) -> list[Write]:
         return []
     if contents.is_container(part.holder):
         keys = [key for key in old.keys() | new.keys() if not _is_same(old.get(key, MISSING), new.get(key, MISSING))]
-        return [Write(part.path, part.holder, key, old.get(key, MISSING), new.get(key, MISSING)) for key in keys]
+        return [
+            Write(part.path, part.holder, key, old.get(key, MISSING), new.get(key, MISSING), holder_path=part.path)
+            for key in keys
+        ]
     # A library's object that gains a private attribute has only worked something out.
     is_librarys = contents.is_installed(type(part.holder).__module__) and not isinstance(part.holder, _USERS_OWN)
     return [
-        Write(contents.path_of(part.path, part.holder, key), part.holder, key, before, after)
+        Write(contents.path_of(part.path, part.holder, key), part.holder, key, before, after, holder_path=part.path)
         for key in old.keys() | {key for key in new if not (is_librarys and str(key).startswith("_"))}
         if not _is_same(before := old.get(key, MISSING), after := new.get(key, MISSING))
     ]
@@ -163,6 +189,7 @@ def _parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Iterator[_P
 
 
 def _pieces(path: str, container: Any, checksum: Callable[[Any], int]) -> Iterator[_Part]:
+    yield _Part(path, container.__len__, 1)
     keys = list(container) if isinstance(container, dict) else None
 
     def read(which: slice) -> int:
@@ -174,7 +201,6 @@ def _pieces(path: str, container: Any, checksum: Callable[[Any], int]) -> Iterat
     heavy_bytes = sum(len(extent(part)) for part in (first, *members(first).values()))
     each = 0.05 if type(first) in (int, float) and not keys else 0.5 + heavy_bytes / _BYTES_A_MICROSECOND
     step = min(size, 1 + int(_PIECE_MICROSECONDS / each))
-    yield _Part(path, container.__len__, 1)
     # A few entries from all over show a wholesale change at once.
     yield _Part(path, partial(read, slice(None, None, size // _SAMPLED + 1)), 10 + _SAMPLED * each)
     for start in range(0, size, step):
@@ -187,9 +213,9 @@ def _numeric_parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Ite
     elif value.dtype.hasobject:
         yield from _pieces(path, value.flat, checksum) if value.size else ()
         return
-    if type(value).__name__ == "memmap":  # reading it all could take hours
-        return
     size = len(extent(value))
+    if type(value).__name__ == "memmap" and (size > _MOST_MAPPED_BYTES or not value.flags.writeable):
+        return
     if size > _PIECE_BYTES // 16:
         yield _Part(path, lambda: bytes(_memory(value)[:: size // _SAMPLED // 16 | 1]), 15)
     for start in range(0, size, _PIECE_BYTES):

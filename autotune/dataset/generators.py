@@ -114,7 +114,8 @@ def _of_numpy(name: str, generator: Any) -> Generator:
 
 
 def _raw(address: int, size: int) -> tuple[Callable[[], bytes], Callable[[bytes], Any]]:
-    return partial(ctypes.string_at, address, size), lambda marked: ctypes.memmove(address, marked, size)
+    memory = memoryview((ctypes.c_char * size).from_address(address))
+    return memory.tobytes, lambda marked: ctypes.memmove(address, marked, size)
 
 
 _PYTHONS = _of_python("Python's global generator", random._inst)

@@ -1,16 +1,20 @@
 """Files and connections that workers would share."""
 
 import contextlib
+import functools
 import io
 import os
 import socket
 import stat
 import sys
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
 from typing import Any
 
 from autotune.dataset.contents import walk
 from autotune.dataset.fetching import Fetching
 
+_MOST_FILES_REMEMBERED = 64
 Offsets = dict[int, tuple[str, int]]
 
 # Their makers say that these must not be used across a fork, whatever a short test shows.
@@ -108,16 +112,82 @@ def open_files(fetching: Fetching) -> dict[int, str]:
     return found
 
 
-def unshare_files() -> None:
-    """In a forked worker: give each file that is open for reading a position of its own. Linux only."""
+def unshare_files(*, also_writable: bool) -> None:
+    """In a forked worker: reopen each readable file, for a position of its own and no share in a lock. Linux only."""
     if sys.platform != "linux":
         return
     import fcntl
 
     for descriptor, (_, position) in read_offsets().items():
         with contextlib.suppress(OSError):
-            if (flags := fcntl.fcntl(descriptor, fcntl.F_GETFL)) & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            # A file without a name is shared memory.
+            if flags & os.O_ACCMODE == os.O_RDONLY or (also_writable and os.fstat(descriptor).st_nlink):
+                own = os.open(f"/proc/self/fd/{descriptor}", flags & ~(os.O_NOFOLLOW | os.O_ACCMODE))
                 os.lseek(own, position, os.SEEK_SET)
                 os.dup2(own, descriptor, os.get_inheritable(descriptor))
                 os.close(own)
+
+
+def foreign_pipes(fetching: Fetching) -> list[int]:
+    """Those that the trainer writes to, and loading has no use for. A reader waits until every copy is closed."""
+    if sys.platform == "win32":
+        return []
+    import fcntl
+
+    used = {getattr(resource_tracker._resource_tracker, "_fd", None)}
+    used |= {vars(value)["_handle"] for _, value in walk(fetching) if type(value) is Connection}
+    pipes = {}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if stat.S_ISFIFO(status.st_mode) and flags & os.O_ACCMODE == os.O_WRONLY:
+                pipes[descriptor] = status.st_ino
+    printing = {pipes.get(1), pipes.get(2)}
+    return [descriptor for descriptor, inode in pipes.items() if descriptor not in used and inode not in printing]
+
+
+def let_go_of_the_trainers(pipes: list[int], own_socket: int) -> None:
+    """In a forked worker. A library must connect anew or fail, rather than talk over the trainer's connection."""
+    dead, peer = socket.socketpair()
+    peer.close()
+    with dead:
+        for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, own_socket, dead.fileno()}:
+            with contextlib.suppress(OSError):
+                if descriptor in pipes or stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    os.dup2(dead.fileno(), descriptor, inheritable=False)
+
+
+class RewrittenFiles:
+    """In a worker: files that loading writes from the start more than once, which workers would write at once."""
+
+    def __init__(self) -> None:
+        self.found: str | None = None
+        self._written: set[str] = set()
+        sys.addaudithook(self._notice)
+
+    def _notice(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
+            path = os.fsdecode(arguments[0])
+            if path in self._written and str(os.getpid()) not in path and path != os.devnull:
+                self.found = f"the file {path}"
+            self._written = self._written | {path} if len(self._written) < _MOST_FILES_REMEMBERED else {path}
+
+
+rewritten_files = functools.cache(RewrittenFiles)
+
+
+def unshareable(fetching: Fetching) -> str | None:
+    """A handle that forked workers cannot be given safely."""
+    for path, value in walk(fetching):
+        if kind := _connection_kind(value):
+            return f"the {kind} in {path}"
+        if isinstance(value, io.IOBase):
+            with contextlib.suppress(OSError, ValueError):
+                if value.fileno() > 2 and (value.writable() or sys.platform != "linux"):
+                    return f"the open file in {path}"
+    return None
+
+
+def open_descriptors() -> set[str]:
+    return set() if sys.platform == "win32" else set(os.listdir("/dev/fd"))

@@ -15,8 +15,8 @@ _OLDEST_TORCH = (2, 6)
 
 
 def start() -> None:
-    if "AUTOTUNE_PROFILE" in os.environ:
-        when_imported("torch", _apply_profile)
+    if "AUTOTUNE_PROFILE" in os.environ or "AUTOTUNE_LIVE" in os.environ:
+        when_imported("torch", _join_the_job)
     elif "AUTOTUNE_LAUNCH" in os.environ:
         _start_search()
 
@@ -27,15 +27,20 @@ def _torch_complaint(torch: ModuleType) -> str | None:
     return f"autotune needs torch 2.6 or newer, and {sys.executable} has {torch.__version__}. Upgrade it there."
 
 
-def _apply_profile(torch: ModuleType) -> None:
+def _join_the_job(torch: ModuleType) -> None:
+    outcome = "the profile is not applied" if "AUTOTUNE_PROFILE" in os.environ else "nothing is tuned"
     if complaint := _torch_complaint(torch):
-        print(f"autotune: the profile is not applied: {complaint}", file=sys.stderr)
+        print(f"autotune: {outcome}: {complaint}", file=sys.stderr)
         return
     try:
-        profile = import_module("autotune.profile.model").Profile(**json.loads(os.environ["AUTOTUNE_PROFILE"]))
-        import_module("autotune.job.applying").install(profile)
+        if "AUTOTUNE_PROFILE" in os.environ:
+            profile = import_module("autotune.profile.model").Profile(**json.loads(os.environ["AUTOTUNE_PROFILE"]))
+            import_module("autotune.job.applying").install(profile)
+        else:
+            options = import_module("autotune.job.live.options").Options(**json.loads(os.environ["AUTOTUNE_LIVE"]))
+            import_module("autotune.job.live.job").install(options, every_loader=True)
     except Exception as error:  # it would surface from the script's `import torch`
-        print(f"autotune: the profile is not applied: {type(error).__name__}: {error}", file=sys.stderr)
+        print(f"autotune: {outcome}: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def _start_search() -> None:

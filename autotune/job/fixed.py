@@ -17,6 +17,7 @@ from autotune.loading.cache import open_cache, why_uncacheable
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
+from autotune.loading.state import LoaderState
 from autotune.model.findings import Finding
 from autotune.model.settings import LOADER_KEYS, Settings
 from autotune.profile.model import Profile
@@ -24,9 +25,9 @@ from autotune.profile.model import Profile
 
 class FixedRecord(Record):
     def __init__(self, plan: Plan, name: str, say: Callable[[str], None] = warn) -> None:
-        super().__init__(name, say)
         self.plan = plan
-        self.state.on_setback = Once(say, f"{name} goes on as you set it up")
+        self.name = name
+        self.state = LoaderState(Once(say, f"{name} goes on as you set it up"), Once(say, f"{name}: warning"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FixedRecord, (self.plan, self.name)
@@ -95,6 +96,10 @@ def _feasible(loader: DataLoader[Any], original: Settings, profile: Profile, tel
         settings = settings.updated(cache_ram_gb=0)
     if fetching.is_stream and max(1, settings.processes) != max(1, original.processes):
         tell(Finding("stream_count_changed", own=original.processes, new=settings.processes))
+    needs_its_count = settings.processes != original.processes and (fetching.is_stream or not settings.processes)
+    is_searched = profile.workload.get("dataset") == type(loader.dataset).__name__
+    if loader.worker_init_fn and original.processes and needs_its_count and not is_searched:
+        tell(Finding("init_has_other_count", own=original.processes, new=settings.processes))
     return settings.updated(pin_memory=False) if profile.options.get("pin_memory") == "never" else settings
 
 

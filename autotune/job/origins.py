@@ -22,6 +22,8 @@ from autotune.job.record import attach, note_of
 _REBUILDERS = {"accelerate", "lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS = {*_REBUILDERS, "torch", "transformers", "autotune", "torchdata", "torch_geometric", "hydra"}
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|validate|eval|evaluate|evaluation|test|predict)(?![a-z])")
+# Training, validation and test. More from one line are the same loader, made anew.
+_MOST_SIBLINGS = 3
 _TRAINING = re.compile(r"(?<![a-z])(train|training|fit)(?![a-z])")
 
 
@@ -133,3 +135,9 @@ def _shuffles(loader: DataLoader[Any]) -> bool:
             return True
         sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
     return False
+
+
+def id_of(origin: Origin) -> str:
+    """For a profile. Where the same code has made several loaders so far, it says which."""
+    count = len(made[origin.key])
+    return f"{origin.key} {origin.number}/{count}" if 1 < count <= _MOST_SIBLINGS else origin.key

@@ -1,5 +1,6 @@
 """The one record that we keep for a loader, and how a loader, or a rebuilt copy of it, finds that record."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotune import patches
-from autotune.loading.state import LoaderState
 from autotune.model.findings import Finding
 
 _NOTE = "_autotune"
@@ -34,10 +34,7 @@ class Once:
 class Record:
     """Decides how its loaders iterate. Only what is needed to do so again survives a pickle or a deep copy."""
 
-    def __init__(self, name: str, say: Callable[[str], None] = warn) -> None:
-        self.name = name
-        self.say = say
-        self.state = LoaderState()
+    default: "Record | None" = None  # for loaders that have none
 
     def new_iterator(self, loader: DataLoader[Any]) -> Any:
         """None leaves it to torch."""
@@ -58,6 +55,15 @@ class Note(float):
     record: Record | None
     origin: Any
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A checkpoint that holds a loader must open without autotune, unless the script itself wrapped it."""
+        return super().__reduce_ex__(protocol) if self.record else (float, (float(self),))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Note":
+        memo[id(self)] = twin = Note(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
 
 def note_of(loader: Any) -> Note | None:
     note: Note | None = getattr(loader, "__dict__", {}).get(_NOTE)
@@ -70,7 +76,7 @@ def note_of(loader: Any) -> Note | None:
 
 
 def record_of(loader: Any) -> Record | None:
-    return None if (note := note_of(loader)) is None else note.record
+    return (None if (note := note_of(loader)) is None else note.record) or Record.default
 
 
 def attach(loader: Any, **changes: Any) -> None:

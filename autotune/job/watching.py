@@ -25,11 +25,18 @@ _said: set[str] = set()
 
 
 def say(text: str) -> None:
-    """One line, once, from the first rank."""
-    if rank() == 0 and text not in _said:
+    """Once, from the first rank."""
+    if rank() == 0:
+        say_from_any_rank(text)
+
+
+def say_from_any_rank(text: str) -> None:
+    if text not in _said:
         _said.add(text)
-        with contextlib.suppress(OSError, ValueError):  # a closed stream is no reason to end the job
-            print(f"autotune: {text}", file=sys.stderr, flush=True)
+        whose = f"rank {rank()}: " if rank() else ""
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed stream is no reason to end the job
+            sys.stderr.write(f"autotune: {whose}{text}\n")
+            sys.stderr.flush()
 
 
 def is_inside_loading() -> bool:

@@ -16,11 +16,11 @@ from torch.utils.data._utils.worker import WorkerInfo
 from torch.utils.data.dataloader import _get_distributed_settings, _sharding_worker_init_fn
 
 from autotune import patches
-from autotune.dataset.changes import Snapshot
+from autotune.dataset.changes import Snapshot, loading_snapshot
 from autotune.dataset.contents import reach
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
 from autotune.dataset.generators import all_generators, global_generators, marks, moved, private_generators
-from autotune.dataset.handles import unshare_files
+from autotune.dataset.handles import let_go_of_the_trainers, rewritten_files, unshare_files
 from autotune.loading.cache import CachedDataset, through_cache
 from autotune.loading.counters import Loaded, load
 from autotune.loading.seeding import EpochSeed, load_noting_draws, load_seeded, mixed
@@ -40,12 +40,17 @@ class Assignment:
     stands_in_for_trainer: bool
     # The user's own loader has no such worker, so their seeding may not allow for it.
     is_unforeseen: bool
+    is_watched: bool = False  # for what loading writes to the dataset
+    first_batch_may_write: bool = True  # such as a handle that it opens
+    foreign_pipes: list[int] = field(default_factory=list)
     ranks_and_rank: tuple[int, int] = field(default_factory=_get_distributed_settings)
 
-    def begin(self) -> None:
+    def begin(self, own_socket: int) -> None:
         dataset, seed = self.fetching.dataset, self.seed
-        if self.is_forked and self.is_unforeseen:
-            unshare_files()
+        if self.is_forked and (self.is_unforeseen or self.is_watched):
+            unshare_files(also_writable=self.stands_in_for_trainer)
+        if self.is_forked and self.stands_in_for_trainer:
+            let_go_of_the_trainers(self.foreign_pipes, own_socket)
         self._surroundings = None if self.is_forked else _code_state(self.fetching, self.user_init)
         seed.seed_like_torch(self.worker)
         patches.set_worker_info(
@@ -62,6 +67,10 @@ class Assignment:
             self._seed_apart(moved(shared, before))
         self._generators = all_generators(self.fetching)
         self._first_states = {one.name: mixed(one.mark()) for one in self._generators}
+        self._snapshot = loading_snapshot(self.fetching) if self.is_watched else None
+        self._files = rewritten_files() if self.is_watched else None
+        if self._files:
+            self._files.found = None
 
     def _seed_apart(self, seeded_by_init: frozenset[str]) -> None:
         """A `worker_init_fn` may hold the old count or a constant, and a copied generator is the same everywhere."""
@@ -86,6 +95,11 @@ class Assignment:
         if self._first_states:
             loaded.first_states = {name: self._first_states[name] for name in loaded.drew}
             self._first_states = {}
+        writes = [one for one in self._snapshot.writes() if not one.is_shared] if self._snapshot else []
+        if self.first_batch_may_write:
+            writes = [one for one in writes if self.fetching.is_stream and type(one.old) in (int, float)]
+        loaded.wrote = writes[0].path if writes else self._files.found if self._files else None
+        self.first_batch_may_write = False
         return loaded
 
     def left_no_trace(self) -> bool:

@@ -106,9 +106,17 @@ def _rebuilt(value: Any, visit: Callable[[Any], Any], *, always: bool) -> Any:
     clone = _shallow_copy(value)
     for key, entry in entries.items():
         clone[key] = entry
-    for name, attribute in attributes.items():
-        object.__setattr__(clone, name, attribute)  # frozen dataclasses too
+    _set_attributes(clone, attributes)
     return clone
+
+
+def _set_attributes(value: Any, attributes: Mapping[str, Any]) -> None:
+    """Past frozen dataclasses, and past properties of the same name."""
+    for name, attribute in attributes.items():
+        if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
+            object.__setattr__(value, name, attribute)
+        else:
+            object.__getattribute__(value, "__dict__")[name] = attribute
 
 
 def _shallow_copy(value: Any) -> Any:
@@ -119,6 +127,5 @@ def _shallow_copy(value: Any) -> Any:
         clone = kind.__new__(kind)
         if isinstance(value, dict):
             dict.update(clone, value)
-        for name, attribute in attributes_of(value).items():
-            object.__setattr__(clone, name, attribute)
+        _set_attributes(clone, attributes_of(value))
         return clone

@@ -92,7 +92,9 @@ class Inbox:
         loan = block.view()
         weakref.finalize(loan.obj, _give_back, block, os.getpid(), _forks).atexit = False
         views = (loan[start:end] for start, end in parcel.spans)
-        return unpack(parcel.skeleton, [view if len(view) >= _BORROW_FROM_BYTES else bytearray(view) for view in views])
+        # A loop that keeps every batch must not run the process out of mappings.
+        least = _BORROW_FROM_BYTES if parcel.slot is not None else block.size
+        return unpack(parcel.skeleton, [view if len(view) >= least else bytearray(view) for view in views])
 
 
 def _give_back(block: SharedBlock, borrower_pid: int, forks: int) -> None:

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 from autotune.dataset.contents import MISSING, Opaque, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
-from autotune.dataset.generators import global_generators, marks
+from autotune.dataset.generators import Generator, all_generators, marks
 from autotune.dataset.summary import length_of
 from autotune.errors import AutotuneError
 from autotune.loading.cache_sources import DatasetWatch, changed_file, files_read
@@ -70,6 +70,7 @@ class _Books(Opaque):
     def __init__(self, store: CacheStore, name: str) -> None:
         self.hits = self.asked = 0
         self.refusal: Finding | None = None
+        self.generators: list[Generator] | None = None
         self._store, self._name = store, name
 
     def refuse(self, finding: Finding) -> None:
@@ -145,9 +146,9 @@ class CachedDataset(Dataset[Any]):
         return sample
 
     def _load_and_keep(self, indices: list[Any], load: _Load) -> Any:
-        # In any other thread, the trainer's own draws would look like the dataset's.
-        is_alone = threading.current_thread() is threading.main_thread()
-        states = partial(marks, global_generators() if is_alone else [])
+        if self._books.generators is None:
+            self._books.generators = all_generators(Fetching(self.dataset, True, default_collate, False))
+        states = partial(marks, self._books.generators)
         before, store, refuse = states(), self._store, self._books.refuse
         with files_read() as stamps:
             samples = load(indices)
@@ -157,7 +158,10 @@ class CachedDataset(Dataset[Any]):
         wanted = [(slot, one) for slot, one in zip(map(_slot, indices), samples, strict=True) if store.wants(slot)]
         if store.refused or not wanted:
             return samples
-        if before != states() or (store.stored < _CHECKED_FIRST and digest(samples) != digest(load(indices))):
+        has_drawn = before != states()
+        if has_drawn and threading.current_thread() is not threading.main_thread():
+            return samples  # the trainer may have, so these are only left out
+        if has_drawn or (store.stored < _CHECKED_FIRST and digest(samples) != digest(load(indices))):
             refuse(Finding("cache_random"))
             return samples
         try:

@@ -21,8 +21,8 @@ from autotune.model.findings import Finding
 # Reading some 10 GB of arrays. A dataset that holds more has little use for a second copy.
 _MOST_SECONDS = 10.0
 _SHARE_OF_TIME = 0.02
-# Workers may write to shared values too; the cache's spot checks cover those.
-_NOT_FOLLOWED = (Sampler, ctypes.Array, ctypes._SimpleCData)
+# Workers may count in a shared value; the cache's spot checks cover those.
+_NOT_FOLLOWED = (Sampler, ctypes._SimpleCData)
 
 Stamps = list[tuple[str, tuple[int, int, int] | None]]
 

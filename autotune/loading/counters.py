@@ -15,11 +15,12 @@ class Loaded:
     number: int
     batch: Any = None
     error: Any = None  # an exception, or torch's wrapper of one from a worker
-    seconds: float = 0
-    cpu_seconds: float = 0  # in a worker, the hand-over too
+    seconds: float = 0  # in a worker, these two include the hand-over
+    cpu_seconds: float = 0
     size_bytes: int = 0  # where it crossed processes in our buffers
     drew: frozenset[str] = frozenset()  # the generators, by name, where that can be told
     first_states: dict[str, int] | None = None  # with a worker's first batch: where those generators stood
+    wrote: str | None = None  # a path in the worker's copy of the dataset
     finding: Finding | None = None  # why its batch cannot be trusted
 
 

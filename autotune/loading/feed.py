@@ -1,8 +1,10 @@
 """Epochs of batches: one stream of tickets, loaded under settings that can change between any two batches."""
 
+import contextlib
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
@@ -38,13 +40,14 @@ class Feed:
         self.recipe = recipe
         self.plan = plan
         self.state = state or LoaderState()
-        self.settings = plan.settings
+        self.settings = plan.original if plan.settings == plan.original else plan.settings
         self._pid = os.getpid()
         self._sources = Sources(recipe, plan, self.state)
         self._gate = pinning.shared_gate() if plan.pin_needs_headroom else None
         self._copier = DeviceCopier(plan.device) if plan.device else None
         self._base_seed: int | None = None
         self._snapshot: Snapshot | None = None
+        self.last_load = 0.0, 0.0  # the seconds, and those of them on a core
 
     def start_epoch(self) -> None:
         recipe, original = self.recipe, self.plan.original
@@ -63,9 +66,11 @@ class Feed:
         self._sources.start_epoch(self._base_seed)
         self._undelivered: dict[int, Ticket] = {}
         self._unsent: deque[int] = deque()
+        self._audited: dict[int, Callable[[], Loaded]] = {}
         self._asked = self._numbered = 0
         self._lost_at: int | None = None
-        self._has_ended = False
+        self._has_ended = self._is_passing_on = False
+        self._left_at = time.perf_counter()
 
     def retune(self, settings: Settings) -> None:
         """From the next batch on. No batch is lost, repeated or loaded twice. A stream keeps its workers."""
@@ -73,7 +78,11 @@ class Feed:
         must_stay_apart = self.plan.seeding == "exact" and self.plan.original.processes and not settings.processes
         if self.recipe.fetching.is_stream or must_stay_apart:
             settings = settings.updated(num_workers=self.settings.num_workers, worker_kind=self.settings.worker_kind)
-        self.settings = settings
+        self.settings = self.plan.original if settings == self.plan.original else settings
+
+    def is_ready_for(self, settings: Settings) -> bool:
+        """If not, it gets ready while the job goes on."""
+        return self._sources.warm_up(settings)
 
     def begin(self) -> None:
         """Start loading before the first batch is asked for."""
@@ -100,27 +109,71 @@ class Feed:
         if self._has_ended:
             raise StopIteration
         self._asked += 1
+        if self._asked == 1 and self.plan.seeding == "batch":
+            _ = (
+                self._sources.seed
+            )  # it goes by the generators' states, which must be read at one point for all settings
+        settings = self.settings
+        if settings is self.plan.original and self._is_plain and not (self._undelivered or self._sources.has_strayed):
+            return self._take_plainly()
+        self._is_passing_on = False
+        try:
+            loaded = self._next_checked(now)
+        except Exception as error:
+            is_midway_in_a_stream = self.recipe.fetching.is_stream and self._sources.delivered
+            if self._is_passing_on or settings is self.plan.original or is_midway_in_a_stream:
+                raise
+            self._go_back(Finding("own_error", error=f"{type(error).__name__}: {error}"))
+            loaded = self._next_checked(now)
+        self._deliver(loaded)
+        if self.state.batches_point_back is None and self.settings.family == "queue":
+            self.state.batches_point_back = False
+            if points_into(loaded.batch, self.recipe.fetching):
+                with contextlib.suppress(Exception):  # whatever its own pickling raises
+                    loaded.batch, self.state.batches_point_back = copied(loaded.batch), True
+            self._advance(0)
+        elif self._sources.delivered == 1 and self.settings.batches_ahead and not self._sources.queue.coming:
+            self._advance(0)  # threads had to wait for an epoch's first batch to show that it draws nothing
+        if self._copier:
+            self._copier.hand_to_trainer(loaded.batch)
+        return loaded.batch
+
+    def _next_checked(self, now: float) -> Loaded:
         if self._gate:
             self._gate.count_step()
+        if not (self._tickets.is_settled or self.plan.original.batches_ahead):
+            self._catch_up()  # it may write to the dataset, which workers must then see
         snapshot = self._snapshot
         if snapshot and (writes := snapshot.writes(_SNAPSHOT_SHARE * (now - self._left_at))):
-            self._go_back(Finding("dataset_changed", path=writes[0].path))
+            is_curable = not self.recipe.fetching.is_stream
+            (self._go_back if is_curable else self.state.on_doubt)(Finding("dataset_changed", path=writes[0].path))
         while (loaded := self._next()) is None:
             pass
         if self._snapshot is not snapshot and self._snapshot:
             # The loop has stood still since this snapshot, so only loading can have written.
             self.state.loading_writes.update(write.path for write in self._snapshot.writes(_SNAPSHOT_SECONDS))
+        return loaded
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return self.plan.original == Settings() and not (self._copier or self.recipe.fetching.is_stream)
+
+    def _take_plainly(self) -> Any:
+        """The short way for a loader that is left alone, where every microsecond is pure cost."""
+        self._snapshot = None
+        self._tickets.catch_up(self._asked)
+        if (ticket := self._tickets.next()) is END:
+            self._end()
+        self._numbered += 1
+        self._deliver(loaded := self._sources.load_here(self._numbered - 1, ticket))
+        return loaded.batch
+
+    def _deliver(self, loaded: Loaded) -> None:
         self._sources.note_delivery(loaded.drew)
         self.state.counters.count(loaded)
+        self.last_load = loaded.seconds, loaded.cpu_seconds
         if loaded.error is not None:
             _raise(loaded)
-        if self.state.batches_point_back is None and self.settings.family == "queue":
-            self.state.batches_point_back = points_into(loaded.batch, self.recipe.fetching)
-            loaded.batch = copied(loaded.batch) if self.state.batches_point_back else loaded.batch
-            self._advance(0)
-        if self._copier:
-            self._copier.hand_to_trainer(loaded.batch)
-        return loaded.batch
 
     def _next(self) -> Loaded | None:
         """None if it must be asked again."""
@@ -129,11 +182,13 @@ class Feed:
         if not queue.coming:
             self._end()
         was_here = queue.coming[0].loads_here and not queue.coming[0].future
-        loaded = queue.pop()
+        loaded = self._pop_audited() if self._audited else queue.pop()
+        if loaded.wrote:
+            self._notice_write(loaded, loaded.wrote)
         if was_here and self.settings.pin_memory:
             loaded = self._finish(self.settings, loaded) if loaded.error is None else loaded
         if self._is_exact_no_longer(loaded):
-            self.state.draws.seen |= loaded.drew
+            self.state.drawn_from |= loaded.drew
             loaded.finding = Finding("draws_under_exact", generator=min(loaded.drew))
         if loaded.finding:
             self._recover(loaded.number, loaded.finding)
@@ -143,14 +198,57 @@ class Feed:
             if not self.settings.processes:
                 self._end()
             return None
-        if loaded.error is not None and not was_here and self._may_reload():
+        is_own_way = was_here and not self.plan.original.batches_ahead
+        if loaded.error is not None and not is_own_way and self._may_reload():
             return self._reload(loaded)
         del self._undelivered[loaded.number]
         return loaded
 
+    def _notice_write(self, loaded: Loaded, path: str) -> None:
+        finding, audit = Finding("loading_writes", path=path), self.state.audit
+        if audit:
+            audit.wrote = path
+        if self._sources.has_strayed and (audit or (self.recipe.fetching.is_stream and not self._sources.delivered)):
+            loaded.finding = finding
+        elif not audit:  # the user chose workers, and it may only be a memo of what was read
+            self.state.on_doubt(finding)
+
+    def _pop_audited(self) -> Loaded:
+        audit, sources, began = self.state.audit, self._sources, time.perf_counter()
+        assert audit is not None
+        oldest = next(iter(self._undelivered))
+        # The trainer would only wait for this batch, so it may as well load it meanwhile.
+        own = self._audited[oldest]() if oldest in self._audited and self.recipe.in_order else None
+        spent = time.perf_counter() - began
+        loaded = sources.queue.pop()
+        if own_way := self._audited.pop(loaded.number, None):
+            began, has_own_workers = time.perf_counter(), self.plan.original.processes > 0
+            loaded.finding = loaded.finding or audit.compare(
+                loaded, own or own_way(), own_way, may_vary=has_own_workers
+            )
+            sources.dismiss_witness(loaded.number)
+            if self._snapshot:
+                self.state.loading_writes.update(write.path for write in self._snapshot.writes())
+            audit.spend(spent + time.perf_counter() - began)
+        return loaded
+
+    def _consider_auditing(self, settings: Settings, number: int) -> None:
+        audit, own = self.state.audit, self.plan.original.processes
+        if audit is None or not settings.batches_ahead or (own and settings.processes == own):
+            return
+        if not self._sources.can_load_own_way:
+            return
+        is_same_worker = own and settings.processes and number % own == number % settings.processes
+        # A generator or counter that was copied from the trainer gives the first batch right.
+        if audit.wants(f"{settings.family}{', same id' if is_same_worker else ''}", at_once=1 if own else 2):
+            began = time.perf_counter()
+            if audit.is_unchanged():
+                self._audited[number] = self._sources.own_way(number, self._undelivered[number])
+            audit.spend(time.perf_counter() - began)
+
     def _advance(self, taking: int) -> None:
         """Have as many batches on their way as the settings allow, besides the one being taken."""
-        settings, original, sources = self._feasible(), self.plan.original, self._sources
+        settings, sources = self._feasible(), self._sources
         # Workers start before the sampler shuffles, or they would hold on to its list of indices.
         is_starting = settings.processes > 0 and not sources.processes
         is_finished_apart = self._copier is not None or (self._pins(settings) and settings != _INLINE_PINNED)
@@ -165,10 +263,11 @@ class Feed:
         if finding := sources.prepare(settings):
             self._go_back(finding)
             return self._advance(taking)
-        self._tickets.catch_up(self._asked + original.batches_ahead)
+        self._catch_up()
         while len(sources.queue.coming) < ahead + taking and (number := self._next_number()) is not None:
             if not sources.submit(settings, number, self._undelivered[number]):
                 break
+            self._consider_auditing(settings, number)
         if is_starting and self._may_share_draws(settings) and (finding := sources.copied_generator()):
             self._go_back(finding)
             return self._advance(taking)
@@ -177,6 +276,11 @@ class Feed:
             may_load = settings.collation_queue_size > 0
             sources.queue.advance(depth + taking, partial(self._finish, settings), may_load=may_load)
         return None
+
+    def _catch_up(self) -> None:
+        self._is_passing_on = True  # the sampler's errors are the user's
+        self._tickets.catch_up(self._asked + self.plan.original.batches_ahead)
+        self._is_passing_on = False
 
     def _feasible(self) -> Settings:
         settings = self.settings
@@ -187,7 +291,7 @@ class Feed:
     def _next_number(self) -> int | None:
         if self._unsent:
             return self._unsent.popleft()
-        if (ticket := self._tickets.next()) is END:
+        if (ticket := self._tickets.next(self._snapshot)) is END:
             if self.state.sampler.objection:
                 self.state.on_setback(self.state.sampler.objection)
             return None
@@ -198,7 +302,8 @@ class Feed:
     @cached_property
     def _sees_changes_at_once(self) -> bool:
         """Whether the user's own loader would deliver a change that the loop makes in the middle of an epoch."""
-        return not (self.plan.original.batches_ahead or self.recipe.fetching.is_stream)
+        is_loop_alone = not self.recipe.fetching.is_stream or self.settings.processes > 0
+        return is_loop_alone and not self.plan.original.batches_ahead
 
     def _may_share_draws(self, settings: Settings) -> bool:
         return self.recipe.fetching.is_stream and settings.processes != self.plan.original.processes
@@ -234,16 +339,19 @@ class Feed:
     def _may_reload(self, *, for_any_error: bool = True) -> bool:
         """Whether the user's own settings might fare better, and would draw the same as without this detour."""
         original = self.plan.original
-        if self.recipe.fetching.is_stream or (self.settings == original and original.batches_ahead):
+        if self.recipe.fetching.is_stream:
+            return not self._sources.delivered and self.settings != original
+        if self.settings == original and original.batches_ahead:
             return False
-        return not for_any_error or not original.batches_ahead or self.plan.seeding != "worker"
+        has_lost_its_workers = original.processes and not self.settings.processes
+        return not for_any_error or has_lost_its_workers or not original.batches_ahead or self.plan.seeding != "worker"
 
     def _reload(self, failed: Loaded) -> Loaded | None:
         """The dataset's own errors must arrive as they would have. Any other is of our making."""
         error = failed.error
         kind = getattr(error, "exc_type", type(error)).__name__
         text = str(getattr(error, "exc_msg", None) or f"{kind}: {error}").strip().splitlines()[-1]
-        if not self.plan.original.batches_ahead:
+        if not (self.plan.original.batches_ahead or self.recipe.fetching.is_stream):
             self._sources.queue.wait_until_idle()
             loaded = self._sources.load_here(failed.number, self._undelivered[failed.number])
             if loaded.error is not None:
@@ -256,6 +364,8 @@ class Feed:
         """Where the user's own workers could have met the same end, the error is torch's."""
         original, seeding = self.plan.original, self.plan.seeding
         is_repeatable = seeding == "batch" or (seeding == "exact" and not self._sources.has_drawn)
+        if self.state.audit and self.state.audit.wrote and not self._sources.has_strayed:
+            is_repeatable = False  # new workers would start over
         is_curable = not original.batches_ahead or is_repeatable or finding.kind == "batch_not_finished"
         has_timed_out = finding.kind == "worker_hung" and self.recipe.timeout_seconds
         is_again = self._lost_at == number or (has_timed_out and self.settings == original)
@@ -264,7 +374,7 @@ class Feed:
             self._go_back(finding)
             return
         self._restart()
-        self._has_ended = self.recipe.fetching.is_stream
+        self._has_ended, self._is_passing_on = self.recipe.fetching.is_stream, True
         if has_timed_out:
             raise RuntimeError(f"DataLoader timed out after {self.recipe.timeout_seconds:g} seconds")
         if finding.kind == "worker_lost":
@@ -278,10 +388,11 @@ class Feed:
 
     def _restart(self) -> None:
         self.close()
+        self._audited.clear()
         self._unsent = deque(sorted(self._undelivered))
 
     def _end(self) -> NoReturn:
-        self._has_ended = True
+        self._has_ended = self._is_passing_on = True
         if not (self.plan.original.persistent_workers and self.settings.persistent_workers):
             self.close()
         raise StopIteration

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from autotune.dataset.contents import SCALARS, reach, walk
 from autotune.dataset.fetching import Fetching
@@ -68,6 +68,8 @@ def copied(value: Any) -> Any:
 
 def points_into(batch: Any, fetching: Fetching) -> bool:
     """Whether the batch shares memory with the dataset or the collate function, which may fill it again."""
+    if fetching.is_stream and fetching.collate_fn is not default_collate:
+        return True  # a generator's own variables are out of sight
     parts = [value for _, value in reach({"batch": batch}, (Dataset,)) if not issubclass(type(value), SCALARS)]
     held = [value for _, value in walk(fetching)]
     reusable = {id(value) for value in held if issubclass(type(value), (list, dict, bytearray))}

@@ -36,6 +36,12 @@ def _own_pin(value: Any) -> Any:
     return value if pinned is None else pinned
 
 
+def release_pinned_memory() -> None:
+    """Torch keeps freed blocks locked."""
+    if release := getattr(torch.accelerator, "empty_host_cache", getattr(torch._C, "_host_emptyCache", None)):
+        release()
+
+
 def vram_can_spill() -> bool:
     """Windows and WSL move VRAM overflow into system memory, which pinned batches may compete for."""
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
@@ -46,6 +52,8 @@ def cuda_devices_in_use() -> list[int]:
     if not torch.cuda.is_initialized():
         return []
     current = torch.cuda.current_device()
+    if torch.cuda.device_count() == 1:
+        return [current]
     used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
     return sorted(used, key=lambda index: index != current) or [current]
 

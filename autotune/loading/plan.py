@@ -11,7 +11,7 @@ from autotune.loading.cache import CachedDataset
 from autotune.model.settings import Settings
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     settings: Settings
     # The user's own settings: what the feed must behave like, and what it goes back to.

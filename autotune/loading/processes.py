@@ -36,11 +36,12 @@ class _Sealed:
 class Worker:
     """One thread sends, and one at a time receives."""
 
-    def __init__(self, method: str, assignment: Assignment, copies: dict[int, Any]) -> None:
+    def __init__(self, method: str, assignment: Assignment | None, copies: dict[int, Any]) -> None:
+        """Without an assignment, it does its imports and is then as if released."""
         context: Any = multiprocessing.get_context(method)
         self.started_under = surroundings(method)
         self.connection, theirs = context.Pipe()
-        sealed = assignment if method == "fork" else _Sealed(partial(assignment.pickled, copies))
+        sealed = assignment if method == "fork" or assignment is None else _Sealed(partial(assignment.pickled, copies))
         self.process = context.Process(target=worker.serve, args=(theirs, sealed), daemon=True)
         with theirs:
             self.process.start()
@@ -52,6 +53,10 @@ class Worker:
         self.is_reusable: bool | None = None
         self._inbox = Inbox()
         self._arrived: Loaded | None = None
+
+    @property
+    def has_spoken(self) -> bool:
+        return self.is_reusable is not None or bool(wait([self.connection, self.process.sentinel], 0))
 
     def send(self, order: Any) -> None:
         with contextlib.suppress(OSError):  # a dead worker shows when its batch is due
@@ -142,6 +147,12 @@ class Standby:
         self.threads: dict[Any, Any] = {}
         weakref.finalize(self, _dismiss, self.workers, self.threads, self.pid)
 
+    def warm_up(self, method: str, count: int) -> bool:
+        """Whether that many are ready. Those that are missing start, and nobody waits for them."""
+        while len(self.workers) < count:
+            self.workers.insert(0, Worker(method, None, {}))
+        return all(one.has_spoken for one in self.workers)
+
     @classmethod
     def shared(cls) -> "Standby":
         if (standby := cls._current() if cls._current else None) is None or standby.pid != os.getpid():
@@ -160,14 +171,14 @@ def _dismiss(workers: list[Worker], threads: dict[Any, Any], pid: int) -> None:
 class Workers:
     """One epoch's workers, or several epochs' where the user's own persist."""
 
-    def __init__(self, method: str, *, in_order: bool, standby: Standby | None) -> None:
+    def __init__(self, method: str, *, in_order: bool) -> None:
+        self.standby: Standby | None = None  # where warm processes come from, and go
         self.active: list[Worker] = []
         self.timeout_seconds: float | None = None
         self._leaving: list[Worker] = []
         self._dismissed: list[Worker] = []
         self._method = method
         self._in_order = in_order
-        self._standby = None if method == "fork" else standby
         self._copies: list[dict[int, Any]] = []
         self._turn = 0
 
@@ -178,8 +189,8 @@ class Workers:
             self.active.append(self._warm(assignment, copies) or Worker(self._method, assignment, copies))
 
     def _warm(self, assignment: Assignment, copies: dict[int, Any]) -> Worker | None:
-        while self._standby and self._standby.workers:
-            candidate = self._standby.workers.pop()
+        while self.standby and self.standby.workers:
+            candidate = self.standby.workers.pop()
             # A lock or a shared value can be pickled only for a process that is starting.
             with contextlib.suppress(RuntimeError):
                 if candidate.started_under == surroundings(self._method) and candidate.reassign(
@@ -202,10 +213,6 @@ class Workers:
         for one in [one for one in self._dismissed if not one.process.is_alive()]:
             self._dismissed.remove(one)
             one.connection.close()
-
-    @property
-    def is_unused(self) -> bool:
-        return not (self.active or self._leaving)
 
     def next_epoch(self) -> None:
         self._turn = 0
@@ -249,9 +256,9 @@ class Workers:
         """`after_stopping` waits for any thread that is still receiving."""
         ending = [*self._leaving, *self._dismissed]
         for one in self.active:
-            if self._standby and not one.is_lost:
+            if self.standby and not one.is_lost:
                 one.send(worker.RELEASE)
-                self._standby.workers.append(one)
+                self.standby.workers.append(one)
             else:
                 ending.append(one)
         self.active, self._leaving, self._dismissed = [], [], []

@@ -13,7 +13,9 @@ from torch.utils.data._utils.worker import _generate_state
 from autotune.dataset.generators import Generator, marks, moved, states_kept
 from autotune.loading.counters import Loaded
 
-_REMEMBERED_EPOCHS = 16
+_REMEMBERED_EPOCHS = 256
+# By base seed, for all loaders: a remade one, or a twin, may have the same.
+_first_states: dict[int, dict[str, int]] = {}
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -53,25 +55,18 @@ class EpochSeed:
             numpy.random.seed(_generate_state(self.base, worker))
 
 
-@dataclass
-class Draws:
-    """What one loader's batches have drawn from."""
+def seed_for_the_trainer(base: int, shared: list[Generator], private: list[Generator]) -> EpochSeed:
+    """For a loader that draws in the trainer, where `shared` and `private` would go on from their states.
 
-    seen: set[str] = field(default_factory=set)
-    _first_states: dict[int, dict[str, int]] = field(default_factory=dict)
-
-    def epoch_seed(self, base: int, shared: list[Generator], private: list[Generator]) -> EpochSeed:
-        """For a loader that draws in the trainer, where `shared` and `private` would go on from their states.
-
-        A script that resets only torch's seed gets the same `base` every epoch. Its other draws must still move on,
-        unless it resets those too.
-        """
-        states = {one.name: mixed(one.mark()) for one in shared}
-        first = self._first_states.setdefault(base, states)
-        if len(self._first_states) > _REMEMBERED_EPOCHS:
-            del self._first_states[next(iter(self._first_states))]
-        salts = {name: state for name, state in states.items() if state != first.get(name, state)}
-        return EpochSeed(base, rank(), salts | {one.name: mixed(one.mark()) for one in private})
+    A script that resets only torch's seed gets the same `base` every epoch. Its other draws must still move on,
+    unless it resets those too.
+    """
+    states = {one.name: mixed(one.mark()) for one in shared}
+    first = _first_states.setdefault(base, states)
+    if len(_first_states) > _REMEMBERED_EPOCHS:
+        del _first_states[next(iter(_first_states))]
+    salts = {name: state for name, state in states.items() if state != first.get(name, state)}
+    return EpochSeed(base, rank(), salts | {one.name: mixed(one.mark()) for one in private})
 
 
 def load_seeded(load: Callable[[], Loaded], generators: list[Generator], seed: EpochSeed, number: int) -> Loaded:
@@ -95,15 +90,14 @@ def load_apart(
     Keeping all generators takes a quarter of a millisecond, so only the `likely` ones are seeded. A batch that
     draws from another is loaded again.
     """
-    others = [one for one in generators if one.name not in likely]
-    seeded = [one for one in generators if one.name in likely]
+    others = [one for one in generators if one.name not in likely] if likely else generators
     before = marks(others)
-    if seeded:
-        with states_kept(seeded):
+    if likely:
+        with states_kept(seeded := [one for one in generators if one.name in likely]):
             loaded = load_seeded(load, seeded, seed, number)
     else:
         loaded = load()
-    if not moved(others, before):
+    if marks(others) == before:
         return loaded
     for one, mark in zip(others, before, strict=True):
         one.rewind(mark)

@@ -2,14 +2,24 @@
 
 import contextlib
 import multiprocessing
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, TimeoutError
 from dataclasses import replace
 from functools import cached_property, partial
 
 from autotune.dataset.fetching import Fetch, Ticket
-from autotune.dataset.generators import TORCHS, Generator, could_draw, global_generators, private_generators
+from autotune.dataset.generators import (
+    TORCHS,
+    Generator,
+    could_draw,
+    global_generators,
+    private_generators,
+    states_kept,
+)
+from autotune.dataset.handles import foreign_pipes, unshareable
+from autotune.dataset.lazy import as_before_first_use
 from autotune.loading.assignment import Assignment
 from autotune.loading.cache import through_cache
 from autotune.loading.counters import Loaded, load
@@ -18,7 +28,15 @@ from autotune.loading.plan import Plan
 from autotune.loading.prefetcher import Coming, Prefetcher
 from autotune.loading.processes import Workers
 from autotune.loading.recipe import Recipe
-from autotune.loading.seeding import EpochSeed, has_ranks, load_apart, load_noting_draws, mixed, rank
+from autotune.loading.seeding import (
+    EpochSeed,
+    has_ranks,
+    load_apart,
+    load_noting_draws,
+    mixed,
+    rank,
+    seed_for_the_trainer,
+)
 from autotune.loading.state import LoaderState
 from autotune.loading.thread_pool import ThreadPool
 from autotune.model.findings import Finding
@@ -32,6 +50,7 @@ class Sources:
     def __init__(self, recipe: Recipe, plan: Plan, state: LoaderState) -> None:
         self.queue = Prefetcher(state.standby)
         self._recipe = recipe
+        self._is_stream = recipe.fetching.is_stream
         self._plan = plan
         self._state = state
         self._method = recipe.start_method(plan.start_method)
@@ -41,6 +60,7 @@ class Sources:
         self._seed: EpochSeed | None = None
         self.has_strayed = self.has_drawn = False  # from the user's own workers, and in any
         self._moved_on: set[str] = set()
+        self._witnesses: dict[int, Workers] = {}
 
     @cached_property
     def _private(self) -> list[Generator]:
@@ -71,28 +91,41 @@ class Sources:
             if self._plan.original.processes:
                 self._seed = EpochSeed(self._base_seed, rank())
             else:
-                self._seed = self._state.draws.epoch_seed(self._base_seed, global_generators(), self._private)
+                self._seed = seed_for_the_trainer(self._base_seed, global_generators(), self._private)
         return self._seed
 
     def may_load_in_threads(self) -> bool:
         """A thread shares the trainer's generators, so no seed can reach its draws."""
         if self._plan.seeding == "worker":
             return True
-        return self._state.counters.batches > 0 and not self._state.draws.seen and not self._could_draw
+        return self.delivered > 0 and not self._state.drawn_from and not self._could_draw
+
+    def warm_up(self, settings: Settings) -> bool:
+        """Whether workers for `settings` can start at once. Spawned ones first spend seconds on imports."""
+        own, missing = self._plan.original.processes, settings.processes - self.processes
+        if self._method == "fork" or missing <= 0 or settings.processes == own or (not own and unguarded_script()):
+            return True
+        return self._state.standby.warm_up(self._method, missing + bool(own))  # and a witness
+
+    @property
+    def can_load_own_way(self) -> bool:
+        return self._method == "fork" or not self._plan.original.processes or bool(self._state.standby.workers)
 
     def prepare(self, settings: Settings) -> Finding | None:
         """Start and retire workers to match. Those that retire deliver first."""
         if self._workers:
             self._workers.tidy()
         self.has_strayed |= settings.processes != self._plan.original.processes
-        if settings.processes == self.processes:
+        if settings.processes and self._workers is None:
+            self._workers = Workers(self._method, in_order=self._recipe.in_order)
+        if self._workers and settings.processes:
+            # Persistence that we add means warm processes, never an old copy of the dataset.
+            is_added = settings.persistent_workers and not self._plan.original.persistent_workers
+            is_warm = is_added or (self._state.audit is not None and self.has_strayed)
+            self._workers.standby = self._state.standby if is_warm and self._method != "fork" else None
+        if self._workers is None or settings.processes == self.processes:
             return None
         with self._starting():
-            if self._workers is None:
-                # Persistence that we add means warm processes, never an old copy of the dataset.
-                is_added = settings.persistent_workers and not self._plan.original.persistent_workers
-                standby = self._state.standby if is_added else None
-                self._workers = Workers(self._method, in_order=self._recipe.in_order, standby=standby)
             # Under torch's seeding, a worker's place among the others is part of what it was given.
             self._workers.keep_only(0 if self._plan.seeding == "worker" else settings.processes)
             return self._add_workers(self._workers, settings) if settings.processes > self.processes else None
@@ -102,6 +135,23 @@ class Sources:
         if not original.processes and self._method != "fork" and (script := unguarded_script()):
             return Finding("script_would_run_again", script=script, method=self._method)
         self.queue.wait_until_idle()  # a fork would copy whatever lock the dataset holds
+        count = settings.processes - self.processes
+        try:
+            with as_before_first_use(recipe.fetching, self._state.first_uses):
+                if self._state.audit and not original.processes and (handle := unshareable(recipe.fetching)):
+                    return Finding("shared_handle", handle=handle)
+                pipes = foreign_pipes(recipe.fetching) if self._method == "fork" and not original.processes else []
+                numbers = range(self.processes, settings.processes)
+                workers.add([replace(self._assignment(settings, one), foreign_pipes=pipes) for one in numbers])
+        except Exception as error:
+            if settings == original or getattr(multiprocessing.current_process(), "_inheriting", False):
+                raise
+            return Finding("workers_cannot_start", error=f"{type(error).__name__}: {error}")
+        self._state.counters.worker_starts += count
+        return None
+
+    def _assignment(self, settings: Settings, worker: int) -> Assignment:
+        original, recipe, state = self._plan.original, self._recipe, self._state
         is_unforeseen = settings.processes != original.processes or (
             original.persistent_workers and not settings.persistent_workers
         )
@@ -111,26 +161,46 @@ class Sources:
         elif recipe.fetching.is_stream and not original.processes and has_ranks():
             # Ranks may split one shuffle between them, so equal states must stay equal.
             seed = EpochSeed(0, 0, {one.name: mixed(one.mark()) for one in global_generators()})
-        assignment = partial(
-            Assignment,
+        return Assignment(
+            worker=worker,
             workers=settings.processes,
             fetching=recipe.fetching,
-            user_init=recipe.worker_init_fn,
+            # The plain run of a loader without workers never calls it.
+            user_init=recipe.worker_init_fn if original.processes or not state.audit else None,
             instrument=self._plan.instrument,
             cache=self._plan.cache,
             seed=seed,
             is_forked=self._method == "fork",
             stands_in_for_trainer=not original.processes,
             is_unforeseen=is_unforeseen and (self._plan.seeding == "worker" or not original.processes),
+            is_watched=state.audit is not None or not original.processes,
+            first_batch_may_write=bool(original.processes or state.loading_writes or not state.audit),
         )
-        self._state.counters.worker_starts += settings.processes - self.processes
-        try:
-            workers.add([assignment(worker=number) for number in range(self.processes, settings.processes)])
-        except Exception as error:
-            if settings == original or getattr(multiprocessing.current_process(), "_inheriting", False):
-                raise
-            return Finding("workers_cannot_start", error=f"{type(error).__name__}: {error}")
-        return None
+
+    def own_way(self, number: int, ticket: Ticket) -> Callable[[], Loaded]:
+        """What to call for this batch as the user's own settings load it. Their kind of worker starts on it now."""
+        original = self._plan.original
+        if not original.processes:
+            return partial(self._load_when_alone, number, ticket)
+        witness = Workers(self._method, in_order=True)
+        self._witnesses[number] = witness
+        witness.standby = None if self._method == "fork" else self._state.standby
+        witness.timeout_seconds = self._state.patience_seconds
+        witness.add([self._assignment(original, number % original.processes)])
+        seed = self.seed if self._plan.seeding == "batch" else None
+        waiting = [witness.submit(number, ticket, seed, 0, is_stream=False)]
+        return lambda: (waiting.pop() if waiting else witness.submit(number, ticket, seed, 0, is_stream=False))()  # type: ignore[misc]
+
+    def _load_when_alone(self, number: int, ticket: Ticket) -> Loaded:
+        self.queue.wait_until_idle()
+        if self._plan.seeding == "batch":
+            return self.load_here(number, ticket)
+        with states_kept(self._generators if threading.current_thread() is threading.main_thread() else []):
+            return self.load_here(number, ticket)
+
+    def dismiss_witness(self, number: int) -> None:
+        if witness := self._witnesses.pop(number, None):
+            witness.close(lambda: None)
 
     def submit(self, settings: Settings, number: int, ticket: Ticket) -> bool:
         """False once a stream has ended in every worker."""
@@ -139,8 +209,9 @@ class Sources:
             self._workers.timeout_seconds = self._recipe.timeout_seconds or patience
             buffers = (settings.prefetch_factor or 0) + settings.collation_queue_size + _SPARE_BUFFERS
             seed = self.seed if self._plan.seeding == "batch" else None
-            is_stream = self._recipe.fetching.is_stream
-            get = self._workers.submit(number, ticket, seed, 0 if settings.stock else buffers, is_stream=is_stream)
+            get = self._workers.submit(
+                number, ticket, seed, 0 if settings.stock else buffers, is_stream=self._is_stream
+            )
             if get is None:
                 return False
             coming = Coming(get)
@@ -169,19 +240,21 @@ class Sources:
     def load_here(self, number: int, ticket: Ticket) -> Loaded:
         """In the thread that trains."""
         plain, seeding = partial(load, self.fetch_here(), number, ticket), self._plan.seeding
-        if seeding != "batch" or self._recipe.fetching.is_stream:
+        if seeding != "batch" or self._is_stream:
             loaded = plain() if seeding == "worker" else load_noting_draws(plain, self._generators)
-            self._state.draws.seen |= loaded.drew
+            self._state.drawn_from |= loaded.drew
             loaded.drew = frozenset()  # these draws were the trainer's own
             return loaded
-        likely = self._state.draws.seen if self._state.counters.batches else {one.name for one in self._generators}
+        likely = self._state.drawn_from if self._state.counters.batches else {one.name for one in self._generators}
         return load_apart(plain, self._generators, likely, self.seed, number)
 
     def note_delivery(self, drew: frozenset[str]) -> None:
         """Without workers these generators would have moved. One draw an epoch keeps the next from repeating it."""
         self.delivered += 1
-        self._state.draws.seen |= drew
-        self.has_drawn |= bool(drew)
+        if not drew:
+            return
+        self._state.drawn_from |= drew
+        self.has_drawn = True
         if not self._plan.original.processes and not drew <= self._moved_on:
             for one in self._generators:
                 is_moved_by_torch = one is TORCHS and self._recipe.generator is None
@@ -206,7 +279,9 @@ class Sources:
         self.queue.close(self.queue.cancel())
 
     def close(self) -> None:
-        running, self.has_strayed = self.queue.cancel(), False
+        running, self.has_strayed, self._fetch = self.queue.cancel(), False, None
+        for number in list(self._witnesses):
+            self.dismiss_witness(number)
         workers, threads, self._workers, self._threads = self._workers, self._threads, None, None
         if workers:
             with self._starting():

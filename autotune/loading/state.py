@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from autotune.dataset.lazy import FirstUse
+from autotune.loading.audit import Audit
 from autotune.loading.counters import Counters
 from autotune.loading.processes import Standby
-from autotune.loading.seeding import Draws
 from autotune.loading.tickets import SamplerHabits
 from autotune.model.findings import Finding
 
@@ -14,8 +15,10 @@ from autotune.model.findings import Finding
 class LoaderState:
     # Told when the feed goes back to the user's own settings, or holds to their pace.
     on_setback: Callable[[Finding], None] = lambda finding: None
+    # Told what may differ from the user's own loader, where the feed goes on all the same.
+    on_doubt: Callable[[Finding], None] = lambda finding: None
     counters: Counters = field(default_factory=Counters)
-    draws: Draws = field(default_factory=Draws)
+    drawn_from: set[str] = field(default_factory=set)  # generators, by name
     sampler: SamplerHabits = field(default_factory=SamplerHabits)
     # Paths in the dataset that loading itself writes to.
     loading_writes: set[str] = field(default_factory=set)
@@ -23,6 +26,10 @@ class LoaderState:
     batches_point_back: bool | None = None
     # After this long, a worker that the user did not ask for counts as hung.
     patience_seconds: float | None = None
+    # What to take back while workers start.
+    first_uses: list[FirstUse] = field(default_factory=list)
+    # None where the user chose the settings, and so has vouched for them.
+    audit: Audit | None = None
     standby: Standby = field(default_factory=Standby.shared)
 
 

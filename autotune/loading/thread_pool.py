@@ -15,7 +15,7 @@ from autotune.loading.pinning import training_cuda_device
 # What torch allows a worker for finishing its batch.
 SHUTDOWN_SECONDS = 5.0
 
-_Job = tuple[Future[Any], Callable[[], Any], bool]
+_Job = tuple[Future[Any], Callable[[], Any], bool, list[tuple[str, torch.dtype]]]
 
 
 class ThreadPool:
@@ -42,7 +42,8 @@ class ThreadPool:
             torch.set_num_threads(own_threads)  # or threads started later would inherit the pool's count
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        self._jobs.put((result := Future[Any](), job, torch.is_grad_enabled()))
+        casts = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        self._jobs.put((result := Future[Any](), job, torch.is_grad_enabled(), casts))
         return result
 
     def close(self) -> None:
@@ -78,10 +79,12 @@ def _run(job: _Job | None) -> bool:
     # A function of its own, so that an idle thread holds no batch.
     if job is None:
         return False
-    result, call, grad_is_enabled = job
+    result, call, grad_is_enabled, casts = job
     if result.set_running_or_notify_cancel():
         try:
-            with torch.set_grad_enabled(grad_is_enabled):
+            with torch.set_grad_enabled(grad_is_enabled), contextlib.ExitStack() as modes:
+                for kind, dtype in casts:
+                    modes.enter_context(torch.autocast(kind, dtype))
                 result.set_result(call())
         except BaseException as error:
             result.set_exception(error)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from autotune.dataset.changes import Snapshot
+from autotune.dataset.changes import Snapshot, Write
 from autotune.dataset.contents import SCALARS, held_iterator
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import Generator, generator_in, global_generators, marks, moved
+from autotune.dataset.lazy import assign
 from autotune.model.findings import Finding
 
 # These settle a whole epoch at their first index.
@@ -24,6 +25,7 @@ _SETTLED = {
 _BATCHES_ON_TRIAL = 3
 _SNAPSHOT_SECONDS = 0.005
 _DATA = (data.Dataset,)
+_OWN_GENERATOR = "the sampler's generator"
 END = object()
 
 
@@ -44,6 +46,7 @@ class _Pull:
 
     draws: list[tuple[Generator, bytes, bytes]]  # the states before and after
     error: Exception | None
+    writes: list[Write]  # to the dataset
 
 
 class Tickets:
@@ -56,20 +59,21 @@ class Tickets:
         self._ready: deque[Ticket] = deque()
         self._early: deque[_Pull] = deque()
         self._due = 0
+        self._batch_size = getattr(sampler, "batch_size", None)
         self._has_ended = False
         layers = _layers(sampler)
         self._innermost = layers[-1]
-        self._is_settled = habits.is_trusted or all(map(_is_settled, layers))
-        held = (generator_in("the sampler's generator", getattr(layer, "generator", None)) for layer in layers)
-        self._generators = ([] if self._is_settled else global_generators()) + [one for one in held if one][:1]
-        if not (self._is_settled or habits.batches_watched) and (path := held_iterator({"sampler": sampler}, _DATA)):
+        self.is_settled = habits.is_trusted or all(map(_is_settled, layers))
+        held = (generator_in(_OWN_GENERATOR, getattr(layer, "generator", None)) for layer in layers)
+        self._generators = ([] if self.is_settled else global_generators()) + [one for one in held if one][:1]
+        if not (self.is_settled or habits.batches_watched) and (path := held_iterator({"sampler": sampler}, _DATA)):
             self._object(Finding("sampler_keeps_position", path=path))
         self._left_as: list[bytes] | None = None
         self._snapshot: Snapshot | None = None
 
     def catch_up(self, count: int) -> None:
         """Do what the user's own loader would have done by now, which is to read `count` tickets."""
-        is_on_trial = not self._is_settled and self._habits.batches_watched < _BATCHES_ON_TRIAL and self._due > 0
+        is_on_trial = not self.is_settled and self._habits.batches_watched < _BATCHES_ON_TRIAL and self._due > 0
         if is_on_trial and self._left_as:
             self._habits.others_draw |= moved(self._generators, self._left_as)
         try:
@@ -77,23 +81,27 @@ class Tickets:
                 self._due += 1
                 if self._early:
                     self._make_up_for(self._early.popleft())
-                elif self._is_settled or self._due == 1:
+                elif self.is_settled:
                     self._pull()
+                elif self._due == 1:
+                    self._pull_first()
                 else:
                     self._pull_watching()
         finally:
-            if not self._is_settled and self._habits.batches_watched < _BATCHES_ON_TRIAL:
+            if not self.is_settled and self._habits.batches_watched < _BATCHES_ON_TRIAL:
                 self._habits.batches_watched += is_on_trial
                 self._left_as = marks(self._generators)
 
-    def next(self) -> Ticket:
-        """END if there is none to be had now."""
+    def next(self, dataset: Snapshot | None = None) -> Ticket:
+        """END if there is none to be had now. `dataset` is up to date, and shows what the sampler writes to it."""
         habits = self._habits
         if habits.objection is None and (shared := habits.draws & habits.others_draw):
             self._object(Finding("sampler_shares_generator", generator=min(shared)))
-        is_known = self._is_settled or (habits.batches_watched >= _BATCHES_ON_TRIAL and not habits.objection)
+        if getattr(self._sampler, "batch_size", None) != self._batch_size:
+            self._object(Finding("loop_writes_to_sampler", path="batch_sampler.batch_size"))
+        is_known = (self.is_settled or habits.batches_watched >= _BATCHES_ON_TRIAL) and not habits.objection
         if not (self._ready or self._has_ended) and is_known:
-            self._pull_early()
+            self._pull_early(None if self.is_settled else dataset)
         return self._ready.popleft() if self._ready else END
 
     def _pull(self) -> None:
@@ -103,10 +111,18 @@ class Tickets:
             self._has_ended = True
             return
         try:
-            self._ready.append(ticket if self._is_settled else _copied(ticket))
+            self._ready.append(ticket if self.is_settled else _copied(ticket))
         except Exception:  # whatever its own copying raises
             self._ready.append(ticket)
             self._object(Finding("ticket_cannot_be_copied", type=type(ticket).__name__))
+
+    def _pull_first(self) -> None:
+        """A sampler without an end that shuffles now will do so again."""
+        before = marks(self._generators)
+        self._pull()
+        shared = moved(self._generators, before) - {_OWN_GENERATOR}
+        if shared and not all(hasattr(layer, "__len__") for layer in _layers(self._sampler)):
+            self._object(Finding("sampler_shares_generator", generator=min(shared)))
 
     def _pull_watching(self) -> None:
         if self._habits.objection or self._habits.batches_watched >= _BATCHES_ON_TRIAL:
@@ -117,7 +133,7 @@ class Tickets:
         self._habits.draws |= moved(self._generators, before)
 
     def _pull_noting_writes(self) -> None:
-        if self._is_settled:
+        if self.is_settled:
             self._pull()
             return
         if self._snapshot is None:
@@ -135,7 +151,7 @@ class Tickets:
         except (TypeError, NotImplementedError):
             return False
 
-    def _pull_early(self) -> None:
+    def _pull_early(self, dataset: Snapshot | None) -> None:
         """The sampler draws from where its earlier reads left off, and everyone else from where they stand."""
         present = marks(self._generators)
         for pull in self._early:
@@ -152,22 +168,35 @@ class Tickets:
                 draws.append((generator, start, after))
             if after != now:
                 generator.rewind(now)
-        self._early.append(_Pull(draws, error))
+        writes = dataset.writes() if dataset else []
+        if dataset and writes:
+            self._object(Finding("sampler_writes_to_dataset", path=writes[0].path))
+            if all(write.holder is not None for write in writes):
+                for write in writes:
+                    assign(write.holder, write.key, write.old)
+                dataset.writes()
+        self._early.append(_Pull(draws, error, [write for write in writes if write.holder is not None]))
 
     def _make_up_for(self, pull: _Pull) -> None:
         for generator, before, after in pull.draws:
             if generator.mark() == before:
                 generator.rewind(after)
-            elif self._is_settled:  # torch's RandomSampler shuffles once more as it ends, and throws that away
+            elif self.is_settled:  # torch's RandomSampler shuffles once more as it ends, and throws that away
                 torch.randperm(len(self._innermost), generator=self._innermost.generator)
             else:
-                self._object(Finding("sampler_shares_generator", generator=generator.name))
+                self._object(Finding("sampler_drew_early", generator=generator.name))
+        for write in pull.writes:
+            assign(write.holder, write.key, write.new)
         if pull.error:
             raise pull.error
 
     def _object(self, finding: Finding) -> None:
-        if self._habits.objection is None and not self._is_settled:
+        if self._habits.objection is None and not self._habits.is_trusted:
             self._habits.objection = finding
+
+
+def is_torchs_own(sampler: Any) -> bool:
+    return all(type(layer) in _SETTLED for layer in _layers(sampler))
 
 
 def _is_settled(sampler: Any) -> bool:

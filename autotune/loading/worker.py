@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -42,13 +43,16 @@ class Task:
     most_buffers: int  # 0 leaves the hand-over to torch
 
 
-def serve(connection: Any, assignment: Assignment | bytes) -> None:
+def serve(connection: Any, assignment: Assignment | bytes | None) -> None:
     """Each task gets one reply, in order. A release gets a bool: whether this process may be used again."""
+    gc.freeze()  # collecting the trainer's garbage here would run its finalizers twice, and copy its pages
     _leave_signals_to_the_trainer()
     torch.set_num_threads(1)
     line = _Line(connection)
     patches.around_default_stacking(partial(_stack, line))
-    while _work(line, assignment) and isinstance(assignment := line.orders.get(), bytes):
+    if assignment is None:
+        line.send(True)
+    while (assignment is None or _work(line, assignment)) and isinstance(assignment := line.orders.get(), bytes):
         pass
 
 
@@ -57,7 +61,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
     try:
         assignment: Assignment = pickle.loads(sealed) if isinstance(sealed, bytes) else sealed
         where = f"in DataLoader worker process {assignment.worker}"
-        assignment.begin()
+        assignment.begin(line.connection.fileno())
         fetch: Fetch = assignment.start_epoch()
     except Exception:
         failure = ExceptionWrapper(where=where)
@@ -65,7 +69,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
     while (order := line.orders.get()) not in (RELEASE, STOP):
         if line.is_ending:
             continue
-        began = time.process_time()
+        began, cpu_began = time.perf_counter(), time.process_time()
         line.is_pooled = getattr(order, "most_buffers", 0) > 0
         try:
             if order == NEXT_EPOCH:
@@ -85,7 +89,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
                 # Torch's hand-over shares a tensor's memory, which the next batch may fill again.
                 must_copy = points_into(loaded.batch, assignment.fetching) if must_copy is None else must_copy
                 loaded.batch = copied(loaded.batch) if must_copy else loaded.batch
-            loaded.cpu_seconds = time.process_time() - began
+            loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
             line.send(loaded, block)
             del loaded, block
         except Exception:
@@ -105,7 +109,7 @@ class _Line:
     def __init__(self, connection: Any) -> None:
         self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.is_ending = self.is_pooled = False
-        self._connection = connection
+        self.connection = connection
         self._replies: queue.SimpleQueue[tuple[Any, SharedBlock | None]] = queue.SimpleQueue()
         for duty in (self._read, self._write):
             threading.Thread(target=duty, daemon=True).start()
@@ -118,8 +122,8 @@ class _Line:
         parent, parent_pid = multiprocessing.parent_process(), os.getppid()
         with contextlib.suppress(EOFError, OSError):
             while os.getppid() == parent_pid and (parent is None or parent.is_alive()):
-                if self._connection.poll(_PARENT_CHECK_SECONDS):
-                    order = self._connection.recv()
+                if self.connection.poll(_PARENT_CHECK_SECONDS):
+                    order = self.connection.recv()
                     self.is_ending |= order in (RELEASE, STOP)
                     self.orders.put(order)
                     if order == STOP:
@@ -144,9 +148,9 @@ class _Line:
                     None,
                 )
             )
-        self._connection.send_bytes(message)
+        self.connection.send_bytes(message)
         if block is not None and block.descriptor is not None:
-            reduction.send_handle(self._connection, block.descriptor, None)
+            reduction.send_handle(self.connection, block.descriptor, None)
             block.close_descriptor()
 
 

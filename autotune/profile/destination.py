@@ -24,3 +24,10 @@ def refuse_to_replace_other_file(path: str | os.PathLike[str]) -> None:
         raise AutotuneError(
             f"{path} exists and is not a valid profile, so it was left alone.\nGive --out another name, or delete it."
         ) from None
+
+
+def check_writable(path: str) -> None:
+    target = Path(path).expanduser()
+    folder = next(parent for parent in target.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise AutotuneError(f"Cannot write {target}: {folder} is not a writable folder. Give --out another place.")

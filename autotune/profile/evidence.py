@@ -10,6 +10,8 @@ Verdict = Literal[
     "too_noisy",  # something looked faster, but the pairs could not tell
     "unconfirmed",  # the budget or Ctrl-C ended the search before anything was confirmed
     "own_settings_wrong",  # they deliver wrong data or do not fit; `faults` says how, and the answers are safe ones
+    "tuned_live",  # `run` kept the `pipeline` answer; `loader` was not timed
+    "kept_live",  # `run` kept the user's settings
 ]
 
 
@@ -67,7 +69,7 @@ class Evidence:
     measured: bool = True
     verdict: Verdict
     baseline: Result
-    loader: Result
+    loader: Result | None
     pipeline: Result | None = None
     ceiling: Result | None = None
     cache: CacheResult | None = None

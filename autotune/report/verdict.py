@@ -19,6 +19,12 @@ _WITHOUT_GAIN: dict[str, tuple[Tone, str]] = {
         "keep",
         "Keeping your settings: the search ended before it confirmed a gain. Give it more --budget.",
     ),
+    "kept_live": ("keep", "Keep your settings: a real run found nothing that was safe and faster."),
+    "tuned_live": (
+        "gain",
+        "A real run chose and measured the `pipeline` settings. `loader` is the nearest that torch offers alone, "
+        "and was not measured.",
+    ),
     "own_settings_wrong": (
         "fault",
         "Change your settings: they are not safe. Use the recommended ones, even if slower.",

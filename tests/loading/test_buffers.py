@@ -119,7 +119,7 @@ def test_a_batch_stays_for_a_forked_child_after_the_trainer_has_dropped_it(keep)
 
     def report(kept):
         epoch_is_over.wait()
-        answer.put(float(kept.max()))
+        answer.put(float(np.asarray(kept).max()))  # torch's OpenMP threads hang in a fork
 
     for step, (values, _) in enumerate(wrap(DataLoader(Large(40), 1), POOLED)):
         if step in (2, 9):
@@ -131,7 +131,7 @@ def test_a_batch_stays_for_a_forked_child_after_the_trainer_has_dropped_it(keep)
 class Refilling(Numbers):
     def __init__(self, make):
         super().__init__()
-        self.buffer = make(LARGE)
+        self.buffer = make(LARGE) - 1
 
     def __getitem__(self, index):
         self.buffer[:] = index

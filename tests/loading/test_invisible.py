@@ -351,3 +351,106 @@ def test_a_copied_batchs_parts_refer_back_to_the_copy():
 
     copy = map_tensors(Graph(), torch.Tensor.clone, copy_containers=True)
     assert copy.store.weak() is copy.store.strong is copy
+
+
+def test_remade_loaders_and_twins_with_equal_seeds_share_no_draws():
+    def make():
+        return wrap(DataLoader(Augmented(4), None, generator=torch.Generator().manual_seed(4)), PERSISTENT)
+
+    seed_everything(1234)
+    samples = [*make(), *make(), *itertools.chain(*zip(make(), make(), strict=True))]
+    drawn = [float(value) for sample in samples for value in sample[1:]]
+    assert len(set(drawn)) == len(drawn)
+
+
+class Generated(IterableDataset):
+    def __init__(self, generate):
+        self.generate = generate
+        self.position = 0
+
+    def __iter__(self):
+        return self.generate(self)
+
+
+def refilling(_):
+    buffer = torch.zeros(2)
+    return (buffer.fill_(index) for index in range(8))
+
+
+def reading_on(self):
+    for _ in range(4):
+        self.position += 1
+        yield torch.tensor([self.position])
+
+
+def with_workers_of_its_own(_):
+    yield from DataLoader(range(4), 1, num_workers=1)
+
+
+@pytest.mark.parametrize("profile", [QUEUE, pipeline(1), Profile(loader={"num_workers": 1})])
+@pytest.mark.parametrize("generate", [refilling, reading_on, with_workers_of_its_own])
+def test_a_stream_without_workers_gives_what_it_did(generate, profile):
+    def run(change):
+        loader = change(DataLoader(Generated(generate), None))
+        return [(time.sleep(0.005), float(batch[0])) for _ in range(2) for batch in loader]
+
+    assert run(partial(wrap, profile=profile)) == run(lambda loader: loader)
+
+
+def test_what_a_profile_cannot_keep_is_warned_of():
+    def count(self, index):
+        self.level += 1
+        return index
+
+    with pytest.warns(UserWarning, match="loading writes to dataset.level"):
+        list(wrap(DataLoader(Reading(count, 8), None), PERSISTENT))
+    with pytest.warns(UserWarning, match="worker_init_fn was written for 2 workers"):
+        wrap(DataLoader(Numbers(), num_workers=2, worker_init_fn=print), QUEUE)
+    batches = iter(loader := wrap(DataLoader(Generated(refilling), None), pipeline(1)))
+    next(batches)
+    loader.dataset.position = 5
+    with pytest.warns(UserWarning, match="dataset.position changed"):
+        next(batches)
+
+
+def test_the_cache_neither_freezes_rare_draws_nor_misses_shared_labels(tmp_path):
+    rare = Reading(lambda s, i: s.generator.random() < 0.05, generator=np.random.default_rng(0))
+    loader = wrap(DataLoader(rare, 200), pipeline(cache_ram_gb=0.01))
+    assert not torch.equal(next(iter(loader)), next(iter(loader)))
+    for labels in multiprocessing.RawArray("d", 200), np.memmap(tmp_path / "labels", float, "w+", shape=200):
+        loader = wrap(DataLoader(Reading(lambda s, i: s.y[i], y=labels), 200), pipeline(cache_ram_gb=0.01))
+        list(loader)
+        labels[150] = 1
+        assert next(iter(loader)).sum() == 1
+
+
+def test_the_queue_loads_under_the_loops_autocast():
+    dataset = Reading(lambda *_: (torch.ones(1, 1) @ torch.ones(1, 1)).dtype is torch.bfloat16, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert set(wrap(DataLoader(dataset, None), QUEUE)) == {1}
+
+
+def test_an_error_in_our_own_code_costs_only_the_settings(monkeypatch):
+    batches = iter(wrap(DataLoader(Numbers(), None), PERSISTENT))
+    seen = [next(batches)]
+    monkeypatch.setattr("autotune.loading.processes.Workers.submit", None)
+    with pytest.warns(UserWarning, match="autotune failed with TypeError"):
+        seen.extend(batches)
+    assert seen == list(range(12))
+
+
+@pytest.mark.parametrize("profile", [PERSISTENT, QUEUE], ids=["workers", "queue"])
+@pytest.mark.parametrize("every", [1, 7, 100])
+def test_what_a_sampler_writes_to_the_dataset_reaches_the_batch_that_it_was_meant_for(profile, every):
+    def run(change):
+        class Scaling:
+            def __iter__(self):
+                for index in range(20):
+                    dataset.level += index % every == 0
+                    yield index
+
+        dataset = Reading(lambda s, _: s.level, level=0)
+        loader = change(DataLoader(dataset, None, sampler=Scaling()))
+        return [(batch, dataset.level) for _ in range(2) for batch in loader]
+
+    assert run(partial(wrap, profile=profile)) == run(lambda loader: loader)

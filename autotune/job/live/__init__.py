@@ -1,0 +1,1 @@
+"""Tuning a real job while it runs."""

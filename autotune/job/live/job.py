@@ -1,0 +1,251 @@
+"""The job in this process: a tuner for each of its loaders, under one budget."""
+
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from autotune import patches
+from autotune.dataset.summary import summarize
+from autotune.errors import AutotuneError
+from autotune.job import origins, record
+from autotune.job.fixed import FixedRecord
+from autotune.job.live import remembered
+from autotune.job.live.footprint import Footprint, ranks_here
+from autotune.job.live.iterator import TunedIterator
+from autotune.job.live.options import Options
+from autotune.job.live.profile_out import write_profile
+from autotune.job.live.summary import summary
+from autotune.job.live.timeline import Timeline
+from autotune.job.live.tuner import Tuner
+from autotune.job.support import why_unchangeable
+from autotune.job.watching import is_inside_loading, say, watch_loaders
+from autotune.loading.cache import CachedDataset, open_cache, why_uncacheable
+from autotune.loading.feed import Feed
+from autotune.loading.plan import Plan
+from autotune.loading.recipe import Recipe
+from autotune.loading.tickets import is_torchs_own
+from autotune.model.findings import Finding
+from autotune.model.settings import Settings
+from autotune.units import GB
+
+_TUNER = "_autotune_tuner"
+_CACHE_SHARE_OF_SPARE_RAM = 0.75
+_MOST_TUNERS = 200
+# Workers deliver what they owe before they go.
+_SHEDDING_SECONDS = 0.5
+_options: Options | None = None
+
+
+class LiveRecord(record.Record):
+    """A loader's way to the job. It holds nothing else, so copies and pickles of the loader stay light."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device
+
+    def new_iterator(self, loader: DataLoader[Any]) -> Any:
+        job = current()
+        tuner = job.tuner_of(loader)
+        return None if tuner is None or tuner.only_timed else job.iterator(loader, tuner, self.device)
+
+
+def install(options: Options, *, every_loader: bool) -> None:
+    """The first call decides."""
+    global _options
+    if _options is not None:
+        return
+    _options = options
+    if every_loader:
+        record.Record.default = LiveRecord()
+        watch_loaders(lambda loader: None)
+    patches.around_iter(_timed_iter)
+    patches.around_new_iterator(_timed_iter)
+    patches.after_torch_makes_an_iterator(_label)
+    patches.around_next(_timed_next)
+
+
+def current() -> "Job":
+    return _job_of(os.getpid())  # a rank may be a fork of its launcher
+
+
+@functools.cache
+def _job_of(_pid: int) -> "Job":
+    assert _options is not None
+    return Job(_options)
+
+
+def _timed_iter(torchs_way: Any, loader: DataLoader[Any]) -> Any:
+    job = current()
+    if threading.get_ident() in job.timeline.threads_inside or (tuner := job.tuner_of(loader)) is None:
+        return torchs_way(loader)
+    tuner.start_epoch()
+    asked, job.starting.tuner = tuner.stopwatch.ask(), (loader, tuner)
+    try:
+        iterator = torchs_way(loader)
+        getattr(iterator, "__dict__", {})[_TUNER] = tuner
+        return iterator
+    finally:
+        job.starting.tuner = None
+        tuner.stopwatch.leave(asked, has_batch=False)
+
+
+def _label(iterator: Any, loader: Any) -> None:
+    """For loaders that bypass DataLoader's methods."""
+    job = current()
+    if threading.get_ident() not in job.timeline.threads_inside and (tuner := job.tuner_of(loader)):
+        tuner.only_timed = tuner.only_timed or Finding("own_iterator", type=type(loader).__name__)
+        tuner.start_epoch()
+        vars(iterator)[_TUNER] = tuner
+
+
+def _timed_next(torchs_way: Any, iterator: Any) -> Any:
+    if (tuner := iterator.__dict__.get(_TUNER)) is None:
+        return torchs_way(iterator)
+    asked, has_batch = tuner.stopwatch.ask(), False
+    try:
+        batch, has_batch = torchs_way(iterator), True
+        return batch
+    finally:
+        tuner.stopwatch.leave(asked, has_batch=has_batch)
+
+
+class Job:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.timeline = Timeline()
+        self.starting = threading.local()
+        self._footprint = Footprint(options.ram_budget_bytes)
+        self._tuners: dict[tuple[object, ...], Tuner] = {}
+        # Unlike atexit, this also runs in a rank that multiprocessing has started.
+        multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
+
+    def tuner_of(self, loader: Any) -> Tuner | None:
+        """None for a loader that is none of our business."""
+        if (starting := getattr(self.starting, "tuner", None)) and starting[0] is loader:
+            return starting[1]  # type: ignore[no-any-return]
+        is_ours = record.Record.default is not None or isinstance(record.record_of(loader), LiveRecord)
+        if not is_ours or is_inside_loading() or threading.get_ident() in self.timeline.threads_inside:
+            return None
+        try:
+            return self._find_tuner(loader)
+        except Exception as error:
+            say(f"a loader is left as it is: {Finding('own_error', error=f'{type(error).__name__}: {error}')}")
+            return None
+
+    def _find_tuner(self, loader: Any) -> Tuner | None:
+        origin, why = origins.origin_of(loader), self._why_only_timed(loader)
+        is_known = isinstance(loader, DataLoader)
+        own = Settings.of_loader(loader) if is_known else Settings()
+        about: dict[str, Any] = {
+            "dataset": type(loader.dataset).__name__,
+            "batch_size": getattr(loader, "batch_size", None),
+        }
+        # Any other `__len__` may read the whole dataset, or draw random numbers.
+        if is_known and not isinstance(loader.dataset, IterableDataset) and is_torchs_own(loader._index_sampler):
+            about = summarize(loader)
+        identity = (origin and origin.key, *about.values(), astuple(own), why and why.kind)
+        if (tuner := self._tuners.get(identity)) is None:
+            if len(self._tuners) >= _MOST_TUNERS:
+                return None
+            script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or ".")
+            file = remembered.file_for(self.options.state_folder, script, identity, self.options.exact, ranks_here())
+            name = f"the loader at {origin}" if origin and origin.places else f"the loader of {about['dataset']}"
+            tuner = self._tuners[identity] = Tuner(name, own, self.options, self.timeline, self._footprint, file)
+            tuner.only_timed, tuner.on_news = why, self._write_profile
+            tuner.described = about | ({"loader": str(origin), "loader_id": origins.id_of(origin)} if origin else {})
+            tuner.trains = is_known and origins.looks_like_training(loader)
+            tuner.length = about.get("batches_per_epoch")
+        return tuner
+
+    def _why_only_timed(self, loader: Any) -> Finding | None:
+        if self.options.watch:
+            return Finding("only_watching")
+        if isinstance(record.record_of(loader), FixedRecord):
+            return Finding("has_a_profile")
+        if finding := why_unchangeable(loader):
+            return finding
+        fetching = Recipe.of_loader(loader).fetching
+        return (
+            Finding("is_a_stream") if fetching.is_stream else Finding("is_a_datapipe") if fetching.is_datapipe else None
+        )
+
+    def iterator(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> TunedIterator | None:
+        prepared = tuner.guarded(self._prepare, loader, tuner, device)
+        return prepared and TunedIterator(loader, prepared, tuner, tuner.vetting, self._mind_limits)
+
+    def _prepare(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> Feed:
+        recipe = Recipe.of_loader(loader)
+        tuner.forks = recipe.start_method(None) == "fork"
+        vetting = tuner.vet(loader.dataset)
+        vetting.is_exact |= self.options.exact
+        if self.options.cache and not vetting.has_tried_caching:
+            vetting.has_tried_caching, vetting.cache = True, self._cache_for(loader, tuner)
+        seeding = "exact" if vetting.is_exact else "batch"
+        settings = tuner.settings_for(vetting)
+        if not tuner.forks and settings.processes > max(tuner.own.processes, len(vetting.state.standby.workers)):
+            settings = tuner.own  # until more are ready
+        elif tuner.held_at and not vetting.is_watching:
+            settings = tuner.held_at
+        plan = Plan(settings, tuner.own, seeding, device=device, cache=vetting.cache)  # type: ignore[arg-type]
+        return Feed(recipe, plan, vetting.state)
+
+    def _cache_for(self, loader: DataLoader[Any], tuner: Tuner) -> CachedDataset | None:
+        """Its memory is taken as it fills. What each loader reserves is a share of what the earlier ones left."""
+        reserved = sum(one.cache_bytes for one in self._tuners.values() if one is not tuner)
+        size = _CACHE_SHARE_OF_SPARE_RAM * (min(tuner.room().spare_bytes, 1000 * GB) - reserved)
+        if finding := why_uncacheable(loader.dataset) or (Finding("no_room_for_cache") if size <= 0 else None):
+            say(f"{tuner.name} is not cached: {finding}")
+            return None
+        try:
+            tuner.cache_bytes = size
+            return open_cache(loader.dataset, size / GB)
+        except AutotuneError as error:
+            say(f"{tuner.name} is not cached: {error}")
+            return None
+
+    def _mind_limits(self, now: float) -> None:
+        if now < self._footprint.due:
+            return
+        if not any(one.has_added for one in self._tuners.values()):  # then there is nothing to shed
+            self._footprint.postpone(now)
+            return
+        try:
+            if shortage := self._footprint.poll():
+                for tuner in self._tuners.values():
+                    tuner.shed(shortage)
+                self._footprint.due += _SHEDDING_SECONDS
+        except Exception as error:  # with no eye on the limits, nothing may be added
+            self._footprint.due = float("inf")
+            for tuner in self._tuners.values():
+                tuner.give_up(error)
+
+    def _write_profile(self) -> None:
+        tuners = [one for one in self._tuners.values() if one.controller.first and one.is_on_first_rank]
+        if self.options.out and tuners:
+            try:
+                write_profile(self.options, max(tuners, key=lambda one: (one.trains, one.stopwatch.wait_seconds)))
+            except AutotuneError as error:
+                say(str(error))
+
+    def _finish(self) -> None:
+        tuners = [one for one in self._tuners.values() if one.stopwatch.batches and one.is_on_first_rank]
+        if not tuners:
+            return
+        with contextlib.suppress(Exception):  # the job's exit code and its last words are its own
+            for tuner in tuners:
+                tuner.save()
+                if tuner.vetting.state.drawn_from and not tuner.vetting.is_exact:
+                    tuner.say_it_is_seeded()
+            self._write_profile()
+            say(summary(self.options.began, time.time(), self.timeline, tuners))
+            if self.options.out:
+                is_written = any(one.controller.first for one in tuners)
+                say(f"wrote {self.options.out}" if is_written else "the job was too short to measure: no profile")

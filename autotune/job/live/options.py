@@ -1,0 +1,19 @@
+"""What `autotune run` tells the job."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    began: float  # by the wall clock
+    state_folder: str
+    exact: bool = False
+    watch: bool = False
+    fresh: bool = False
+    threads: bool = False
+    cache: bool = False
+    pin_memory: str = "auto"
+    ram_budget_bytes: int | None = None
+    out: str | None = None
+    machine: dict[str, Any] = field(default_factory=dict)  # for `out`

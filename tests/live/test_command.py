@@ -1,0 +1,131 @@
+"""`autotune run` without a profile."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from autotune import load_profile
+from benchmarks.parts.commands import SCRIPTS, script_command
+from tests.commands.support import loss_in, processes_in
+
+SCRIPT = """import multiprocessing, os, pickle, sys, time, torch
+from torch.utils.data import DataLoader
+
+class Slow:
+    def __len__(self): return 400
+    def __getitem__(self, index):
+        time.sleep(0.02); os.path.isdir("pids") and open(f"pids/{{os.getpid()}}", "w"); return index
+
+def main():
+    train_loader = DataLoader(Slow(), 2, shuffle=True)
+    validation = DataLoader(range(8), 2)
+    {body}
+
+{ending}
+"""
+GUARD = "if __name__ == '__main__': main()"
+EPOCH = (
+    "print(sorted(torch.cat([batch for batch in train_loader if not time.sleep(0.01)]).tolist()) == list(range(400)))"
+)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body=EPOCH, ending=GUARD):
+        (tmp_path / "träin.py").write_text(SCRIPT.format(body=body, ending=ending), encoding="utf-8")
+        return sys.executable, "träin.py"
+
+    return write
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_real_trainers_end_with_the_plain_runs_loss_also_when_resumed(name, tmp_path, autotune_cli):
+    def run(start, **slowness):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        commands = [
+            script_command(name, tmp_path / "out", epochs=epochs, save_every=20, **slowness) for epochs in (2, 3)
+        ]
+        return [start(command) for command in commands]
+
+    plain = run(lambda command: subprocess.run(command, cwd=tmp_path, capture_output=True, text=True))
+    tuned = run(lambda command: autotune_cli("run", "--", *command), sample_sleep=0.01)
+    assert list(map(loss_in, tuned)) == list(map(loss_in, plain))
+    assert "starting and stopping" in tuned[0].stderr
+    assert (tuned[0].stderr.count("where the job's"), "your settings:" in tuned[0].stderr) == (1, False)
+    assert not processes_in(tmp_path)
+
+
+def test_out_writes_a_profile_that_show_export_and_run_take(script, tmp_path, autotune_cli):
+    command = script(f"list(validation); {EPOCH}; sys.exit(7)")
+    done = autotune_cli("run", "--out", "found/p.yaml", "--", *command)
+    assert (done.returncode, done.stdout) == (7, "True\n")
+    assert "waiting for the loader at träin.py:10: " in done.stderr
+    assert "waiting for the loader at träin.py:11: " in done.stderr
+    profile = load_profile(tmp_path / "found/p.yaml")
+    assert profile.loader["num_workers"] == profile.pipeline["num_workers"] > 1
+    assert "was not measured" in " ".join(autotune_cli("show", "found/p.yaml").stdout.split())
+    assert f"workers: {profile.loader['num_workers']}" in autotune_cli("export", "found/p.yaml", "--for", "timm").stdout
+    assert "träin.py:10 uses" in autotune_cli("run", "--profile", "found/p.yaml", "--", *command).stderr
+
+
+def test_watch_changes_nothing_and_a_pickled_loader_needs_no_autotune(script, autotune_cli):
+    body = """import itertools; from torchdata.stateful_dataloader import StatefulDataLoader
+    list(StatefulDataLoader(range(8)))
+    print({len(multiprocessing.active_children()) for _ in itertools.islice(train_loader, 30)})
+    print(b"autotune.job" in pickle.dumps(validation))"""
+    done = autotune_cli("run", "--watch", "--", *script(body))
+    assert done.stdout == "{0}\nFalse\n"
+    assert (done.stderr.count("waiting for the loader"), "Drop --watch" in done.stderr) == (2, True)
+
+
+def test_ctrl_c_gives_the_report_and_leaves_no_process(script, tmp_path):
+    body = "for batch in train_loader: print(len(multiprocessing.active_children()), flush=True); time.sleep(0.02)"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen([sys.executable, "-m", "autotune", "run", "--", *script(body)], cwd=tmp_path, **pipes) as job:
+        next(line for line in job.stdout if int(line))
+        job.send_signal(signal.SIGINT)
+        errors = job.communicate()[1]
+    assert (job.returncode, "where the job's" in errors) == (-signal.SIGINT, True)
+    assert not processes_in(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_are_not_forked_need_a_main_guard(script, autotune_cli, tmp_path, method):
+    start = f"multiprocessing.set_start_method('{method}')"
+    until_they_load = f"""{start}
+    while len(os.listdir("pids")) < 3:
+        {EPOCH}"""
+    (tmp_path / "pids").mkdir()
+    guarded = autotune_cli("run", "--", *script(until_they_load))
+    assert (set(guarded.stdout.split()), "your settings:" in guarded.stderr) == ({"True"}, False)
+    unguarded = autotune_cli("run", "--", *script(f"{start}; {EPOCH}", "main()"))
+    assert (unguarded.stdout, "no main guard" in unguarded.stderr) == ("True\n", True)
+
+
+def test_loaders_that_we_cannot_tune_train_as_they_would(script, autotune_cli, tmp_path):
+    (tmp_path / "p.yaml").write_text("format: 1\nloader: {num_workers: 2}")
+    borrowing = """from torch.utils.data.dataloader import _SingleProcessDataLoaderIter as Iterator
+    class Lookalike:
+        def __getattr__(self, name): return getattr(validation, name)
+    print(len(list(Iterator(Lookalike()))))"""
+    assert "not a torch DataLoader" in autotune_cli("run", "--profile", "p.yaml", "--", *script(borrowing)).stderr
+    done = autotune_cli("run", "--", *script(borrowing))
+    assert (done.returncode, done.stdout, "waiting for" in done.stderr) == (0, "4\n", True)
+    steps = "import torch; o = torch.optim.SGD([torch.ones(1)]); [o.step() for _ in range(10)]; import os; os._exit(0)"
+    assert "no DataLoader was seen" in autotune_cli("run", "--", sys.executable, "-c", steps).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "words"),
+    [
+        ("--profile p.yaml --exact", 2, "--exact is for tuning while it runs"),
+        ("--ram-budget lots", 2, "is not a size"),
+        ("--out träin.py", 1, "not a valid profile"),
+    ],
+)
+def test_bad_options_are_refused_before_the_job_starts(script, autotune_cli, options, code, words):
+    done = autotune_cli("run", *options.split(), "--", *script())
+    assert (done.returncode, done.stdout, words in done.stderr) == (code, "", True)

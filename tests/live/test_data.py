@@ -1,0 +1,381 @@
+"""What a loader that tunes itself delivers. Loading is so much slower than the step that workers are always tried."""
+
+import copy
+import ctypes
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sqlite3
+import subprocess
+import threading
+import time
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from autotune import wrap
+from autotune.job.live import footprint, job, tuner
+from autotune.job.live.remembered import recall
+from autotune.loading import pinning
+from autotune.model.settings import Settings
+from tests.datasets import Numbers, Sharded, assert_same, next_draws, seed_everything
+
+SIZE = 60
+
+
+class Slow(Numbers):
+    def __init__(self, read=lambda _, index: index, length=SIZE, seconds=0.012, **attributes):
+        vars(self).update(attributes, read=read, length=length, seconds=seconds)
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return self.read(self, index)
+
+
+def train(loader, epochs=2, each_step=lambda step: None):
+    seed_everything()
+    seen = []
+    for batch in itertools.chain.from_iterable(itertools.repeat(loader, epochs)):
+        each_step(len(seen))
+        time.sleep(0.004)
+        seen.append((batch, next_draws()))
+    return seen
+
+
+def the_tuner():
+    (only,) = job.current()._tuners.values()
+    return only
+
+
+def assert_like_plain(make, **options):
+    assert_same(train(wrap(make()), **options), train(make(), **options))
+
+
+def augmented(_, index):
+    return index, random.random(), np.random.rand(), torch.rand(1)
+
+
+@pytest.mark.parametrize("own", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_a_dataset_that_draws_nothing_gives_the_plain_run(own):
+    assert_like_plain(lambda: DataLoader(Slow(), 2, shuffle=True, **own))
+    assert the_tuner().worker_starts > 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_draws_gives_the_same_run_whatever_is_tuned(workers, capsys, monkeypatch, new_job):
+    tuned = train(wrap(DataLoader(Slow(augmented), 2, shuffle=True, num_workers=workers)))
+    assert the_tuner().worker_starts > 2
+    assert capsys.readouterr().err.count("draws random numbers") == 1
+    new_job(fresh=True)
+    assert_same(train(wrap(DataLoader(Slow(augmented, seconds=0), 2, shuffle=True, num_workers=workers))), tuned)
+
+
+def test_a_script_that_resets_its_seeds_repeats_its_epoch_whatever_is_tuned():
+    loader = wrap(DataLoader(Slow(augmented), 2, shuffle=True))
+    assert_same(train(loader, 1), train(loader, 1))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("read", [augmented, lambda _, i: random.random() if i == 50 else 0.0], ids=["all", "one"])
+def test_exact_keeps_the_plain_runs_draws(new_job, workers, read):
+    new_job(exact=True)
+    assert_like_plain(lambda: DataLoader(Slow(read), 2, num_workers=workers))
+
+
+def test_a_worker_init_fn_that_the_plain_run_never_calls_is_not_called():
+    assert_like_plain(lambda: DataLoader(Slow(), 2, worker_init_fn=lambda _: os._exit(1)))
+    assert the_tuner().controller.kept.processes
+
+
+def count(self, index):
+    self.calls += 1
+    return self.calls
+
+
+def count_later(self, index):
+    self.calls += index >= 40
+    return self.calls
+
+
+def by_worker(_, index):
+    return get_worker_info().id if get_worker_info() else 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("read", "cause"), [(count, "writes to dataset.calls"), (by_worker, "came out otherwise")], ids=["count", "id"]
+)
+def test_loading_that_depends_on_where_it_runs_keeps_the_users_settings(read, cause, workers):
+    assert_like_plain(lambda: DataLoader(Slow(read, calls=0), 2, num_workers=workers))
+    assert cause in the_tuner().why_it_waits().cause
+
+
+def test_loading_that_begins_to_write_later_is_caught_at_that_batch(capsys):
+    assert_like_plain(lambda: DataLoader(Slow(count_later, calls=0), 2))
+    assert "back to your settings: loading writes to dataset.calls" in capsys.readouterr().err
+
+
+def test_a_loop_that_writes_to_its_dataset_is_followed_at_once(capsys):
+    def run(change):
+        dataset = Slow(lambda self, _: self.level, level=0)
+        return train(change(DataLoader(dataset, 2)), each_step=lambda step: setattr(dataset, "level", step // 20))
+
+    assert_same(run(wrap), run(lambda loader: loader))
+    assert "dataset.level changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_added_workers_never_see_a_change_that_the_users_own_would_miss(monkeypatch, persistent):
+    def run(change):
+        dataset = Slow(lambda self, _: self.level, level=0)
+        loader = change(DataLoader(dataset, 2, num_workers=1, persistent_workers=persistent))
+        return train(loader, each_step=lambda step: setattr(dataset, "level", step // 20))
+
+    monkeypatch.setattr("autotune.loading.audit.Audit.wants", lambda *_, **__: True)
+    assert_same(run(wrap), run(lambda loader: loader))
+
+
+def test_a_sampler_is_not_asked_for_a_length_that_the_plain_run_never_needs():
+    class Buckets:
+        def __iter__(self):
+            return ([index] for index in random.sample(range(SIZE), SIZE))
+
+        def __len__(self):
+            return len(list(iter(self)))
+
+    assert_like_plain(lambda: DataLoader(Slow(), batch_sampler=Buckets()))
+
+
+def test_a_native_generator_that_workers_would_copy_is_noticed():
+    native = ctypes.CDLL(None).rand
+    drawn = [int(batch) for batch, _ in train(wrap(DataLoader(Slow(lambda *_: native(), seconds=0.02), None)))]
+    assert len(set(drawn)) == len(drawn)
+
+
+def test_fresh_entropy_is_no_reason_to_stop():
+    seen = train(wrap(DataLoader(Slow(lambda _, index: (index, np.random.default_rng().random())), 2)))
+    assert [int(index) for (indices, _), _ in seen for index in indices] == 2 * list(range(SIZE))
+    assert the_tuner().why_it_waits() is None
+
+
+def test_a_handle_that_is_opened_on_first_use_is_opened_again_by_each_worker(tmp_path):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["rows"] = np.arange(SIZE)
+
+    def read(self, index):
+        if self.file is None:
+            self.file, self.opener = h5py.File(tmp_path / "rows.h5"), os.getpid()
+        assert self.opener == os.getpid()
+        return self.file["rows"][index]
+
+    assert_like_plain(lambda: DataLoader(Slow(read, file=None), 2))
+    assert the_tuner().controller.kept.processes
+
+
+def test_a_connection_or_a_log_that_was_opened_before_is_not_shared(tmp_path, new_job):
+    connection = sqlite3.connect(":memory:")
+    with (tmp_path / "log").open("w") as log:
+        for read, held in (
+            (lambda s, i: s.held.execute("select ?", [i]).fetchone(), connection),
+            (lambda s, i: s.held.write("."), log),
+        ):
+            new_job()
+            train(wrap(DataLoader(Slow(read, held=held), 2)), epochs=1)
+            assert (the_tuner().worker_starts, the_tuner().why_it_waits().kind) == (0, "shared_handle")
+    assert (tmp_path / "log").read_text() == SIZE * "."
+
+
+def test_a_socket_that_native_code_holds_is_not_shared():
+    ours, theirs = socket.socketpair()
+
+    def echo():
+        while asked := theirs.recv(1):
+            theirs.send(asked)
+
+    def read(self, index):
+        os.write(self.descriptor, bytes([index]))
+        time.sleep(0.002)
+        return os.read(self.descriptor, 1)[0]
+
+    threading.Thread(target=echo, daemon=True).start()
+    with ours:
+        assert_like_plain(lambda: DataLoader(Slow(read, descriptor=ours.fileno()), 2), epochs=1)
+
+
+def test_workers_hold_neither_the_loops_file_lock_nor_its_pipe(tmp_path):
+    file, encoder = h5py.File(tmp_path / "out.h5", "w"), subprocess.Popen("cat", stdin=subprocess.PIPE)
+    for step, _ in enumerate(wrap(DataLoader(Slow(length=80), 2))):
+        if step == 35:
+            assert multiprocessing.active_children()
+            file.close()
+            h5py.File(tmp_path / "out.h5", "a").close()
+            encoder.communicate(timeout=60)
+    assert encoder.returncode == 0
+
+
+def test_one_scratch_file_for_all_samples_keeps_the_users_settings(tmp_path):
+    def read(_, index):
+        (tmp_path / "scratch").write_text(str(index))
+        time.sleep(0.002)
+        return (tmp_path / "scratch").read_text()
+
+    assert_like_plain(lambda: DataLoader(Slow(read), 2), epochs=1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_endless_sampler_that_shuffles_again_keeps_its_turn_at_the_generator(workers):
+    class Repeating:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    def run(change):
+        batches = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(range(SIZE)), 2, False)
+        loader = change(DataLoader(Slow(), batch_sampler=Repeating(batches), num_workers=workers))
+        seed_everything()
+        return [(batch, next_draws()) for batch in itertools.islice(loader, 70)]
+
+    assert_same(run(wrap), run(lambda loader: loader))
+
+
+def test_a_new_batch_size_in_mid_epoch_is_named(capsys):
+    loader = wrap(DataLoader(Slow(length=200), 2))
+    train(loader, 1, lambda step: setattr(loader.batch_sampler, "batch_size", 2 + step // 20))
+    assert "batch_sampler.batch_size changed" in capsys.readouterr().err
+
+
+def test_a_stream_is_only_timed():
+    assert_like_plain(lambda: DataLoader(Sharded(), 2))
+    assert (the_tuner().stopwatch.batches, the_tuner().why_it_waits().kind) == (30, "is_a_stream")
+
+
+def test_a_background_thread_never_seeds_the_trainers_generators():
+    batches, seen = iter(wrap(DataLoader(Slow(lambda *_: random.random()), None))), []
+    random.seed(1)
+    thread = threading.Thread(target=lambda: seen.extend(batches))
+    thread.start()
+    thread.join()
+    expected = random.Random(1)
+    assert seen == [expected.random() for _ in range(SIZE)]
+
+
+def test_the_datasets_own_error_arrives_at_its_batch():
+    def read(_, index):
+        return {}[index] if index == 45 else index
+
+    seen = []
+    with pytest.raises(KeyError, match=r"^45$"):
+        seen.extend(wrap(DataLoader(Slow(read), None)))
+    assert seen == list(range(45))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_hundred_kills_and_hangs_lose_no_batch(monkeypatch, workers):
+    monkeypatch.setattr(tuner, "_LEAST_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(tuner, "_PATIENCE_RATIO", 0)
+    monkeypatch.setattr(tuner.Tuner, "_conclude", lambda _: None)
+    dice, seen, blows = random.Random(0), [], 0
+    for batch in wrap(DataLoader(Slow(length=1220, seconds=0), None, num_workers=workers)):
+        seen.append(batch)
+        if batch % 12 == 5:
+            the_tuner().controller.impose(Settings(stock=False).updated(num_workers=2, prefetch_factor=1))
+        elif batch % 12 == 8 and blows < 100:
+            feeds = [one for one in multiprocessing.active_children() if one.is_alive()]
+            victim = max(feeds, key=lambda one: int(one.name.rpartition("-")[2]))
+            os.kill(victim.pid, signal.SIGSTOP if dice.random() < 0.15 else signal.SIGKILL)
+            blows += 1
+    assert (seen, blows) == (list(range(1220)), 100)
+
+
+def test_an_error_in_the_tuner_ends_only_the_tuning(monkeypatch, capsys):
+    monkeypatch.setattr("autotune.model.controller.propose", None)
+    assert_like_plain(lambda: DataLoader(Slow(), 2), epochs=1)
+    assert "autotune failed with TypeError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("short", ["RAM", "file descriptors"])
+def test_workers_are_shed_before_a_limit(monkeypatch, capsys, short):
+    def tighten(step):
+        if step == 40:
+            assert the_tuner().controller.settings.processes
+            name, value = ("available_ram_bytes", 10**6) if short == "RAM" else ("open_file_limit", 5)
+            monkeypatch.setattr(footprint, name, lambda: value)
+        job.current()._footprint.due = 0
+
+    seen = train(wrap(DataLoader(Slow(length=80, seconds=0.03), None)), 1, tighten)
+    assert [batch for batch, _ in seen] == list(range(80))
+    assert the_tuner().controller.settings == Settings()
+    assert f" {short} " in capsys.readouterr().err
+
+
+def test_a_ram_budget_without_room_adds_no_worker(new_job):
+    new_job(ram_budget_bytes=10**6)
+    train(wrap(DataLoader(Slow(), 2)), 1)
+    assert the_tuner().worker_starts == 0
+
+
+@pytest.mark.parametrize("cause", ["VRAM is free", "times as slow"])
+def test_on_a_simulated_windows_gpu_it_unpins_and_warns(monkeypatch, capsys, cause):
+    monkeypatch.setattr(pinning, "can_pin", lambda: True)
+    monkeypatch.setattr(pinning, "vram_can_spill", lambda: True)
+    monkeypatch.setattr(pinning, "release_pinned_memory", lambda: None)
+    monkeypatch.setattr(pinning, "free_vram_share", lambda: 0.02 if "VRAM" in cause and pinned[-1] else 0.5)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor.double())
+    pinned = []
+    for batch in wrap(DataLoader(Numbers(100_000), 1, pin_memory=True)):
+        pinned.append(batch.dtype is torch.double)
+        time.sleep(0.2 if the_tuner().controller.first else 0.002)
+        if not pinned[-1] or len(pinned) > 5000:
+            break
+    assert (pinned[0], pinned[-1]) == (True, False)
+    assert cause in capsys.readouterr().err
+
+
+def test_a_wait_during_which_a_simulated_gpu_stays_busy_is_left_alone(monkeypatch):
+    monkeypatch.setattr("autotune.job.live.timeline._device_is_busy", lambda: True)
+    train(wrap(DataLoader(Slow(length=400, seconds=0.002), 1)), 1)
+    assert (the_tuner().controller.is_settled, the_tuner().worker_starts) == (True, 0)
+
+
+def test_remade_and_copied_loaders_share_one_tuner():
+    for _ in range(3):
+        train(copy.deepcopy(wrap(DataLoader(Slow(length=20), 2))), 1)
+    assert the_tuner().stopwatch.batches == 30
+
+
+def test_the_next_run_starts_from_what_was_found_unless_told_not_to(new_job, tmp_path):
+    def first_count(fresh):
+        new_job(fresh=fresh)
+        counts = []
+        train(wrap(DataLoader(Slow(), 2)), 1, lambda _: counts.append(the_tuner().controller.settings.processes))
+        the_tuner().save()
+        (file,) = (tmp_path / "state" / "runs").iterdir()
+        file.write_text(json.dumps({**json.loads(file.read_text()), "pipeline": {"num_workers": 17}}))
+        return next(filter(None, counts))
+
+    assert [first_count(fresh) == 17 for fresh in (False, False, True)] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b"\xff", b"[]", b'{"format": 2}', b'{"format": 1, "seconds_a_batch": 1, "pipeline": {"num_workers": -1}}'],
+)
+def test_a_damaged_memory_is_none(tmp_path, damage):
+    (tmp_path / "file").write_bytes(damage)
+    assert recall(tmp_path / "file", Settings()) is None
+
+
+def test_a_state_folder_that_cannot_be_written_costs_nothing_else(tmp_path, capsys):
+    (tmp_path / "state").touch()
+    assert_like_plain(lambda: DataLoader(Slow(), 2), epochs=1)
+    assert "failed" not in capsys.readouterr().err
