@@ -9,7 +9,7 @@ import click
 
 from autotune.errors import AutotuneError
 from autotune.files import write_atomically
-from benchmarks.parts import commands, forecast, grids, memory, restraint, retiming, simulated, tuners
+from benchmarks.parts import commands, forecast, grids, live, memory, restraint, retiming, simulated, tuners
 from benchmarks.plan import AGAINST_PEERS, LARGE_BATCHES, ROOT, WITH_PROMISES, WORKLOADS, Plan
 from benchmarks.reporting.other_targets import saved_for
 from benchmarks.reporting.tables import markdown
@@ -18,6 +18,10 @@ from benchmarks.store import Store
 # In the order in which they run, each with the workloads that it covers.
 _PARTS: dict[str, tuple[Callable[[Store, Plan, str], None], tuple[str, ...]]] = {
     "grid": (grids.grid, WORKLOADS),
+    "live": (live.against_stock, WORKLOADS),
+    "live-storage": (live.against_ceiling, live.SLOW_STORAGE),
+    "live-shapes": (live.against_hand, live.SHAPES),
+    "live-cost": (live.against_plain, tuple(live.NOTHING_TO_GAIN)),
     "loadtune": (tuners.loadtune, WORKLOADS),
     "peers": (grids.peers, AGAINST_PEERS),
     "search": (tuners.search, WORKLOADS),
@@ -52,6 +56,7 @@ _SECONDS = click.FloatRange(0, 300, min_open=True)
 @click.option("--window-seconds", type=_SECONDS, default=Plan.window_seconds, help="A window of the race.")
 @click.option("--screen-seconds", type=_SECONDS, default=Plan.screen_seconds, help="A window of a grid.")
 @click.option("--promise-seconds", type=_SECONDS, default=Plan.promise_seconds, help="Each side of a promised gain.")
+@click.option("--job-seconds", type=_SECONDS, default=Plan.job_seconds, help="A whole job, for live.")
 @click.option("--idle-searches", type=click.IntRange(1), default=Plan.idle_searches, help="For false-gains.")
 @click.option("--scale-pairs", type=click.IntRange(1), default=Plan.scale_pairs, help="For scale.")
 @click.option("--soak-batches", type=click.IntRange(40), default=Plan.soak_batches, help="For soak.")
@@ -60,6 +65,10 @@ def main(parts: tuple[str, ...], workloads: str, fresh: bool, quick: bool, out: 
 
     \b
     grid          the best stock setting
+    live          whole jobs under `autotune run`, against that setting
+    live-storage  the same on slow and shifting storage, against the ceiling
+    live-shapes   the same with several loaders, against tuning by hand
+    live-cost     the same with nothing to gain, against the plain run
     loadtune      loadtune's pick and time
     peers         the best thread counts for SPDL and torchdata.nodes
     search        autotune's answers and time
@@ -102,7 +111,7 @@ def main(parts: tuple[str, ...], workloads: str, fresh: bool, quick: bool, out: 
 def _chosen_workloads(names: str) -> tuple[str, ...]:
     chosen = tuple(filter(None, names.split(",")))
     for name in chosen:
-        if name not in (*WORKLOADS, *commands.SCRIPTS):
+        if not any(name in names for _, names in _PARTS.values()):
             raise click.UsageError(f"There is no workload `{name}`. Choose from: {', '.join(WORKLOADS)}.")
     return chosen
 

@@ -23,6 +23,7 @@ class Plan:
     screen_seconds: float = 0.6
     finalists: int = 3
     promise_seconds: float = 30  # for each side of a promised gain: ten times the 6 half-second windows of a race
+    job_seconds: float = 60
     idle_searches: int = 20
     scale_pairs: int = 4
     soak_batches: int = 20_000

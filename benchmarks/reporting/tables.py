@@ -7,6 +7,7 @@ from autotune.report.answers import format_rate
 from autotune.units import format_size
 from benchmarks.plan import WORKLOADS
 from benchmarks.reporting.further_targets import forecast_rows, further_outcomes, simulation_table
+from benchmarks.reporting.live_tables import live_tables
 from benchmarks.reporting.other_targets import other_outcomes, retimed_promises, saved_for
 from benchmarks.reporting.speed_targets import PEERS, STOCK, ratios, speed_outcomes
 from benchmarks.store import Saved, Store
@@ -38,6 +39,7 @@ def markdown(store: Store) -> str:
     outcomes = [*speed_outcomes(races), *other_outcomes(store), *further_outcomes(store)]
     picks = ("loadtune", "grid", "loader", "best", "threads", *PEERS)
     sections = [
+        *(_table(*table) for table in live_tables(store)),
         _table(
             "Targets (means are geometric)",
             ["Target", "Measured", "Result"],

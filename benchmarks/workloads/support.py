@@ -20,6 +20,19 @@ def paced(ms: float) -> Step:
     return lambda _batch: time.sleep(ms / 1000)
 
 
+def launching(ms: float, kernels: int = 1500) -> Step:
+    """As `paced`, with a host side: each launch gives up the GIL."""
+    cell = torch.zeros(1)
+
+    def step(_batch: Any) -> None:
+        end = time.perf_counter() + ms / 1000
+        for _ in range(kernels):
+            cell.add_(1)
+        time.sleep(max(0, end - time.perf_counter()))
+
+    return step
+
+
 def training(model: nn.Module) -> Step:
     """A real step on the CPU, for batches of `(inputs, classes)`."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
