@@ -69,9 +69,15 @@ def around_next(wrapper: Wrapper) -> None:
 
 def before_backward(notice: Callable[[], object]) -> None:
     def patch(torch: Any) -> None:
-        precede(torch.autograd, "backward", lambda *_, **__: torch.compiler.is_compiling() or notice())
+        precede(torch.autograd, "backward", lambda *_, **__: told[0]())
 
+    # A compiled step would trace the notice once, and never call it again.
+    def keep_out_of_tracing(dynamo: Any) -> None:
+        told[0] = dynamo.disable(notice)
+
+    told = [notice]
     when_imported("torch", patch)
+    when_imported("torch._dynamo", keep_out_of_tracing)
 
 
 def before_saving(notice: Callable[[Any, Any, bool], object]) -> None:

@@ -17,7 +17,8 @@ def live_tables(store: Store) -> Iterator[Table]:
     def saved(part: str, names: tuple[str, ...]) -> dict[str, Saved]:
         return {name: result for name in names if (result := store.load(part, name))}
 
-    header = ["Workload", "Plain", "Grid's pick", "First run", "Second run", "First / best stock", "Second / best stock", "Kept"]
+    header = ["Workload", "Plain", "Grid's pick", "First run", "Second run"]
+    header += ["First / best stock", "Second / best stock", "Kept"]
     yield "Live, in batches per second", header, _against_stock(saved("live", WORKLOADS))
     rows = [
         [name, f"{one['run']['second_half'] / one['ceiling']['speed']:.0%} of the ceiling, in its second half"]

@@ -17,8 +17,9 @@ from autotune.dataset.generators import (
     marks,
     private_generators,
 )
-from autotune.model.findings import Finding, Scope
+from autotune.model.findings import Finding
 from autotune.model.settings import Settings
+from autotune.model.wording.kind import Scope
 from autotune.search.checks import epochs
 from autotune.search.checks.randomness import entropy_seeded, seed_all
 from autotune.search.checks.rehearsal import Notes, Stage, Witness, other_data, other_epochs

@@ -1,0 +1,123 @@
+"""What is said inside a real job."""
+
+from autotune.model.wording.kind import MORE_RAM, RESEED, Kind
+
+_BY_HAND = "Give it `**profile.loader` from a search with a plain DataLoader."
+
+KINDS = {
+    # Loaders that we leave alone
+    "no_loader": Kind(
+        "no DataLoader was seen, so there is nothing to tune", "autotune works on torch.utils.data.DataLoader."
+    ),
+    "not_a_dataloader": Kind("{type} is not a torch DataLoader", "Set its workers by its own arguments."),
+    "stateful_loader": Kind(
+        "{type} is stateful, and its saved state would not load under other worker settings",
+        "Tune with a plain DataLoader, then give its settings to a run that starts from scratch.",
+    ),
+    "own_iterator": Kind("{type} makes its own iterator", _BY_HAND),
+    "own_workers": Kind("{type} starts its workers in a way of its own ({context})", _BY_HAND),
+    "already_iterating": Kind("{type} has already started an iterator of its own", "Use `autotune run` instead."),
+    "own_error": Kind("autotune failed with {error}", "Please report that."),
+    # Parts of a profile that cannot be followed
+    "profile_not_applied": Kind(
+        "the profile was not applied",
+        "Name the training loader in the profile, as `workload: {{loader: FILE:LINE}}`. Seen: {places}.",
+    ),
+    "no_such_start_method": Kind("the start method {method} does not exist on {platform}", "The default is used."),
+    "threads_on_a_stream": Kind(
+        "thread workers need a map-style dataset, and this one is a stream, so the profile is not applied",
+        "Set `pipeline.worker_kind` to process, or search again.",
+    ),
+    "stream_count_changed": Kind(
+        "warning: this stream gets {new} workers instead of {own}, which changes the order of its samples",
+        "A run that resumes by skipping batches repeats and loses samples unless it keeps the count it began with.",
+    ),
+    "init_has_other_count": Kind(
+        "warning: worker_init_fn was written for {own} workers, and now runs in {new}",
+        "If it sets the dataset up or deals out shards, samples will be wrong or lost; `autotune search` checks that.",
+    ),
+    # What sends a running feed back to the user's settings
+    "dataset_changed": Kind(
+        "{path} changed in the middle of an epoch, which batches loaded ahead would miss",
+        "Change it between epochs, or pass it through the sampler's indices.",
+    ),
+    "sampler_keeps_position": Kind(
+        "the sampler keeps its position in {path}, which reading ahead would move",
+        "Keep the position in a local variable of __iter__, and count batches in the loop.",
+    ),
+    "loop_writes_to_sampler": Kind(
+        "{path} changed in the middle of an epoch, which any batches already read ahead have missed",
+        "Change it between epochs.",
+    ),
+    "sampler_shares_generator": Kind(
+        "the sampler draws from {generator} as it goes, so reading ahead would change the order of draws",
+        "Give the sampler a generator of its own.",
+    ),
+    "sampler_drew_early": Kind(
+        "the sampler was read ahead and drew from {generator} out of turn, so the run differs from the plain one",
+        "Give the sampler a generator of its own.",
+    ),
+    "sampler_writes_to_dataset": Kind(
+        "the sampler writes to {path}, which reading ahead would do too early", "Pass that through its indices."
+    ),
+    "ticket_cannot_be_copied": Kind("what the sampler yields ({type}) cannot be copied", "Yield lists of indices."),
+    "stream_shares_generator": Kind("the stream's new workers would all draw the same from {generator}", RESEED),
+    "script_would_run_again": Kind(
+        "{script} has no main guard, so every worker that {method} starts would run it again",
+        'Put its training code under `if __name__ == "__main__":`.',
+        "processes",
+    ),
+    "workers_cannot_start": Kind(
+        "workers could not start ({error})", "The dataset must be picklable where workers are not forked.", "processes"
+    ),
+    "worker_lost": Kind(
+        "a worker died (pid {pid})",
+        "Look for an exit or a crash in the dataset, or for the kernel's out-of-memory killer in `dmesg`.",
+    ),
+    "worker_hung": Kind(
+        "a worker delivered nothing for {seconds:.0f} s",
+        "Look for a lock, connection or thread pool that was made before the workers started.",
+    ),
+    "batch_not_received": Kind("a worker's batch could not be received ({error})", "Check `ulimit -n`."),
+    "batch_not_finished": Kind("a batch could not be pinned or copied ({error})", "Leave pinning off."),
+    "fails_elsewhere": Kind(
+        "loading failed under the new settings ({error})",
+        "It must work in any worker, and give batches that can be pickled.",
+    ),
+    "loading_writes": Kind(
+        "loading writes to {path}, which depends on one process loading every batch in turn",
+        "Make a sample depend on its index alone. To keep samples in memory, use --cache.",
+    ),
+    "differs_from_own_way": Kind(
+        "a batch{field:?'s part }{field} came out otherwise than under your settings",
+        "Make a sample depend only on its index and on Python's, NumPy's or torch's generators.",
+    ),
+    # What a live run keeps to
+    "is_a_stream": Kind(
+        "it is a stream, whose samples depend on its worker count",
+        "If it splits itself between workers, raise num_workers for a new run; `autotune search` can check that.",
+    ),
+    "is_a_datapipe": Kind("it is a DataPipe", "Raise num_workers by hand; `autotune search` can find how far."),
+    "only_watching": Kind("--watch changes nothing", "Drop --watch to have it tuned."),
+    "has_a_profile": Kind("it follows a profile", "Leave the profile out of wrap() to have it tuned."),
+    "batches_on_device": Kind("its batches are already on the {device} device", "Move them there in the step."),
+    "holds_a_position": Kind("the dataset reads on from {path}", "Make a sample depend on its index alone."),
+    "newer_than_workers": Kind(
+        "{path} has changed since your workers started, and new ones would see that",
+        "Change the dataset between epochs, with workers that do not persist.",
+    ),
+    "ram_is_short": Kind("only {left:size} of RAM is left{is_budget:? in the budget}", MORE_RAM),
+    "files_are_short": Kind("only {left} file descriptors are left", "Raise the limit with `ulimit -n`."),
+    "vram_is_full": Kind(
+        "only {share:.0%} of VRAM is free, and pinning can then slow steps many times over",
+        "Free VRAM, or pass --pin-memory allow.",
+    ),
+    "steps_slowed": Kind(
+        "steps have become {ratio:.1f} times as slow, as they can with pinned memory on Windows and WSL",
+        "Pass --pin-memory allow to pin anyway.",
+    ),
+    "cores_are_full": Kind("loading and training keep the cores busy", "Decode less, or use more cores."),
+    "draws_under_exact": Kind(
+        "the dataset draws from {generator}, and other workers would draw differently", "Drop --exact to allow that."
+    ),
+}
