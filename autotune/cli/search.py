@@ -17,7 +17,8 @@ from autotune.profile.destination import check_writable, refuse_to_replace_other
 from autotune.profile.validation import PIN_CHOICES, START_METHODS
 from autotune.report.terminal import print_report
 from autotune.search.launch.target import command_target, model_target
-from autotune.search.tuning import Request, search_target
+from autotune.search.leading import Request
+from autotune.search.tuning import search_target
 from autotune.units import parse_size
 
 # The system's record of our start is coarse, and its clock can be set; starting never takes longer than this.

@@ -1,22 +1,14 @@
-"""Joining the probe, the supervisor and the search into a profile."""
+"""A search from outside: its launches begin and end here."""
 
-import math
-import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.export.catalog import find_trainer
-from autotune.model.memory import Resources
-from autotune.model.settings import Settings
 from autotune.probe.machine import Machine, probe_machine
 from autotune.profile.model import Profile
-from autotune.profile.validation import PIN_CHOICES
 from autotune.report.progress import Progress
 from autotune.search.guard.journal import leftover_journals
 from autotune.search.launch.follower import follow
@@ -24,46 +16,14 @@ from autotune.search.launch.launch import Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import AnotherNodeLeads, Supervisor
 from autotune.search.launch.target import Target, function_target
+from autotune.search.leading import Finished, Request, lead
 from autotune.search.mailbox import FOLDER_VARIABLE, FinishOrder
-from autotune.search.study.options import Options
-from autotune.suggest.choose import suggest_profile
 from autotune.units import MB, parse_size
 
-# Left to the rest of the machine: trials stop at the first, and no answer may plan to use the second.
+# Left to the rest of the machine: trials stop there.
 _RESERVE_SHARE, _LEAST_RESERVE_BYTES = 0.02, 100 * MB
-_USABLE_SHARE = 0.9
 # Ending the launch and writing the profile come out of the budget too.
 _CLOSING_SECONDS = 0.5
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request(Options):
-    """With what only the launches need."""
-
-    start_method: str | None = None
-    ram_budget_bytes: int | None = None
-    trainer: str | None = None
-
-    def __post_init__(self) -> None:
-        budget = self.budget_seconds
-        if budget is not None and not (isinstance(budget, int | float) and 0 < budget < math.inf):
-            raise AutotuneError(f"The budget is {budget!r}. It must be a positive number of seconds.")
-        if self.pin_memory not in PIN_CHOICES:
-            raise AutotuneError(f"pin_memory is {self.pin_memory!r}. It must be one of {', '.join(PIN_CHOICES)}.")
-        if self.start_method not in (None, *(methods := multiprocessing.get_all_start_methods())):
-            raise AutotuneError(
-                f"The start method {self.start_method!r} does not exist here. Use {' or '.join(methods)}."
-            )
-        if self.trainer and (self.threads or (self.cache and not find_trainer(self.trainer).can_cache)):
-            flag = "--threads" if self.threads else "--cache"
-            raise AutotuneError(f"{self.trainer} cannot express what {flag} searches. Drop {flag} or --for.")
-
-
-@dataclass(frozen=True)
-class Finished:
-    profile: Profile
-    was_interrupted: bool = False
-    is_followers_copy: bool = False  # another node led, and writes the profile
 
 
 def tune(
@@ -113,7 +73,7 @@ def search_target(target: Target, request: Request, machine: Machine, began: flo
                 progress.say(sentence)
             progress.say(f"starting {target.name}; its output goes to {launcher.log}")
             launcher.start()
-            finished = _lead(supervisor, launcher, request, machine, progress, began)
+            finished = lead(supervisor, launcher, request, machine, progress, began)
             supervisor.tell_other_nodes(FinishOrder(finished.profile.to_dict()))
         except AnotherNodeLeads:
             progress.say("another node leads this search")
@@ -127,49 +87,3 @@ def search_target(target: Target, request: Request, machine: Machine, began: flo
             for sentence in launcher.not_restored:
                 progress.say(sentence)
     return finished
-
-
-def _lead(
-    supervisor: Supervisor, launcher: Launcher, request: Request, machine: Machine, progress: Progress, began: float
-) -> Finished:
-    # Imported now, while the first launch is loading torch.
-    from autotune.search.study.run import Search
-
-    trainer = find_trainer(request.trainer) if request.trainer else None
-    suggested = Settings().updated(**suggest_profile(machine).loader)
-    options = replace(request, constrain=trainer.constrain if trainer else None, suggested=suggested)
-    search = Search(supervisor, partial(resources_of, machine, request.ram_budget_bytes), options, progress.say)
-    outcome = search.run()
-    facts, target = outcome.facts, launcher.target
-    evidence = replace(
-        outcome.evidence,
-        search_seconds=time.monotonic() - began,
-        launches=launcher.launches,
-        log=str(launcher.log) if launcher.has_output() else None,
-    )
-    chosen = {"start_method": request.start_method, "pin_memory": request.pin_memory != "auto" and request.pin_memory}
-    workload = {"name": target.name, **target.described, **facts.summary, "device": facts.device}
-    workload |= {"ranks": facts.ranks if facts.ranks > 1 else None, "trainer": trainer and trainer.name}
-    workload |= {"accumulation": facts.accumulation if facts.accumulation > 1 else None}
-    profile = Profile(
-        loader=outcome.loader.section(),
-        pipeline=outcome.pipeline.section() if outcome.pipeline else None,
-        options={key: value for key, value in chosen.items() if value},
-        machine=machine.for_ranks(facts.ranks_on_node).to_dict(),
-        workload={key: value for key, value in workload.items() if value is not None},
-        evidence=evidence.to_dict(),
-    )
-    return Finished(profile, search.was_interrupted)
-
-
-def resources_of(machine: Machine, ram_budget_bytes: int | None, ranks_on_node: int) -> Resources:
-    machine = machine.for_ranks(ranks_on_node)
-    usable_bytes = int(_USABLE_SHARE * machine.ram_available_bytes)
-    ram_bytes = min(ram_budget_bytes or usable_bytes, usable_bytes)
-    return Resources(
-        cores=machine.cores,
-        ram_bytes=ram_bytes,
-        ram_is_budget=ram_bytes < usable_bytes,
-        shm_bytes=machine.shm_free_bytes,
-        open_files=machine.open_files,
-    )

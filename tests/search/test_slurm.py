@@ -7,9 +7,9 @@ from autotune.probe import machine as probe
 from autotune.probe import share
 from autotune.probe.cgroup import Cgroups
 from autotune.search.launch import footprint
+from autotune.search.leading import resources_of
 from autotune.search.study.options import Options
 from autotune.search.study.run import Search
-from autotune.search.tuning import resources_of
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs
 

@@ -21,15 +21,15 @@ class Launcher:
         self.log = Path(tempfile.mkdtemp(prefix="autotune-"), "output.log")
         folder = new_journal_dir() if target.is_command else None
         self._journal = Journal(folder) if folder else None
-        self._briefing = replace(target.briefing, start_method=start_method, journal=str(folder) if folder else None)
+        self.briefing = replace(target.briefing, start_method=start_method, journal=str(folder) if folder else None)
 
     def start(self, settings: Settings | None = None, batches_of_the_last: int = 0) -> Launch:
         self.end()
         self.launches += 1
-        read_before = self._briefing.batches_read_before + batches_of_the_last
-        self._briefing = replace(self._briefing, warm_up_with=settings, batches_read_before=read_before)
+        read_before = self.briefing.batches_read_before + batches_of_the_last
+        self.briefing = replace(self.briefing, warm_up_with=settings, batches_read_before=read_before)
         folder, target = self.log.with_name(f"launch-{self.launches}"), self.target
-        self.current = Launch(target.command, target.environment(), self._briefing, folder, self.log, self.watch)
+        self.current = Launch(target.command, target.environment(), self.briefing, folder, self.log, self.watch)
         return self.current
 
     def end(self) -> str:
