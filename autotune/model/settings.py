@@ -7,7 +7,7 @@ from typing import Any
 from autotune.units import count_of
 
 LOADER_KEYS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
-PIPELINE_KEYS = (*LOADER_KEYS, "collation_queue_size", "worker_kind", "cache_ram_gb")
+PIPELINE_KEYS = (*LOADER_KEYS, "collation_queue_size", "worker_kind", "cache_ram_gb", "cap_native_threads")
 TORCH_DEFAULT_PREFETCH = 2
 # On Windows and WSL, pinning needs this share of VRAM free at the peak of a step, or the user's opt-in.
 LEAST_FREE_VRAM_SHARE = 0.15
@@ -24,6 +24,8 @@ class Settings:
     cache_ram_gb: float = 0
     # True for a profile's `loader` answer: torch's own hand-over and pinning, and none of our parts.
     stock: bool = True
+    # One thread for BLAS, OpenMP, OpenCV and tokenizers in each worker process. A `loader` section cannot hold it.
+    cap_native_threads: bool = False
 
     @classmethod
     def of_loader(cls, loader: Any) -> "Settings":
@@ -37,6 +39,7 @@ class Settings:
     def updated(self, **changes: Any) -> "Settings":
         """A valid copy: values that need workers lapse without them."""
         new = replace(self, **changes)
+        new = replace(new, cap_native_threads=new.cap_native_threads and new.processes > 0)
         if new.num_workers == 0:
             return replace(new, prefetch_factor=None, persistent_workers=False, worker_kind="process")
         return replace(new, prefetch_factor=new.prefetch_factor or TORCH_DEFAULT_PREFETCH)
@@ -71,7 +74,9 @@ class Settings:
     def section(self) -> dict[str, Any]:
         """The keys that a profile stores for this answer."""
         values = asdict(self)
-        return {key: values[key] for key in (LOADER_KEYS if self.stock else PIPELINE_KEYS)}
+        if not self.cap_native_threads:  # releases that came before this key refuse it
+            del values["cap_native_threads"]
+        return {key: values[key] for key in (LOADER_KEYS if self.stock else PIPELINE_KEYS) if key in values}
 
     def describe(self) -> str:
         noun = {"threads": "thread", "pooled": "pooled worker"}.get(self.family, "worker")
@@ -86,4 +91,6 @@ class Settings:
             parts.append(f"queue {self.collation_queue_size}")
         if self.cache_ram_gb:
             parts.append(f"cache {self.cache_ram_gb:g} GB")
+        if self.cap_native_threads:
+            parts.append("native threads capped")
         return ", ".join(parts)
