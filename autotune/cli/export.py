@@ -9,8 +9,10 @@ import click
 from autotune.errors import AutotuneError
 from autotune.export.catalog import TRAINER_NAMES, find_trainer
 from autotune.export.description import Places, Trainer
+from autotune.export.from_command import trainer_of
 from autotune.export.into import export_into
 from autotune.export.keypath import parse_path
+from autotune.export.known.frameworks import PYTORCH, UNDESCRIBED
 from autotune.export.plan import NAMEABLE_SETTINGS
 from autotune.export.snippet import snippet_for
 from autotune.probe.machine import probe_machine
@@ -70,22 +72,18 @@ def export(profile_path: str, trainer: Trainer | None, config_path: str | None, 
     if profile.machine:
         warn_if_other_machine(profile, probe_machine().to_dict())
     if config_path is None:
-        _print_snippet(profile, profile_path, trainer or _searched_trainer(profile))
+        _print_snippet(profile, profile_path, trainer or trainer_of(profile.workload) or PYTORCH)
         return
     path = Path(os.path.expanduser(config_path))
     outcome = export_into(profile, profile_path, path, trainer=trainer, named=named, dry_run=dry_run)
     for line in outcome.diff.split("\n") if outcome.diff else ():
         click.secho(line, fg=_DIFF_COLOURS.get(line[0]))
-    subject = f"{path} ({outcome.trainer.name})"
+    subject = str(path) if outcome.trainer is UNDESCRIBED else f"{path} ({outcome.trainer.name})"
     if not outcome.diff:
         click.echo(f"{subject} already has these settings. Nothing changed.")
     else:
         click.echo(f"\nWould update {subject}. Nothing was written." if dry_run else f"\nUpdated {subject}.")
     _print_advice(outcome.notes, outcome.left_out, err=False)
-
-
-def _searched_trainer(profile: Profile) -> Trainer:
-    return find_trainer(str(profile.workload.get("trainer") or "pytorch"))
 
 
 def _print_snippet(profile: Profile, profile_path: str, trainer: Trainer) -> None:

@@ -29,8 +29,10 @@ def caveats(profile: Profile, trainer: Trainer, values: Values, config: Config) 
         yield "These settings are a starting point and were not measured. `autotune search` measures your training."
     yield from (caveat.text for caveat in trainer.caveats if caveat.applies(values, config))
     cores = number_in(profile.machine, "cores")
-    if trainer.caps_workers_at_cores and 0 < cores < values.get("num_workers", 0):
-        yield f"{trainer.name} caps workers at the CPU count, so it may start fewer than {values['num_workers']}."
+    gpus = profile.machine.get("gpus")
+    most = trainer.most_workers(cores, lambda: len(gpus) if isinstance(gpus, list) else 0)
+    if trainer.caps_workers_at and cores and most < (workers := values.get("num_workers", 0)):
+        yield f"{trainer.name} caps workers at the {trainer.caps_workers_at}, so it may start fewer than {workers}."
     if trainer.queue_argument:
         size = (profile.pipeline or {}).get("collation_queue_size") or None
         yield (
@@ -79,7 +81,9 @@ def _stock_gaps(profile: Profile, trainer: Trainer, values: Values, written: Col
         if setting not in values or setting in written:
             continue
         wanted = f"{setting}: {spell(values[setting])}"
-        if setting not in forced:
+        if setting not in forced and trainer.keys.keys() == {"num_workers"}:
+            yield wanted
+        elif setting not in forced:
             yield f"{wanted} (no key for it was found; if your code reads one, add --key {setting}=PATH)"
         elif forced[setting] != values[setting]:
             yield f"{wanted} ({trainer.name} has no key for it and uses {spell(forced[setting])})"

@@ -16,6 +16,7 @@ TRAINERS = (
     frameworks.LIGHTNING_CLI,
     language.LLAMA_FACTORY,
     diffusion.LTX_TRAINER,
+    frameworks.MMENGINE,
     diffusion.MUSUBI_TUNER,
     frameworks.PYTORCH,
     science.SAM_RFI,

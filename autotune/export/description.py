@@ -3,14 +3,21 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 from autotune.export.keypath import KeyPath
 from autotune.model.settings import Settings
+from autotune.probe.gpus import survey_gpus
 
 Config = dict[str, Any]
 Places = dict[str, list[KeyPath]]  # by setting
 Values = Mapping[str, Any]  # by setting
+
+
+@cache
+def _gpu_count() -> int:
+    return len(survey_gpus().gpus)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Trainer:
     locate: Callable[["Trainer", Config], Places] | None = None  # where `section` alone does not say
     rejects_unknown_keys: bool = False
     wants_strings: bool = False
+    types_are_unknown: bool = False  # so each value is written in the type that it has
     defaults: Values = field(default_factory=dict)  # what it uses for a key that is left out
     written_together: Values = field(default_factory=dict)  # with the value to use where none is known
     validation_cache_key: str | None = None
@@ -43,11 +51,14 @@ class Trainer:
     pinning_is_inert: bool = False
     least_workers: int = 0
     needs_workers: Callable[[Config], bool] = lambda config: False
-    caps_workers_at_cores: bool = False
+    caps_workers_at: Literal["cores", "cores per GPU"] | None = None
+    workers_need_gpu: bool = False
     guards_zero_workers: bool = False  # it drops prefetch and persistence by itself
 
     # What to tell the user.
-    paste_as: Literal["YAML", "JSON", "TOML", "flags", "overrides", "python"] = "YAML"
+    paste_as: Literal["YAML", "JSON", "TOML", "flags", "switches", "overrides", "python"] = "YAML"
+    paste_after: str = ""  # the option that the text is the value of
+    null: str = "null"  # in an override
     paste_where: str = "Merge this into the config file"
     queue_argument: str | None = None
     caveats: tuple[Caveat, ...] = ()
@@ -59,9 +70,12 @@ class Trainer:
     def constrain(self, settings: Settings) -> Settings:
         """What this trainer would really run, on this machine, if it were asked for `settings`."""
         workers = max(settings.num_workers, self.least_workers)
-        if self.caps_workers_at_cores:
-            workers = min(workers, os.cpu_count() or workers)
+        if self.caps_workers_at:
+            workers = min(workers, self.most_workers(os.cpu_count() or workers, _gpu_count))
         return settings.updated(num_workers=workers, **self.forced(workers))
+
+    def most_workers(self, cores: float, count_gpus: Callable[[], int]) -> int:
+        return int(cores // max(1, count_gpus() if self.caps_workers_at == "cores per GPU" else 1))
 
     def forced(self, workers: int) -> dict[str, Any]:
         """The settings that no key can change, at this worker count."""

@@ -10,11 +10,12 @@ from autotune.errors import AutotuneError
 from autotune.export import advice
 from autotune.export.config_file import ConfigFile
 from autotune.export.description import Places, Trainer
+from autotune.export.discovery import as_options, candidates_in
 from autotune.export.formats.document import Document
-from autotune.export.keypath import show_path, value_at
-from autotune.export.known.frameworks import PYTORCH
+from autotune.export.keypath import MISSING, show_path, value_at
+from autotune.export.known.frameworks import PYTORCH, UNDESCRIBED
 from autotune.export.plan import Plan, plan_changes
-from autotune.export.recognition import candidates_for, refuse_wrong_kind
+from autotune.export.recognition import candidates_for, is_for_inference, refuse_wrong_kind
 from autotune.profile.model import Profile
 
 
@@ -58,6 +59,12 @@ def export_into(
 
 
 def _choose(document: Document, asked: Trainer | None, named: Places) -> Trainer:
+    if is_for_inference(document.config):
+        if named:
+            return UNDESCRIBED
+        found = candidates_in(document.config)
+        anyway = f" To change this one anyway, add a line to the command:\n{as_options(found)}" if found else ""
+        raise AutotuneError(f"it is a config for inference or evaluation. Name the training config.{anyway}")
     if asked:
         if document.format not in asked.formats:
             formats = " or ".join(asked.formats)
@@ -66,15 +73,10 @@ def _choose(document: Document, asked: Trainer | None, named: Places) -> Trainer
     candidates = candidates_for(document)
     if len(candidates) == 1:
         return candidates[0]
-    if named:
-        return PYTORCH
-    if candidates:
+    if candidates and not named:
         names = " or ".join(one.name for one in candidates)
         raise AutotuneError(f"it is ambiguous: it could be for {names}. Say which with --for.")
-    raise AutotuneError(
-        "its trainer is not recognised. Name the trainer with --for, "
-        "or the place with --key, as in --key num_workers=data.loader.workers."
-    )
+    return UNDESCRIBED
 
 
 def _file_notes(trainer: Trainer, before: Document, after: Document, plan: Plan, named: Places) -> Iterator[str]:
@@ -82,10 +84,15 @@ def _file_notes(trainer: Trainer, before: Document, after: Document, plan: Plan,
     if not named and lookalikes and all(one.keys != trainer.keys for one in lookalikes):
         yield f"The file looks like a config for {lookalikes[0].name}, not {trainer.name}. Check --for."
     for setting in named:
-        if setting not in trainer.keys and trainer is not PYTORCH:
+        if setting not in trainer.keys and trainer not in (PYTORCH, UNDESCRIBED):
             yield f"{trainer.name} itself reads no key for {setting}; it does nothing unless your code reads it."
     if after.text == before.text:
         return
+    if trainer is UNDESCRIBED and not named:
+        yield "The trainer is not recognised, so no key was added. Validation may share those that changed."
+    for section in dict.fromkeys(path[:-1] for paths in named.values() for path in paths):
+        if value_at(before.config, *section) is MISSING and isinstance(value_at(after.config, *section), dict):
+            yield f"The section `{show_path(section)}` is new. It does nothing unless your code reads it."
     for path in plan.changes:
         old, name = value_at(before.config, *path), show_path(path)
         if isinstance(old, str) and "${" in old:

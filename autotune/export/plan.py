@@ -8,12 +8,16 @@ from autotune.errors import AutotuneError
 from autotune.export.advice import spell
 from autotune.export.answer import cache_answer, cache_budget_gb, loader_answer, number_in
 from autotune.export.description import Config, Places, Trainer, Values
+from autotune.export.discovery import as_options, candidates_in
+from autotune.export.key_names import is_plain, setting_of
 from autotune.export.keypath import MISSING, KeyPath, settable_path, show_path, value_at
+from autotune.export.known.frameworks import PYTORCH
 from autotune.model.settings import LOADER_KEYS
 from autotune.profile.model import Profile
 
 NAMEABLE_SETTINGS = (*LOADER_KEYS, "cache_ram_gb", "collation_queue_size")
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers")
+_TRUTH_WORDS = (("false", "true"), ("no", "yes"), ("off", "on"), ("0", "1"))
 
 
 @dataclass(frozen=True)
@@ -70,19 +74,38 @@ def _places(trainer: Trainer, config: Config, named: Places) -> Places:
             )
     places = {
         setting: [settable_path(config, path) for path in paths]
-        for setting, paths in {**trainer.places_in(config), **named}.items()
+        for setting, paths in {**_own_places(trainer, config, named), **named}.items()
     }
-    if not places:
-        raise AutotuneError(
-            "it is not clear where the training loader's settings go in it. "
-            "Name the place, as in --key num_workers=data.init_args.num_workers."
-        )
+    for setting, paths in places.items():
+        for path in paths:
+            _refuse_unread_section(trainer, config, path, is_named=setting in named)
     owners = {path: setting for setting, paths in places.items() for path in paths}
     for setting, paths in places.items():
         for path in paths:
             if owners[path] != setting or any(path[:length] in owners for length in range(len(path))):
                 raise AutotuneError(f"`{show_path(path)}` overlaps another setting's place. Give each --key its own.")
     return places
+
+
+def _own_places(trainer: Trainer, config: Config, named: Places) -> Places:
+    if named and trainer.locate is PYTORCH.locate:
+        return {}
+    try:
+        return trainer.places_in(config)
+    except AutotuneError:
+        if named and trainer.types_are_unknown:  # naming the place is the remedy that the error gives
+            return {}
+        raise
+
+
+def _refuse_unread_section(trainer: Trainer, config: Config, path: KeyPath, *, is_named: bool) -> None:
+    new = next((path[:end] for end in range(1, len(path)) if value_at(config, *path[:end]) is MISSING), None)
+    if new is None:
+        return
+    found = [one for one in candidates_in(config) if one.trains]
+    if (found and not trainer.recognises(config)) or (not is_named and len(new) == 1):
+        remedy = f"Its own keys are:\n{as_options(found)}" if found else "Check --for and the path."
+        raise AutotuneError(f"it has no section `{show_path(new)}`, and nothing would read a new one. {remedy}")
 
 
 def _validation_cache_gb(trainer: Trainer, section: Any) -> float:
@@ -100,21 +123,30 @@ def _needs_writing(trainer: Trainer, setting: str, values: Values, old: Any) -> 
 
 
 def _in_the_files_type(trainer: Trainer, is_named: bool, value: Any, old: Any) -> Any:
-    # Where we do not know the reader, a quoted number may be what it wants.
-    is_quoted = isinstance(old, str) and re.fullmatch(r"[0-9]+|true|false", old) and not trainer.rejects_unknown_keys
-    return spell(value) if value is not None and (trainer.wants_strings or (is_named and is_quoted)) else value
+    if value is not None and trainer.wants_strings:
+        return spell(value)
+    if value is None or trainer.rejects_unknown_keys or not (is_named or trainer.types_are_unknown):
+        return value
+    # Where we do not know the reader, the type that is there is the one known to work.
+    if isinstance(value, bool):
+        if isinstance(old, str) and (pair := next((pair for pair in _TRUTH_WORDS if old.lower() in pair), None)):
+            return pair[value].upper() if old.isupper() else pair[value].title() if old.istitle() else pair[value]
+        return int(value) if type(old) is int else value
+    if isinstance(old, str) and re.fullmatch(r"-?[0-9]*", old):
+        return spell(value)
+    return float(value) if isinstance(old, float) else value
 
 
 def _refuse_leftovers(trainer: Trainer, config: Config, places: Places) -> None:
     """torch raises at zero workers if a key that we were not told about still asks for prefetch or persistence."""
-    for setting in _NEED_WORKERS:
-        if setting in places or setting not in trainer.keys:
-            continue
-        for workers_path in places.get("num_workers", ()):
-            for key in (setting, f"dataloader_{setting}"):
-                path = (*workers_path[:-1], key)
-                if value_at(config, *path) not in (MISSING, None, False):
+    unplaced = [setting for setting in _NEED_WORKERS if setting in trainer.keys and setting not in places]
+    for workers_path in places.get("num_workers", ()):
+        for above in (workers_path[:end] for end in range(len(workers_path))):
+            section = value_at(config, *above)
+            for key, value in section.items() if isinstance(section, dict) else ():
+                if setting_of(key) in unplaced and is_plain(key) and spell(value) not in ("null", "false", "0"):
+                    path = show_path((*above, key))
                     raise AutotuneError(
-                        f"the profile uses no workers, and torch then refuses `{show_path(path)}`. "
-                        f"Add a --key for {setting} with that path, so that it is switched off too."
+                        f"the profile uses no workers, and torch then refuses `{path}`. "
+                        f"Add a --key for {setting_of(key)} with that path, so that it is switched off too."
                     )

@@ -1,12 +1,21 @@
 """Which trainer a config belongs to."""
 
+import re
 from collections.abc import Callable
 
 from autotune.errors import AutotuneError
 from autotune.export.catalog import TRAINERS
 from autotune.export.description import Config, Trainer
+from autotune.export.discovery import candidates_in
 from autotune.export.formats.document import Document
 from autotune.export.keypath import has, value_at
+
+_TASK_KEYS = ("mode", "task", "job", "phase")
+_NOT_TRAINING = re.compile(
+    r"predict|infer|inference|val|eval|test|export|track|benchmark|generate|serve", re.IGNORECASE
+)
+_INFERENCE_KEYS = ("infer_backend", "export_dir", "max_new_tokens", "predict", "inference")
+_TRAINING_KEY = re.compile(r"train|epoch|learning_rate|optim|^(lr|fit|max_steps)$", re.IGNORECASE)
 
 
 def _is_kohya_dataset(config: Config) -> bool:
@@ -45,7 +54,22 @@ def refuse_wrong_kind(document: Document) -> None:
             raise AutotuneError(f"it is {what}.")
 
 
+def is_for_inference(config: Config) -> bool:
+    if "do_train" in config:
+        return config["do_train"] is False
+    says_so = any(isinstance(task := config.get(key), str) and _NOT_TRAINING.fullmatch(task) for key in _TASK_KEYS)
+    has_signs = has(config, *_INFERENCE_KEYS) or config.get("do_predict") is True
+    return says_so or (has_signs and not any(_TRAINING_KEY.search(str(key)) for key in config))
+
+
 def candidates_for(document: Document) -> list[Trainer]:
     matches = [one for one in TRAINERS if document.format in one.formats and one.recognises(document.config)]
     outranked = {name for one in matches for name in one.outranks}
-    return [one for one in matches if one.name not in outranked]
+    return [one for one in matches if one.name not in outranked and not _has_other_keys(one, document.config)]
+
+
+def _has_other_keys(trainer: Trainer, config: Config) -> bool:
+    """A few top-level names are a weak sign. A worker count under another name shows that other code reads the file."""
+    if trainer.section or trainer.locate or trainer.keys["num_workers"] in config:
+        return False
+    return any(one.trains for one in candidates_in(config))

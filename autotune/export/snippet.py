@@ -10,6 +10,7 @@ from autotune.export import advice
 from autotune.export.answer import cache_answer, loader_answer
 from autotune.export.description import Trainer
 from autotune.export.formats.splice import nest
+from autotune.model.settings import Settings
 from autotune.profile.model import Profile
 
 
@@ -18,6 +19,7 @@ class Snippet:
     text: str
     notes: tuple[str, ...]
     left_out: str
+    lacking: tuple[str, ...]  # loader settings that the trainer will not get
 
 
 def snippet_for(profile: Profile, profile_path: str, trainer: Trainer) -> Snippet:
@@ -38,12 +40,18 @@ def snippet_for(profile: Profile, profile_path: str, trainer: Trainer) -> Snippe
     if trainer.queue_argument and (size := (profile.pipeline or {}).get("collation_queue_size")):
         text += f"\n# In your script, pass to the loader: {trainer.queue_argument}={size}"
     notes += [*advice.caveats(profile, trainer, values, {}), *advice.disturbances(trainer, None, values)]
-    return Snippet(text, tuple(notes), advice.left_out(profile, profile_path, trainer, values, written))
+    left_out = advice.left_out(profile, profile_path, trainer, values, written)
+    # Unless the trainer fixes it, what is left out is probably torch's default.
+    workers = values.get("num_workers", 1)
+    gets = Settings().updated(num_workers=workers, **trainer.forced(workers)).section()
+    lacking = tuple(name for name in gets if name not in written and values.get(name, gets[name]) != gets[name])
+    return Snippet(text, tuple(notes), left_out, lacking)
 
 
 def _spell(trainer: Trainer, pairs: dict[str, Any]) -> str:
     prefix = "".join(f"{name}." for name in trainer.section)
     given = {key: advice.spell(value) for key, value in pairs.items() if value is not None}
+    options = {key: key if key.startswith("-") else f"--{prefix}{key}" for key in pairs}
     tree: dict[str, Any] = {}
     for key, value in pairs.items():
         nest(tree, (*trainer.section, key), value)
@@ -51,9 +59,13 @@ def _spell(trainer: Trainer, pairs: dict[str, Any]) -> str:
         case "python":
             return ", ".join(f"{key}={value!r}" for key, value in pairs.items())
         case "flags":
-            return " ".join(f"--{prefix}{key} {value}" for key, value in given.items())
+            return " ".join(f"{options[key]} {value}" for key, value in given.items())
+        case "switches":  # a boolean is an option without a value
+            switches = (f"{options[key]} {value}" for key, value in given.items() if value != "false")
+            return " ".join(switch.removesuffix(" true") for switch in switches)
         case "overrides":
-            return " ".join(f"{prefix}{key}={advice.spell(value)}" for key, value in pairs.items())
+            overrides = (f"{prefix}{key}={given.get(key, trainer.null)}" for key in pairs)
+            return " ".join(filter(None, (trainer.paste_after, *overrides)))
         case "TOML":
             header = [f"[{prefix[:-1]}]"] if prefix else []
             return "\n".join(header + [f"{key} = {value}" for key, value in given.items()])

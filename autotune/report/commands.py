@@ -7,12 +7,19 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autotune.errors import AutotuneError
+from autotune.export.from_command import config_of, trainer_of
+from autotune.export.known.frameworks import PYTORCH
+from autotune.export.snippet import snippet_for
+from autotune.profile.model import Profile
 from autotune.report import unvalidated
 
 _PLAIN_ON_WINDOWS = re.compile(r"[\w.:/\\=+-]+")
 
 
-def next_steps(workload: Mapping[str, Any], path: str) -> tuple[tuple[str, str], ...]:
+def next_steps(
+    workload: Mapping[str, Any], path: str, loader: Mapping[str, Any] | None = None
+) -> tuple[tuple[str, str], ...]:
     """Pairs of a purpose and the line that serves it."""
     argument = os.path.join(os.curdir, path) if path.startswith("-") else path
     command = workload.get("command")
@@ -22,9 +29,33 @@ def next_steps(workload: Mapping[str, Any], path: str) -> tuple[tuple[str, str],
     else:
         use = ("In your training script:", f"loader = autotune.wrap(loader, {path!r})")
     export = ["autotune", "export", argument]
+    if loader and (own := _in_the_trainers_words(workload, loader, export)):
+        return use, own
     if trainer := unvalidated.text(workload.get("trainer")):
         export += ["--for", trainer]
     return use, ("Or print the loader settings, to paste:", shell_line(export))
+
+
+def _in_the_trainers_words(
+    workload: Mapping[str, Any], loader: Mapping[str, Any], export: list[str]
+) -> tuple[str, str] | None:
+    try:
+        trainer = trainer_of(workload)
+    except AutotuneError:  # a profile may name a trainer that this release lacks
+        return None
+    if trainer is None or trainer is PYTORCH:
+        return None
+    if trainer.paste_as in ("YAML", "JSON", "TOML"):
+        if config := config_of(workload):
+            return "Or put the loader settings into its config:", shell_line([*export, "--into", config])
+        return None
+    snippet = snippet_for(Profile(loader=dict(loader)), "", trainer)
+    limits = [f"it cannot take {' or '.join(snippet.lacking)}, so its speed may differ"] if snippet.lacking else []
+    if trainer.workers_need_gpu and loader.get("num_workers") and str(workload.get("device")) in ("cpu", "mps"):
+        limits = [f"{trainer.name} ignores it without a GPU"]
+    where = trainer.paste_where[0].lower() + trainer.paste_where[1:]
+    purpose = f"Or, without autotune, {where}{''.join(f' ({limit})' for limit in limits)}:"
+    return (purpose, snippet.text) if snippet.text else None
 
 
 def _is_argument(value: Any) -> bool:

@@ -56,3 +56,19 @@ def test_names_are_found_however_they_are_capitalised():
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(AutotuneError, match="Did you mean axolotl"):
         find_trainer("axolotol")
+
+
+def test_ultralytics_shares_the_cores_among_the_gpus(monkeypatch, export):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr("autotune.export.description._gpu_count", lambda: 4)
+    assert find_trainer("ultralytics").constrain(Settings(12)).num_workers == 4
+    assert find_trainer("sd-scripts").constrain(Settings(12)).num_workers == 12
+    with pytest.warns(UserWarning, match="another machine"):
+        result = export("--for", "ultralytics", machine={"cores": 16, "gpus": [{"name": "x"}] * 4})
+    assert "fewer than 6" in result.stderr
+
+
+@pytest.mark.parametrize("deepspeed", ["true", "false"])
+def test_sd_scripts_is_said_to_ignore_the_count_under_deepspeed(export, config, deepspeed):
+    path = config(f"network_module = 'x'\n[speed]\ndeepspeed = {deepspeed}\n", ".toml")
+    assert ("uses one worker" in export("--into", path).output) == (deepspeed == "true")

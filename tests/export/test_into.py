@@ -12,7 +12,7 @@ from autotune.export.config_file import ConfigFile
 from tests.export.lookalikes import LOOKALIKES
 
 NO_WORKERS = {"num_workers": 0}
-HF = "model_name_or_path: tiny\n"
+HF = "per_device_train_batch_size: 2\n"
 SAM = LOOKALIKES["sam-rfi"].before
 SAVED_AS = {
     "plain": lambda text: text.encode(),
@@ -97,7 +97,7 @@ def test_zero_workers_are_written_as_the_trainer_accepts_them(export, config, na
 
 
 def test_streaming_llama_factory_keeps_one_worker(export, config):
-    path = config(HF + "stage: sft\nstreaming: true\n")
+    path = config(HF + "model_name_or_path: tiny\nstage: sft\nstreaming: true\n")
     assert "needs at least 1" in export("--into", path, loader=NO_WORKERS).output
     assert yaml.safe_load(path.read_text())["dataloader_num_workers"] == 1
 
@@ -181,7 +181,7 @@ def test_zero_workers_are_refused_beside_a_prefetch_key_that_was_not_named(expor
 
 BOMB = "k0: &k0 [1]\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(12))
 REFUSED = {
-    "not recognised": (".yaml", "a: 1\n", ()),
+    "no key for a worker count": (".yaml", "a: 1\n", ()),
     "ambiguous": (".yaml", HF + "imgsz: 640\nepochs: 1\n", ()),
     "invalid YAML on line 2": (".yaml", HF + "\tb: 1\n", ()),
     "invalid JSON on line 1": (".json", '{"a": 1,}', ()),
@@ -202,7 +202,7 @@ REFUSED = {
     "not UTF-8": (".yaml", "a\0", ()),
     "edits only": (".py", "workers = 1\n", ()),
     "reads TOML": (".yaml", HF, ("--for", "sd-scripts")),
-    "Name the place": (".yaml", "trainer: {}\ndata: {batch_size: 1}\n", ()),
+    "--key num_workers=data.num_workers": (".yaml", "trainer: {}\ndata: {batch_size: 1}\n", ()),
     "in another file": (".yaml", "trainer: {}\ndata: data.yaml\n", ()),
     "stops at keys": (".yaml", LOOKALIKES["ltx-trainer"].before, ("--key", "pin_memory=data.pin_memory")),
     "several values": (".yaml", "a: {b: 1}\n", ("--key", "num_workers=a")),

@@ -58,3 +58,7 @@ def test_a_profile_without_loader_settings_is_refused(export):
     result = export(loader={}, pipeline={"num_workers": 2})
     assert (result.exit_code, result.stdout) == (1, "")
     assert "no `loader` settings" in result.stderr
+
+
+def test_the_default_follows_the_profiles_command(export):
+    assert export(workload={"command": ["yolo", "train"]}).stdout == "workers=6\n"

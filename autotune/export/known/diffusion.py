@@ -81,6 +81,10 @@ def _where_they_are(trainer: Trainer, config: Config) -> Places:
     return {setting: [found.get(key, (*section, key))] for setting, key in trainer.keys.items()}
 
 
+def _may_use_deepspeed(config: Config) -> bool:
+    return not config or value_at(config, *_flattened(config).get("deepspeed", ("deepspeed",))) is True
+
+
 SD_SCRIPTS = Trainer(
     name="sd-scripts",
     aliases=("kohya",),
@@ -90,9 +94,15 @@ SD_SCRIPTS = Trainer(
     locate=_where_they_are,
     defaults={"num_workers": 8, "persistent_workers": False},
     fixed={"prefetch_factor": 2, "pin_memory": False},
-    caps_workers_at_cores=True,
+    caps_workers_at="cores",
     paste_as="TOML",
     paste_where="Put this in the --config_file, not the dataset config",
+    caveats=(
+        Caveat(
+            "With `--deepspeed`, sd-scripts uses one worker whatever `max_data_loader_n_workers` says.",
+            lambda values, config: values.get("num_workers", 1) != 1 and _may_use_deepspeed(config),
+        ),
+    ),
 )
 
 MUSUBI_TUNER = replace(
@@ -101,4 +111,5 @@ MUSUBI_TUNER = replace(
     aliases=("musubi",),
     recognises=lambda config: "dit" in _flattened(config),
     outranks=("sd-scripts",),
+    caveats=(),
 )

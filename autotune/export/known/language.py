@@ -6,12 +6,16 @@ from autotune.export.description import Caveat, Trainer
 from autotune.export.keypath import has
 from autotune.model.settings import LOADER_KEYS
 
+# A model's name alone is also what a config for chatting, serving or merging holds.
+_TRAINING_ARGUMENTS = ("do_train", "learning_rate", "num_train_epochs", "max_steps", "gradient_accumulation_steps")
+
 HF_TRAINER = Trainer(
     name="hf-trainer",
     aliases=("hf", "huggingface", "transformers"),
     formats=("YAML", "JSON"),
-    recognises=lambda config: has(
-        config, "per_device_train_batch_size", "model_name_or_path", "dataloader_num_workers"
+    recognises=lambda config: (
+        has(config, "per_device_train_batch_size", "dataloader_num_workers")
+        or (has(config, "model_name_or_path") and has(config, *_TRAINING_ARGUMENTS))
     ),
     keys={key: f"dataloader_{key}" for key in LOADER_KEYS},
     rejects_unknown_keys=True,
@@ -45,7 +49,10 @@ LLAMA_FACTORY = replace(
     HF_TRAINER,
     name="llama-factory",
     aliases=("llamafactory",),
-    recognises=lambda config: has(config, "model_name_or_path") and has(config, "stage", "finetuning_type"),
+    recognises=lambda config: (
+        has(config, "model_name_or_path")
+        and (has(config, "stage") or (has(config, "finetuning_type") and HF_TRAINER.recognises(config)))
+    ),
     outranks=("hf-trainer",),
     needs_workers=lambda config: config.get("streaming") is True,  # the count is also the number of shards
     paste_as="YAML",

@@ -1,0 +1,118 @@
+"""The loader's keys in a config that no description covers."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import AutotuneError
+from autotune.export.advice import quote_argument
+from autotune.export.description import Config, Places
+from autotune.export.key_names import is_for_other_work, is_plain, setting_of, words_of
+from autotune.export.keypath import KeyPath, show_path
+
+# Sections that only hold the arguments of the one above.
+_WRAPPER = re.compile(r"(init|dict)?(args|kwargs|params|parameters|options|config|cfg|settings)|")
+_LOADING = re.compile(r"(train|training)?(data|datasets?|datamodule|ds|dl)?(args|config|cfg|params)?|.*loaders?.*")
+_TRAINING_KEY = re.compile(r".*(batchsize|pergpu|epochs?|learningrate|datadir|dataroot|datapath)|lr|bs|batch|shuffle")
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A worker count, with the loader's other keys beside it."""
+
+    places: Places
+    is_for_other_work: bool
+    is_a_loaders: bool  # and not a count of machines, say
+
+    @property
+    def trains(self) -> bool:
+        return self.is_a_loaders and not self.is_for_other_work
+
+
+def training_places(config: Config) -> Places:
+    """The keys of the one training loader, or an error that lists what could be it."""
+    found = candidates_in(config)
+    training = [one for one in found if one.trains]
+    if len(training) == 1:
+        return training[0].places
+    if not found:
+        raise AutotuneError(_no_keys(config))
+    cause = "several places in it could be" if training else "no place in it is clearly"
+    raise AutotuneError(f"{cause} the training loader's. Add the right line to the command:\n{as_options(found)}")
+
+
+def candidates_in(config: Config) -> list[Candidate]:
+    return [
+        _candidate(path, section, key)
+        for path, section in _sections(config, ())
+        for key, value in section.items()
+        if setting_of(key) == "num_workers" and not isinstance(value, dict | list | bool)
+    ]
+
+
+def as_options(candidates: list[Candidate]) -> str:
+    ordered = sorted(candidates, key=lambda one: (not one.trains, one.is_for_other_work))
+    lines = [f"  {_options(one.places)}" for one in ordered[:_MOST_LISTED]]
+    return "\n".join(lines + [f"  and {len(ordered) - _MOST_LISTED} more"] * (len(ordered) > _MOST_LISTED))
+
+
+def _options(places: Places) -> str:
+    return " ".join(f"--key {quote_argument(f'{setting}={show_path(path)}')}" for setting, [path] in places.items())
+
+
+def _sections(holder: Any, path: KeyPath) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
+    if isinstance(holder, dict):
+        section = {key: value for key, value in holder.items() if isinstance(key, str) and key.isprintable()}
+        yield path, section
+        for key, inner in section.items():
+            yield from _sections(inner, (*path, key))
+    elif isinstance(holder, list):
+        for index, inner in enumerate(holder):
+            yield from _sections(inner, (*path, index))
+
+
+def _candidate(path: KeyPath, section: dict[str, Any], key: str) -> Candidate:
+    places: Places = {"num_workers": [(*path, key)]}
+    # torch refuses prefetch and persistence in a loader without workers, which may share those keys.
+    shares_with_none = any(
+        setting_of(name) == "num_workers" and name != key and value in (0, "0") for name, value in section.items()
+    )
+    for name in sorted(section, key=lambda name: "train" not in words_of(name)):
+        setting = setting_of(name)
+        is_shared = shares_with_none and setting != "pin_memory" and "train" not in words_of(name)
+        if setting and is_plain(name) and not isinstance(section[name], dict | list) and not is_shared:
+            places.setdefault(setting, [(*path, name)])
+    names = [name for step in path if not _WRAPPER.fullmatch(name := _joined(step))]
+    says_loader = bool(names and _LOADING.fullmatch(names[-1])) or "loader" in _joined(key)
+    has_company = len(places) > 1 or any(_TRAINING_KEY.fullmatch(_joined(name)) for name in section)
+    # An item of a list says what it is for in a value, as in `split: val`.
+    labels = [section[name] for name in section if _joined(name) in ("split", "mode", "phase", "stage")]
+    labels += [section.get("name")] if path and isinstance(path[-1], int) else []
+    is_other = any(is_for_other_work(word) for word in (*path, key, *labels) if isinstance(word, str))
+    return Candidate(
+        places={"num_workers": places["num_workers"]} if is_for_other_work(key) else places,
+        is_for_other_work=is_other,
+        is_a_loaders=is_plain(key) and (says_loader or has_company),
+    )
+
+
+def _joined(name: object) -> str:
+    return "".join(words_of(name))
+
+
+def _no_keys(config: Config) -> str:
+    parts = ["it has no key for a worker count, and a new one might never be read."]
+    if bases := [key for key in config if _joined(key) in ("defaults", "base", "extends", "include", "includes")]:
+        parts.append(f"It builds on other files (`{bases[0]}`): export into the one that holds the loader's keys.")
+    guesses = [
+        f"  {_options({'num_workers': [(*path, 'num_workers')]})}"
+        for path, section in _sections(config, ())
+        if any(_joined(key).endswith("batchsize") for key in section) and not any(map(is_for_other_work, path))
+    ]
+    if guesses:
+        parts.append("If your code does read one beside the batch size, add its line to the command:")
+    else:
+        parts.append("If your code does read one, add --key num_workers=PATH, or name its trainer with --for.")
+    return "\n".join([" ".join(parts), *guesses[:_MOST_LISTED]])
