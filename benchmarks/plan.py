@@ -8,12 +8,9 @@ ROOT = Path(__file__).resolve().parent.parent
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 AGAINST_PEERS = ("photos", "remote", "genome", "graph", "latents")
-AGAINST_LOADTUNE = (*AGAINST_PEERS, "table")
-HEAVY_HAND_OVER = ("genome", "graph", "latents", "clips")
 LARGE_BATCHES = ("photos", "genome", "latents", "clips")
-NEAR_CEILING = ("remote", "graph", "latents")
 WITH_PROMISES = (*AGAINST_PEERS, "clips")
-WORKLOADS = (*AGAINST_LOADTUNE, "clips", "shards", "images", "text", "audio", "outliers", "crowded")
+WORKLOADS = (*AGAINST_PEERS, "table", "clips", "shards", "images", "text", "audio", "outliers", "crowded")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,9 @@ class Store:
             return None
         except (OSError, ValueError) as error:
             raise AutotuneError(f"Cannot read {path} ({error}). Delete it, and run `{part}` again.") from None
+
+    def load_all(self, part: str, names: Iterable[str]) -> dict[str, Saved]:
+        return {name: saved for name in names if (saved := self.load(part, name))}
 
     def need(self, part: str, name: str) -> Saved:
         if (saved := self.load(part, name)) is None:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from benchmarks.arithmetic import paired_ratio
-from benchmarks.reporting.tables import TITLES
+from benchmarks.reporting.speed_tables import TITLES
 from benchmarks.store import Saved
 
 _COLOURS = {"default": "#bbbbbb", "loadtune": "#e69f00", "grid": "#0072b2", "best": "#009e73"}
