@@ -94,15 +94,20 @@ def test_ctrl_c_gives_the_report_and_leaves_no_process(script, tmp_path):
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_workers_that_are_not_forked_need_a_main_guard(script, autotune_cli, tmp_path, method):
-    start = f"multiprocessing.set_start_method('{method}')"
-    until_they_load = f"""{start}
-    while len(os.listdir("pids")) < 3:
-        {EPOCH}"""
-    (tmp_path / "pids").mkdir()
-    guarded = autotune_cli("run", "--", *script(until_they_load))
-    assert (set(guarded.stdout.split()), "your settings:" in guarded.stderr) == ({"True"}, False)
-    unguarded = autotune_cli("run", "--", *script(f"{start}; {EPOCH}", "main()"))
+    # One worker is enough for this step, and the mention of `random` rules the queue out.
+    body = f"""multiprocessing.set_start_method("{method}")
+    sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
+    loader = DataLoader(Slow(), None, sampler=range(12), collate_fn=never_random)
+    while True:
+        print([batch for batch in loader if not time.sleep(0.04)] == list(range(12)))
+        if not os.path.isdir("pids") or len(os.listdir("pids")) > 1: break
+
+def never_random(sample): return sample if sample >= 0 else torch.rand(1)"""
+    unguarded = autotune_cli("run", "--", *script(body, "main()"))
     assert (unguarded.stdout, "no main guard" in unguarded.stderr) == ("True\n", True)
+    (tmp_path / "pids").mkdir()
+    guarded = autotune_cli("run", "--", *script(body))
+    assert (set(guarded.stdout.split()), "your settings:" in guarded.stderr) == ({"True"}, False)
 
 
 def test_loaders_that_we_cannot_tune_train_as_they_would(script, autotune_cli, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gzip
 import itertools
 import json
 import multiprocessing
@@ -179,17 +180,22 @@ def test_a_handle_that_is_opened_on_first_use_is_opened_again_by_each_worker(tmp
     assert the_tuner().controller.kept.processes
 
 
-def test_a_connection_or_a_log_that_was_opened_before_is_not_shared(tmp_path, new_job):
-    connection = sqlite3.connect(":memory:")
-    with (tmp_path / "log").open("w") as log:
-        for read, held in (
-            (lambda s, i: s.held.execute("select ?", [i]).fetchone(), connection),
-            (lambda s, i: s.held.write("."), log),
-        ):
-            new_job()
-            train(wrap(DataLoader(Slow(read, held=held), 2)), epochs=1)
-            assert (the_tuner().worker_starts, the_tuner().why_it_waits().kind) == (0, "shared_handle")
-    assert (tmp_path / "log").read_text() == SIZE * "."
+def assert_kept_to_one_thread(read, held):
+    train(wrap(DataLoader(Slow(read, held=held), 2)), epochs=1)
+    assert (the_tuner().worker_starts, the_tuner().why_it_waits().kind) == (0, "shared_handle")
+    assert the_tuner().vetting.state.audit.count == 0
+
+
+def test_a_connection_that_was_opened_before_is_not_shared():
+    assert_kept_to_one_thread(lambda s, i: s.held.execute("select ?", [i]).fetchone(), sqlite3.connect(":memory:"))
+
+
+@pytest.mark.parametrize(("opener", "mode", "mark"), [(open, "w", "."), (open, "ab", b"."), (gzip.open, "wt", ".")])
+def test_a_log_that_was_opened_before_gets_one_entry_for_each_sample(tmp_path, opener, mode, mark):
+    with opener(tmp_path / "log", mode) as log:
+        assert_kept_to_one_thread(lambda s, _: s.held.write(mark), log)
+    with opener(tmp_path / "log", "rt") as log:
+        assert log.read() == SIZE * "."
 
 
 def test_a_socket_that_native_code_holds_is_not_shared():

@@ -183,7 +183,7 @@ class Job:
 
     def _prepare(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> Feed:
         recipe = Recipe.of_loader(loader)
-        tuner.forks = recipe.start_method(None) == "fork"
+        tuner.start_method = recipe.start_method(None)
         vetting = tuner.vet(loader.dataset)
         vetting.is_exact |= self.options.exact
         if self.options.cache and not vetting.has_tried_caching:

@@ -27,7 +27,8 @@ def summary(began: float, now: float, timeline: Timeline, tuners: list[Tuner]) -
     for one in shown:
         latest = one.controller.latest
         is_starved = latest.starved > _NOTABLE_SHARE * latest.period and latest.is_starved if latest else True
-        if is_starved and one.stopwatch.wait_seconds > _NOTABLE_SHARE * total and (why := one.why_it_waits()):
+        is_notable = one.stopwatch.wait_seconds > _NOTABLE_SHARE * (total - start_up)
+        if is_starved and is_notable and (why := one.why_it_waits()):
             lines.append(f"  {one.name[0].upper()}{one.name[1:]} still waits: {' '.join(str(why).split())}")
     return "\n".join(lines)
 

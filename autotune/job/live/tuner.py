@@ -16,6 +16,7 @@ from autotune.job.live.vetting import EVERYTHING, Aspect, Vetting
 from autotune.job.record import Once
 from autotune.job.watching import say, say_from_any_rank
 from autotune.loading import pinning
+from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
 from autotune.model.controller import Change, Controller, Remembered
@@ -53,7 +54,8 @@ class Tuner:
         self.own = own
         self.only_timed: Finding | None = None  # why
         self.described: dict[str, Any] = {}
-        self.trains = self.forks = True
+        self.trains = True
+        self.start_method = "fork"
         self.length: int | None = None
         self.last_load = 0.0, 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
@@ -71,6 +73,7 @@ class Tuner:
         self._vettings: dict[int, Vetting] = {}
         self._cap: tuple[int, float, Finding] | None = None  # most workers, until when, and why
         self._caps = 0
+        self._unguarded: Finding | None = None
         self._short_epochs: list[int] = []
         self._may_pin = options.pin_memory != "never"
         self._least_step = math.inf
@@ -79,6 +82,10 @@ class Tuner:
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
         self._tell = Once(say_from_any_rank, name)
+
+    @property
+    def forks(self) -> bool:
+        return self.start_method == "fork"
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Whatever goes wrong here ends the tuning, never the job."""
@@ -135,6 +142,7 @@ class Tuner:
         if vetting.is_watching and not self.only_timed:
             return
         vetting.update()
+        self._look_for_main_guard()
         allowed, window = self._allowed(vetting), controller.window
         before, self._clocks = self._clocks, self._read_clocks()
         other_cores = (self._clocks[1] - before[1] - self._own_worker_cpu) / (self._clocks[0] - before[0])
@@ -161,6 +169,12 @@ class Tuner:
         if (change or controller.is_settled) and controller.kept != self._saved:
             self.save()
             self.on_news()
+
+    def _look_for_main_guard(self) -> None:
+        """Workers that are not forked are tried only after much waiting, and a short job should hear this too."""
+        is_needed = not (self.forks or self.own.processes or self.controller.settings.processes)
+        script = unguarded_script() if is_needed else None
+        self._unguarded = Finding("script_would_run_again", script=script, method=self.start_method) if script else None
 
     def say_it_is_seeded(self) -> None:
         say(
@@ -192,7 +206,7 @@ class Tuner:
         return Allowed(
             own=own,
             least_workers=own.processes if "count" in limits or own.persistent_workers else min(1, own.processes),
-            most_workers=own.processes if "count" in limits else cap,
+            most_workers=own.processes if "count" in limits or self._unguarded else cap,
             queue="threads" not in limits and cap > 0,
             threads=self._options.threads and "threads" not in limits,
             prefetch=not (own.processes and "prefetch" in limits),
@@ -267,7 +281,7 @@ class Tuner:
         latest = self.controller.latest
         capped = self._cap[2] if self._cap and time.perf_counter() < self._cap[1] else None
         is_full = latest and latest.load and cores_are_full(latest, self.room().cores)
-        limit = next(filter(None, self.vetting.limits.values()), None)
+        limit = next(filter(None, self.vetting.limits.values()), self._unguarded)
         return self.only_timed or limit or capped or (Finding("cores_are_full") if is_full else None)
 
 

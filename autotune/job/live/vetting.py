@@ -81,7 +81,7 @@ class Vetting:
         if path := held_iterator(fetching.roots, (Sampler,)):
             self.limit(Finding("holds_a_position", path=path), *EVERYTHING)
         # The loop, or another loader, may use the same handle while a thread does.
-        if self.state.first_uses or connections(fetching) or open_files(fetching) or could_draw(fetching):
+        if handle or self.state.first_uses or connections(fetching) or open_files(fetching) or could_draw(fetching):
             self.limit(None, "threads")
 
     def note_workers_start(self, fetching: Fetching) -> Snapshot:
