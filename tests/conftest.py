@@ -1,10 +1,13 @@
 import multiprocessing
+import os
 import subprocess
 import sys
 
 import pytest
 from hypothesis import settings
 
+# Idle OpenMP threads would spin on the cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

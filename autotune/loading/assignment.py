@@ -86,9 +86,9 @@ class Assignment:
     def start_epoch(self) -> Fetch:
         return self.instrument(through_cache(self.fetching, self.cache))
 
-    def load(self, fetch: Fetch, number: int, ticket: Ticket, seed: EpochSeed | None) -> Loaded:
+    def load(self, fetch: Fetch, number: int, ticket: Ticket, seed: EpochSeed | None, is_sampled: bool) -> Loaded:
         """With a `seed`, the batch's draws depend on nothing but that and its number."""
-        plain = partial(load, fetch, number, ticket)
+        plain = partial(load, fetch, number, ticket, is_sampled)
         loaded = (
             load_seeded(plain, self._generators, seed, number) if seed else load_noting_draws(plain, self._generators)
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from autotune.dataset.digest import Digest, digest
 from autotune.loading.counters import Loaded
+from autotune.loading.rounding import fields_within_rounding
 from autotune.model.findings import Finding
 
 _SHARE_OF_JOB = 0.005
@@ -17,6 +18,8 @@ class Audit:
         self.is_unchanged = is_unchanged
         self.count = 0
         self.wrote: str | None = None  # a path that loading writes to in a worker
+        # A capped batch passed but for its last bits. Only an uncapped one can show that the cap is the reason.
+        self.owes_exact_check = self.has_rounded = False
         self._began = time.perf_counter()
         self._due = self._spent = 0.0
         self._owed: dict[str, int] = {}
@@ -40,14 +43,21 @@ class Audit:
         self.count += 1
         if loaded.error is not None or loaded.finding or own.finding:
             return None
+        kind = "cap_changes_batches" if loaded.is_capped else "differs_from_own_way"
         if own.error is not None:
-            return Finding("differs_from_own_way", field="")
+            return Finding(kind, field="")
         expected = digest(own.batch)
         fields = _differing(digest(loaded.batch), expected) - self._unseeded
+        rounded = (
+            fields & set(fields_within_rounding(loaded.batch, own.batch)) if fields and loaded.is_capped else set()
+        )
+        self.owes_exact_check = bool(rounded)
+        self.has_rounded |= bool(rounded)
+        fields -= rounded
         if fields and (may_vary or self._unseeded or self.count == 1):
             self._unseeded |= _differing(digest(again().batch), expected)
         fields -= self._unseeded
-        return Finding("differs_from_own_way", field=min(fields)) if fields else None
+        return Finding(kind, field=min(fields)) if fields else None
 
 
 def _differing(one: Digest, other: Digest) -> set[str]:

@@ -1,10 +1,13 @@
 """What loading has cost so far. They are always on, and cost a few microseconds a batch."""
 
+import sys
+import threading
 import time
 from dataclasses import dataclass, fields
 from typing import Any
 
 from autotune.dataset.fetching import Fetch, Ticket
+from autotune.loading.stack_samples import Samples
 from autotune.model.findings import Finding
 
 
@@ -16,7 +19,12 @@ class Loaded:
     batch: Any = None
     error: Any = None  # an exception, or torch's wrapper of one from a worker
     seconds: float = 0  # in a worker, these two include the hand-over
-    cpu_seconds: float = 0
+    cpu_seconds: float = 0  # with that of native threads, except where the step runs beside it in one process
+    native_seconds: float = 0  # a worker's other threads, on a core since its last batch
+    is_capped: bool = False  # its native threads
+    full_collections: int = 0  # of garbage, in a worker since its last batch
+    fetch_seconds: float = 0  # in the dataset and the collate function
+    samples: Samples | None = None  # of those
     size_bytes: int = 0  # where it crossed processes in our buffers
     drew: frozenset[str] = frozenset()  # the generators, by name, where that can be told
     first_states: dict[str, int] | None = None  # with a worker's first batch: where those generators stood
@@ -24,16 +32,38 @@ class Loaded:
     finding: Finding | None = None  # why its batch cannot be trusted
 
 
-def load(fetch: Fetch, number: int, ticket: Ticket) -> Loaded:
+def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) -> Loaded:
     loaded, began, cpu_began = Loaded(number), time.perf_counter(), time.thread_time()
+    loaded.samples = Samples() if is_sampled else None
     try:
-        loaded.batch = fetch(ticket)
+        loaded.batch = loaded.samples.of(fetch, ticket) if loaded.samples else fetch(ticket)
     except Exception as error:
         # Not kept in a variable: the traceback holds this frame, and a cycle would keep workers alive.
         del loaded
         return Loaded(number, error=error)
     loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
+    loaded.fetch_seconds = loaded.seconds
     return loaded
+
+
+def load_alone(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool) -> Loaded:
+    """In the thread that trains. While it waits for native threads that are on a core, it is computing."""
+    began = _cpu_seconds_without_other_python_threads()
+    loaded = load(fetch, number, ticket, is_sampled)
+    if began is not None and (ended := _cpu_seconds_without_other_python_threads()) is not None:
+        loaded.cpu_seconds = max(loaded.cpu_seconds, min(loaded.seconds, ended - began))
+    return loaded
+
+
+def _cpu_seconds_without_other_python_threads() -> float | None:
+    others = [one.native_id for one in threading.enumerate() if one is not threading.current_thread()]
+    if sys.platform != "linux":
+        return None if others else time.process_time()
+    try:
+        # Linux's clock for a thread's id. `pthread_getcpuclockid` can crash on a thread that has just ended.
+        return time.process_time() - sum(time.clock_gettime(~one << 3 | 6) for one in others if one)
+    except OSError:
+        return None
 
 
 @dataclass
@@ -45,6 +75,8 @@ class Counters:
     load_seconds: float = 0
     load_squared: float = 0  # for the spread
     load_cpu_seconds: float = 0
+    native_seconds: float = 0
+    full_collections: int = 0
     size_bytes: int = 0
     worker_starts: int = 0
     start_seconds: float = 0  # the part of the wait that went on starting and stopping workers
@@ -54,6 +86,8 @@ class Counters:
         self.load_seconds += loaded.seconds
         self.load_squared += loaded.seconds**2
         self.load_cpu_seconds += loaded.cpu_seconds
+        self.native_seconds += loaded.native_seconds
+        self.full_collections += loaded.full_collections
         self.size_bytes += loaded.size_bytes
 
     def since(self, earlier: "Counters") -> "Counters":

@@ -47,16 +47,16 @@ class Feed:
         self._copier = DeviceCopier(plan.device) if plan.device else None
         self._base_seed: int | None = None
         self._snapshot: Snapshot | None = None
-        self.last_load = 0.0, 0.0  # the seconds, and those of them on a core
+        self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
 
     def start_epoch(self) -> None:
-        recipe, original = self.recipe, self.plan.original
-        self._tickets = Tickets(recipe.tickets, self.state.sampler)
+        recipe, original, state = self.recipe, self.plan.original, self.state
+        self._tickets = Tickets(recipe.tickets, state.sampler, state.lines)
         # Torch's persistent workers skip this draw after the first epoch, which shifts the shuffle.
         if self._base_seed is None or not original.persistent_workers:
             self._base_seed = draw_seed(recipe.generator)
             if original.num_workers:
-                self._tickets = Tickets(recipe.tickets, self.state.sampler)  # with workers, torch asks twice
+                self._tickets = Tickets(recipe.tickets, state.sampler, state.lines)  # with workers, torch asks twice
         else:
             self._base_seed = mixed(self._base_seed)
         if original.persistent_workers and self.settings.persistent_workers:
@@ -171,7 +171,9 @@ class Feed:
     def _deliver(self, loaded: Loaded) -> None:
         self._sources.note_delivery(loaded.drew)
         self.state.counters.count(loaded)
-        self.last_load = loaded.seconds, loaded.cpu_seconds
+        if lines := self.state.lines:
+            lines.loading.count(loaded.fetch_seconds, loaded.samples, self.settings.num_workers or 1)
+        self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
         if loaded.error is not None:
             _raise(loaded)
 
@@ -223,28 +225,38 @@ class Feed:
         loaded = sources.queue.pop()
         if own_way := self._audited.pop(loaded.number, None):
             began, has_own_workers = time.perf_counter(), self.plan.original.processes > 0
-            loaded.finding = loaded.finding or audit.compare(
-                loaded, own or own_way(), own_way, may_vary=has_own_workers
-            )
+            # The user's own workers may keep a state, which a new one lacks.
+            if sources.has_strayed or not (has_own_workers and (audit.wrote or loaded.wrote)):
+                loaded.finding = loaded.finding or audit.compare(
+                    loaded, own or own_way(), own_way, may_vary=has_own_workers
+                )
             sources.dismiss_witness(loaded.number)
             if self._snapshot:
                 self.state.loading_writes.update(write.path for write in self._snapshot.writes())
             audit.spend(spent + time.perf_counter() - began)
         return loaded
 
-    def _consider_auditing(self, settings: Settings, number: int) -> None:
+    def _settings_to_audit(self, settings: Settings, number: int) -> Settings | None:
+        """What to load this batch under, if it is to be compared."""
         audit, own = self.state.audit, self.plan.original.processes
-        if audit is None or not settings.batches_ahead or (own and settings.processes == own):
-            return
+        is_own_count = own and settings.processes == own
+        if audit is None or not settings.batches_ahead or (is_own_count and not settings.cap_native_threads):
+            return None
         if not self._sources.can_load_own_way:
-            return
+            return None
+        if settings.cap_native_threads and audit.owes_exact_check and not is_own_count:
+            settings = settings.updated(cap_native_threads=False)
         is_same_worker = own and settings.processes and number % own == number % settings.processes
+        way = f"{settings.family}{', same id' if is_same_worker else ''}{', capped' * settings.cap_native_threads}"
         # A generator or counter that was copied from the trainer gives the first batch right.
-        if audit.wants(f"{settings.family}{', same id' if is_same_worker else ''}", at_once=1 if own else 2):
-            began = time.perf_counter()
-            if audit.is_unchanged():
-                self._audited[number] = self._sources.own_way(number, self._undelivered[number])
-            audit.spend(time.perf_counter() - began)
+        return settings if audit.wants(way, at_once=1 if own else 2) else None
+
+    def _begin_audit(self, number: int) -> None:
+        audit, began = self.state.audit, time.perf_counter()
+        assert audit is not None
+        if audit.is_unchanged():
+            self._audited[number] = self._sources.own_way(number, self._undelivered[number])
+        audit.spend(time.perf_counter() - began)
 
     def _advance(self, taking: int) -> None:
         """Have as many batches on their way as the settings allow, besides the one being taken."""
@@ -265,9 +277,11 @@ class Feed:
             return self._advance(taking)
         self._catch_up()
         while len(sources.queue.coming) < ahead + taking and (number := self._next_number()) is not None:
-            if not sources.submit(settings, number, self._undelivered[number]):
+            audited = self._settings_to_audit(settings, number)
+            if not sources.submit(audited or settings, number, self._undelivered[number]):
                 break
-            self._consider_auditing(settings, number)
+            if audited:
+                self._begin_audit(number)
         if is_starting and self._may_share_draws(settings) and (finding := sources.copied_generator()):
             self._go_back(finding)
             return self._advance(taking)

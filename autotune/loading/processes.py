@@ -221,7 +221,15 @@ class Workers:
             one.send(worker.NEXT_EPOCH)
 
     def submit(
-        self, number: int, ticket: Ticket, seed: Any, most_buffers: int, *, is_stream: bool
+        self,
+        number: int,
+        ticket: Ticket,
+        seed: Any,
+        most_buffers: int,
+        *,
+        is_stream: bool,
+        caps_threads: bool = False,
+        is_sampled: bool = False,
     ) -> Callable[[], Loaded] | None:
         """What to call for the result, in the order of submitting. None once a stream has ended in every worker."""
         open_ones = [one for one in self.active if not (is_stream and one.is_exhausted)]
@@ -236,7 +244,7 @@ class Workers:
         else:
             chosen = open_ones[number % len(open_ones)]
         try:
-            task = worker.Task(number, pickle.dumps(ticket), seed, most_buffers)
+            task = worker.Task(number, pickle.dumps(ticket), seed, most_buffers, caps_threads, is_sampled)
         except Exception as error:  # whatever its own pickling raises
             return partial(Loaded, number, error=error)
         chosen.owed.append(number)

@@ -22,7 +22,7 @@ from autotune.dataset.handles import foreign_pipes, unshareable
 from autotune.dataset.lazy import as_before_first_use
 from autotune.loading.assignment import Assignment
 from autotune.loading.cache import through_cache
-from autotune.loading.counters import Loaded, load
+from autotune.loading.counters import Loaded, load, load_alone
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
 from autotune.loading.prefetcher import Coming, Prefetcher
@@ -44,6 +44,8 @@ from autotune.model.settings import Settings
 
 # Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
 _SPARE_BUFFERS = 8
+# Reading every thread's clock takes some microseconds, which would show against faster batches.
+_LEAST_SECONDS_FOR_ALL_CLOCKS = 0.002
 
 
 class Sources:
@@ -210,20 +212,32 @@ class Sources:
             buffers = (settings.prefetch_factor or 0) + settings.collation_queue_size + _SPARE_BUFFERS
             seed = self.seed if self._plan.seeding == "batch" else None
             get = self._workers.submit(
-                number, ticket, seed, 0 if settings.stock else buffers, is_stream=self._is_stream
+                number,
+                ticket,
+                seed,
+                0 if settings.stock else buffers,
+                is_stream=self._is_stream,
+                caps_threads=settings.cap_native_threads,
+                is_sampled=self._wants_samples(),
             )
             if get is None:
                 return False
             coming = Coming(get)
         elif settings.threads:
-            job = self._thread_pool(settings.threads).submit(partial(load, self.fetch_here(), number, ticket))
+            job = self._thread_pool(settings.threads).submit(self._loading(load, number, ticket))
             coming = Coming(partial(_result, job, number, self._recipe.timeout_seconds), job=job)
         elif settings.collation_queue_size:
-            coming = Coming(partial(load, self.fetch_here(), number, ticket), loads_here=True)
+            coming = Coming(self._loading(load, number, ticket), loads_here=True)
         else:
             coming = Coming(partial(self.load_here, number, ticket), loads_here=True)
         self.queue.coming.append(coming)
         return True
+
+    def _wants_samples(self) -> bool:
+        return self._state.lines is not None and self._state.lines.loading.wants_samples()
+
+    def _loading(self, way: Callable[..., Loaded], number: int, ticket: Ticket) -> Callable[[], Loaded]:
+        return partial(way, self.fetch_here(), number, ticket, self._wants_samples())
 
     def _thread_pool(self, size: int) -> ThreadPool:
         if self._threads is None or self._threads[0] != size:
@@ -239,7 +253,9 @@ class Sources:
 
     def load_here(self, number: int, ticket: Ticket) -> Loaded:
         """In the thread that trains."""
-        plain, seeding = partial(load, self.fetch_here(), number, ticket), self._plan.seeding
+        counters = self._state.counters
+        is_slow = counters.load_seconds >= _LEAST_SECONDS_FOR_ALL_CLOCKS * counters.batches
+        plain, seeding = self._loading(load_alone if is_slow else load, number, ticket), self._plan.seeding
         if seeding != "batch" or self._is_stream:
             loaded = plain() if seeding == "worker" else load_noting_draws(plain, self._generators)
             self._state.drawn_from |= loaded.drew

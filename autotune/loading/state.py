@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from autotune.dataset.lazy import FirstUse
 from autotune.loading.audit import Audit
 from autotune.loading.counters import Counters
+from autotune.loading.line_profile import LineProfile
 from autotune.loading.processes import Standby
 from autotune.loading.tickets import SamplerHabits
 from autotune.model.findings import Finding
@@ -30,6 +31,8 @@ class LoaderState:
     first_uses: list[FirstUse] = field(default_factory=list)
     # None where the user chose the settings, and so has vouched for them.
     audit: Audit | None = None
+    # None where nobody asks which lines take the time.
+    lines: LineProfile | None = None
     standby: Standby = field(default_factory=Standby.shared)
 
 

@@ -14,6 +14,7 @@ from autotune.dataset.contents import SCALARS, held_iterator
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import Generator, generator_in, global_generators, marks, moved
 from autotune.dataset.lazy import assign
+from autotune.loading.line_profile import LineProfile
 from autotune.model.findings import Finding
 
 # These settle a whole epoch at their first index.
@@ -52,8 +53,9 @@ class _Pull:
 class Tickets:
     """Only the training thread calls this, so the sampler never races it for the global generators."""
 
-    def __init__(self, sampler: Iterable[Ticket], habits: SamplerHabits) -> None:
-        self._iterator: Iterator[Ticket] = iter(sampler)
+    def __init__(self, sampler: Iterable[Ticket], habits: SamplerHabits, lines: LineProfile | None = None) -> None:
+        self._iterator: Iterator[Ticket] = lines.sampler_start.call(iter, sampler) if lines else iter(sampler)
+        self._lines, self._stage = lines, lines.first_ticket if lines else None
         self._sampler = sampler
         self._habits = habits
         self._ready: deque[Ticket] = deque()
@@ -105,8 +107,9 @@ class Tickets:
         return self._ready.popleft() if self._ready else END
 
     def _pull(self) -> None:
+        stage, self._stage = self._stage, self._lines.later_tickets if self._lines else None
         try:
-            ticket = next(self._iterator)
+            ticket = stage.call(next, self._iterator) if stage else next(self._iterator)
         except StopIteration:
             self._has_ended = True
             return

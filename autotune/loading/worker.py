@@ -25,6 +25,7 @@ from autotune.dataset.fetching import Fetch
 from autotune.loading.assignment import Assignment
 from autotune.loading.buffers import Outbox
 from autotune.loading.counters import Loaded
+from autotune.loading.native_threads import ThreadCap
 from autotune.loading.packing import copied, points_into
 from autotune.loading.shared import SharedBlock
 
@@ -41,11 +42,14 @@ class Task:
     ticket: bytes
     seed: Any
     most_buffers: int  # 0 leaves the hand-over to torch
+    caps_threads: bool
+    is_sampled: bool
 
 
 def serve(connection: Any, assignment: Assignment | bytes | None) -> None:
     """Each task gets one reply, in order. A release gets a bool: whether this process may be used again."""
-    gc.freeze()  # collecting the trainer's garbage here would run its finalizers twice, and copy its pages
+    # Collecting the trainer's garbage here would run its finalizers twice, copy its pages, and take long.
+    gc.freeze()
     _leave_signals_to_the_trainer()
     torch.set_num_threads(1)
     line = _Line(connection)
@@ -57,7 +61,7 @@ def serve(connection: Any, assignment: Assignment | bytes | None) -> None:
 
 
 def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
-    where, failure, outbox = "in a DataLoader worker process", None, Outbox()
+    where, failure, outbox, cap = "in a DataLoader worker process", None, Outbox(), ThreadCap()
     try:
         assignment: Assignment = pickle.loads(sealed) if isinstance(sealed, bytes) else sealed
         where = f"in DataLoader worker process {assignment.worker}"
@@ -65,7 +69,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
         fetch: Fetch = assignment.start_epoch()
     except Exception:
         failure = ExceptionWrapper(where=where)
-    must_copy = None
+    must_copy, waste = None, _Waste(line)
     while (order := line.orders.get()) not in (RELEASE, STOP):
         if line.is_ending:
             continue
@@ -80,7 +84,9 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
                 continue
             if line.is_pooled:
                 _keep_freed_memory()
-            loaded, block = assignment.load(fetch, order.number, pickle.loads(order.ticket), order.seed), None
+            cap.set(order.caps_threads)
+            ticket, block = pickle.loads(order.ticket), None
+            loaded = assignment.load(fetch, order.number, ticket, order.seed, order.is_sampled)
             if loaded.error:
                 raise loaded.error
             if line.is_pooled:
@@ -90,6 +96,8 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
                 must_copy = points_into(loaded.batch, assignment.fetching) if must_copy is None else must_copy
                 loaded.batch = copied(loaded.batch) if must_copy else loaded.batch
             loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
+            waste.charge(loaded)
+            loaded.is_capped = order.caps_threads
             line.send(loaded, block)
             del loaded, block
         except Exception:
@@ -98,9 +106,27 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
             else:
                 line.send(Loaded(order.number, error=ExceptionWrapper(where=where)))
     if order == RELEASE:
+        cap.set(False)
         line.is_ending = False
         line.send(failure is None and assignment.left_no_trace())
     return bool(order == RELEASE)
+
+
+class _Waste:
+    """Counted from batch to batch, since pools go on spinning after one."""
+
+    def __init__(self, line: "_Line") -> None:
+        self._line = line
+        self._totals = self._read()
+
+    def charge(self, loaded: Loaded) -> None:
+        (seconds, collections), self._totals = self._totals, self._read()
+        looking = loaded.samples.cpu_seconds if loaded.samples else 0
+        loaded.native_seconds = max(0, self._totals[0] - seconds - looking)
+        loaded.full_collections = self._totals[1] - collections
+
+    def _read(self) -> tuple[float, int]:
+        return self._line.native_cpu_seconds(), gc.get_stats()[-1]["collections"]
 
 
 class _Line:
@@ -110,12 +136,17 @@ class _Line:
         self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.is_ending = self.is_pooled = False
         self.connection = connection
+        self._reading_cpu = self._writing_cpu = 0.0
         self._replies: queue.SimpleQueue[tuple[Any, SharedBlock | None]] = queue.SimpleQueue()
         for duty in (self._read, self._write):
             threading.Thread(target=duty, daemon=True).start()
 
     def send(self, reply: Any, block: SharedBlock | None = None) -> None:
         self._replies.put((reply, block))
+
+    def native_cpu_seconds(self) -> float:
+        """Of all threads but the one that asks and these two."""
+        return time.process_time() - time.thread_time() - self._reading_cpu - self._writing_cpu
 
     def _read(self) -> None:
         """Also ends an orphan. Torch's own workers miss that under forkserver, or while stuck in the dataset."""
@@ -125,6 +156,7 @@ class _Line:
                 if self.connection.poll(_PARENT_CHECK_SECONDS):
                     order = self.connection.recv()
                     self.is_ending |= order in (RELEASE, STOP)
+                    self._reading_cpu = time.thread_time()
                     self.orders.put(order)
                     if order == STOP:
                         return
@@ -134,6 +166,7 @@ class _Line:
         with contextlib.suppress(OSError):
             while True:
                 self._write_one(*self._replies.get())
+                self._writing_cpu = time.thread_time()
 
     def _write_one(self, reply: Any, block: SharedBlock | None) -> None:
         has_descriptor = block is not None and block.descriptor is not None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, stdev
 
-from autotune.model.policy import Allowed, Room, cores_are_full, propose
+from autotune.model.policy import Allowed, Room, cores_are_full, propose, untried_caps
 from autotune.model.reading import Reading, Window
 from autotune.model.settings import Settings
 
@@ -180,6 +180,7 @@ class Controller:
                 self._quiet_until = self._retry_at
         is_too_dear = len(self._history) > 2 and self._lost > _FREE_SECONDS + _TRIALS_SHARE * self._seconds
         has_much_to_gain = reading.starved > _MUCH_WAITING * reading.period and not cores_are_full(reading, room.cores)
+        has_much_to_gain |= reading.is_starved and bool(untried_caps(list(self._history.values()), allowed))
         if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
             return None
         trial = propose(list(self._history.values()), allowed, room)

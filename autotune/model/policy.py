@@ -34,6 +34,7 @@ class Allowed:
     prefetch: bool = True
     hand_over: bool = True
     pinning: bool = False
+    capping: bool = False  # of native threads
     epoch_batches: float = math.inf
     start_seconds: float = 0.04  # for one worker, and for stopping it
     forks: bool = True
@@ -46,6 +47,7 @@ class Allowed:
         return bool(
             is_placed
             and self.hand_over
+            and (self.capping or not settings.cap_native_threads)
             and self.least_workers <= settings.processes <= self.most_workers
             and (self.prefetch or settings.batches_ahead == own.batches_ahead)
             and (self.pinning or settings.pin_memory <= own.pin_memory)
@@ -98,6 +100,13 @@ def propose(history: Sequence[Reading], allowed: Allowed, room: Room) -> Setting
     return None
 
 
+def untried_caps(history: Sequence[Reading], allowed: Allowed) -> list[Settings]:
+    """Settings under which native threads were busy, with those capped. The latest first."""
+    tried = {one.settings for one in history}
+    capped = [one.settings.updated(cap_native_threads=True, stock=False) for one in history if one.has_busy_pools]
+    return [one for one in reversed(capped) if one not in tried and allowed.permits(one)]
+
+
 def cores_are_full(reading: Reading, cores: float) -> bool:
     return reading.load_cpu + reading.other_cpu > _FULL_SHARE * cores * reading.period
 
@@ -106,8 +115,14 @@ class _Ideas:
     """The most promising first."""
 
     def __init__(self, history: Sequence[Reading], allowed: Allowed, room: Room) -> None:
-        self._history, self._allowed, self._room = history, allowed, room
         self._now = now = history[-1]
+        self._caps = [] if now.settings.cap_native_threads else untried_caps(history, allowed)
+        self._is_capping = now.settings.cap_native_threads
+        if not now.settings.processes:
+            self._is_capping = allowed.capping and any(one.has_busy_pools for one in history)
+        # Workers whose threads fought each other say nothing about those that don't.
+        history = [one for one in history if not (self._is_capping and one.has_busy_pools)]
+        self._history, self._allowed, self._room = history, allowed, room
         self._step = max(min(one.step_alone or one.step for one in history), LEAST_CURABLE_SECONDS)
         self._is_full = cores_are_full(now, room.cores)
         least_reading = min(max(0, reading.load - reading.load_cpu) for reading in history)
@@ -125,6 +140,9 @@ class _Ideas:
 
     def __iter__(self) -> Iterator[Settings]:
         now, present = self._now, self._now.settings
+        if now.is_starved or self._is_full:
+            yield from self._caps
+            yield from self._more_when_capped()
         # Loading can also hide in the step, by taking its core or the GIL.
         slows_the_step = present != self._allowed.own and now.step > 1.1 * self._step + LEAST_CURABLE_SECONDS
         if now.is_starved or (slows_the_step and now.step_alone is None):
@@ -133,6 +151,14 @@ class _Ideas:
             yield from self._leaner()
         if self._allowed.pinning:
             yield present.updated(pin_memory=True, stock=False)
+
+    def _more_when_capped(self) -> Iterator[Settings]:
+        """Native threads that did useful work leave their cores to more workers."""
+        capped = [one for one in self._history if one.settings.cap_native_threads]
+        if capped and self._now.has_busy_pools:
+            best = min(capped, key=lambda one: one.period)
+            ideas = _Ideas([*(one for one in self._history if one is not best), best], self._allowed, self._room)
+            yield from (one for one in ideas._faster() if one.processes > best.settings.processes)
 
     def _faster(self) -> Iterator[Settings]:
         now, present, allowed = self._now, self._now.settings, self._allowed
@@ -225,5 +251,6 @@ class _Ideas:
             persistent_workers=allowed.own.persistent_workers or not (allowed.forks or kind == "thread"),
             collation_queue_size=present.collation_queue_size if present.processes and kind == "process" else 0,
             worker_kind=kind,
+            cap_native_threads=self._is_capping,
             stock=False,
         )

@@ -11,6 +11,8 @@ LEAST_CURABLE_SECONDS = 0.0005
 _STARVED_SHARE = 0.02
 # Ordinary batches vary by less than this share of their time.
 _OUTLIER_SPREAD = 0.6
+# Of a worker's CPU time. Torch's hand-over has a thread too, which takes less, and no more than this for a batch.
+_BUSY_POOL_SHARE, _BUSY_POOL_SECONDS = 0.1, 0.0005
 # A window is good once its mean is known this well. A noisy one ends at the longest time.
 _GOOD_ERROR, _LONGEST_SECONDS, _LEAST_ROUNDS = 0.025, 3.0, 3
 # Two rounds that differ from the comparison by this share, and by this many errors, settle the matter.
@@ -36,6 +38,12 @@ class Reading:
     error: float = 0  # the standard error of the period
     # Among several ranks, a step also holds the wait for the slowest. The quicker steps show it without that.
     step_alone: float | None = None
+    native_cpu: float = 0  # of threads that libraries run inside the workers
+
+    @property
+    def has_busy_pools(self) -> bool:
+        is_busy = self.native_cpu > max(_BUSY_POOL_SHARE * self.load_cpu, _BUSY_POOL_SECONDS)
+        return is_busy and self.settings.processes > 0 and not self.settings.cap_native_threads
 
     @property
     def period(self) -> float:
@@ -76,11 +84,21 @@ class Window:
     _wait_sum: float = 0
     _starved_sum: float = 0
     _cpu_sum: float = 0
+    _native_sum: float = 0
     _round_began: tuple[int, float] = (0, 0)
     _round_sum: float = 0
     _round_squares: float = 0
 
-    def add(self, wait: float, starved: float, step: float, load: float, load_cpu: float, is_first: bool) -> bool:
+    def add(
+        self,
+        wait: float,
+        starved: float,
+        step: float,
+        load: float,
+        load_cpu: float,
+        is_first: bool,
+        native_cpu: float = 0,
+    ) -> bool:
         """One batch and the step that followed it. True once there are enough."""
         self.seconds += wait + step
         self.taken += 1
@@ -91,6 +109,7 @@ class Window:
         self._loads.append(load)
         self._step_sum += step
         self._cpu_sum += load_cpu
+        self._native_sum += native_cpu
         if is_first:
             self._first_waits.append(wait)
         else:
@@ -145,6 +164,7 @@ class Window:
             load=load,
             load_cpu=load_cpu,
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),
+            native_cpu=self._native_sum / count,
             batches=count,
             slowest_load=max(self._loads),
             other_cpu=max(0, other_cores * (step + wait) - (0 if self.settings.processes else load_cpu)),

@@ -1,10 +1,11 @@
 import functools
 import time
+import types
 
 import pytest
 
 from autotune.job import watching
-from autotune.job.live import job
+from autotune.job.live import footprint, iterator, job, tuner
 from autotune.job.live.options import Options
 
 
@@ -21,3 +22,27 @@ def new_job(monkeypatch, tmp_path):
     monkeypatch.setattr(job.Job, "_finish", lambda _: None)
     start()
     return start
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Loading and workers are real. What the tuner is told that they took is not, so it always decides alike."""
+    clock, on_batch = types.SimpleNamespace(load=0.024, step=0.01, native=0), tuner.Tuner._on_batch
+
+    def simulated(self, wait, starved, _step, is_first):
+        settings = self.controller.settings
+        native = clock.native if settings.processes and not settings.cap_native_threads else 0
+        load = clock.load + native
+        wait = max(0, load / max(1, settings.num_workers) - clock.step) if settings.batches_ahead else load
+        self.last_load = load, native + load / 50, native
+        on_batch(self, wait, wait if starved else 0, clock.step, is_first)
+
+    def count_starts(self, starts, seconds):
+        self._tuner.worker_starts += starts - self._starts[0]
+        self._tuner.start_seconds, self._starts = 0.01 * self._tuner.worker_starts, (starts, seconds)
+
+    monkeypatch.setattr(tuner.Tuner, "_on_batch", simulated)
+    monkeypatch.setattr(tuner.Tuner, "_read_clocks", lambda self: (time.perf_counter(), 0))
+    monkeypatch.setattr(iterator.TunedIterator, "_count_starts", count_starts)
+    monkeypatch.setattr(footprint, "usable_cores", lambda: 2)
+    return clock

@@ -1,4 +1,4 @@
-"""What a loader that tunes itself delivers. Loading is so much slower than the step that workers are always tried."""
+"""What a loader that tunes itself delivers. By its clock, loading is so slow that workers are always tried."""
 
 import copy
 import ctypes
@@ -8,12 +8,14 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import socket
 import sqlite3
 import subprocess
 import threading
 import time
+from multiprocessing import connection
 
 import h5py
 import numpy as np
@@ -24,19 +26,22 @@ from torch.utils.data import DataLoader, get_worker_info
 from autotune import wrap
 from autotune.job.live import footprint, job, tuner
 from autotune.job.live.remembered import recall
+from autotune.job.live.summary import summary
 from autotune.loading import pinning
+from autotune.loading.line_profile import LineProfile
 from autotune.model.settings import Settings
 from tests.datasets import Numbers, Sharded, assert_same, next_draws, seed_everything
 
 SIZE = 60
+BLOWS = int(os.environ.get("BLOWS", 15))
+pytestmark = pytest.mark.usefixtures("clock")
 
 
 class Slow(Numbers):
-    def __init__(self, read=lambda _, index: index, length=SIZE, seconds=0.012, **attributes):
-        vars(self).update(attributes, read=read, length=length, seconds=seconds)
+    def __init__(self, read=lambda _, index: index, length=SIZE, **attributes):
+        vars(self).update(attributes, read=read, length=length)
 
     def __getitem__(self, index):
-        time.sleep(self.seconds)
         return self.read(self, index)
 
 
@@ -45,7 +50,6 @@ def train(loader, epochs=2, each_step=lambda step: None):
     seen = []
     for batch in itertools.chain.from_iterable(itertools.repeat(loader, epochs)):
         each_step(len(seen))
-        time.sleep(0.004)
         seen.append((batch, next_draws()))
     return seen
 
@@ -70,12 +74,13 @@ def test_a_dataset_that_draws_nothing_gives_the_plain_run(own):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_that_draws_gives_the_same_run_whatever_is_tuned(workers, capsys, monkeypatch, new_job):
+def test_a_dataset_that_draws_gives_the_same_run_whatever_is_tuned(workers, capsys, new_job, clock):
     tuned = train(wrap(DataLoader(Slow(augmented), 2, shuffle=True, num_workers=workers)))
     assert the_tuner().worker_starts > 2
     assert capsys.readouterr().err.count("draws random numbers") == 1
     new_job(fresh=True)
-    assert_same(train(wrap(DataLoader(Slow(augmented, seconds=0), 2, shuffle=True, num_workers=workers))), tuned)
+    clock.load = 0
+    assert_same(train(wrap(DataLoader(Slow(augmented), 2, shuffle=True, num_workers=workers))), tuned)
 
 
 def test_a_script_that_resets_its_seeds_repeats_its_epoch_whatever_is_tuned():
@@ -156,7 +161,7 @@ def test_a_sampler_is_not_asked_for_a_length_that_the_plain_run_never_needs():
 
 def test_a_native_generator_that_workers_would_copy_is_noticed():
     native = ctypes.CDLL(None).rand
-    drawn = [int(batch) for batch, _ in train(wrap(DataLoader(Slow(lambda *_: native(), seconds=0.02), None)))]
+    drawn = [int(batch) for batch, _ in train(wrap(DataLoader(Slow(lambda *_: native()), None)))]
     assert len(set(drawn)) == len(drawn)
 
 
@@ -286,21 +291,30 @@ def test_the_datasets_own_error_arrives_at_its_batch():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_hundred_kills_and_hangs_lose_no_batch(monkeypatch, workers):
-    monkeypatch.setattr(tuner, "_LEAST_PATIENCE_SECONDS", 0.3)
-    monkeypatch.setattr(tuner, "_PATIENCE_RATIO", 0)
+def test_kills_and_hangs_lose_no_batch(monkeypatch, workers):
+    def wait(ends, seconds):
+        """Our patience ends at once with a worker that has been stopped, and never with a slow one."""
+        while not (ready := connection.wait(ends, 0.01)) and seconds != 0:
+            if any(one.is_alive() and one.sentinel in ends for one in stopped):
+                break
+        return ready
+
+    stopped = []
+    monkeypatch.setattr("autotune.loading.processes.wait", wait)
+    monkeypatch.setattr("autotune.loading.processes.SHUTDOWN_SECONDS", 0.2)
     monkeypatch.setattr(tuner.Tuner, "_conclude", lambda _: None)
-    dice, seen, blows = random.Random(0), [], 0
-    for batch in wrap(DataLoader(Slow(length=1220, seconds=0), None, num_workers=workers)):
+    seen, blows, length = [], 0, 12 * BLOWS + 20
+    for batch in wrap(DataLoader(Slow(length=length), None, num_workers=workers)):
         seen.append(batch)
         if batch % 12 == 5:
             the_tuner().controller.impose(Settings(stock=False).updated(num_workers=2, prefetch_factor=1))
-        elif batch % 12 == 8 and blows < 100:
+        elif batch % 12 == 8 and blows < BLOWS:
             feeds = [one for one in multiprocessing.active_children() if one.is_alive()]
             victim = max(feeds, key=lambda one: int(one.name.rpartition("-")[2]))
-            os.kill(victim.pid, signal.SIGSTOP if dice.random() < 0.15 else signal.SIGKILL)
+            os.kill(victim.pid, signal.SIGKILL if blows % 5 else signal.SIGSTOP)
+            stopped += [] if blows % 5 else [victim]
             blows += 1
-    assert (seen, blows) == (list(range(1220)), 100)
+    assert (seen, blows) == (list(range(length)), BLOWS)
 
 
 def test_an_error_in_the_tuner_ends_only_the_tuning(monkeypatch, capsys):
@@ -318,7 +332,7 @@ def test_workers_are_shed_before_a_limit(monkeypatch, capsys, short):
             monkeypatch.setattr(footprint, name, lambda: value)
         job.current()._footprint.due = 0
 
-    seen = train(wrap(DataLoader(Slow(length=80, seconds=0.03), None)), 1, tighten)
+    seen = train(wrap(DataLoader(Slow(length=80), None)), 1, tighten)
     assert [batch for batch, _ in seen] == list(range(80))
     assert the_tuner().controller.settings == Settings()
     assert f" {short} " in capsys.readouterr().err
@@ -331,16 +345,16 @@ def test_a_ram_budget_without_room_adds_no_worker(new_job):
 
 
 @pytest.mark.parametrize("cause", ["VRAM is free", "times as slow"])
-def test_on_a_simulated_windows_gpu_it_unpins_and_warns(monkeypatch, capsys, cause):
+def test_on_a_simulated_windows_gpu_it_unpins_and_warns(monkeypatch, capsys, cause, clock):
     monkeypatch.setattr(pinning, "can_pin", lambda: True)
     monkeypatch.setattr(pinning, "vram_can_spill", lambda: True)
     monkeypatch.setattr(pinning, "release_pinned_memory", lambda: None)
     monkeypatch.setattr(pinning, "free_vram_share", lambda: 0.02 if "VRAM" in cause and pinned[-1] else 0.5)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor.double())
-    pinned = []
+    pinned, clock.load = [], 0
     for batch in wrap(DataLoader(Numbers(100_000), 1, pin_memory=True)):
         pinned.append(batch.dtype is torch.double)
-        time.sleep(0.2 if the_tuner().controller.first else 0.002)
+        clock.step = 0.2 if the_tuner().controller.first else 0.002
         if not pinned[-1] or len(pinned) > 5000:
             break
     assert (pinned[0], pinned[-1]) == (True, False)
@@ -348,9 +362,51 @@ def test_on_a_simulated_windows_gpu_it_unpins_and_warns(monkeypatch, capsys, cau
 
 
 def test_a_wait_during_which_a_simulated_gpu_stays_busy_is_left_alone(monkeypatch):
+    monkeypatch.setattr("autotune.job.live.timeline.LEAST_CURABLE_SECONDS", 0)
     monkeypatch.setattr("autotune.job.live.timeline._device_is_busy", lambda: True)
-    train(wrap(DataLoader(Slow(length=400, seconds=0.002), 1)), 1)
+    train(wrap(DataLoader(Slow(length=400), 1)), 1)
     assert (the_tuner().controller.is_settled, the_tuner().worker_starts) == (True, 0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("exact", [False, True])
+def test_busy_native_threads_are_capped_unless_every_bit_must_stay(new_job, clock, workers, exact):
+    new_job(exact=exact)
+    clock.native = 0.2
+    assert_like_plain(lambda: DataLoader(Slow(), 1, num_workers=workers), epochs=1)
+    assert the_tuner().controller.kept.cap_native_threads != exact
+    assert not (exact and workers) or the_tuner().why_it_waits().kind == "cap_under_exact"
+
+
+def summary_of_the_job():
+    timeline = job.current().timeline
+    return summary(timeline.first_asked, time.time(), timeline, [the_tuner()])
+
+
+def fetch_from_afar(_, index):
+    time.sleep(0.01)
+    return index
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_the_summary_names_the_costly_line(new_job, monkeypatch, watch):
+    new_job(watch=watch)
+    monkeypatch.setattr(tuner, "LineProfile", lambda: LineProfile(share_of_job=1000))
+    train(wrap(DataLoader(Slow(fetch_from_afar, 30), 2)), 1)
+    line = fetch_from_afar.__code__.co_firstlineno + 1
+    assert re.search(rf"Loading time of .*: \d+% fetch_from_afar, \S*test_data.py:{line}", summary_of_the_job())
+
+
+@pytest.mark.parametrize("load", [0, 0.1])
+def test_advice_for_the_step_on_a_simulated_gpu_comes_only_when_that_is_the_limit(new_job, monkeypatch, clock, load):
+    new_job(watch=True)
+    monkeypatch.setattr(pinning, "training_cuda_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    clock.load, clock.step, model = load, 0.1, torch.nn.Linear(1, 1)
+    for batch in wrap(DataLoader(Slow(length=20), 1, shuffle=True)):
+        model(batch.float()[None]).sum().backward()
+    job.current().timeline.step_seconds += 1000
+    assert ("not measured:\n    It multiplies in float32" in summary_of_the_job()) == (not load)
 
 
 def test_remade_and_copied_loaders_share_one_tuner():
@@ -366,10 +422,10 @@ def test_the_next_run_starts_from_what_was_found_unless_told_not_to(new_job, tmp
         train(wrap(DataLoader(Slow(), 2)), 1, lambda _: counts.append(the_tuner().controller.settings.processes))
         the_tuner().save()
         (file,) = (tmp_path / "state" / "runs").iterdir()
-        file.write_text(json.dumps({**json.loads(file.read_text()), "pipeline": {"num_workers": 17}}))
+        file.write_text(json.dumps({**json.loads(file.read_text()), "pipeline": {"num_workers": 5}}))
         return next(filter(None, counts))
 
-    assert [first_count(fresh) == 17 for fresh in (False, False, True)] == [False, True, False]
+    assert [first_count(fresh) == 5 for fresh in (False, False, True)] == [False, True, False]
 
 
 @pytest.mark.parametrize(

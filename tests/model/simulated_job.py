@@ -23,6 +23,7 @@ class Costs:
     outliers: float = 0
     hidden: bool = False  # the device runs behind the host, and cannot be asked
     drift: float = 0  # of the step, from second to second
+    pool_gain: float = 0  # how much faster native threads make one lone worker; 0 without any
 
 
 class Rank:
@@ -37,7 +38,12 @@ class Rank:
         reading = costs.reading * max(1, workers / costs.best_readers) ** 2
         runnable = workers * costs.cpu / (costs.cpu + reading or 1)
         size = dice.lognormvariate(0, 0.1) * (10 if dice.random() < costs.outliers else 1)
-        return size * (reading + costs.cpu * max(1, runnable / self.cores)), size * costs.cpu
+        settings = self.controller.settings
+        if costs.pool_gain and not settings.cap_native_threads:  # they spin on every core, and wait for each other
+            load = size * (reading + costs.cpu / costs.pool_gain * (3 * workers - 2))
+            cpu = load * self.cores / workers if settings.processes else load
+            return load, cpu, cpu * (1 - 1 / self.cores) * bool(settings.processes)
+        return size * (reading + costs.cpu * max(1, runnable / self.cores)), size * costs.cpu, 0
 
     def take(self, now, costs, dice):
         """The wait, and what the batch cost."""
@@ -47,7 +53,7 @@ class Rank:
         self.free_at = (self.free_at + [now] * workers)[:workers]
         while len(self.coming) <= settings.batches_ahead:
             self.turn = (self.turn + 1) % workers
-            load, cpu = self.load(costs, workers, dice)
+            load, *cpu = self.load(costs, workers, dice)
             self.free_at[self.turn] = max(now, self.free_at[self.turn]) + load
             self.coming.append((self.free_at[self.turn], load, cpu))
         ready, load, cpu = self.coming.popleft()
@@ -55,7 +61,7 @@ class Rank:
 
     def count(self, wait, step, load, cpu):
         controller = self.controller
-        if controller.window.add(wait, wait, step, load, cpu, False):
+        if controller.window.add(wait, wait, step, load, cpu[0], False, cpu[1]):
             reading = controller.window.reading(math.inf, 0, 0, has_peers=controller.has_peers)
             self.changes += filter(None, [controller.conclude(reading, self.allowed, self.room)])
             self.tried.add(controller.settings)

@@ -43,6 +43,29 @@ def test_it_soon_runs_about_as_fast_as_the_best_fixed_setting(kind, cores, ranks
     assert rate(ends, 30) > 0.9 * best_fixed(KINDS[kind], cores=cores, ranks=ranks)
 
 
+@pytest.mark.parametrize("cores", [2, 16])
+@pytest.mark.parametrize("own", [0, 1, 2, 4])
+@pytest.mark.parametrize("pool_gain", [0.5, 1.3])
+def test_native_threads_that_crowd_the_cores_are_capped(cores, own, pool_gain):
+    costs = Costs(cpu=0.1, pool_gain=pool_gain)
+    (rank,), ends = simulate(costs, 90, cores=cores, own=workers(own), allowed={"capping": True})
+    assert rank.controller.kept.cap_native_threads
+    assert rate(ends, 70) > 0.9 * min(cores / costs.cpu, 1 / costs.step)
+
+
+@pytest.mark.parametrize(("pool_gain", "capping"), [(0, True), (0.5, False)])
+def test_no_cap_is_tried_without_busy_threads_or_without_leave(pool_gain, capping):
+    (rank,), _ = simulate(Costs(cpu=0.1, pool_gain=pool_gain), own=workers(2), allowed={"capping": capping})
+    assert not any(one.cap_native_threads for one in rank.tried)
+
+
+def test_native_threads_that_beat_workers_keep_their_cores():
+    allowed = {"capping": True, "most_workers": 1}
+    (rank,), _ = simulate(Costs(cpu=0.2, pool_gain=4), cores=8, own=workers(1), allowed=allowed)
+    assert any(one.cap_native_threads for one in rank.tried)
+    assert not rank.controller.kept.cap_native_threads
+
+
 def test_ranks_that_decode_keep_to_their_share_of_the_cores():
     job, _ = simulate(Costs(cpu=2), 200, cores=192, ranks=8)
     assert all(20 <= rank.controller.kept.processes <= 30 for rank in job)

@@ -111,7 +111,8 @@ def _timed_next(torchs_way: Any, iterator: Any) -> Any:
         return torchs_way(iterator)
     asked, has_batch = tuner.stopwatch.ask(), False
     try:
-        batch, has_batch = torchs_way(iterator), True
+        is_here = type(iterator).__name__.endswith("SingleProcessDataLoaderIter")  # torch's, or torchdata's
+        batch, has_batch = tuner.lines.loading.call(torchs_way, iterator) if is_here else torchs_way(iterator), True
         return batch
     finally:
         tuner.stopwatch.leave(asked, has_batch=has_batch)

@@ -7,6 +7,7 @@ from autotune.files import write_atomically
 from autotune.job.live.options import Options
 from autotune.job.live.tuner import Tuner
 from autotune.model.reading import Reading
+from autotune.model.worker_lines import stock_worker_advice
 from autotune.profile.evidence import Evidence, Result
 from autotune.profile.model import Profile
 
@@ -18,15 +19,21 @@ def write_profile(options: Options, tuner: Tuner) -> None:
     latest = tuner.controller.latest or first
     found, why = latest.settings, tuner.why_it_waits() if latest.is_starved else None
     is_changed = not found.stock
-    stock = own
+    stock, advice = own, [f"It still waits: {why}"] if why else []
     if found.processes:
         stock = found.updated(collation_queue_size=0, stock=True)
+        counters = tuner.vetting.state.counters
+        rate = counters.full_collections / max(1, counters.batches)
+        advice += stock_worker_advice(cap_native_threads=found.cap_native_threads, full_collections_per_batch=rate)
+    if lines := tuner.lines.costliest():
+        advice.append(f"Its loading time: {'; '.join(map(str, lines))}.")
+    advice += [f"The step is the limit, and {one} (Not measured.)" for one in tuner.step_findings()]
     evidence = Evidence(
         verdict="tuned_live" if is_changed else "kept_live",
         baseline=_result(first, tuner),
         loader=None,
         pipeline=_result(latest, tuner) if is_changed else None,
-        advice=[f"It still waits: {why}"] if why else [],
+        advice=advice,
     )
     profile = Profile(
         loader=stock.section(),
@@ -37,13 +44,13 @@ def write_profile(options: Options, tuner: Tuner) -> None:
         evidence=evidence.to_dict(),
     )
     # The job's Python may lack PyYAML, and a JSON value is a YAML one.
-    lines = ["# Written by `autotune run`. `autotune show FILE` explains it."]
+    text = ["# Written by `autotune run`. `autotune show FILE` explains it."]
     for name, section in profile.to_dict().items():
         if isinstance(section, dict) and section:
-            lines += [f"{name}:", *(f"  {key}: {json.dumps(value, default=str)}" for key, value in section.items())]
+            text += [f"{name}:", *(f"  {key}: {json.dumps(value, default=str)}" for key, value in section.items())]
         else:
-            lines.append(f"{name}: {json.dumps(section)}")
-    write_atomically(Path(options.out), "\n".join([*lines, ""]).encode())
+            text.append(f"{name}: {json.dumps(section)}")
+    write_atomically(Path(options.out), "\n".join([*text, ""]).encode())
 
 
 def _result(reading: Reading, tuner: Tuner) -> Result:

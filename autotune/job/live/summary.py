@@ -30,6 +30,11 @@ def summary(began: float, now: float, timeline: Timeline, tuners: list[Tuner]) -
         is_notable = one.stopwatch.wait_seconds > _NOTABLE_SHARE * (total - start_up)
         if is_starved and is_notable and (why := one.why_it_waits()):
             lines.append(f"  {one.name[0].upper()}{one.name[1:]} still waits: {' '.join(str(why).split())}")
+        if one.lines.seconds > _NOTABLE_SHARE * (total - start_up) and (costly := one.lines.costliest()):
+            lines.append(f"  Loading time of {one.name}: {'; '.join(map(str, costly))}")
+    if findings := max(tuners, key=lambda one: (one.trains, one.stopwatch.batches)).step_findings():
+        lines += ["  The step is the limit. These could help, and were not measured:"]
+        lines += [f"    {str(one)[0].upper()}{str(one)[1:]}" for one in findings]
     return "\n".join(lines)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from autotune.job.live.step_watch import StepWatch
 from autotune.loading.pinning import training_cuda_device
 from autotune.model.reading import LEAST_CURABLE_SECONDS
 
@@ -22,6 +23,7 @@ class Timeline:
     step_seconds: float = 0
     worker_cpu_seconds: float = 0
     stepping_since: float | None = None
+    step_watch: StepWatch = field(default_factory=StepWatch)
     # A loader that a dataset uses is part of that dataset.
     threads_inside: set[int] = field(default_factory=set)
 
@@ -34,6 +36,7 @@ class Stopwatch:
         self.wait_seconds = 0.0
         self.is_in_background = False
         self.position = 0  # in the epoch
+        self.watches_the_step = False
         self._timeline = timeline
         self._on_batch = on_batch
         self._owed_wait = 0.0  # in iter(), and at the last epoch's end
@@ -42,6 +45,7 @@ class Stopwatch:
     def ask(self) -> float:
         """The loop has come for a batch or an iterator."""
         now, timeline = time.perf_counter(), self._timeline
+        timeline.step_watch.end()
         if timeline.stepping_since is not None:
             timeline.step_seconds += now - timeline.stepping_since
             timeline.stepping_since = None
@@ -72,6 +76,8 @@ class Stopwatch:
         timeline.batches += 1
         timeline.stepping_since = now
         self._held = wait, starved, self.position == 1, now, timeline.batches, timeline.wait_seconds
+        if self.watches_the_step and not self.is_in_background:
+            timeline.step_watch.begin()
 
     def start_epoch(self, *, last_was_whole: bool) -> None:
         """Call before `ask`. Trainers stop at `len()`, so what followed the last batch was more than its step."""

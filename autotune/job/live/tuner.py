@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.options import Options
@@ -16,6 +18,7 @@ from autotune.job.live.vetting import EVERYTHING, Aspect, Vetting
 from autotune.job.record import Once
 from autotune.job.watching import say, say_from_any_rank
 from autotune.loading import pinning
+from autotune.loading.line_profile import LineProfile
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
@@ -42,6 +45,7 @@ _ASPECTS: dict[str, tuple[Aspect, ...]] = {
     "batch_not_finished": ("pinning",),
     "vram_is_full": ("pinning",),
     "steps_slowed": ("pinning",),
+    "cap_changes_batches": ("capping",),
     "draws_under_exact": ("count", "threads"),
 }
 
@@ -57,10 +61,11 @@ class Tuner:
         self.trains = True
         self.start_method = "fork"
         self.length: int | None = None
-        self.last_load = 0.0, 0.0
+        self.last_load = 0.0, 0.0, 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._on_batch)
         self.vetting = Vetting(own)
+        self.lines = LineProfile()
         self.cache_bytes = 0.0
         self.controller = Controller(
             own, None if options.fresh else remembered.recall(file, own), has_peers=has_ranks()
@@ -104,7 +109,7 @@ class Tuner:
         if (vetting := self._vettings.get(id(dataset))) is None:
             vetting = Vetting(self.own)
             vetting.limits |= self.vetting.limits
-            vetting.state.on_setback = self._on_setback
+            vetting.state.on_setback, vetting.state.lines = self._on_setback, self.lines
             if hasattr(type(dataset), "__weakref__"):
                 self._vettings[id(dataset)] = vetting
                 weakref.finalize(dataset, self._vettings.pop, id(dataset), None).atexit = False
@@ -129,12 +134,12 @@ class Tuner:
         return settings if self._may_pin or not settings.pin_memory else replace(settings, pin_memory=False)
 
     def _on_batch(self, wait: float, starved: float, step: float, is_first: bool) -> None:
-        load, load_cpu = self.last_load
+        load, load_cpu, native_cpu = self.last_load
         if self.controller.settings.processes:
             self._own_worker_cpu += load_cpu
             self._timeline.worker_cpu_seconds += load_cpu
         is_counted = not (self.has_failed or self.held_at)
-        if is_counted and self.controller.window.add(wait, starved, step, load, load_cpu, is_first):
+        if is_counted and self.controller.window.add(wait, starved, step, load, load_cpu, is_first, native_cpu):
             self.guarded(self._conclude)
 
     def _conclude(self) -> None:
@@ -151,13 +156,16 @@ class Tuner:
             allowed.epoch_batches, allowed.restart_seconds(window.settings), other_cores, has_peers=controller.has_peers
         )
         self._slowest_load = max(self._slowest_load, reading.slowest_load)
-        may_move = not self.only_timed and (reading.is_starved or allowed.pinning or not window.settings.stock)
+        has_cause = reading.is_starved or reading.has_busy_pools or allowed.pinning or not window.settings.stock
+        may_move = has_cause and not self.only_timed
         change = controller.conclude(reading, allowed, self.room() if may_move else _NO_ROOM)
         if self.own.processes and controller.settings.processes > window.settings.processes:
             vetting.workers_are_current()
         if not self._allowed(vetting).permits(controller.settings):
             is_kept_fine = self._allowed(vetting).permits(controller.kept)
             controller.impose(controller.kept if is_kept_fine else self.own)
+        may_train = self.trains or torch.is_grad_enabled()
+        self.stopwatch.watches_the_step = may_train and self.is_on_first_rank and self._is_fed
         if self.only_timed:
             return
         self._set_patience()
@@ -166,6 +174,8 @@ class Tuner:
             say(f"{self.name} {_wording(change, self.own)}")
         if vetting.state.drawn_from and not vetting.is_exact:
             self.say_it_is_seeded()
+        if controller.kept.cap_native_threads and vetting.state.audit and vetting.state.audit.has_rounded:
+            say(f"{self.name} gives other last bits with native threads capped (--exact keeps the plain run's)")
         if (change or controller.is_settled) and controller.kept != self._saved:
             self.save()
             self.on_news()
@@ -212,6 +222,8 @@ class Tuner:
             prefetch=not (own.processes and "prefetch" in limits),
             hand_over=not set(limits) >= set(EVERYTHING),
             pinning=is_worth_pinning and pinning.training_cuda_device() is not None and not self._vram_objection(),
+            # What holds the count also keeps a new worker from checking a batch.
+            capping=not (vetting.is_exact or "capping" in limits or "count" in limits),
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
             forks=self.forks,
@@ -276,12 +288,25 @@ class Tuner:
             pinning.release_pinned_memory()
             self._tell(finding, "warning: no longer pinned")
 
+    @property
+    def _is_fed(self) -> bool:
+        latest = self.controller.latest
+        return latest is not None and self.controller.is_settled and not latest.is_starved
+
+    def step_findings(self) -> list[Finding]:
+        """What could help, if the step is the limit."""
+        timeline = self._timeline
+        is_the_limit = self._is_fed and timeline.step_seconds > timeline.wait_seconds
+        return timeline.step_watch.findings() if is_the_limit else []
+
     def why_it_waits(self) -> Finding | None:
         """As far as that is known."""
         latest = self.controller.latest
         capped = self._cap[2] if self._cap and time.perf_counter() < self._cap[1] else None
         is_full = latest and latest.load and cores_are_full(latest, self.room().cores)
         limit = next(filter(None, self.vetting.limits.values()), self._unguarded)
+        if latest and latest.has_busy_pools and self.vetting.is_exact:
+            limit = limit or Finding("cap_under_exact")
         return self.only_timed or limit or capped or (Finding("cores_are_full") if is_full else None)
 
 

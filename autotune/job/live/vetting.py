@@ -20,7 +20,7 @@ from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 
 # "count" holds the worker processes to the user's number, and "threads" covers the queue.
-Aspect = Literal["count", "threads", "prefetch", "pinning"]
+Aspect = Literal["count", "threads", "prefetch", "pinning", "capping"]
 EVERYTHING: tuple[Aspect, ...] = ("count", "threads", "prefetch", "pinning")
 # The first may open handles. What the second writes, every batch will.
 _WATCHED_BATCHES = 2

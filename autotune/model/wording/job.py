@@ -92,7 +92,15 @@ KINDS = {
         "a batch{field:?'s part }{field} came out otherwise than under your settings",
         "Make a sample depend only on its index and on Python's, NumPy's or torch's generators.",
     ),
+    "cap_changes_batches": Kind(
+        "with native threads capped, a batch{field:?'s part }{field} differed by more than rounding",
+        "They stay as you set them.",
+    ),
     # What a live run keeps to
+    "cap_under_exact": Kind(
+        "native threads crowd the workers, and capping them can change the last bits of a sum",
+        "Drop --exact to allow that.",
+    ),
     "is_a_stream": Kind(
         "it is a stream, whose samples depend on its worker count",
         "If it splits itself between workers, raise num_workers for a new run; `autotune search` can check that.",
@@ -119,5 +127,17 @@ KINDS = {
     "cores_are_full": Kind("loading and training keep the cores busy", "Decode less, or use more cores."),
     "draws_under_exact": Kind(
         "the dataset draws from {generator}, and other workers would draw differently", "Drop --exact to allow that."
+    ),
+    # What could help a step that is the limit
+    "float32_without_tf32": Kind(
+        "it multiplies in float32, with neither autocast nor TF32",
+        'Try torch.autocast, or torch.set_float32_matmul_precision("high"); both change the results a little.',
+    ),
+    "float32_without_autocast": Kind(
+        "it multiplies float32 tensors without autocast", "Try torch.autocast, which changes the results a little."
+    ),
+    "copy_blocks": Kind("the copy from pinned memory at {place} blocks", "Pass non_blocking=True."),
+    "vram_has_room": Kind(
+        "VRAM peaked at {share:.0%}", "There is room for a larger batch, which changes the training."
     ),
 }

@@ -1,0 +1,27 @@
+"""The lines of code that loading spends its time in."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# Below this share, the smaller of computing and waiting goes unmentioned.
+_MINOR_SHARE = 0.15
+
+
+class Place(NamedTuple):
+    what: str  # a transform, a library's function that the line calls, or the function that holds the line
+    where: str  # FILE:LINE, or the package of a transform that none of the user's lines calls
+
+
+@dataclass(frozen=True)
+class CostlyLine:
+    place: Place
+    share: float  # of the time that it takes to supply a batch
+    waiting: float | None  # the part of that in which its thread needed no core; None where that is unknown
+
+    def __str__(self) -> str:
+        words = f"{self.share:.0%} {self.place.what}, {self.place.where}"
+        if self.waiting is None:
+            return words
+        if _MINOR_SHARE < self.waiting < 1 - _MINOR_SHARE:
+            return f"{words} ({1 - self.waiting:.0%} computing, {self.waiting:.0%} waiting)"
+        return f"{words} ({'waiting' if self.waiting > 0.5 else 'computing'})"
