@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import time
 from pathlib import Path
 
@@ -16,8 +15,9 @@ from autotune.probe.machine import probe_machine
 from autotune.profile.destination import check_writable, refuse_to_replace_other_file
 from autotune.profile.validation import PIN_CHOICES, START_METHODS
 from autotune.report.terminal import print_report
+from autotune.search.guard import signals
 from autotune.search.launch.target import command_target, model_target
-from autotune.search.leading import Request
+from autotune.search.leading import Finished, Request
 from autotune.search.tuning import search_target
 from autotune.units import parse_size
 
@@ -43,6 +43,7 @@ _MOST_START_UP_SECONDS = 2.0
 @click.option("--ram-budget", metavar="SIZE", help="The most RAM that training may use, such as 24GB.")
 @click.option("--threads", is_flag=True, help="Also try thread workers. The dataset must be thread-safe.")
 @click.option("--cache", is_flag=True, help="Also try keeping samples in shared RAM.")
+@click.option("--allow-write", multiple=True, metavar="PATH", help="Let trials change PATH for good. May be repeated.")
 @click.option(
     "--for",
     "trainer",
@@ -65,6 +66,7 @@ def search(
     ram_budget: str | None,
     threads: bool,
     cache: bool,
+    allow_write: tuple[str, ...],
     trainer: str | None,
     command: tuple[str, ...],
 ) -> None:
@@ -90,25 +92,31 @@ def search(
         )
     except AutotuneError as error:
         raise click.UsageError(str(error)) from None
-    target = model_target(model, data) if model else command_target(command, loader)
+    target = (model_target(model, data) if model else command_target(command, loader)).allowing(allow_write)
     machine = probe_machine()
     path = out or str(Path("profiles", f"{target.name}-{machine.slug}.yaml"))
     refuse_to_replace_other_file(path)
     check_writable(path)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice ends the search as Ctrl-C does
-    finished = search_target(target, request, machine, began)
-    profile = finished.profile
-    if profile.evidence["verdict"] == "unconfirmed" and finished.was_interrupted and os.path.exists(path):
-        raise AutotuneError(f"Interrupted before anything was confirmed, so {path} stays as it was.")
-    if finished.is_followers_copy:
-        click.echo("The first node has written the profile.", err=True)
-    else:
-        profile.save(path)
+    with signals.as_interruptions(pass_on=False):  # a scheduler's notice ends the search as Ctrl-C does
+        finished = search_target(target, request, machine, began)
+        profile = finished.profile
+        with signals.held(interrupt_after=False):
+            _save(finished, path)
     if as_json:
         click.echo(json.dumps(profile.to_dict(), indent=2))
     else:
         print_report(profile, path)
+
+
+def _save(finished: Finished, path: str) -> None:
+    is_unconfirmed = finished.profile.evidence["verdict"] == "unconfirmed"
+    if is_unconfirmed and finished.was_interrupted and os.path.exists(os.path.expanduser(path)):
+        raise AutotuneError(f"Interrupted before anything was confirmed, so {path} stays as it was.")
+    if finished.is_followers_copy:
+        click.echo("The first node has written the profile.", err=True)
+    else:
+        finished.profile.save(path)
 
 
 def _check_usage(model: str | None, data: str | None, loader: str | None, command: tuple[str, ...]) -> None:

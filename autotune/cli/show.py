@@ -32,5 +32,23 @@ def show(path: str, page: str | None) -> None:
     target = Path(os.path.expanduser(page))
     if os.path.exists(target) and target.samefile(path):
         raise AutotuneError(f"{page} is the profile itself. Give --html another name, such as report.html.")
-    write_atomically(target, render_page(profile, path).encode())
+    content = render_page(profile, path).encode()
+    if not _is_replaceable(target, content):
+        raise AutotuneError(
+            f"{page} exists and is not a page that autotune wrote, so it was left alone.\n"
+            "Give --html another name, or delete it."
+        )
+    write_atomically(target, content)
     click.echo(f"Wrote {visible(page)}")
+
+
+def _is_replaceable(target: Path, content: bytes) -> bool:
+    """Every release has begun its pages with the same lines, up to the style sheet."""
+    if not os.path.isfile(target):
+        return True  # or writing says why not
+    opening = content.partition(b"<style>")[0]
+    try:
+        with target.open("rb") as file:
+            return file.read(len(opening)) in (b"", opening)
+    except OSError:
+        return False

@@ -12,12 +12,13 @@ from typing import NoReturn
 from autotune.imports import when_imported
 
 _OLDEST_TORCH = (2, 6)
+_REAPER = ("search", "launch", "reaper.py")  # it starts the command, and is no part of it
 
 
 def start() -> None:
     if "AUTOTUNE_PROFILE" in os.environ or "AUTOTUNE_LIVE" in os.environ:
         when_imported("torch", _join_the_job)
-    elif "AUTOTUNE_LAUNCH" in os.environ:
+    elif "AUTOTUNE_LAUNCH" in os.environ and not any(Path(word).parts[-3:] == _REAPER for word in sys.orig_argv[:4]):
         _start_search()
 
 
@@ -55,7 +56,8 @@ def _start_search() -> None:
         if isinstance(error, RuntimeError) and re.search("DataLoader worker|out of memory", str(error)):
             end_launch(Ending("failed", f"{type(error).__name__}: {error}"))
         searching = sys.modules.get("autotune.search.trial.observer")
-        end_launch(Ending("stopped", action, searching.delivered() if searching else 0))
+        delivered = searching.delivered() if searching else min(mailbox.all("delivered-"), default=0)
+        end_launch(Ending("stopped", action, delivered))
 
     def on_torch(torch: ModuleType) -> None:
         if complaint := _torch_complaint(torch):
@@ -67,4 +69,7 @@ def _start_search() -> None:
     briefing = mailbox.get("briefing")
     guard.install(Path(briefing.journal), mailbox.folder.parent, stop)
     mailbox.put("hooked")
-    when_imported("torch", on_torch)
+    if briefing.model is None and briefing.pickled_build is None:
+        when_imported("torch", on_torch)
+    else:  # our own loop runs the workload, so there is no loader to find
+        mailbox.put("stepped")

@@ -17,6 +17,8 @@ _MOST_BYTES = 1 * MB
 # A searched profile has under a thousand values, nested four deep.
 _MOST_VALUES = 50_000
 _MOST_DEPTH = 32
+_MOST_DIGITS = 400  # beyond any float, and short of what Python refuses to print
+_TOO_DEEP = "it is nested too deeply for a profile. Check the path."
 _HEADER = "# Written by autotune. `autotune show FILE` explains it.\n"
 
 
@@ -61,24 +63,25 @@ def _parse(content: bytes) -> Any:
     except yaml.MarkedYAMLError as error:
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise AutotuneError(f"invalid YAML{where}: {error.problem}. Correct it; indent with spaces.") from None
-    except (ValueError, KeyError, AttributeError) as error:  # PyYAML's own, for a bad date or tagged value
+    except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:  # a bad date or tagged value
         raise AutotuneError(f"invalid YAML value ({error}). Put it in quotes.") from None
 
 
 class _Loader(yaml.SafeLoader):
-    """Counts values as if aliases were expanded, so that a bomb is refused before it is built."""
+    """Counts values and depth as if aliases were expanded, so that a bomb is refused before it is built."""
 
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
         self._values = 0
         self._depth = 0
         self._sizes: dict[int, int] = {}
+        self._heights: dict[int, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         is_alias, before = self.check_event(yaml.AliasEvent), self._values
         self._depth += 1
         if self._depth > _MOST_DEPTH:
-            raise AutotuneError("it is nested too deeply for a profile. Check the path.")
+            raise AutotuneError(_TOO_DEEP)
         node = super().compose_node(parent, index)
         self._depth -= 1
         if is_alias:
@@ -87,6 +90,11 @@ class _Loader(yaml.SafeLoader):
         else:
             self._values += 1 + (len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
             self._sizes[id(node)] = self._values - before
+            self._heights[id(node)] = 1 + max((self._heights.get(id(part), 0) for part in _parts(node)), default=0)
+            if self._heights[id(node)] > _MOST_DEPTH:
+                raise AutotuneError(_TOO_DEEP)
+            if node.tag == "tag:yaml.org,2002:int" and len(node.value) > _MOST_DIGITS:
+                raise AutotuneError(f"the number on line {node.start_mark.line + 1} is far too long. Correct it.")
             _refuse_repeated_keys(node)
         if self._values > _MOST_VALUES:
             raise AutotuneError("with its aliases expanded it is far too large for a profile. Write the values out.")
@@ -97,6 +105,12 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
+
+
+def _parts(node: Any) -> list[Any]:
+    if isinstance(node, yaml.MappingNode):
+        return [part for pair in node.value for part in pair]
+    return list(node.value) if isinstance(node, yaml.SequenceNode) else []
 
 
 def _refuse_repeated_keys(node: Any) -> None:

@@ -28,7 +28,7 @@ class Briefing:
     data: str | None = None
     pickled_build: bytes | None = None
     import_path: tuple[str, ...] = ()
-    journal: str | None = None  # set for a command, whose files are guarded
+    journal: str | None = None
     loader: str | None = None
     start_method: str | None = None
     batches_read_before: int = 0  # by earlier launches, and so in the page cache

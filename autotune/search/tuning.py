@@ -1,15 +1,17 @@
 """A search from outside: its launches begin and end here."""
 
+import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.probe.machine import Machine, probe_machine
 from autotune.profile.model import Profile
 from autotune.report.progress import Progress
+from autotune.search.guard import signals
 from autotune.search.guard.journal import leftover_journals
 from autotune.search.launch.follower import follow
 from autotune.search.launch.launch import Watch
@@ -36,6 +38,7 @@ def tune(
     ram_budget: str | None = None,
     threads: bool = False,
     cache: bool = False,
+    allow_write: Iterable[str | os.PathLike[str]] = (),
 ) -> Profile:
     """Search the loader settings of the `(loader, step)` that `build()` returns. The options are `autotune search`'s.
 
@@ -53,23 +56,26 @@ def tune(
         cache=cache,
     )
     machine = probe_machine()
-    return search_target(function_target(build, start_method or machine.start_method), request, machine).profile
+    allowed = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
+    target = function_target(build, start_method or machine.start_method).allowing(allowed)
+    return search_target(target, request, machine).profile
 
 
 def search_target(target: Target, request: Request, machine: Machine, began: float | None = None) -> Finished:
     began = began or time.monotonic()
-    with Progress(sys.stderr) as progress:
+    with signals.as_interruptions(pass_on=True), Progress(sys.stderr) as progress, contextlib.ExitStack() as stack:
         reserve_bytes = max(_LEAST_RESERVE_BYTES, int(_RESERVE_SHARE * machine.ram_bytes))
         watch = Watch(
             request.ram_budget_bytes, min(reserve_bytes, machine.ram_available_bytes // 4), machine.slurm_running_tasks
         )
-        launcher = Launcher(target, request.start_method, watch)
+        launcher = Launcher(target, request.start_method, watch, progress.say)
+        stack.callback(launcher.close)  # in case a signal lands just as the `finally` below begins
         supervisor = Supervisor(launcher)
         progress.seconds_left = lambda: supervisor.deadline - supervisor.now()
         if request.budget_seconds:
             supervisor.deadline = began + request.budget_seconds - _CLOSING_SECONDS
         try:
-            for sentence in leftover_journals() if target.is_command else ():
+            for sentence in leftover_journals():
                 progress.say(sentence)
             progress.say(f"starting {target.name}; its output goes to {launcher.log}")
             launcher.start()
@@ -81,9 +87,8 @@ def search_target(target: Target, request: Request, machine: Machine, began: flo
         except AutotuneError as error:
             if launcher.current:
                 supervisor.tell_other_nodes(FinishOrder(None, str(error)))
+            launcher.close(str(error))
             raise
         finally:
             launcher.close()
-            for sentence in launcher.not_restored:
-                progress.say(sentence)
     return finished

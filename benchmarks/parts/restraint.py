@@ -12,7 +12,8 @@ def slow_step(store: Store, _plan: Plan, workload: str) -> None:
     def measure() -> Saved:
         tally = store.path("slow-step", workload, ".tally")
         tally.unlink(missing_ok=True)
-        saved = run_search(workload, tally.with_suffix(".yaml"), variables={"STEP_TALLY": str(tally)})
+        out, variables = tally.with_suffix(".yaml"), {"STEP_TALLY": str(tally)}
+        saved = run_search(workload, out, "--allow-write", str(tally), variables=variables)
         return {**saved, "steps": tally.stat().st_size}
 
     store.keep("slow-step", workload, measure)

@@ -87,9 +87,9 @@ class Project:
 
 @pytest.fixture
 def project(tmp_path):
-    made = Project(*(tmp_path.resolve() / name for name in ("project", "session", "journal")))
+    made = Project(*(tmp_path.resolve() / name for name in ("project", "session", "journals/one")))
     for folder in (made.folder, made.session, made.journal_dir):
-        folder.mkdir()
+        folder.mkdir(parents=True)
     (made.session / "sitecustomize.py").write_text(SITECUSTOMIZE)
     made.add(
         {

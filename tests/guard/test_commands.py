@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-from autotune.search.guard.landlock import abi_version
-
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
 
 
@@ -36,19 +34,3 @@ def test_harmless_shell_lines_run_and_are_undone(project):
         assert os.system("echo started >> out/train.log 2>&1") == 0
         assert os.system("ls | sort > run/files.log") == 0
     """)
-
-
-@pytest.mark.skipif(abi_version() < 3, reason="needs Landlock")
-def test_a_program_started_while_training_cannot_write_what_the_guard_cannot_see(project):
-    project.add({"clean.sh": b"rm out/last.pt; echo 1 > out/latest; mkdir out/checkpoint-1; echo ran > $1"})
-    code = """
-        import subprocess, tempfile
-        training_began()
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run(["sh", "clean.sh", folder + "/result"])
-            print(open(folder + "/result").read())
-        os.system("sh clean.sh /dev/null")
-        open("out/train.log", "a").close()
-    """
-    project.assert_stopped_untouched(code, None)
-    assert project.output.strip() == "ran"

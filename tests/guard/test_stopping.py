@@ -21,7 +21,7 @@ posix_only = pytest.mark.skipif(os.name == "nt", reason="needs symlinks, descrip
         ("os.rename('data/train.csv', 'data/old.csv')", "move data/train.csv"),
         ("shutil.copy('out/config.yaml', 'out/last.pt')", "overwrite out/last.pt"),
         ("os.chmod('out/last.pt', 0o400)", "change the attributes of out/last.pt"),
-        ("os.link('out/last.pt', 'notes.txt')", "link notes.txt to out/last.pt"),
+        ("os.link('out/last.pt', 'notes.txt')", "make a hard link to out/last.pt"),
         ("os.mkdir('out/checkpoint-5')", "create out/checkpoint-5"),
         ("open('out/initial.ckpt', 'wb')", "save out/initial.ckpt"),
         ("open('out/trainer_state.json', 'w')", "save out/trainer_state.json"),
@@ -110,3 +110,34 @@ def test_temp_files_devices_and_library_caches_are_free(project, tmp_path):
     assert project.restore() == []
     assert cached.exists()
     assert not os.path.exists(project.output.strip())
+
+
+@pytest.mark.parametrize(
+    ("module", "path", "variables"),
+    [
+        ("torch._functorch.cache", "scratch/aotautograd/abc4/entry", {"TORCHINDUCTOR_CACHE_DIR": "scratch"}),
+        ("anything", "torchinductor_me/aotautograd/abc4/entry", {}),
+        ("evaluate.module", "hf/metrics/accuracy/default-1-0.arrow", {"HF_HOME": "hf"}),
+    ],
+)
+def test_a_librarys_cache_is_filled_while_training_and_kept(project, module, path, variables):
+    writing = f"os.makedirs(os.path.dirname({path!r})); open({path!r}, 'w')"
+    assert project.launch(f"training_began(); exec({writing!r}, dict(os=os, __name__={module!r}))", **variables) is None
+    assert project.restore() == []
+    assert (project.folder / path).exists()
+
+
+@pytest.mark.parametrize("path", [".cache/parser/Grammar-3.11.final.pickle", ".config/trainer/ranks/_temp_model.pt"])
+def test_a_programs_own_file_is_undone_and_is_a_checkpoint_only_by_name_while_training(project, tmp_path, path):
+    home = {"HOME": str(tmp_path / "home"), "USERPROFILE": str(tmp_path / "home")}
+    path = str(tmp_path / "home" / path)
+    code = f"os.makedirs(os.path.dirname({path!r})); open({path!r}, 'w')"
+    assert project.launch(code, **home) is None
+    assert project.restore() == []
+    assert not os.path.exists(path)
+    assert project.launch("training_began(); " + code, **home).startswith("save ")
+
+
+def test_a_file_that_only_ends_like_a_checkpoint_is_one_once_training_has_begun(project):
+    project.assert_runs_and_is_undone("open('out/grammar.pkl', 'w')")
+    project.assert_stopped_untouched("training_began(); open('out/grammar.pkl', 'w')", "save out/grammar.pkl")

@@ -36,6 +36,7 @@ def test_a_profile_of_format_1_opens_whole():
 BOMB = "format: 1\nevidence:\n  a0: &a0 {x: 1}\n" + "".join(
     f"  a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 9)}]}}\n" for n in range(1, 30)
 )
+CHAIN = "format: 1\nworkload:\n  a0: &a0 x\n" + "".join(f"  a{n}: &a{n} <*a{n - 1} >\n" for n in range(1, 40))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,11 @@ BOMB = "format: 1\nevidence:\n  a0: &a0 {x: 1}\n" + "".join(
         ("format: 1\nevidence: &a {a: *a}", "aliases"),
         ("format: 1\nevidence: " + "[" * 5000, "nested too deeply"),
         (BOMB, "aliases"),
+        (CHAIN.replace("<", "[" * 20).replace(">", "]" * 20), "nested too deeply"),
+        (CHAIN.replace("<", "{k: " * 9).replace(">", "}" * 9), "nested too deeply"),
+        ("format: 1\nloader: {num_workers: 0x" + "f" * 6000 + "}", "far too long"),
+        ("format: 0b" + "1" * 20_000, "far too long"),
+        ("format: 1\nmachine: {a: !!int ''}", "invalid YAML"),
         ("#" * 1_000_001, "over 1 MB"),
     ],
     ids=lambda value: str(value)[:30],

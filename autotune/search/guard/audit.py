@@ -7,8 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from autotune.search.guard.commands import check_command
-from autotune.search.guard.landlock import confine_if_due
+from autotune.search.guard.commands import check_command, check_uploads
 from autotune.search.guard.places import resolve
 from autotune.search.guard.policy import Policy
 
@@ -50,7 +49,8 @@ def watch(policy: Policy) -> None:
             handlers[event](*arguments)
         except OSError as error:
             # The script might catch an error and carry on without its log.
-            policy.stop(f"change {arguments[0]}, which could not be backed up ({error})")
+            path = resolve(arguments[0]) if isinstance(arguments[0], str | bytes | os.PathLike) else arguments[0]
+            policy.stop(f"change {path}, which could not be backed up ({error})")
 
     sys.addaudithook(hook)
     if os.open in os.supports_dir_fd:
@@ -143,13 +143,14 @@ class _Events:
             self._policy.temporary(path)
 
     def system(self, command: Any) -> None:
-        check_command(self._policy, os.fsdecode(command), os.getcwd())
-        confine_if_due(self._policy)
+        self.popen(None, os.fsdecode(command), None, None)
 
     def popen(self, _executable: Any, arguments: Any, cwd: Any, _environment: Any) -> None:
+        if self._policy.ledger.scope.is_witnessed:  # what a program does is then seen, which beats reading its line
+            check_uploads(self._policy, arguments)
+            return
         command = arguments if isinstance(arguments, str) else [os.fsdecode(argument) for argument in arguments]
         check_command(self._policy, command, os.fsdecode(cwd or os.getcwd()))
-        confine_if_due(self._policy)
 
     def execute(self, executable: Any, arguments: Any, environment: Any) -> None:
         self.popen(executable, arguments, None, environment)

@@ -1,11 +1,10 @@
 """Reading a command line for the obvious ways in which it changes files."""
 
-import contextlib
 import glob
 import os
 import re
 import shlex
-import sys
+from collections.abc import Iterable
 
 from autotune.search.guard.places import resolve
 from autotune.search.guard.policy import Policy
@@ -16,7 +15,6 @@ _REMOVERS = {"rm", "rmdir", "unlink", "del", "erase", "rd"}
 _COPIERS = {"cp", "copy", "mv", "move", "ln"}
 _WRITERS = {"touch", "tee"}
 _FOLDER_MAKERS = {"mkdir", "md"}
-_PRINTERS = {"echo", "printf", "cat", "date", "nvidia-smi", "free", "df", "ps", "grep", "cd"}
 _SEPARATOR = re.compile(r"[;&|()\n]+")
 # What these would change cannot be worked out from their arguments. A pattern limits that to some uses.
 _OPAQUE = {
@@ -31,6 +29,8 @@ _OPAQUE = {
     "aws": r" s3 (cp|mv|rm|sync)\b",
     "gsutil": r" (cp|mv|rm|rsync)\b",
 }
+# Changes that the kernel does not show, because they happen on another machine.
+_UPLOADS = r"\b(aws .*s3 (cp|mv|rm|sync)|gsutil .*(cp|mv|rm|rsync)|git( -C \S+)? push|scp|rsync .*\S:)(\s|\b|/)"
 
 
 def check_command(policy: Policy, command: str | list[str], cwd: str) -> None:
@@ -47,7 +47,7 @@ def check_command(policy: Policy, command: str | list[str], cwd: str) -> None:
                 words.pop()
             if not (token.endswith("&") and (target.isdigit() or target == "-")):
                 for path in _paths(policy, [target], cwd, command):
-                    _check_redirection(policy, os.path.realpath(path), appending=">>" in token)
+                    policy.write(os.path.realpath(path), appending=">>" in token)
         elif _SEPARATOR.fullmatch(token):
             if words[:1] == ["cd"]:
                 cwd = os.path.join(cwd, _expand(words[-1] if words[1:] else "~"))
@@ -57,13 +57,10 @@ def check_command(policy: Policy, command: str | list[str], cwd: str) -> None:
             words.append(token)
 
 
-def is_judged_otherwise(line: str) -> bool:
-    """Whether the line starts Python, which loads the guard, or only does what `check_command` follows in full."""
-    tokens = _tokens(line)
-    starts = [token for before, token in zip([";", *tokens], tokens, strict=False) if _SEPARATOR.fullmatch(before)]
-    followed = _REMOVERS | _COPIERS | _WRITERS | _FOLDER_MAKERS | _PRINTERS
-    programs = {os.path.basename(word) for word in starts}
-    return line.startswith(sys.executable) or all(name in followed or name.startswith("python") for name in programs)
+def check_uploads(policy: Policy, command: str | Iterable[str | bytes]) -> None:
+    line = command if isinstance(command, str) else " ".join(map(os.fsdecode, command))
+    if re.search(_UPLOADS, line):
+        policy.stop(f"run `{line}`")
 
 
 def _tokens(line: str) -> list[str]:
@@ -75,14 +72,6 @@ def _tokens(line: str) -> list[str]:
         return list(lexer)
     except ValueError:
         return line.split()
-
-
-def _check_redirection(policy: Policy, path: str, *, appending: bool) -> None:
-    policy.write(path, appending=appending)
-    if policy.ledger.training and not os.path.lexists(path):
-        # Landlock can open a file to the shell only if it exists.
-        with contextlib.suppress(OSError):
-            open(path, "xb").close()
 
 
 def _check_program(policy: Policy, words: list[str], cwd: str) -> None:

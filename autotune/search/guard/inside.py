@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from autotune.search.guard import audit, landlock, savers, stores
+from autotune.search.guard import audit, savers, stores
 from autotune.search.guard.ledger import Ledger
-from autotune.search.guard.places import FreePlaces
+from autotune.search.guard.places import Places
 from autotune.search.guard.policy import Policy
 
 _policy: Policy | None = None
@@ -19,8 +19,9 @@ def install(journal_dir: Path, session_dir: Path, stop: Callable[[str], NoReturn
     if _policy is not None:
         return
     os.makedirs(journal_dir, exist_ok=True)
-    _policy = Policy(Ledger(os.path.realpath(journal_dir)), FreePlaces([str(journal_dir), str(session_dir)]), stop)
-    for watcher in (audit, savers, stores, landlock):
+    ledger = Ledger(os.path.realpath(journal_dir))
+    _policy = Policy(ledger, Places(ledger.scope, [journal_dir.parent, session_dir]), stop)
+    for watcher in (audit, savers, stores):
         watcher.watch(_policy)
 
 

@@ -3,20 +3,26 @@
 import contextlib
 import os
 import shutil
-import stat
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
 from autotune.errors import AutotuneError
-from autotune.search.guard.ledger import Ledger, Record
+from autotune.search.guard.ledger import UNDOING_LOCK, Ledger, Record
+from autotune.search.guard.places import Places, is_inside
+from autotune.search.guard.policy import status_of
+from autotune.search.guard.snapshot import Snapshot
+from autotune.search.guard.undo import Attic, is_as_recorded, open_for_writing, undo
 from autotune.state import state_folder
+from autotune.units import count_of
 
 _LISTED_AT_MOST = 5
 _IDLE_JOURNAL_SECONDS = 86_400  # locks do not always cross a shared home folder, so a young journal may be in use
+_ATTIC_DAYS = 30
+_LOCK_PATIENCE_SECONDS = 60
 # The system drops a lock when its holder dies, which tells a killed search from a running one.
 _held_locks: dict[Path, filelock.BaseFileLock] = {}
 
@@ -25,80 +31,164 @@ class Journal:
     def __init__(self, journal_dir: Path) -> None:
         self._folder = journal_dir
         self._ledger = Ledger(os.path.realpath(journal_dir))
+        self._attic = Attic(state_folder() / "undone" / journal_dir.name)
+        self._snapshot: Snapshot | None = None
+        self._scope = self._ledger.scope
+        self._began_alone = True
+        self._is_exact = True
+        self._handed_over: set[str] = set()
+        self._undone = 0
+
+    def prepare(self) -> None:
+        """Before each launch."""
+        if self._snapshot and self._scope.is_witnessed:
+            return
+        places = Places(self._scope, [self._folder.parent, self._attic.folder.parent])
+        self._snapshot = self._snapshot or Snapshot(self._folder / "snapshot", places)
+        with _one_at_a_time(self._folder.parent):
+            self._snapshot.take(with_spares=not self._scope.is_witnessed)
+            self._began_alone = not self._other_searches()
 
     def restore(self) -> list[str]:
-        """Undo a launch whose processes are all dead. Returns a sentence for each thing that could not be undone."""
-        problems = []
-        # Longest first, so that a folder is emptied before its turn.
-        for record in sorted(self._ledger.records(), key=lambda record: (-len(record.path), record.path)):
-            try:
-                self._undo(record)
-            except OSError as error:
-                problems.append(_describe_failure(record, error))
-                if record.backup:
-                    continue
-            self._ledger.forget(record)
+        """Undo a launch whose processes are all dead. Returns a sentence for each thing that is not as it was."""
+        with _one_at_a_time(self._folder.parent):
+            records, others = self._ledger.records(), self._other_searches()
+            theirs = [(other, {record.path: record for record in other.records()}) for other in others]
+            handled = {record.path for record in records}.union(*(paths for _, paths in theirs))
+            due = [record for record in records if not self._stays(record) and not self._hand_over(record, theirs)]
+            notes = self._undo_all(due)
+            if self._snapshot and not self._scope.is_witnessed:
+                restored, more = self._snapshot.put_back(self._attic, handled, is_alone=self._began_alone)
+                self._undone += restored
+                notes += more
         self._ledger.set_training(False)
-        return problems
+        self._is_exact &= not notes
+        if len(notes) > _LISTED_AT_MOST:
+            with contextlib.suppress(OSError):
+                self._attic.folder.mkdir(0o700, parents=True, exist_ok=True)
+                with (listing := self._attic.folder / "notes.txt").open("ab") as file:
+                    file.write(os.fsencode("\n".join(notes) + "\n"))
+                return [*notes[:_LISTED_AT_MOST], f"{len(notes) - _LISTED_AT_MOST} more of these are in {listing}."]
+        return notes
+
+    def summary(self) -> str:
+        """What was checked, once the last launch is undone."""
+        assert self._snapshot is not None
+        scope, changed = self._scope, []
+        gaps = [f"what {file.read_text('utf-8')} wrote" for file in self._folder.glob("*.unseen")]
+        if not scope.is_witnessed:
+            gaps += [f"{_some(folders)} (too large)"] if (folders := self._snapshot.not_covered) else []
+            gaps.append("what shells and native code wrote outside this folder and the command's paths")
+        elif changed := [path for path in self._snapshot.changed() if path not in self._handed_over]:
+            changed = sorted(set(changed) - open_for_writing())
+        gaps += [f"{_some(sorted(self._handed_over))} (another search will put it back)"] if self._handed_over else []
+        gaps += [f"{', '.join(scope.allowed)} (--allow-write)"] if scope.allowed else []
+        undone = f" ({count_of(self._undone, 'change')} undone)" if self._undone else ""
+        if not self._is_exact:
+            parts = [f"Some files needed more than undoing: see above{undone}"]
+        elif changed:
+            parts = [f"Kept {_some(changed)}, changed meanwhile by something outside the search{undone}"]
+        else:
+            parts = [f"{'The files that were checked' if gaps else 'Your files'} are as they were{undone}"]
+        if added := sorted(r.path for r in self._ledger.records() if self._stays(r) and os.path.lexists(r.path)):
+            parts.append(f"Kept what the workload made elsewhere: {_some(added)}")
+        if gaps:
+            parts.append(f"Not checked: {'; '.join(gaps)}")
+        if self._attic.folder.exists():
+            parts.append(f"What was undone is kept for {_ATTIC_DAYS} days in {self._attic.folder}")
+        return ". ".join(parts) + "."
 
     def discard(self) -> None:
         """Remove the journal, unless it holds the only copy of something."""
+        shutil.rmtree(self._folder / "snapshot", ignore_errors=True)
         if lock := _held_locks.pop(self._folder, None):
             lock.release()
         if not any(record.existed for record in self._ledger.records()):
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _undo(self, record: Record) -> None:
-        path = record.path
-        if record.existed:
-            _put_back(record)
-        elif not os.path.lexists(path):
-            return
-        elif os.path.isdir(path) and not os.path.islink(path):
-            if record.kind == "temporary":
-                shutil.rmtree(path)
-            elif record.kind == "new folder":
-                os.rmdir(path)
-        elif record.kind != "new folder" and not self._ledger.was_replaced_by_another(path, os.lstat(path)):
-            if sys.platform == "win32":
-                os.chmod(path, stat.S_IWRITE)  # Windows refuses to delete a read-only file
-            os.unlink(path)
+    def _stays(self, record: Record) -> bool:
+        """Its record stays too, so that later launches count it as their own."""
+        return record.kind in ("new file", "new folder") and self._scope.lets_add_to(record.path)
 
+    def _undo_all(self, records: list[Record]) -> list[str]:
+        notes, in_use = [], open_for_writing() if records else set()
+        # What is new goes first, and a folder is emptied before its turn. Then folders return before their files.
+        for record in sorted(records, key=lambda r: (r.existed, len(r.path) * (1 if r.existed else -1), r.path)):
+            try:
+                has_changed = not is_as_recorded(record)
+                if has_changed and (record.path in in_use or self._was_replaced_by_another(record)):
+                    notes += self._leave(record)
+                else:
+                    undo(record, self._attic)
+                    self._undone += has_changed and record.kind != "temporary"
+            except OSError as error:
+                notes.append(_describe_failure(record, error))
+                if record.backup:
+                    continue
+            self._ledger.forget(record)
+        return notes
 
-def _put_back(record: Record) -> None:
-    path = Path(record.path)
-    same_file = os.path.lexists(path) and path.lstat().st_ino == record.inode and not path.is_symlink()
-    if not record.backup:
-        if not same_file or path.stat().st_size < record.size_bytes:
-            raise OSError("it was shortened or replaced, and was too large to back up")
-        os.truncate(path, record.size_bytes)
-    elif not (same_file and _is_unchanged(record)):
-        content = Path(record.backup).read_bytes()
-        if not same_file:
-            path.unlink(missing_ok=True)
-        elif not os.access(path, os.W_OK):
-            path.chmod(record.mode | stat.S_IWRITE)
-        path.write_bytes(content)  # in place, which keeps the owner and any hard links
-    if stat.S_IMODE(path.stat().st_mode) != record.mode:
-        path.chmod(record.mode)
-    # Only its owner may date a file, and the bytes of a shared log are back either way.
-    with contextlib.suppress(PermissionError):
-        os.utime(path, ns=(path.stat().st_atime_ns, record.mtime_ns))
-
-
-def _is_unchanged(record: Record) -> bool:
-    try:
-        if os.path.getsize(record.path) != record.size_bytes:
+    def _was_replaced_by_another(self, record: Record) -> bool:
+        if (status := status_of(record.path)) is None or record.kind not in ("new file", "backed up"):
             return False
-        return not record.backup or Path(record.path).read_bytes() == Path(record.backup).read_bytes()
-    except OSError:
+        if not record.existed:
+            return self._ledger.was_replaced_by_another(record.path, status)
+        # As editors save. Only a witness knows that the launch did not.
+        is_other_file = status.st_ino != record.inode and not self._ledger.was_removed(record.path)
+        return is_other_file and self._scope.is_witnessed
+
+    def _leave(self, record: Record) -> list[str]:
+        if not record.existed and self._was_replaced_by_another(record):
+            return []  # the launch's own file is gone
+        note = f"Kept {record.path} as it is: something else has written it too."
+        if record.backup:
+            note += f" Its content before the search is in {self._attic.keep(record.path, content=record.backup)}."
+        return [note]
+
+    def _hand_over(self, record: Record, theirs: list[tuple[Ledger, dict[str, Record]]]) -> bool:
+        """The last search to finish with a path puts it back, from the oldest record."""
+        for other, records in theirs:
+            own = records.get(record.path)
+            if own or (record.kind == "new folder" and any(is_inside(path, [record.path]) for path in records)):
+                try:
+                    if own is None or record.made_ns < own.made_ns:
+                        other.adopt(record)
+                    if status := record.existed and self._ledger.was_removed(record.path) and status_of(record.path):
+                        other.note_removal(record.path, status)
+                except OSError:
+                    return False
+                self._ledger.forget(record)
+                self._handed_over.add(record.path)
+                return True
         return False
+
+    def _other_searches(self) -> list[Ledger]:
+        folders = [folder for folder in self._folder.parent.iterdir() if folder != self._folder]
+        return [Ledger(os.path.realpath(folder)) for folder in folders if _is_in_use(folder)]
+
+
+@contextlib.contextmanager
+def _one_at_a_time(journals: Path) -> Iterator[None]:
+    """Also for asking whether a journal is in use, which takes its lock for a moment."""
+    lock = filelock.FileLock(journals / UNDOING_LOCK, timeout=_LOCK_PATIENCE_SECONDS)
+    with contextlib.suppress(OSError, NotImplementedError):  # files come back with or without it
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _some(paths: list[str]) -> str:
+    return paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")
 
 
 def _describe_failure(record: Record, error: OSError) -> str:
     reason = error.strerror or error
     if record.backup:
         return f"Could not restore {record.path}: {reason}. Its earlier content is in {record.backup}."
+    if record.kind in ("folder", "link"):
+        return f"Could not restore {record.path}: {reason}."
     if record.existed:
         return f"Could not undo what the search appended to {record.path}: {reason}."
     if record.kind == "new folder":
@@ -120,23 +210,32 @@ def new_journal_dir() -> Path:
         raise AutotuneError(
             f"Cannot keep backups in {root}: {error.strerror or error}. Set XDG_STATE_HOME to a writable folder."
         ) from None
-    if lock := _try_lock(folder):
-        _held_locks[folder] = lock
+    with _one_at_a_time(root):
+        if lock := _try_lock(folder):
+            _held_locks[folder] = lock
     return folder
 
 
 def leftover_journals() -> list[str]:
     """One sentence a killed search that left changes. Nothing is restored: the files may hold newer work."""
+    for folder in state_folder().glob("undone/*"):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ATTIC_DAYS * 86_400:
+                shutil.rmtree(folder)
     sentences = []
     for folder in sorted(state_folder().glob("journals/*")):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), _one_at_a_time(folder.parent):
             idle_seconds = time.time() - folder.stat().st_mtime  # read first: taking the lock may renew it
-            if folder in _held_locks or not folder.is_dir() or not (lock := _try_lock(folder)):
+            if not folder.is_dir() or _is_in_use(folder):
                 continue
-            lock.release()
             records = sorted(Ledger(str(folder)).records(), key=lambda record: (not record.existed, record.path))
             if steps := list(filter(None, map(_step_to_undo, records))):
                 sentences.append(_describe_leftover(folder, steps))
+            elif (folder / "snapshot").is_dir():
+                sentences.append(
+                    f"An earlier search ended before it could check your files. Spares from before it are in {folder}: "
+                    "delete that once you miss nothing."
+                )
             elif idle_seconds > _IDLE_JOURNAL_SECONDS:
                 shutil.rmtree(folder)
     return sentences
@@ -145,8 +244,10 @@ def leftover_journals() -> list[str]:
 def _step_to_undo(record: Record) -> str | None:
     if not record.existed:
         return f"delete {record.path}" if record.kind != "temporary" and os.path.lexists(record.path) else None
-    if _is_unchanged(record):
+    if is_as_recorded(record):
         return None
+    if record.kind in ("folder", "link"):
+        return f"link {record.path} to {record.destination}" if record.destination else f"make the folder {record.path}"
     if record.backup:
         return f"copy {record.backup} over {record.path}"
     return f"cut {record.path} to its first {record.size_bytes} bytes"
@@ -161,6 +262,16 @@ def _describe_leftover(folder: Path, steps: list[str]) -> str:
         f"An earlier search ended before it could put your files back. Where they hold no newer work: {listed}. "
         f"Then delete {folder}."
     )
+
+
+def _is_in_use(folder: Path) -> bool:
+    if folder in _held_locks:
+        return True
+    if not folder.is_dir():
+        return False
+    if lock := _try_lock(folder):
+        lock.release()
+    return lock is None
 
 
 def _try_lock(folder: Path) -> filelock.BaseFileLock | None:

@@ -56,7 +56,7 @@ def purpose_of_file(path: str, *, appending: bool = False) -> Purpose:
     if suffix in _WEIGHT_SUFFIXES:
         return Purpose.CHECKPOINT
     if suffix in _WEIGHT_OR_DATA_SUFFIXES:
-        return Purpose.DATA if names_a_dataset(path) else Purpose.CHECKPOINT
+        return Purpose.DATA if _names_a_dataset(path) else Purpose.CHECKPOINT
     if suffix and suffix not in _TEXT_SUFFIXES | _TABLE_SUFFIXES:
         return Purpose.CHECKPOINT if _words(stem + suffix) & _CHECKPOINT_WORDS else Purpose.DATA
     if words & _RESUME_WORDS:
@@ -81,10 +81,20 @@ def is_plainly_a_log(path: str) -> bool:
 
 def is_anonymous(path: str) -> bool:
     """A name from `tempfile` that no search for checkpoints would match."""
-    return re.fullmatch(r"\.?(tmp)?\w{8}(\.tmp)?", os.path.basename(path)) is not None
+    stem, suffix = _split(path)
+    if re.fullmatch(r"\.?(tmp)?\w{8}(\.tmp)?", os.path.basename(path)):
+        return True
+    return not _words(stem) & _CHECKPOINT_WORDS and suffix not in _WEIGHT_SUFFIXES
 
 
-def names_a_dataset(path: str) -> bool:
+def says_checkpoint(path: str) -> bool:
+    """`last.pkl` does. `grammar.pkl` only has the ending of one."""
+    stem, suffix = _split(path)
+    is_named = suffix in _WEIGHT_SUFFIXES or bool(_words(stem) & _CHECKPOINT_WORDS)
+    return is_named and purpose_of_file(path) is Purpose.CHECKPOINT
+
+
+def _names_a_dataset(path: str) -> bool:
     words, folder = _words(_split(path)[0]), _parent_name(path)
     if words & _CHECKPOINT_WORDS or _words(folder) & {"checkpoint", "checkpoints", "ckpt", "ckpts"}:
         return False

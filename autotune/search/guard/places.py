@@ -1,16 +1,19 @@
 """Resolving paths, and the places where nothing of the user's lives."""
 
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _CACHE_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
     "HF_DATASETS_CACHE",
     "HF_MODULES_CACHE",
+    "HF_METRICS_CACHE",
+    "HF_EVALUATE_CACHE",
     "TRANSFORMERS_CACHE",
     "TORCH_HOME",
     "TORCH_EXTENSIONS_DIR",
@@ -23,20 +26,35 @@ _CACHE_VARIABLES = (
 _CACHING_CODE = (
     "huggingface_hub.file_download",
     "huggingface_hub._snapshot_download",
+    "evaluate",
     "datasets.load",
     "datasets.builder",
     "datasets.arrow_dataset",
     "transformers.dynamic_module_utils",
     "torch.hub",
     "torch._inductor",
-    "torch._dynamo.package",
+    "torch._dynamo",
+    "torch._functorch",
     "torch.utils.cpp_extension",
     "triton",
     "matplotlib.font_manager",
     "numba",
 )
 _HOME_CACHES = (".triton", ".nv", ".cupy", ".matplotlib", ".config/matplotlib", ".clearml", ".cometml-runs")
-_XDG_CACHES = ("huggingface", "torch", "torch_extensions", "triton", "matplotlib", "fontconfig", "wandb")
+_XDG_CACHES = ("autotune", "huggingface", "torch", "torch_extensions", "triton", "matplotlib", "fontconfig", "wandb")
+_PROGRAM_FOLDER_VARIABLES = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "APPDATA", "LOCALAPPDATA")
+
+
+class Scope(NamedTuple):
+    """What a search's guard is told. Paths are resolved."""
+
+    watched: Sequence[str] = ()  # the working folder, and what the command names
+    allowed: Sequence[str] = ()
+    is_witnessed: bool = False  # the kernel shows every change
+    keeps_additions: bool = False  # outside `watched`, where a build function may prepare its data once
+
+    def lets_add_to(self, path: str) -> bool:
+        return self.keeps_additions and not is_inside(path, self.watched)
 
 
 def resolve(path: Any, dir_fd: int | None = None, *, follow: bool = True) -> str | None:
@@ -73,6 +91,21 @@ def is_inside(path: str, folders: Iterable[str]) -> bool:
     return any(path.startswith(os.path.join(os.path.normcase(folder), "")) for folder in folders)
 
 
+def lineage(path: str) -> Iterator[str]:
+    """The path and each folder above it, short of the root."""
+    while path != (parent := os.path.dirname(path)):
+        yield path
+        path = parent
+
+
+def paths_named_by(words: Iterable[str]) -> list[str]:
+    """Also those in `--out=DIR`, `trainer.dir=DIR` and a line for the shell. One that is to be made counts too."""
+    parts = [part for word in words for part in (word, word.partition("=")[2], *re.split(r"[\s=,;'\"<>|&]+", word))]
+    paths = [os.path.expanduser(part) for part in parts if part]
+    named = [path for path in paths if os.path.exists(path) or (os.path.isabs(path) and " " not in path)]
+    return [path for path in dict.fromkeys(map(os.path.realpath, named)) if path != os.path.dirname(path)]
+
+
 def called_from(*packages: str) -> bool:
     """Whether one of these modules, or a module below one, is on this thread's stack."""
     prefixes = tuple(package + "." for package in packages)
@@ -101,23 +134,47 @@ def default_caches() -> list[str]:
     return [os.path.realpath(folder) for folder in folders]
 
 
-class FreePlaces:
-    """Where a launch may write without a record."""
-
-    def __init__(self, own_folders: Iterable[str]) -> None:
-        self.own_folders = [os.path.realpath(folder) for folder in own_folders]
+class Places:
+    def __init__(self, scope: Scope, own_folders: Iterable[str | os.PathLike[str]]) -> None:
+        self.watched = list(scope.watched) or [os.getcwd()]
+        self.unguarded = [*map(os.path.realpath, own_folders), *scope.allowed]
         # A project kept inside a library's cache is still the user's.
-        self.caches = [folder for folder in default_caches() if not is_inside(os.getcwd(), [folder])]
+        self._caches = [folder for folder in default_caches() if not is_inside(self.watched[0], [folder])]
 
-    def __contains__(self, path: str) -> bool:
-        if is_inside(path, self.own_folders) or "__pycache__" in path.split(os.sep):
+    def is_free(self, path: str) -> bool:
+        """Whether a launch may write there without a record."""
+        if is_inside(path, self.unguarded) or "__pycache__" in path.split(os.sep) or f"{os.sep}torchinductor_" in path:
             return True
         if path.startswith("/dev/shm/"):
             # Shared memory is anonymous files at the top; people also keep datasets and outputs there.
             return os.path.basename(path).startswith(("torch_", "psm_", "pym-", "sem.", "nccl-"))
-        if path.startswith(("/dev/", "/proc/", "/sys/")) or is_inside(path, self.caches):
+        # `git diff` refreshes the index, and an old one put back would unstage what the user added meanwhile.
+        if path.endswith((f".git{os.sep}index", f".git{os.sep}index.lock")):
             return True
-        if f"{os.sep}torchinductor_" in path and called_from("torch._inductor", "triton"):
-            return True
-        # A moved cache may be a general scratch disk, so there only the libraries' own writes are free.
-        return is_inside(path, moved_caches()) and called_from(*_CACHING_CODE)
+        return path.startswith(("/dev/", "/proc/", "/sys/")) or is_inside(path, self._caches)
+
+    def leads_to_free(self, folder: str) -> bool:
+        return any(is_inside(free, [folder]) for free in (*self.unguarded, *self._caches, *moved_caches()))
+
+    def cache_being_filled(self, path: str) -> list[str]:
+        """A moved cache may be a general scratch disk, so only the parts that the libraries write are theirs."""
+        roots = [root for root in moved_caches() if is_inside(path, [root])]
+        if not roots or not called_from(*_CACHING_CODE):
+            return []
+        root = max(roots, key=len)
+        part = os.path.join(root, path[len(root) + 1 :].split(os.sep)[0])
+        if path == root or any(is_inside(watched, [part]) for watched in self.watched):
+            return [path]
+        return [part, os.path.join(root, "xet")]  # where the Hub's downloader works, all in native code
+
+    def is_for_programs(self, path: str) -> bool:
+        """Whether it is where libraries keep caches and settings, and no closer to anything that the user named."""
+        home = os.path.realpath(os.path.expanduser("~"))
+        named = filter(None, map(os.environ.get, _PROGRAM_FOLDER_VARIABLES))
+        folders = {*map(os.path.realpath, named), *moved_caches(), os.path.join(home, "Library")}
+        for folder in lineage(path):
+            if folder in self.watched:
+                return False
+            if folder in folders or (os.path.dirname(folder) == home and os.path.basename(folder).startswith(".")):
+                return True
+        return False

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.imports import when_imported
 from autotune.patches import before_saving, precede
-from autotune.search.guard.places import resolve
+from autotune.search.guard.places import called_from, resolve
 from autotune.search.guard.policy import Policy
 
 _HUB_CHANGES = ("create_repo", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
@@ -24,6 +24,9 @@ def watch(policy: Policy) -> None:
     def save(file: Any, *, holds_model: bool) -> None:
         if path := path_in(file):
             policy.save(path, holds_model=holds_model)
+
+    def torch_save(file: Any, content: Any, is_script: bool) -> None:
+        save(file, holds_model=is_script or _holds_model(content) or called_from("torch.package", "torch.export"))
 
     def write(file: Any) -> None:
         if path := path_in(file):
@@ -44,7 +47,7 @@ def watch(policy: Policy) -> None:
             for owner in (hub.HfApi, hub):
                 precede(owner, name, lambda *_, **__: policy.stop("upload to the Hugging Face Hub"))
 
-    before_saving(lambda file, content, is_script: save(file, holds_model=is_script or _holds_model(content)))
+    before_saving(torch_save)
     when_imported("safetensors", lambda module: precede(module, "serialize_file", safetensors_save))
     when_imported("torchvision.io.image", wrap_images)
     when_imported("tokenizers", wrap_tokenizers)

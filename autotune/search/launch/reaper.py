@@ -1,4 +1,4 @@
-"""Runs a launch's command, and ends every process of it once standard input closes.
+"""Runs a launch's command under the kernel's watch, and ends every process of it once standard input closes.
 
 The supervisor holds the other end of that pipe, so this also happens when it is killed.
 Usage: python reaper.py EXIT_CODE_FILE COMMAND...
@@ -7,6 +7,8 @@ Usage: python reaper.py EXIT_CODE_FILE COMMAND...
 import contextlib
 import ctypes
 import os
+import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +16,13 @@ import time
 from pathlib import Path
 
 import psutil
+
+from autotune.search.guard import seccomp
+from autotune.search.guard.ledger import Ledger
+from autotune.search.guard.places import Places
+from autotune.search.guard.signals import FATAL
+from autotune.search.guard.witness import Witness
+from autotune.search.mailbox import Ending, Mailbox
 
 REAPER_VARIABLE = "AUTOTUNE_REAPER"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -23,15 +32,43 @@ _COULD_NOT_START = 127
 def main(exit_file: str, *command: str) -> None:
     _adopt_descendants()
     os.environ[REAPER_VARIABLE] = str(os.getpid())
-    try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    except OSError as error:
-        print(f"Cannot start {command[0]}: {error.strerror}", flush=True)
-        _record(exit_file, _COULD_NOT_START)
-    else:
-        threading.Thread(target=lambda: _record(exit_file, child.wait()), daemon=True).start()
+    # A scheduler signals every process of a job. Ours must outlive the others, or they would write on unseen.
+    for number in FATAL:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    mailbox = Mailbox(Path(exit_file).parent)
+    ledger = Ledger(os.path.realpath(mailbox.get("briefing").journal))
+    listeners: queue.SimpleQueue[int] = queue.SimpleQueue()
+    has_started = threading.Event()
+
+    def run() -> None:
+        try:
+            if ledger.scope.is_witnessed:
+                listeners.put(seccomp.filter_this_thread())
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        except OSError as error:
+            print(f"Cannot start {command[0]}: {error.strerror}", flush=True)
+            child = None
+        finally:
+            has_started.set()
+        _record(exit_file, child.wait() if child else _COULD_NOT_START)
+
+    threading.Thread(target=_witness, args=(listeners, ledger, mailbox), daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
+    has_started.wait()
     sys.stdin.buffer.read()
     _kill_descendants()
+
+
+def _witness(listeners: "queue.SimpleQueue[int]", ledger: Ledger, mailbox: Mailbox) -> None:
+    def stop(action: str) -> None:
+        with contextlib.suppress(OSError):
+            delivered = min(mailbox.all("delivered-"), default=0)
+            mailbox.put(f"ending-{time.time_ns()}-kernel", Ending("stopped", action, delivered))
+
+    listener = listeners.get()
+    witness = Witness(ledger, Places(ledger.scope, [os.path.dirname(ledger.folder), mailbox.folder.parent]), stop)
+    seccomp.serve(listener, witness.may_go_on, witness.on_unreadable)
 
 
 def _record(exit_file: str, code: int) -> None:

@@ -2,14 +2,15 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import autotune
 from autotune.errors import AutotuneError
 from autotune.hook_environment import find_program, hooked_environment
+from autotune.search.guard.places import paths_named_by, resolve
 from autotune.search.guard.trackers import TRACKERS_OFF
 from autotune.search.launch.unhooked import HOOK_DID_NOT_LOAD, skips_the_hook
 from autotune.search.mailbox import Briefing
@@ -28,10 +29,20 @@ class Target:
     briefing: Briefing
     is_command: bool = False
     described: dict[str, Any] = field(default_factory=dict)  # for a profile's `workload`
+    named_paths: Sequence[str] = ()
+    allowed_paths: Sequence[str] = ()  # that the file guard leaves alone
 
     def environment(self) -> dict[str, str]:
         own = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-        return hooked_environment(own | TRACKERS_OFF) if self.is_command else own
+        return hooked_environment(own | TRACKERS_OFF)
+
+    def allowing(self, paths: Iterable[str | os.PathLike[str]]) -> "Target":
+        names = [os.path.expanduser(path) for path in paths]
+        if "" in names:  # an unset variable, which would otherwise mean the whole working folder
+            raise AutotuneError("--allow-write got an empty path. Name a file or a folder.")
+        # A link may be replaced as well as written through.
+        resolved = [resolve(name, follow=follow) for name in names for follow in (True, False)]
+        return replace(self, allowed_paths=list(dict.fromkeys([*self.allowed_paths, *filter(None, resolved)])))
 
 
 def _model_loop() -> list[str]:
@@ -45,7 +56,13 @@ def model_target(model: str, data: str | None) -> Target:
         described["data"] = str(spec.data)
     if spec.generated_data:
         described["generated_data"] = True
-    return Target(name=spec.name, command=_model_loop(), briefing=Briefing(model=model, data=data), described=described)
+    return Target(
+        name=spec.name,
+        command=_model_loop(),
+        briefing=Briefing(model=model, data=data),
+        described=described,
+        named_paths=paths_named_by([data or "", os.path.dirname(spec.target) if spec.kind == "file" else ""]),
+    )
 
 
 def function_target(build: Callable[[], Any], start_method: str) -> Target:
@@ -81,4 +98,5 @@ def command_target(command: Sequence[str], loader: str | None) -> Target:
         briefing=Briefing(loader=loader),
         is_command=True,
         described={"command": list(command)},
+        named_paths=paths_named_by(command[1:]),
     )

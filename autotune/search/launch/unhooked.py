@@ -1,6 +1,7 @@
 """Spotting a Python that runs without our hook, and so without the file guard."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ import psutil
 from autotune.hook_environment import SITE_FOLDER
 
 HOOK_DID_NOT_LOAD = (
-    "autotune's hook did not load in this command, so its files could not be guarded and nothing was measured. "
+    "autotune's hook did not load in this command, so nothing was measured. "
     "It needs a Python 3.10+ that reads PYTHONPATH: drop -I, -E and -S, keep PYTHONPATH's old value when you set it "
-    '(PYTHONPATH="$PYTHONPATH:src"), and run autotune inside the container if there is one.'
+    '(PYTHONPATH="$PYTHONPATH:src"), put no sitecustomize.py before it, '
+    "and run autotune inside the container if there is one."
 )
 _PYTHON = re.compile(r"python[\d.]*t?w?(\.exe)?", re.IGNORECASE)
 
@@ -42,8 +44,18 @@ def unhooked_pids(processes: Iterable[psutil.Process]) -> set[int]:
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
             command = process.cmdline()
-            if is_python(command) and (environment := process.environ()):
-                has_path = str(SITE_FOLDER) in environment.get("PYTHONPATH", "")
-                if skips_the_hook(command) or not has_path:
-                    found.add(process.pid)
+            if not (is_python(command) and (environment := process.environ())):
+                continue
+            if skips_the_hook(command) or not _finds_the_hook(environment.get("PYTHONPATH", ""), process.cwd()):
+                found.add(process.pid)
     return found
+
+
+def _finds_the_hook(search_path: str, cwd: str) -> bool:
+    """Python loads only the first sitecustomize that it finds."""
+    for entry in search_path.split(os.pathsep):
+        if entry == str(SITE_FOLDER):
+            return True
+        if Path(cwd, entry, "sitecustomize.py").exists():
+            break
+    return False

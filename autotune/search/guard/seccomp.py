@@ -1,0 +1,168 @@
+"""Having Linux hold each call that would change a file until we have seen it, in whatever program makes it.
+
+A filter binds one thread and all that it starts. Reads never leave the kernel.
+"""
+
+import contextlib
+import ctypes
+import os
+import re
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+OFF_VARIABLE = "AUTOTUNE_NO_SECCOMP"
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+Action = Literal["open", "truncate", "remove", "rename", "mkdir", "create", "link", "chmod", "date"]
+
+
+class Call(NamedTuple):
+    action: Action
+    paths: list[str]  # absolute, with links not yet followed
+    number: int  # open's flags, or chmod's mode
+
+
+# Each call's number on x86-64 and on ARM64, and its arguments: d a folder's descriptor, p a path, n a number, s a
+# structure that starts with one.
+_CALLS: list[tuple[int, int | None, Action, str]] = [
+    (2, None, "open", "pn"),
+    (257, 56, "open", "dpn"),
+    (437, 437, "open", "dps"),
+    (85, None, "truncate", "p"),  # creat
+    (76, 45, "truncate", "p"),
+    (87, None, "remove", "p"),
+    (84, None, "remove", "p"),
+    (263, 35, "remove", "dp"),
+    (82, None, "rename", "pp"),
+    (264, 38, "rename", "dpdp"),
+    (316, 276, "rename", "dpdp"),
+    (83, None, "mkdir", "p"),
+    (258, 34, "mkdir", "dp"),
+    (88, None, "create", "-p"),  # symlink
+    (266, 36, "create", "-dp"),
+    (133, None, "create", "p"),  # mknod
+    (259, 33, "create", "dp"),
+    (86, None, "link", "pp"),
+    (265, 37, "link", "dpdp"),
+    (90, None, "chmod", "pn"),
+    (268, 53, "chmod", "dpn"),
+    (452, 452, "chmod", "dpn"),
+    (280, 88, "date", "dp"),
+]
+# The column above, seccomp's own number, and the kernel's name for the architecture.
+_MACHINES = {"x86_64": (0, 317, 0xC000003E), "aarch64": (1, 277, 0xC00000B7)}
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
+_SET_FILTER, _NEW_LISTENER, _IGNORE_SIGNALS_WHILE_HELD, _SET_NO_NEW_PRIVS = 1, 8, 32, 38
+_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_CONTINUE = _WAKE_ON_THIS_CORE = 1
+_OLDEST_KERNEL = (5, 5)  # the first that can let a held call go on
+_WORKING_FOLDER, _LONGEST_PATH = -100, 4096
+# Every tensor that a worker sends passes here twice, and trials must not feel it.
+_SHARED_TENSOR = "/dev/shm/torch_"
+
+
+def is_available() -> bool:
+    if sys.platform != "linux" or os.environ.get(OFF_VARIABLE) or os.uname().machine not in _MACHINES:
+        return False
+    if sys.maxsize < 2**32 or tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _OLDEST_KERNEL:
+        return False
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as setting:
+        if int(setting.read()) > 1:  # even a parent may not read a call's arguments
+            return False
+    listeners = []
+
+    def attempt() -> None:
+        with contextlib.suppress(OSError):
+            listeners.append(filter_this_thread())
+
+    thread = threading.Thread(target=attempt)
+    thread.start()
+    thread.join()
+    for listener in listeners:
+        os.close(listener)
+    return bool(listeners)
+
+
+def filter_this_thread() -> int:
+    """Returns the descriptor to `serve`, from a thread that this one did not start."""
+    _, seccomp, architecture = _MACHINES[os.uname().machine]
+    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
+    for number, (action, layout) in _calls_here().items():
+        verdict = [(_RETURN, 0, 0, _NOTIFY)]
+        if action == "open" and "n" in layout:
+            flags = (_LOAD, 0, 0, 16 + 8 * layout.index("n"))
+            verdict = [flags, (_IF_ANY_BIT, 0, 1, WRITING), *verdict, (_RETURN, 0, 0, _ALLOW)]
+        program += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
+    program.append((_RETURN, 0, 0, _ALLOW))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.prctl(_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    for options in (_NEW_LISTENER | _IGNORE_SIGNALS_WHILE_HELD, _NEW_LISTENER):  # the first needs Linux 5.19
+        listener: int = libc.syscall(*map(ctypes.c_long, (seccomp, _SET_FILTER, options)), header)
+        if listener >= 0:
+            libc.ioctl(listener, ctypes.c_ulong(_SET_FLAGS), ctypes.c_ulong(_WAKE_ON_THIS_CORE))
+            return listener
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def serve(listener: int, may_go_on: Callable[[Call], bool], on_unreadable: Callable[[int], None]) -> None:
+    """Answer for good. A call that may not go on stays held until its process is killed."""
+    import fcntl
+
+    calls = _calls_here()
+    while True:
+        message = bytearray(80)
+        try:
+            fcntl.ioctl(listener, _RECEIVE, message)
+        except OSError:  # the caller was killed meanwhile
+            continue
+        ticket, thread, _, number, _, _, *arguments = struct.unpack("QIIiIQ6Q", message)
+        call = None
+        try:
+            call = _read_call(thread, *calls[number], arguments)
+        except PermissionError:
+            on_unreadable(thread)
+        except (OSError, OverflowError, struct.error):  # killed, or a bad address that the kernel will refuse
+            pass
+        if call is None or may_go_on(call):
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(listener, _SEND, struct.pack("QqiI", ticket, 0, 0, _CONTINUE))
+
+
+def _calls_here() -> dict[int, tuple[Action, str]]:
+    column = _MACHINES[os.uname().machine][0]
+    return {number: (row[2], row[3]) for row in _CALLS if (number := row[:2][column]) is not None}
+
+
+def _read_call(thread: int, action: Action, layout: str, arguments: list[int]) -> Call | None:
+    process, paths, number, folder = f"/proc/{thread}", [], 0, _WORKING_FOLDER
+    memory = os.open(process + "/mem", os.O_RDONLY)
+    try:
+        for role, argument in zip(layout, arguments, strict=False):
+            if role == "d":
+                folder = ctypes.c_int(argument).value
+            elif role == "n":
+                number = argument & 0xFFFFFFFF
+            elif role == "s":
+                [number] = struct.unpack("Q", os.pread(memory, 8, argument))
+            elif role == "p":
+                name = os.fsdecode(os.pread(memory, _LONGEST_PATH, argument).partition(b"\0")[0])
+                if name.startswith(_SHARED_TENSOR):
+                    return None
+                start = f"{process}/cwd" if folder == _WORKING_FOLDER else f"{process}/fd/{folder}"
+                paths.append(_as_seen_by(process, os.path.join(start, name)))
+    finally:
+        os.close(memory)
+    return Call(action, paths, number)
+
+
+def _as_seen_by(process: str, path: str) -> str:
+    for stream, descriptor in (("stdin", 0), ("stdout", 1), ("stderr", 2)):
+        if path == f"/dev/{stream}":
+            return f"{process}/fd/{descriptor}"
+    return re.sub(r"^/proc/(thread-)?self(?=/)|^/dev(?=/fd/)", process, path)

@@ -1,0 +1,259 @@
+"""Real launches, with the kernel's help and without. None imports torch, so they are quick."""
+
+import ctypes.util
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from autotune.errors import AutotuneError
+from autotune.search.guard import seccomp, snapshot
+from autotune.search.launch.launch import LaunchEnded, Watch
+from autotune.search.launch.launcher import Launcher
+from autotune.search.launch.target import command_target
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+PYTHON = sys.executable
+NATIVE_WRITE = f"""
+import ctypes, sys
+libc = ctypes.CDLL({ctypes.util.find_library("c")!r})
+libc.fopen.restype = ctypes.c_void_p
+file = ctypes.c_void_p(libc.fopen(sys.argv[1].encode(), sys.argv[2].encode()))
+libc.fputs(b"junk", file)
+libc.fclose(file)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_the_project(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    project.add({"native.py": NATIVE_WRITE.encode()})
+
+
+@pytest.fixture
+def kernel():
+    if not seccomp.is_available():
+        pytest.skip("needs seccomp")
+
+
+@pytest.fixture
+def no_kernel(monkeypatch):
+    monkeypatch.setenv(seccomp.OFF_VARIABLE, "1")
+
+
+@pytest.fixture(params=["kernel", "no_kernel"])
+def either_way(request):
+    request.getfixturevalue(request.param)
+
+
+class Search:
+    """A search's launches, without its trials."""
+
+    def __init__(self, *command, allow=(), **changes):
+        self._said = []
+        target = replace(command_target(command, None).allowing(allow), **changes)
+        self.launcher = Launcher(target, None, Watch(None, 0), self._said.append)
+
+    def launch(self):
+        """The launch has ended, but is not yet undone."""
+        with pytest.raises(LaunchEnded) as ended:
+            self.launcher.start().wait_for([], time.monotonic() + 60)
+        self.ending = ended.value.ending
+        return self
+
+    def close(self):
+        self.launcher.close()
+        return "\n".join(self._said)
+
+
+def shell(line, **options):
+    Path("../run.sh").write_text(line)
+    return Search("sh", "../run.sh", **options)
+
+
+def files_of(project):
+    return {path: state for path, state in project.snapshot().items() if state}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "rm -rf out; mkdir out",
+        "echo junk | tee out/train.log",
+        "cp out/config.yaml a; mv a out/last.pt",
+        "find data -type f -delete",
+        f"{PYTHON} native.py data/größe.npy w",
+        f"{PYTHON} native.py out/last.pt r+",
+        f"{PYTHON} -I -c \"import shutil; shutil.rmtree('out')\"",
+        f"PYTHONPATH=. {PYTHON} -c \"open('out/last.pt', 'w')\"",
+        f"{PYTHON} -c \"import os; os.system('echo rm -r out | sh')\"",
+    ],
+    ids=lambda line: line.replace(PYTHON, "python"),
+)
+def test_what_the_hook_cannot_see_leaves_the_files_intact(project, either_way, line):
+    before = files_of(project)
+    said = shell(line).launch().close()
+    assert files_of(project) == before
+    assert re.search(r"stopped launch|changes? undone", said)
+
+
+def test_a_path_that_the_command_names_is_protected_outside_the_folder(either_way, tmp_path):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/table.parquet").write_bytes(b"mine")
+    Path("clean.sh").write_text('rm -r "${1#*=}"')
+    Search("sh", "clean.sh", f"--output={tmp_path}/runs").launch().close()
+    assert (tmp_path / "runs/table.parquet").read_bytes() == b"mine"
+
+
+def test_a_file_too_large_to_copy_survives_its_deletion(either_way):
+    os.truncate("data/größe.npy", 10**10)
+    shell("rm data/*.npy").launch().close()
+    assert os.path.getsize("data/größe.npy") == 10**10
+
+
+def test_the_kernel_stops_a_deletion_before_it_happens_and_the_remedy_is_named(project, kernel):
+    search = shell("rm out/last.pt").launch()
+    assert Path("out/last.pt").exists()
+    assert f"--allow-write {project.folder}/out/last.pt" in search.close()
+
+
+def test_the_kernel_lets_all_that_a_shell_did_be_undone(project, kernel):
+    project.add({"../elsewhere/a.npy": b"mine"})
+    os.symlink("config.yaml", "out/link")
+    before = project.snapshot()
+    line = "mkdir -p a/b; echo 1 > a/b/c; mv a z; ln -sf x out/link; chmod 600 out/*.yaml; rm -r data ../elsewhere"
+    search = shell(line).launch()
+    assert search.ending.kind == "finished"
+    assert "Your files are as they were" in search.close()
+    assert project.snapshot() == before
+    assert Path("../elsewhere/a.npy").read_bytes() == b"mine"
+
+
+def test_what_the_user_does_meanwhile_stays_and_nothing_is_claimed_of_it(project, kernel):
+    search = shell("echo junk > out/train.log").launch()
+    Path("out/last.pt").write_text("from a real job")
+    Path("out/notes.txt").write_text("new")
+    said = search.close()
+    assert (Path("out/last.pt").read_text(), Path("out/notes.txt").read_text()) == ("from a real job", "new")
+    assert f"Kept {project.folder}/out/last.pt" in said
+    assert "as they were" not in said
+
+
+def test_without_the_kernel_no_version_of_a_changed_file_is_lost(no_kernel):
+    search = shell("echo 1 > out/new.npy").launch()
+    Path("out/last.pt").write_text("from a real job")
+    Path("out/config.yaml").write_text("edited")
+    said = search.close()
+    assert Path(re.search(r"If that was your work, it is in (.*)\.", said)[1]).read_text() == "from a real job"
+    assert Path(re.search(r"Its earlier content is in (.*)\.", said)[1]).read_text() == "lr: 0.1\n"
+    assert Path("out/config.yaml").read_text() == "edited"
+    assert re.search(r"Kept the new \S*new.npy", said)
+    assert "as they were" not in said
+
+
+def test_without_the_kernel_a_loss_is_admitted(no_kernel):
+    os.truncate("data/größe.npy", 10**10)
+    said = shell("echo 1 > data/größe.npy").launch().close()
+    assert re.search(r"Could not restore \S*größe.npy", said)
+    assert "as they were" not in said
+
+
+def test_a_huge_folder_is_named_as_unchecked_and_crowds_nothing_out(project, no_kernel, monkeypatch):
+    monkeypatch.setattr(snapshot, "_MOST_IN_A_FOLDER", 20)
+    project.add({f"a_images/{number}.jpg": b"" for number in range(200)})
+    search = shell("true").launch()
+    spares = [path.name for path in Path(search.launcher.briefing.journal, "snapshot").iterdir()]
+    said = search.close()
+    assert len(spares) < 20
+    assert any(name.endswith("last.pt") for name in spares)
+    assert f"Not checked: {project.folder}/a_images" in said
+    assert "Your files are as they were" not in said
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_two_searches_leave_a_shared_log_as_it_was(project, either_way, first_to_end, mode):
+    before = project.snapshot()
+    code = f"import os; os.makedirs('logs', exist_ok=True); print(1, file=open('out/train.log', {mode!r}), flush=True)"
+    searches = [Search(PYTHON, "-c", code).launch() for _ in range(2)]
+    searches.pop(first_to_end).close()
+    searches.pop().close()
+    assert project.snapshot() == before
+
+
+def test_an_allowed_path_is_left_to_the_script_and_its_neighbours_are_not(either_way):
+    code = "import os; open('out/last.pt', 'w').write('new'); os.makedirs('a/b/checkpoint-1'); os.remove('out/latest')"
+    search = Search(PYTHON, "-c", code, allow=["out/last.pt", "out/late", "a/b"]).launch()
+    said = search.close()
+    assert search.ending.text.endswith("out/latest")
+    assert Path("out/last.pt").read_text() == "new"
+    assert Path("a/b/checkpoint-1").is_dir()
+    assert "Your files are as they were" not in said
+
+
+def test_an_empty_allowed_path_is_refused():
+    with pytest.raises(AutotuneError, match="empty path"):
+        command_target([PYTHON], None).allowing([""])
+
+
+def test_a_build_function_keeps_the_data_that_it_prepares_elsewhere_but_destroys_nothing(project, either_way):
+    project.add({"../cache/mine.npy": b"mine"})
+    code = "for name in 'samples.pt', '../cache/0.pt', '../cache/done', '../cache/mine.npy': open(name, 'w')"
+    search = Search(PYTHON, "-c", code, is_command=False, named_paths=()).launch().launch()
+    assert search.ending.text.endswith("cache/mine.npy")
+    assert "cache/0.pt and 1 more" in search.close()
+    assert sorted(os.listdir("../cache")) == ["0.pt", "done", "mine.npy"]
+    assert not Path("samples.pt").exists()
+
+
+def test_a_model_file_cannot_save_over_a_checkpoint_as_it_is_imported(project, autotune_cli):
+    project.add({"job.py": b"import torch\ntorch.save({}, 'out/last.pt')\ndef build(): ...\n"})
+    before = files_of(project)
+    done = autotune_cli("search", "--model", "job.py:build", "--out", "../p.yaml", cwd=project.folder)
+    assert done.returncode == 1
+    assert done.stderr.count(f"--allow-write {project.folder}/out/last.pt") == 1
+    assert files_of(project) == before
+
+
+SIGNALLED_WHILE_UNDOING = """
+import os, sys, time
+from autotune.search.guard import signals
+from autotune.search.launch.launch import Watch
+from autotune.search.launch.launcher import Launcher
+from autotune.search.launch.target import command_target
+
+def at_each_step(event, arguments):
+    if event == "shutil.copyfile":
+        for number in sys.argv[1:]:
+            os.kill(os.getpid(), int(number))
+
+command = [sys.executable, "-c", "for name in 'train.log', 'metrics.csv', 'config.yaml': open('out/' + name, 'w')"]
+with signals.as_interruptions(pass_on=False):
+    launcher = Launcher(command_target(command, None), None, Watch(None, 0))
+    mailbox = launcher.start().mailbox
+    while not mailbox.has("exit"):
+        time.sleep(0.01)
+    sys.addaudithook(at_each_step)
+    try:
+        launcher.end()
+    except KeyboardInterrupt:
+        print("interrupted afterwards")
+"""
+
+
+@pytest.mark.parametrize("names", ["INT", "TERM", "HUP QUIT USR1 USR2 ALRM XCPU INT INT"])
+def test_signals_wait_until_the_undoing_is_done(project, names):
+    before = project.snapshot()
+    numbers = [str(signal.Signals["SIG" + name].value) for name in names.split()]
+    reset = "import signal; signal.signal(2, signal.default_int_handler)"  # a background job inherits it ignored
+    command = [PYTHON, "-c", reset + SIGNALLED_WHILE_UNDOING, *numbers]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.stdout == "interrupted afterwards\n", done.stderr
+    assert project.snapshot() == before
