@@ -106,7 +106,7 @@ def search(
     if as_json:
         click.echo(json.dumps(profile.to_dict(), indent=2))
     else:
-        print_report(profile, path)
+        print_report(profile, path, may_be_brief=True)
 
 
 def _save(finished: Finished, path: str) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotune.dataset.summary import summarize
-from autotune.job import origins
+from autotune.job import origins, stateful
 from autotune.job.fixed import adopt
 from autotune.job.record import Once
 from autotune.job.support import why_unchangeable
 from autotune.job.watching import say, watch_loaders
 from autotune.model.findings import Finding
-from autotune.profile.model import Profile
+from autotune.model.settings import Settings
+from autotune.profile.model import Profile, other_loaders
 from autotune.profile.staleness import warn_if_other_workload
 
 
@@ -25,28 +26,31 @@ def install(profile: Profile) -> None:
 class _Applier:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
+        self._others = list(other_loaders(profile).values())
         self._applied = False
 
     def consider(self, loader: Any) -> None:
-        is_known = isinstance(loader, DataLoader)
-        if vars(loader).get("_autotune_applied") or (is_known and not self._is_training_loader(loader)):
+        is_known, origin = isinstance(loader, DataLoader), origins.origin_of(loader)
+        if vars(loader).get("_autotune_applied"):
             return
-        name = f"the loader at {origins.origin_of(loader)}" if origins.origin_of(loader) else "a loader"
+        profile = next((one for one in self._others if origin and _is_named(origin, one.workload)), self._profile)
+        if is_known and profile is self._profile and not self._is_training_loader(loader):
+            return
+        name = f"the loader at {origin}" if origin else "a loader"
         if is_known:
             vars(loader)["_autotune_applied"] = self._applied = True
-        if finding := why_unchangeable(loader):
+        if stateful.is_torchdatas(loader):
+            _set_stateful(loader, profile, name)
+        elif finding := why_unchangeable(loader):
             Once(say, f"{name} is left as it is")(finding)
-            return
-        warn_if_other_workload(self._profile, summarize(loader))
-        say(f"{name} uses {adopt(loader, self._profile, name, say).describe()}")
+        else:
+            warn_if_other_workload(profile, summarize(loader))
+            say(f"{name} uses {adopt(loader, profile, name, say).describe()}")
 
     def _is_training_loader(self, loader: DataLoader[Any]) -> bool:
         workload, origin = self._profile.workload, origins.origin_of(loader)
-        key, _, position = str(workload.get("loader_id")).partition(" ")
-        if origin and key in origins.made:
-            number, _, count = position.partition("/")
-            is_sibling = number.isdigit() and count.isdigit() and origin.number % max(1, int(count)) != int(number)
-            return origin.key == key and not is_sibling
+        if origin and str(workload.get("loader_id")).partition(" ")[0] in origins.made:
+            return _is_named(origin, workload)
         place = workload.get("loader")
         at_place = [one for made in origins.made.values() for one in made if one.is_at(str(place))]
         if len(at_place) == 1 and "loader_id" not in workload:
@@ -57,3 +61,23 @@ class _Applier:
         if origins.made and not self._applied:
             places = ", ".join(sorted({str(made[0]) for made in origins.made.values()}))
             say(str(Finding("profile_not_applied", places=places)))
+
+
+def _is_named(origin: origins.Origin, workload: dict[str, Any]) -> bool:
+    key, _, position = str(workload.get("loader_id")).partition(" ")
+    number, _, count = position.partition("/")
+    is_sibling = number.isdigit() and count.isdigit() and origin.number % max(1, int(count)) != int(number)
+    return origin.key == key and not is_sibling
+
+
+def _set_stateful(loader: Any, profile: Profile, name: str) -> None:
+    """It keeps its own iterator, so only torch's settings apply, and only where no saved state says otherwise."""
+    own = Settings.of_loader(loader)
+    settings = own.overlaid(profile.loader, None)
+    if stateful.workers_to_resume(loader) not in (None, settings.num_workers) or (
+        own.num_workers and not settings.num_workers
+    ):
+        Once(say, f"{name} is left as it is")(Finding("stateful_loader", type=type(loader).__name__))
+        return
+    vars(loader).update(settings.section())
+    say(f"{name} uses {settings.describe()}. Its saved state needs that worker count, so resume with it too.")

@@ -19,14 +19,20 @@ def why_unchangeable(loader: Any) -> Finding | None:
     name = type(loader).__name__
     if not isinstance(loader, DataLoader):
         return Finding("not_a_dataloader", type=name)
-    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+    if is_stateful(loader):
         return Finding("stateful_loader", type=name)
-    if type(loader)._get_iterator is not DataLoader._get_iterator:
+    makers = [vars(kind)["_get_iterator"] for kind in type(loader).__mro__ if "_get_iterator" in vars(kind)]
+    # One that asks its base class, as PyG's sampling loaders do, only wraps what it gets.
+    if not all("_get_iterator" in getattr(getattr(one, "__code__", None), "co_names", ()) for one in makers[:-1]):
         return Finding("own_iterator", type=name)
     context: BaseContext | None = loader.multiprocessing_context
     if context is not None and type(context).__module__ != "multiprocessing.context":
         return Finding("own_workers", type=name, context=type(context).__name__)
     return None
+
+
+def is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
 def holds_an_iterator(loader: DataLoader[Any]) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from autotune import patches
 from autotune.hook_environment import COMMAND_VARIABLE
-from autotune.job import origins
+from autotune.job import origins, stateful
 from autotune.job.support import why_unchangeable
 from autotune.loading.seeding import rank
 from autotune.model.findings import Finding
@@ -73,6 +73,7 @@ def watch_loaders(consider: Callable[[Any], None]) -> None:
     origins.record_origins()
     patches.around_iter(consider_first)
     patches.around_new_iterator(consider_first)
+    stateful.around_new_iterator(consider_first)
     patches.after_torch_makes_an_iterator(
         lambda _, loader: consider_safely(loader) if why_unchangeable(loader) else None
     )

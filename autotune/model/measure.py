@@ -1,5 +1,6 @@
 """The one interface between the search and a running workload, real or simulated."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -23,6 +24,21 @@ class BatchShape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OtherLoader:
+    """Another loader of the job than the one being searched. None is unknown."""
+
+    place: str = ""
+    loader_id: str | None = None  # None if it cannot be searched
+    settings: Settings
+    epoch_batches: int | None = None
+    batch_bytes: int | None = None
+    wait_a_step: float | None = None  # only if it feeds the same steps
+    load_seconds: float | None = None
+    start_seconds: float = 0  # of its workers
+    live_workers: int = 0  # those of its earlier copies too
+
+
+@dataclass(frozen=True, kw_only=True)
 class Facts:
     """What a workload says of itself after its first steps."""
 
@@ -43,7 +59,12 @@ class Facts:
     ranks: int = 1
     ranks_on_node: int = 1
     python_object_bytes: int = 0  # in big containers, which forked workers slowly copy
-    other_loaders: tuple[Settings, ...] = ()
+    other_loaders: tuple[OtherLoader, ...] = ()
+    limits: tuple[Finding, ...] = ()  # on reading ahead, from what its first batches did
+    cores: float = math.inf  # that the trainer may use, after its imports
+    cpu_tick_seconds: float = 0
+    trains: bool = True
+    is_stateful: bool = False
     thread_pools: tuple[str, ...] = ()  # libraries that start threads of their own in every worker
     has_batched_indexing: bool = False
 
@@ -57,13 +78,14 @@ class Window:
     batches: int
     whole_epochs: bool = False  # from one epoch's first batch to a later epoch's first
     replay: bool = False  # repeat a few batches, so that data costs nothing
+    most_replayed: int = MOST_REPLAYED  # the same on every rank, whatever the size of its batches
     cache_hit_share: float = 0
     give_up_seconds: float = float("inf")  # a clear loser is cut short
 
     @property
     def lead_batches(self) -> int:
         """Besides the warm-up and the timed ones: the one that opens the window, or those read to be replayed."""
-        return min(MOST_REPLAYED, max(1, self.batches // 2)) if self.replay else 1
+        return min(self.most_replayed, self.batches, max(2, self.batches // 2)) if self.replay else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,22 +96,31 @@ class Timing:
     seconds: float
     wait: float = 0  # the trainer inside next()
     wait_cpu: float = 0
+    other_wait: float = 0  # for other loaders that feed the same step
+    sampler: float = 0
     trainer_cpu: float = 0  # its whole process
     load: float = 0  # samples and collate, wherever they ran
     load_squared: float = 0  # its mean square, for the spread
-    load_cpu: float = 0
+    load_cpu: float = 0  # the time in which it, or native threads of its own, computed
+    load_queued: float = 0  # ready to run, but without a core
+    slowest_load: float = 0
     collate: float = 0
     worker_cpu: float = 0  # a worker process's all: loading and sending
     read_bytes: float = 0
     disk_bytes: float = 0
     start_seconds: float = 0  # from starting workers to the window, warm-up included
     stop_seconds: float = 0
+    first_wait: float = 0  # these three are for single batches, warm-up included
+    longest_wait: float = 0  # after the first
+    longest_step: float = 0
+    files_kept: float = 0  # descriptors that stayed open once the loader had stopped
+    findings: tuple[Finding, ...] = ()  # from what the loop did meanwhile
     loaded: int | None = None  # during the window; fewer than `batches` means that it lived off a stockpile
     epoch_batches: int | None = None  # as seen, where an epoch ended
     batch: BatchShape = BatchShape()
     arrived_pinned: bool = False
     free_vram_share: float | None = None
-    other_loaders: tuple[Settings, ...] = ()
+    other_loaders: tuple[OtherLoader, ...] = ()
     ram_bytes: int | None = None
     idle_ram_bytes: int | None = None  # once the loader has stopped
 
@@ -104,6 +135,7 @@ class Check:
     draws_randomly: bool = False  # from the global generators
     epoch_batches: int | None = None
     sample_bytes: int = 0  # as cached
+    growth_bytes: float = 0  # what loading one more batch leaves allocated
     unchecked: tuple[str, ...] = ()
 
 
@@ -133,10 +165,13 @@ class Measure(Protocol):
 
     def now(self) -> float: ...
 
-    def launch(self, settings: Settings | None = None) -> Facts:
-        """Start afresh, warming up under `settings`, or the user's own."""
+    def launch(self, settings: Settings | None = None, why: str = "") -> Facts:
+        """Start afresh, warming up under `settings`, or the user's own. `why` is for the user."""
 
     def time(self, window: Window) -> Timing: ...
+
+    def other_loaders(self) -> tuple[OtherLoader, ...]:
+        """With a few batches loaded from each that the script has not used yet."""
 
     def check(self, settings: Settings, reference: Settings) -> Check:
         """Whether `settings` deliver what `reference` does. With both the same: whether that is sound."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from autotune.model.findings import Finding
-from autotune.model.measure import BatchShape, Facts, Timing
+from autotune.model.measure import BatchShape, Facts, OtherLoader, Timing
 from autotune.model.settings import Settings
 from autotune.units import GB, MB
 
@@ -15,6 +15,9 @@ _SPAWNED_WORKER_BYTES = 300 * MB
 _HELD_BY_TRAINER = 2
 _BASE_DESCRIPTORS = 40
 _DESCRIPTORS_PER_WORKER = 5
+# A loop that holds on to a few batches looks like this at most, in a window that follows another.
+_KEPT_SHARE = 0.4
+_ENDLESS_BATCHES = 100_000
 _CACHE_SHARE_OF_RAM = 0.75
 
 
@@ -39,13 +42,17 @@ class Forecast:
     resources: Resources
     base_bytes: int  # the node's training processes, without any loading
     batch: BatchShape
-    other_loaders: tuple[Settings, ...]
+    other_loaders: tuple[OtherLoader, ...]
+    growth_bytes: float = 0  # a batch, in whichever process loads it
+    _files_kept: dict[str, float] = field(default_factory=dict)  # a batch, by family
     _extra_per_worker_bytes: dict[str, float] = field(default_factory=dict)  # by family, beyond our own count
 
     def learn(self, settings: Settings, timing: Timing) -> None:
         self.batch = max(self.batch, timing.batch, key=lambda batch: batch.size_bytes)
         self.base_bytes = min(self.base_bytes, timing.idle_ram_bytes or self.base_bytes)
-        self.other_loaders = max(self.other_loaders, timing.other_loaders, key=len)
+        self.other_loaders = max(timing.other_loaders, self.other_loaders, key=len)
+        if settings.processes:
+            self._files_kept[settings.family] = timing.files_kept
         if settings.processes and not settings.cache_ram_gb:
             extra = self._extra_per_worker_bytes.setdefault(settings.family, 0)
             foreseen = self._loader_bytes(settings, whole_epoch=False)
@@ -59,8 +66,25 @@ class Forecast:
         return largest + (largest - smallest) / 2
 
     def ram_bytes(self, settings: Settings) -> int:
-        loaders = sum(self._loader_bytes(one, whole_epoch=True) for one in (settings, *self.other_loaders))
+        loaders = self._loader_bytes(settings, whole_epoch=True) + sum(map(self._other_bytes, self.other_loaders))
+        # Workers that stay get to see every sample in the end, and restarted ones their share.
+        copies = settings.processes if settings.persistent_workers else 1
+        loaders += max(1, copies) * self.growth_bytes * (self.facts.epoch_batches or 0)
+        loaders += self._kept_batches(settings) * self._batch_bytes
         return int(self.base_bytes + self.facts.ranks_on_node * loaders)
+
+    def _other_bytes(self, other: OtherLoader) -> float:
+        worker_bytes = _FORKED_WORKER_BYTES if self.facts.start_method == "fork" else _SPAWNED_WORKER_BYTES
+        return self._in_flight_bytes(other) + other.settings.processes * worker_bytes
+
+    def _in_flight_bytes(self, other: OtherLoader) -> float:
+        batches = other.settings.batches_ahead + _HELD_BY_TRAINER + other.settings.num_workers
+        return batches * (other.batch_bytes or self._batch_bytes)
+
+    def _kept_batches(self, settings: Settings) -> float:
+        """Over an epoch. Each tensor that came through shared memory holds a descriptor, which is how they show."""
+        share = self._files_kept.get(settings.family, 0) / max(1, self.batch.tensors) if settings.processes else 0
+        return min(1, share) * (self.facts.epoch_batches or _ENDLESS_BATCHES) if share >= _KEPT_SHARE else 0
 
     def _loader_bytes(self, settings: Settings, *, whole_epoch: bool) -> float:
         # A batch under construction exists as samples too. Outside torch's own workers, the heap keeps as much again.
@@ -93,13 +117,16 @@ class Forecast:
         if not settings.processes:
             return None
         # Pooled buffers need neither /dev/shm nor a descriptor each.
-        stock = [one for one in (settings, *self.other_loaders) if one.stock and one.processes and self.batch.tensors]
-        in_flight = sum(one.batches_ahead + _HELD_BY_TRAINER for one in stock)
-        shm = in_flight * self._batch_bytes * self.facts.ranks_on_node
-        if settings.stock and resources.shm_bytes is not None and shm > resources.shm_bytes:
+        others = [one for one in self.other_loaders if one.settings.stock and one.settings.processes]
+        in_flight = settings.batches_ahead + _HELD_BY_TRAINER + self._kept_batches(settings)
+        shm = (in_flight * self._batch_bytes + sum(map(self._in_flight_bytes, others))) * self.facts.ranks_on_node
+        if settings.stock and self.batch.tensors and resources.shm_bytes is not None and shm > resources.shm_bytes:
             return Finding("needs_shm", needed=shm, free=resources.shm_bytes, enough_gb=math.ceil(1.25 * shm / GB))
         files = _BASE_DESCRIPTORS + _DESCRIPTORS_PER_WORKER * settings.processes
         files += (settings.batches_ahead + _HELD_BY_TRAINER) * self.batch.tensors if settings.stock else 0
+        kept = int(self._kept_batches(settings) * self.batch.tensors)
+        if kept and resources.open_files is not None and files + kept > resources.open_files:
+            return Finding("loop_keeps_batches", needed=files + kept, allowed=resources.open_files)
         if resources.open_files is not None and files > resources.open_files:
             return Finding("needs_files", needed=files, allowed=resources.open_files, enough=1 << files.bit_length())
         return None

@@ -12,11 +12,13 @@ _STOCK_SECONDS_PER_TENSOR = 0.3e-3
 _POOLED_SECONDS_PER_BYTE = 0.1e-9
 _SECONDS_PER_BATCH = 0.3e-3
 # Ordinary samples, and workers that have a core each, spread their times by less than this.
-_OUTLIER_SPREAD = 0.6
+_OUTLIER_SPREAD, _MOST_OUTLIERS = 0.6, 0.05
 # With more of the cores in use, workers' times spread because they wait for one.
 _CONTENDED_SHARE = 0.6
 # Storage that answers this many times slower than it does to few readers has too many.
 CROWDED = 1.3
+# Windows counts CPU time in ticks of 15.6 ms. So many give it to within a twentieth.
+_TICKS = 20
 _FORK_SECONDS = 0.03
 _SPAWN_SECONDS = 4.0
 
@@ -31,27 +33,56 @@ class Rates:
     step_cpu: float
     reading: float = math.inf  # waiting on storage, which any number of workers can do at once
     load_cpu: float = 0
+    slowest_load: float = 0
     has_outliers: bool = False  # batches so slow that an ordinary queue runs dry behind them
     _crowded_reading: dict[int, float] = field(default_factory=dict)  # by the number of workers
     _worker_cpu: dict[str, float] = field(default_factory=dict)
     _receiving: dict[str, float] = field(default_factory=dict)
+    _cpu_batches: int = 0
+    _loads: tuple[float, float, float] = (0, 0, 0)  # their count, sum and sum of squares
+    _spawn_seconds: float | None = None  # for each worker
 
     def learn(self, settings: Settings, timing: Timing) -> None:
         if settings.cache_ram_gb or not timing.load:
             return
         # Waiting for a core looks like waiting for storage, so the least crowded reading is the truest.
-        self.reading = min(self.reading, max(0, timing.load - timing.load_cpu))
+        unseen_cpu = self.facts.cpu_tick_seconds / math.sqrt(timing.batches)
+        self.reading = min(self.reading, max(0, timing.load - timing.load_cpu - timing.load_queued - unseen_cpu))
         if settings.num_workers * timing.load_cpu <= self.cores * (self.reading + timing.load_cpu):
             deviation = math.sqrt(max(0, timing.load_squared - timing.load**2))
             is_contended = settings.num_workers > 1 and self.busy_share(timing) > _CONTENDED_SHARE
+            is_contended |= timing.load_queued > timing.load / 4
+            self.slowest_load = self.slowest_load if is_contended else max(self.slowest_load, timing.slowest_load)
+            if not is_contended:
+                count, total, squares = self._loads
+                batches = timing.batches
+                self._loads = count + batches, total + batches * timing.load, squares + batches * timing.load_squared
             self.has_outliers |= deviation > max(_OUTLIER_SPREAD * timing.load, self.step) and not is_contended
             if settings.num_workers and self.crowding(timing) > CROWDED and not self.has_outliers:
                 self._crowded_reading[settings.num_workers] = timing.load - timing.load_cpu
-        self.load_cpu = self.load_cpu or timing.load_cpu
+            else:  # then fewer readers were only unlucky
+                more = self._crowded_reading.items()
+                self._crowded_reading = {count: seconds for count, seconds in more if count > settings.num_workers}
+        if self.load_cpu * self._cpu_batches <= _TICKS * self.facts.cpu_tick_seconds:
+            total = self.load_cpu * self._cpu_batches + timing.load_cpu * timing.batches
+            self._cpu_batches += timing.batches
+            self.load_cpu = total / self._cpu_batches
         if settings.processes:
+            self._spawn_seconds = max(0, timing.first_wait - timing.load) / settings.processes or self._spawn_seconds
             family = settings.family
             self._worker_cpu[family] = min(self._worker_cpu.get(family, math.inf), timing.worker_cpu)
             self._receiving[family] = min(self._receiving.get(family, math.inf), timing.wait_cpu)
+
+    def stalled_period(self, settings: Settings) -> float:
+        """With the wait behind slow batches that outlast the queue spread over all batches. 0 if none does."""
+        if not (self.has_outliers and settings.batches_ahead) or settings.cache_ram_gb:
+            return 0
+        count, total, squares = self._loads
+        mean = total / count
+        # As if all of the variance came from batches like the slowest.
+        share = min(_MOST_OUTLIERS, (squares / count - mean**2) / max(self.slowest_load - mean, 1e-9) ** 2)
+        stall = share * (self.slowest_load - settings.batches_ahead * self.step)
+        return self.step + stall if stall > 0 else 0
 
     def busy_share(self, timing: Timing) -> float:
         """Of the cores."""
@@ -104,4 +135,6 @@ class Rates:
     def start_seconds(self, workers: int) -> float:
         if self.facts.start_method == "fork":
             return _FORK_SECONDS * workers
-        return _SPAWN_SECONDS * math.ceil(workers / self.cores)
+        return (
+            self._spawn_seconds * workers if self._spawn_seconds else _SPAWN_SECONDS * math.ceil(workers / self.cores)
+        )

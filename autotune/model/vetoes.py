@@ -20,6 +20,8 @@ class Vetoes:
 
 def _reaches(veto: Finding, tried: Settings, other: Settings) -> bool:
     match veto.scope:
+        case "ahead":
+            return other.batches_ahead > 0
         case "processes":
             return other.processes > 0
         case "pooled":

@@ -47,6 +47,7 @@ class TrialRow:
     slowest: float  # the range of this setting's windows
     fastest: float
     ram_gb: float | None
+    proposed_by: str | None = None  # you, policy, optuna, preset, pinning or cache
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,14 @@ class Evidence:
     loader: Result | None
     pipeline: Result | None = None
     ceiling: Result | None = None
+    best_unconfirmed: Result | None = None  # the fastest reading of a search that ended early
+    ended_because: str | None = None
     cache: CacheResult | None = None
     advice_cache_ram_gb: float | None = None  # for a trainer with a cache of its own
-    # Keys, where known: reading, sample_cpu, collate, hand_over, worker_restarts, device_copy, step.
+    # Keys, where known: sampler, reading, waiting_for_a_core, sample_cpu, collate, hand_over, worker_restarts,
+    # device_copy, step.
     ms_per_batch: dict[str, float] = field(default_factory=dict)
+    costly_lines: list[dict[str, Any]] = field(default_factory=list)  # place, what, share, waiting_share
     faults: list[Rejection] = field(default_factory=list)  # in the user's own settings
     rejections: list[Rejection] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)

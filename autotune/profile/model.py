@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from autotune.profile.validation import FORMAT, check_document
+from autotune.profile.validation import FORMAT, check_document, other_loaders_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +30,9 @@ class Profile:
         from autotune.profile.file import save_profile
 
         save_profile(self, path)
+
+
+def other_loaders(profile: Profile) -> dict[str, Profile]:
+    """A profile for each further loader that was searched, by its place."""
+    stored = other_loaders_in(profile.workload or {})
+    return {name: Profile(**{**sections, "options": profile.options}) for name, sections in stored.items()}

@@ -51,12 +51,28 @@ def check_document(document: Any) -> None:
     for name in SECTIONS:
         if document.get(name) is not None and not isinstance(document[name], Mapping):
             raise AutotuneError(f"`{name}` must hold `key: value` lines, not {reprlib.repr(document[name])}.")
-    loader, pipeline = document.get("loader") or {}, document.get("pipeline") or {}
-    _check_section("loader", loader, LOADER_KEYS, _SETTING_RULES)
-    _check_section("pipeline", pipeline, PIPELINE_KEYS, _SETTING_RULES)
     _check_section("options", document.get("options") or {}, _OPTION_KEYS, _OPTION_RULES)
-    _check_combination("loader", loader, loader.get("num_workers"))
-    _check_combination("pipeline", pipeline, pipeline.get("num_workers", loader.get("num_workers")))
+    _check_answers(document, "")
+    for name, other in other_loaders_in(document.get("workload") or {}).items():
+        _check_answers(other, f"workload.other_loaders.{name}.")
+
+
+def other_loaders_in(workload: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The answers for a job's further loaders. Each has a profile's `loader`, `pipeline`, `workload` and `evidence`."""
+    stored = workload.get("other_loaders")
+    return {
+        str(name): {key: dict(part) for key in SECTIONS if isinstance(part := other.get(key), Mapping)}
+        for name, other in (stored.items() if isinstance(stored, Mapping) else ())
+        if isinstance(other, Mapping)
+    }
+
+
+def _check_answers(document: Mapping[str, Any], prefix: str) -> None:
+    loader, pipeline = document.get("loader") or {}, document.get("pipeline") or {}
+    _check_section(f"{prefix}loader", loader, LOADER_KEYS, _SETTING_RULES)
+    _check_section(f"{prefix}pipeline", pipeline, PIPELINE_KEYS, _SETTING_RULES)
+    _check_combination(f"{prefix}loader", loader, loader.get("num_workers"))
+    _check_combination(f"{prefix}pipeline", pipeline, pipeline.get("num_workers", loader.get("num_workers")))
 
 
 def _check_format(number: Any) -> None:

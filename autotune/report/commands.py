@@ -21,7 +21,7 @@ def next_steps(
     workload: Mapping[str, Any], path: str, loader: Mapping[str, Any] | None = None
 ) -> tuple[tuple[str, str], ...]:
     """Pairs of a purpose and the line that serves it."""
-    argument = os.path.join(os.curdir, path) if path.startswith("-") else path
+    argument = as_argument(path)
     command = workload.get("command")
     if isinstance(command, list | tuple) and command and all(map(_is_argument, command)):
         run = ["autotune", "run", "--profile", argument, "--", *map(str, command)]
@@ -34,6 +34,10 @@ def next_steps(
     if trainer := unvalidated.text(workload.get("trainer")):
         export += ["--for", trainer]
     return use, ("Or print the loader settings, to paste:", shell_line(export))
+
+
+def as_argument(path: str) -> str:
+    return os.path.join(os.curdir, path) if path.startswith("-") else path
 
 
 def _in_the_trainers_words(

@@ -50,7 +50,7 @@ class Progress:
         seconds = self.seconds_left()
         if not math.isfinite(seconds):
             return ""
-        return f", at most {format_duration(seconds) if seconds >= 120 else f'{max(0, seconds):.0f} s'} left"
+        return f", about {format_duration(seconds) if seconds >= 120 else f'{max(0, seconds):.0f} s'} left"
 
     def _status(self) -> Text:
         return Text(f"searching for {time.monotonic() - self._began:.0f} s{self._left()}; Ctrl-C stops", style="dim")

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.model.settings import Settings
 from autotune.profile.evidence import Rejection
-from autotune.profile.model import Profile
+from autotune.profile.model import Profile, other_loaders
 from autotune.report import unvalidated
 from autotune.report.answers import Column, comparison, read_columns
 from autotune.report.commands import next_steps
@@ -13,7 +14,9 @@ from autotune.report.verdict import Headline, headline
 from autotune.units import count_of, format_duration
 
 _STAGES = {
+    "sampler": "sampler",
     "reading": "waiting for reads",
+    "waiting_for_a_core": "waiting for a core",
     "sample_cpu": "preparing samples",
     "collate": "collating",
     "hand_over": "hand-over from workers",
@@ -45,7 +48,15 @@ class Summary:
 def summarise(profile: Profile, path: str) -> Summary:
     evidence, workload = unvalidated.mapping(profile.evidence), unvalidated.mapping(profile.workload)
     columns = read_columns(profile)
-    verdict = headline(profile, columns)
+    verdict, others = headline(profile, columns), list(map(_other_loader, other_loaders(profile).values()))
+    if verdict.tone == "keep" and (changed := [other for other in others if other.tone in ("gain", "fault")]):
+        verdict = Headline(changed[0].tone, f"Keep the first loader's settings. {changed[0].sentence}")
+        others.remove(changed[0])
+    lists = {
+        "Other loaders": tuple(other.sentence for other in others),
+        "Costliest lines of loading": tuple(map(_costly_line, unvalidated.rows(evidence.get("costly_lines"), "place"))),
+        **{title: unvalidated.texts(evidence.get(key)) for key, title in _LISTS.items()},
+    }
     return Summary(
         faults=_rejections(evidence.get("faults")),
         headline=verdict,
@@ -55,10 +66,10 @@ def summarise(profile: Profile, path: str) -> Summary:
         remarks=(*_answers(profile, columns), *_cache(unvalidated.mapping(evidence.get("cache")))),
         ms_per_batch=_stages(unvalidated.mapping(evidence.get("ms_per_batch"))),
         rejections=_rejections(evidence.get("rejections")),
-        lists={title: lines for key, title in _LISTS.items() if (lines := unvalidated.texts(evidence.get(key)))},
+        lists={title: lines for title, lines in lists.items() if lines},
         records=_records(evidence, path),
         next_title="Next (optional: nothing needs to change)" if verdict.tone == "keep" else "Next",
-        next_steps=next_steps(workload, path),
+        next_steps=next_steps(workload, path, profile.loader),
     )
 
 
@@ -75,6 +86,23 @@ def remedy_of(rejection: Rejection) -> str:
 
 def format_ms(ms: float) -> str:
     return f"{ms:,.1f}" if ms >= 1 else f"{ms:.2f}"
+
+
+def _other_loader(profile: Profile) -> Headline:
+    found = headline(profile, read_columns(profile))
+    name = f"The loader at {unvalidated.text(profile.workload.get('loader')) or 'another place'}"
+    if found.tone not in ("gain", "fault"):
+        return Headline(found.tone, f"{name}: {found.sentence}")
+    answer = Settings().overlaid(profile.loader, profile.pipeline).describe()
+    stock = f" With torch alone: {Settings().overlaid(profile.loader, None).describe()}." if profile.pipeline else ""
+    faults = "".join(f" {problem_of(one)}." for one in _rejections(profile.evidence.get("faults")))
+    return Headline(found.tone, f"{name} gets {answer}. {found.sentence}{faults}{stock}")
+
+
+def _costly_line(row: Mapping[str, Any]) -> str:
+    share, waiting = (unvalidated.number(row.get(key)) or 0 for key in ("share", "waiting_share"))
+    what = ", ".join(filter(None, (unvalidated.text(row.get(key)) for key in ("what", "place"))))
+    return f"{share:.0%} {what}" + (" (mostly waiting)" if waiting > 0.5 else "")
 
 
 def _rejections(stored: Any) -> tuple[Rejection, ...]:

@@ -1,6 +1,7 @@
 """The closing screen."""
 
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
 from rich import box
@@ -11,21 +12,29 @@ from rich.text import Text
 
 from autotune.profile.evidence import Rejection
 from autotune.profile.model import Profile
+from autotune.report.commands import as_argument, shell_line
 from autotune.report.summary import FAULTS_TITLE, TIME_TITLE, Summary, format_ms, problem_of, remedy_of, summarise
 
 _TONES = {"gain": "bold green", "keep": "bold", "fault": "bold red", "unknown": "bold yellow"}
 _WIDEST = 100
 _NARROWEST = 40
 _BAR_WIDTH = 30
+_BRIEF_LINES = 10
+_IN_BRIEF = ("Advice", "Not checked", "Costliest lines of loading")
 # Our own characters are all ASCII, which every code page has.
 _RULE_UNDER_TITLES = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
-def print_report(profile: Profile, path: str) -> None:
+def print_report(profile: Profile, path: str, *, may_be_brief: bool = False) -> None:
     """Print what `profile`, which is stored at `path`, found and what to do next."""
     summary = summarise(profile, path)
     console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
     console.width = max(_NARROWEST, min(console.width, _WIDEST)) if console.is_terminal else 80
+    if may_be_brief and summary.headline.tone == "keep":
+        for line in _in_brief(summary, console.width):
+            console.print(_text(line), soft_wrap=True)
+        console.print(_text(f"For the rest: {shell_line(['autotune', 'show', as_argument(path)])}"), soft_wrap=True)
+        return
     for section in _sections(summary):
         for part in section:
             _print_trimmed(console, part)
@@ -38,6 +47,23 @@ def print_report(profile: Profile, path: str) -> None:
     for purpose, line in summary.next_steps:
         console.print(_text(f"  {purpose}"))
         console.print(_text(f"    {line}", "cyan"), soft_wrap=True)
+
+
+def _in_brief(summary: Summary, width: int) -> list[str]:
+    """The verdict, and as much of what matters most as fits."""
+    speeds = [
+        f"{column.title}: {column.batches_per_second:.1f} batches/s."
+        for key, column in summary.columns.items()
+        if key in ("baseline", "ceiling") and column.batches_per_second
+    ]
+    rejections = sorted(summary.rejections, key=lambda one: -(one.would_unlock or 1))
+    blocked = [f"Ruled out, {problem_of(one)}. {remedy_of(one)}" for one in rejections if (one.would_unlock or 1) > 1.1]
+    lines = textwrap.wrap(summary.headline.sentence, width)
+    details = (line for title in _IN_BRIEF for line in summary.lists.get(title, ())[:2])
+    for text in (" ".join(speeds), *blocked[:1], *details):
+        if len(lines) + len(more := textwrap.wrap(text, width, break_on_hyphens=False)) <= _BRIEF_LINES:
+            lines += more
+    return lines
 
 
 def _sections(summary: Summary) -> Iterator[list[RenderableType]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from autotune.profile.model import Profile
 from autotune.report import unvalidated
@@ -15,10 +15,6 @@ _WITHOUT_GAIN: dict[str, tuple[Tone, str]] = {
     "at_ceiling": ("keep", "Keep your settings: they already keep the training step fed."),
     "no_gain": ("keep", "Keep your settings: nothing that is safe was faster."),
     "too_noisy": ("keep", "Too noisy to tell, keeping yours. Search again on a quieter machine or with more --budget."),
-    "unconfirmed": (
-        "keep",
-        "Keeping your settings: the search ended before it confirmed a gain. Give it more --budget.",
-    ),
     "kept_live": ("keep", "Keep your settings: a real run found nothing that was safe and faster."),
     "tuned_live": (
         "gain",
@@ -47,6 +43,8 @@ def headline(profile: Profile, columns: Mapping[str, Column]) -> Headline:
         return Headline(
             "unknown", f"The `{edited[-1]}` settings were edited after the search, so their speed is unknown."
         )
+    if verdict == "unconfirmed":
+        return _unconfirmed(evidence)
     if verdict in _WITHOUT_GAIN:
         return Headline(*_WITHOUT_GAIN[verdict])
     # `wrap` uses the pipeline if there is one, so only that one's gain may be promised.
@@ -61,6 +59,20 @@ def headline(profile: Profile, columns: Mapping[str, Column]) -> Headline:
         f"The recommended {key} is {gain.ratio:.2f}x as fast as yours "
         f"(95% interval {gain.low:.2f} to {gain.high:.2f}{pairs}), {_price(best, columns.get('baseline'))}.",
     )
+
+
+def _unconfirmed(evidence: Mapping[str, Any]) -> Headline:
+    if not (reason := unvalidated.text(evidence.get("ended_because"))):  # as the first release stored it
+        return Headline(
+            "keep", "Keeping your settings: the search ended before it confirmed a gain. Give it more --budget."
+        )
+    sentence = f"Nothing was confirmed, so the profile keeps your settings: {reason}"
+    best, own = (unvalidated.mapping(evidence.get(key)) for key in ("best_unconfirmed", "baseline"))
+    speed, own_speed = (unvalidated.positive(one.get("batches_per_second")) for one in (best, own))
+    if speed and own_speed:
+        setting = unvalidated.text(best.get("setting"))
+        sentence += f" The best reading, unconfirmed, was {speed / own_speed:.1f}x, with {setting}."
+    return Headline("unknown", sentence)
 
 
 def _price(best: Column, baseline: Column | None) -> str:

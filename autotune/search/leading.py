@@ -57,13 +57,13 @@ def lead(
     supervisor: Supervisor, launcher: Launcher, request: Request, machine: Machine, progress: Progress, began: float
 ) -> Finished:
     # Imported now, while the first launch is loading torch.
-    from autotune.search.study.run import Search
+    from autotune.search.study.loaders import Loaders
 
     trainer = find_trainer(request.trainer) if request.trainer else None
     suggested = Settings().updated(**suggest_profile(machine).loader)
     options = replace(request, constrain=trainer.constrain if trainer else None, suggested=suggested)
-    search = Search(supervisor, partial(resources_of, machine, request.ram_budget_bytes), options, progress.say)
-    outcome = search.run()
+    loaders = Loaders(supervisor, partial(resources_of, machine, request.ram_budget_bytes), options, progress.say)
+    outcome, *others = loaders.search(only_one=bool(launcher.briefing.loader))
     facts, target = outcome.facts, launcher.target
     evidence = replace(
         outcome.evidence,
@@ -75,6 +75,9 @@ def lead(
     workload = {"name": target.name, **target.described, **facts.summary, "device": facts.device}
     workload |= {"ranks": facts.ranks if facts.ranks > 1 else None, "trainer": trainer and trainer.name}
     workload |= {"accumulation": facts.accumulation if facts.accumulation > 1 else None}
+    workload["other_loaders"] = {
+        other.facts.summary["loader_id"]: other.sections() | {"evidence": other.evidence.to_dict()} for other in others
+    } or None
     profile = Profile(
         loader=outcome.loader.section(),
         pipeline=outcome.pipeline.section() if outcome.pipeline else None,
@@ -83,7 +86,7 @@ def lead(
         workload={key: value for key, value in workload.items() if value is not None},
         evidence=evidence.to_dict(),
     )
-    return Finished(profile, search.was_interrupted)
+    return Finished(profile, loaders.was_interrupted)
 
 
 def resources_of(machine: Machine, ram_budget_bytes: int | None, ranks_on_node: int) -> Resources:

@@ -33,6 +33,10 @@ class Briefing:
     start_method: str | None = None
     batches_read_before: int = 0  # by earlier launches, and so in the page cache
     warm_up_with: Settings | None = None
+    needs_backward: bool = False  # a pass without any has turned out to come before the training
+    focus: str | None = None  # the id of a further loader to search
+    hurries: bool = False  # end the other loaders' epochs early, to get to that one
+    settled: tuple[tuple[str, Settings], ...] = ()  # the answers so far, by loader id
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class RestOrder:
 
 
 @dataclass(frozen=True)
+class SurveyOrder:
+    """Look at the job's other loaders."""
+
+
+@dataclass(frozen=True)
 class FinishOrder:
     """For the other nodes: the search is over."""
 
@@ -58,7 +67,7 @@ class FinishOrder:
 class Ending:
     """Why a launch cannot go on."""
 
-    kind: Literal["stopped", "finished", "failed", "refused", "hung", "memory"]
+    kind: Literal["stopped", "finished", "failed", "refused", "hung", "memory", "trains_later"]
     text: str = ""
     delivered: int = 0
     finding: Finding | None = None  # where the supervisor itself saw the cause

@@ -70,7 +70,8 @@ def search_target(target: Target, request: Request, machine: Machine, began: flo
         )
         launcher = Launcher(target, request.start_method, watch, progress.say)
         stack.callback(launcher.close)  # in case a signal lands just as the `finally` below begins
-        supervisor = Supervisor(launcher)
+        supervisor = Supervisor(launcher, progress.say)
+        supervisor.excuses_slow_steps = not request.budget_seconds
         progress.seconds_left = lambda: supervisor.deadline - supervisor.now()
         if request.budget_seconds:
             supervisor.deadline = began + request.budget_seconds - _CLOSING_SECONDS

@@ -1,6 +1,6 @@
 """The search on simulated large machines, and the simulation against this real one."""
 
-import optuna
+from itertools import product
 
 from autotune.model.measure import Window
 from autotune.model.settings import Settings
@@ -22,20 +22,12 @@ def simulate(store: Store, _plan: Plan, name: str) -> None:
     def measure() -> Saved:
         runs = []
         for cores in contest.MACHINES:
-            for scenario, costs in contest.scenarios(cores).items():
-                for seed in range(_SEEDS):
-                    answer, trials, seconds = contest.ours(costs, seed)
-                    picks = {"autotune": answer}
-                    for label, sampler in (
-                        ("TPE", optuna.samplers.TPESampler),
-                        ("random", optuna.samplers.RandomSampler),
-                    ):
-                        picks[f"{label}, as many trials"] = contest.plain(sampler, costs, seed, trials)
-                        picks[f"{label}, 25 trials"] = contest.plain(sampler, costs, seed, contest.MOST_TRIALS)
-                    shares = {key: true_speed(costs, pick) / contest.optimum(costs) for key, pick in picks.items()}
-                    runs.append(
-                        {"cores": cores, "scenario": scenario, "trials": trials, "seconds": seconds, "shares": shares}
-                    )
+            for is_held_out, kinds in enumerate((contest.scenarios(cores), contest.held_out(cores))):
+                for (scenario, costs), seed, label in product(kinds.items(), range(_SEEDS), contest.PROPOSERS):
+                    answer, trials, seconds = contest.ours(costs, seed, contest.PROPOSERS[label])
+                    run = {"cores": cores, "scenario": scenario, "held_out": bool(is_held_out), "proposers": label}
+                    share = true_speed(costs, answer) / contest.optimum(costs)
+                    runs.append(run | {"trials": trials, "seconds": seconds, "share": share})
         return {"runs": runs}
 
     store.keep("simulate", name, measure)

@@ -1,11 +1,7 @@
-"""Our search, plain TPE and random search, on simulated machines, over torch's own settings."""
+"""The policy alone, Optuna alone and both, on simulated machines, over torch's own settings."""
 
 import functools
-from collections.abc import Callable
 
-import optuna
-
-from autotune.model.measure import Window
 from autotune.model.memory import Resources
 from autotune.model.settings import Settings
 from autotune.search.study.options import Options
@@ -14,7 +10,7 @@ from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed
 
 MACHINES = (16, 64, 192)
-MOST_TRIALS = 25
+PROPOSERS = {"policy alone": ("policy",), "Optuna alone": ("optuna",), "both": ("policy", "optuna")}
 
 
 def scenarios(cores: int) -> dict[str, Costs]:
@@ -29,6 +25,19 @@ def scenarios(cores: int) -> dict[str, Costs]:
     }
 
 
+def held_out(cores: int) -> dict[str, Costs]:
+    """Kinds that are only reported. No test uses them, and the search is not to be adjusted to them."""
+    costs = functools.partial(Costs, cores=cores, step=0.05, sending=0.004, receiving=0.001)
+    return {
+        "very uneven batches": costs(cpu=0.05 * cores / 6, spread=0.9),
+        "dear hand-over": costs(cpu=0.05 * cores / 10, sending=0.05 * cores / 4, receiving=0.02),
+        "a step that needs cores": costs(cpu=0.05 * cores * 0.7, step_cpu=0.05 * cores / 2),
+        "crowded storage with outliers": costs(cpu=0.01, reading=0.3, best_readers=10, outlier_share=0.02),
+        "a device behind a busy host": costs(cpu=0.05 * cores / 4, reading=0.2, step_cpu=0.02, runs_behind=True),
+        "epochs of 40 batches": costs(cpu=0.05 * cores / 4, reading=0.1, epoch_batches=40),
+    }
+
+
 def _most_workers(costs: Costs) -> int:
     return max(64, 2 * costs.cores)
 
@@ -39,42 +48,19 @@ def optimum(costs: Costs) -> float:
     grid = [
         Settings().updated(num_workers=count, prefetch_factor=prefetch, persistent_workers=True)
         for count in counts
-        for prefetch in (2, 4, 8)
+        for prefetch in (2, 4, 8, 16)
         if count <= _most_workers(costs)
     ]
     return max(true_speed(costs, settings) for settings in [Settings(), *grid])
 
 
-def ours(costs: Costs, seed: int) -> tuple[Settings, int, float]:
+def ours(costs: Costs, seed: int, proposers: tuple[str, ...] = PROPOSERS["both"]) -> tuple[Settings, int, float]:
     """The answer, the settings that were timed, and the simulated seconds."""
     measure = SimulatedMeasure(costs, seed)
-    options = Options(seed=seed, constrain=lambda settings: settings)
+    options = Options(seed=seed, constrain=lambda settings: settings, proposers=proposers)
     resources = Resources(cores=costs.cores, ram_bytes=4 * 10**9 * costs.cores)
     outcome = Search(measure, lambda ranks: resources, options, _quiet).run()
     return outcome.loader, len({window.settings for window in measure.windows if not window.replay}), measure.now()
-
-
-def plain(sampler: Callable[..., optuna.samplers.BaseSampler], costs: Costs, seed: int, trials: int) -> Settings:
-    """The best of `trials` windows, each as honest as ours."""
-    measure = SimulatedMeasure(costs, seed)
-
-    def settings_of(trial: optuna.trial.BaseTrial) -> Settings:
-        return Settings().updated(
-            num_workers=trial.suggest_int("workers", 1, _most_workers(costs), log=True),
-            prefetch_factor=2 ** trial.suggest_int("prefetch", 0, 3),
-            persistent_workers=trial.suggest_categorical("persistent", [False, True]),
-        )
-
-    def objective(trial: optuna.Trial) -> float:
-        settings = settings_of(trial)
-        batches = settings.num_workers * -(-16 // settings.num_workers)
-        timing = measure.time(Window(settings=settings, warm=settings.batches_ahead - 1, batches=batches))
-        return timing.seconds / timing.batches
-
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(sampler=sampler(seed=seed))
-    study.optimize(objective, n_trials=trials)
-    return settings_of(study.best_trial)
 
 
 def _quiet(_text: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from autotune.model.findings import Finding
-from autotune.model.measure import BatchShape, Check, Facts, OutOfTime, Timing, Window
+from autotune.model.measure import BatchShape, Check, Facts, OtherLoader, OutOfTime, Timing, Window
 from autotune.model.settings import Settings
 from benchmarks.simulation.queueing import Costs, deliveries, hand_over
 
@@ -36,7 +36,7 @@ class SimulatedMeasure:
         self.facts = Facts(
             own=Settings(), summary=summary, epoch_batches=costs.epoch_batches, batch_seconds=rough, batch=shape
         )
-        self.facts = replace(self.facts, **facts)  # type: ignore[arg-type]
+        self.facts = replace(self.facts, **{"device": "cuda" if costs.runs_behind else "cpu", **facts})  # type: ignore[arg-type]
 
     def now(self) -> float:
         return self._clock
@@ -48,10 +48,13 @@ class SimulatedMeasure:
         kept = math.exp(-seconds / _DRIFT_MEMORY_SECONDS)
         self._level = kept * self._level + self._dice.gauss(0, self._drift * math.sqrt(1 - kept**2))
 
-    def launch(self, settings: Settings | None = None) -> Facts:
+    def launch(self, settings: Settings | None = None, why: str = "") -> Facts:
         self.launches += 1
         self._pass(_LAUNCH_SECONDS + 2 * self.facts.batch_seconds)
         return self.facts
+
+    def other_loaders(self) -> tuple[OtherLoader, ...]:
+        return self.facts.other_loaders
 
     def check(self, settings: Settings, reference: Settings) -> Check:
         self._pass(0.3)
@@ -66,8 +69,8 @@ class SimulatedMeasure:
         settings, costs = Settings() if window.replay else window.settings, self.costs_of(window)
         slowdown = math.exp(self._level)
         times = deliveries(costs, settings, self._dice, slowdown)
-        warm = [next(times) for _ in range(window.warm + bool(settings.batches_ahead))]
-        lead = 0 if window.whole_epochs else warm[-1][0] if warm else -costs.step
+        warm = [next(times) for _ in range(window.warm + 1)]
+        lead = 0 if window.whole_epochs else warm[-1][0]
         batches, waited, seconds, sizes = 0, 0.0, 0.0, []
         if window.whole_epochs:
             times = deliveries(costs, settings, self._dice, slowdown, later_epoch=True)
@@ -90,6 +93,7 @@ class SimulatedMeasure:
             load=(reading * luck + cpu) * stretch,
             load_squared=(reading * luck + cpu) ** 2 * fmean(size**2 for size in sizes),
             load_cpu=cpu * stretch,
+            slowest_load=(reading * luck + cpu) * max(sizes),
             worker_cpu=(cpu + sending * slowdown) * stretch * bool(settings.processes),
             start_seconds=lead,
             stop_seconds=0.003 * settings.processes,

@@ -19,6 +19,7 @@ class Costs:
     cores: int
     step: float
     step_cpu: float = 0
+    runs_behind: bool = False  # the host only launches a step, and goes on while the device works
     reading: float = 0
     cpu: float = 0
     sending: float = 0  # a stock worker's hand-over
@@ -33,7 +34,7 @@ class Costs:
 def deliveries(
     costs: Costs, settings: Settings, dice: random.Random, slowdown: float = 1, *, later_epoch: bool = False
 ) -> Iterator[tuple[float, float, float]]:
-    """For each batch of an endless epoch: when it is delivered, how long the trainer waited, and its relative cost."""
+    """For each batch of an endless epoch: when its step begins, how long the trainer waited, and its relative cost."""
     workers, depth = max(1, settings.num_workers), settings.batches_ahead
     sending, receiving = hand_over(costs, settings)
     reading = costs.reading * max(1, workers / costs.best_readers) ** 2
@@ -43,7 +44,7 @@ def deliveries(
     forks = settings.processes > 0 and not (later_epoch and settings.persistent_workers)
     free_at = [_FORK_SECONDS * (number + 1) * forks for number in range(workers)]
     delivered: list[float] = []
-    cores_free_at, trainer_free_at = 0.0, free_at[-1]
+    cores_free_at, device_free_at, trainer_free_at = 0.0, 0.0, free_at[-1]
     while True:
         number = len(delivered)
         size = dice.lognormvariate(-(costs.spread**2) / 2, costs.spread) * (
@@ -57,8 +58,10 @@ def deliveries(
         free_at[number % workers] = ready
         in_queue = settings.collation_queue_size > 0
         delivered.append(max(ready + receiving * in_queue, trainer_free_at) + receiving * (not in_queue))
-        yield delivered[-1], delivered[-1] - trainer_free_at, size
-        trainer_free_at = delivered[-1] + costs.step * (slowdown if costs.step_cpu else 1)
+        began = max(delivered[-1], device_free_at)
+        yield began, delivered[-1] - trainer_free_at, size
+        device_free_at = began + costs.step * (slowdown if costs.step_cpu else 1)
+        trainer_free_at = began + costs.step_cpu if costs.runs_behind else device_free_at
 
 
 def hand_over(costs: Costs, settings: Settings) -> tuple[float, float]:

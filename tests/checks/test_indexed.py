@@ -1,6 +1,8 @@
+import functools
 import os
 import random
 import sqlite3
+import sys
 import threading
 import zipfile
 
@@ -213,9 +215,42 @@ def test_persistence_that_would_freeze_the_epoch_is_vetoed(check):
     assert check(Curriculum(), PERSISTENT, own=PERSISTENT).scope == "persistence"
 
 
-@pytest.mark.parametrize("dataset", [LateCurriculum(), Resampled()], ids=["late", "another method"])
-def test_a_change_that_cannot_be_rehearsed_keeps_the_users_persistence(check, dataset):
-    veto = check(dataset, PERSISTENT)
+def test_a_method_that_the_loop_may_never_call_is_no_evidence(check):
+    assert check(Resampled(), PERSISTENT) is None
+
+
+class Remembers(Numbers):
+    @functools.cache  # noqa: B019  the fault under test
+    def __getitem__(self, index):
+        return torch.full((50_000,), index)
+
+
+class RemembersBytes(Numbers):
+    def __getitem__(self, index):
+        return torch.frombuffer(bytearray(_read(index)), dtype=torch.uint8).float()
+
+
+@functools.cache
+def _read(index):
+    return bytes(100_000)
+
+
+class KeepsTheLastTwo(Numbers):
+    @functools.lru_cache(2)  # noqa: B019  bounded
+    def __getitem__(self, index):
+        return torch.full((50_000,), index)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc says what is allocated")
+def test_a_dataset_that_keeps_what_it_loads_gets_no_workers_unless_that_is_bounded(check):
+    for dataset in Remembers(), RemembersBytes():
+        veto = check(dataset, WORKERS, sampler=range(400))
+        assert (veto.kind, "--cache" in veto.fix) == ("keeps_samples", True)
+    assert check(KeepsTheLastTwo(), WORKERS) is None
+
+
+def test_a_change_that_cannot_be_rehearsed_keeps_the_users_persistence(check):
+    veto = check(LateCurriculum(), PERSISTENT)
     assert (veto.scope, veto.cause.startswith("could not verify")) == ("persistence", True)
 
 

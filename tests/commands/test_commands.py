@@ -42,12 +42,8 @@ def script(tmp_path):
         ("raise ValueError('no such shard')", ["ValueError: no such shard"]),
         ("for b in DataLoader(range(99)):\n step(b); torch.save(weight, 'last.pt')", ["last.pt", "too soon"]),
         ("for b in DataLoader(range(99)): pass", ["--loader: train.py:9"]),
-        (
-            "from torchdata.stateful_dataloader import StatefulDataLoader as S\nfor b in S(range(99)): step(b)",
-            ["StatefulDataLoader is stateful"],
-        ),
     ],
-    ids=["no loader", "fails", "saves too soon", "no backward pass", "stateful"],
+    ids=["no loader", "fails", "saves too soon", "no backward pass"],
 )
 def test_a_script_that_cannot_be_tuned_gets_the_reason_and_nothing_is_written(
     script, autotune_cli, tmp_path, body, words

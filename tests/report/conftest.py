@@ -53,8 +53,8 @@ def screen(capsys, monkeypatch):
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
 
-    def printed(profile, path="mine.yaml"):
-        print_report(profile, path)
+    def printed(profile, path="mine.yaml", **options):
+        print_report(profile, path, **options)
         return capsys.readouterr().out
 
     return printed

@@ -145,3 +145,24 @@ def test_oddly_typed_values_never_stop_the_report(searched, changes):
     with contextlib.redirect_stdout(io.StringIO()) as stream:
         print_report(profile, "mine.yaml")
     assert "autotune export mine.yaml" in stream.getvalue()
+
+
+@pytest.mark.parametrize("advice", [["The step is the limit."], ["long " * 90] * 5])
+def test_keeping_the_settings_takes_under_twelve_lines_and_show_has_the_rest(searched, screen, advice):
+    profile = searched(verdict="no_gain", advice=advice)
+    brief = screen(profile, may_be_brief=True)
+    assert (len(brief.splitlines()) < 12, "--shm-size" in brief, "autotune show mine.yaml" in brief) == (True,) * 3
+    assert "Where the time goes" in screen(profile)
+
+
+def test_an_unconfirmed_search_gives_its_best_reading_and_why_it_ended(searched, words):
+    best = {"setting": "8 workers", "batches_per_second": 38.0}
+    shown = words(searched(verdict="unconfirmed", ended_because="the search was interrupted.", best_unconfirmed=best))
+    assert "the search was interrupted. The best reading, unconfirmed, was 3.8x, with 8 workers" in shown
+    assert ("--budget" in shown, "nothing needs to change" in shown) == (False, False)
+
+
+def test_a_gain_in_another_loader_is_the_headline(searched, words):
+    other = searched({"loader": "train.py:40"}).to_dict()
+    shown = words(searched({"other_loaders": {"id": other}}, verdict="at_ceiling"))
+    assert shown.startswith("Keep the first loader's settings. The loader at train.py:40 gets 2 pooled workers")

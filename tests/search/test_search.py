@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from autotune import AutotuneError
 from autotune.export.catalog import find_trainer
 from autotune.model.findings import Finding
-from autotune.model.measure import BatchShape, TrialFailed
+from autotune.model.measure import BatchShape, OtherLoader, TrialFailed
 from autotune.model.memory import Resources
 from autotune.model.settings import Settings
 from autotune.search.study.options import Options
@@ -86,13 +86,17 @@ def test_a_step_that_is_already_fed_ends_the_search_within_twelve_steps():
     assert 2 + sum(window.warm + window.batches + 1 for window in measure.windows) <= 12
 
 
-def test_noise_and_drift_are_rarely_taken_for_a_gain():
-    one_busy_core = Costs(cores=1, step=0.02, step_cpu=0.02, cpu=0.02)
-    verdicts = [
-        search(SimulatedMeasure(one_busy_core, seed, noise=0.1, drift=0.2)).evidence.verdict for seed in range(60)
-    ]
-    assert verdicts.count("faster") <= 3
-    assert "too_noisy" in verdicts
+def test_of_forty_loops_that_wait_and_cannot_gain_at_most_one_is_promised_a_gain():
+    # Each loads in the trainer. One's only core is busy with the step, and the other's device hides the loading.
+    busy = Costs(cores=1, step=0.02, step_cpu=0.02, cpu=0.02)
+    behind = Costs(cores=2, step=0.1, cpu=0.06, runs_behind=True)
+    verdicts, raced = [], 0
+    for seed in range(40):
+        # As if it had a core to spare, so that the rates expect a gain and only the race can deny it.
+        measure = SimulatedMeasure([busy, behind][seed % 2], seed, noise=0.08, drift=0.15)
+        verdicts.append(search(measure, {"cores": 2}).evidence.verdict)
+        raced += measure.launches > 1
+    assert (verdicts.count("faster") <= 1, raced >= 15) == (True, True)
 
 
 def test_the_interval_holds_the_true_gain_nine_times_in_ten():
@@ -194,7 +198,7 @@ def test_big_python_lists_other_loaders_and_ranks_count_against_the_ram():
         measure = SimulatedMeasure(replace(REMOTE, cores=64), 0, **facts)
         return search(measure, {"ram_bytes": 1_100_000_000}, constrain=STOCK_ONLY).loader.num_workers
 
-    validation = (Settings().updated(num_workers=26),)
+    validation = (OtherLoader(settings=Settings().updated(num_workers=26)),)
     burdens = [{"python_object_bytes": 10**8}, {"other_loaders": validation}, {"ranks_on_node": 8}]
     assert all(most_workers(**facts) <= 7 < most_workers() for facts in burdens)
 

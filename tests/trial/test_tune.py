@@ -22,7 +22,7 @@ def test_tune_never_trains_the_callers_model_and_its_profile_delivers_the_right_
     def build():
         return DataLoader(Unsharded(), 4, num_workers=2), lambda batch: (live.add_(1), time.sleep(0.02))
 
-    autotune.tune(build, budget=25).save(tmp_path / "p.yaml")
+    autotune.tune(build).save(tmp_path / "p.yaml")
     profile = autotune.load_profile(tmp_path / "p.yaml")
     assert live == 0
     assert "not sharded" in profile.evidence["faults"][0]["cause"]

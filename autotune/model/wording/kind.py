@@ -4,7 +4,17 @@ from typing import Literal, NamedTuple
 
 # Which settings a finding rules out in a search, besides the one that it was found on.
 Scope = Literal[
-    "processes", "this_many", "persistence", "pooled", "threads", "any_thread", "queue", "cache", "pinning", "setting"
+    "ahead",
+    "processes",
+    "this_many",
+    "persistence",
+    "pooled",
+    "threads",
+    "any_thread",
+    "queue",
+    "cache",
+    "pinning",
+    "setting",
 ]
 
 
@@ -23,3 +33,4 @@ def unverified(why: str, fix: str, scope: Scope) -> Kind:
 
 MORE_RAM = "Free RAM, or raise --ram-budget."
 RESEED = "Draw from torch's, NumPy's or Python's global generator, or seed yours from get_worker_info().seed."
+NEEDS_NONE = "`autotune run -- COMMAND` tunes the real job as it trains, and launches it only once."

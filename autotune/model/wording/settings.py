@@ -79,6 +79,11 @@ KINDS = {
         "If it never does, set persistent_workers yourself; else keep that state in shared memory.",
         "persistence",
     ),
+    "keeps_samples": unverified(
+        "loading keeps {each:size} of every batch in memory, which each worker would fill anew",
+        "If that is a cache, use --cache instead: it keeps one copy for all workers.",
+        "processes",
+    ),
     "stream_changes_itself": unverified(
         "the stream's __iter__ changes the dataset, which restarted workers forget",
         "Keep per-epoch state in local variables, and set the epoch with set_epoch().",
@@ -102,6 +107,24 @@ KINDS = {
         "the stream loses samples: {arrived} of {expected} arrive",
         "Shard so that the remainder is delivered too, such as with items[id::num_workers].",
     ),
+    "other_epoch_length": Kind(
+        "an epoch would have {batches} batches instead of {expected}{rank:? on rank }{rank}",
+        "Make each worker's share a whole number of batches, or end the epoch by a count in the loop.",
+        "this_many",
+    ),
+    "longer_epoch": Kind(
+        "an epoch would have more than its {expected} samples",
+        "If each worker ends the epoch by a count, divide that count by get_worker_info().num_workers.",
+        "this_many",
+    ),
+    "random_samples": unverified(
+        "its samples differ from one epoch to the next", "Yield an id with each sample.", "this_many"
+    ),
+    "stream_too_long": unverified(
+        "the stream is too long to read whole, so its epoch may not keep its samples and length",
+        "Its start shows no repeats. If you know that it splits itself evenly, make this setting by hand.",
+        "this_many",
+    ),
     "random_stream": unverified("it ignores the worker id and draws its samples at random", _SHARD_IT, "this_many"),
     "samples_alike": unverified("its samples cannot be told apart", "Yield an id with each sample.", "this_many"),
     # Pinning
@@ -122,6 +145,11 @@ KINDS = {
     "needs_shm": Kind(
         "it needs about {needed:size} of /dev/shm, of {free:size} free",
         "Start the container with --shm-size={enough_gb}g.",
+    ),
+    "loop_keeps_batches": Kind(
+        "your loop keeps its batches, and from torch's workers each holds open files: {needed} in an epoch, "
+        "of {allowed} allowed",
+        "Loop over the loader again instead of using itertools.cycle, or clone the tensors that you keep.",
     ),
     "needs_files": Kind(
         "it can need {needed} open files, of {allowed} allowed", "Raise the limit with `ulimit -n {enough}`."

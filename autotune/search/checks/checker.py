@@ -12,9 +12,13 @@ from autotune.model.measure import Check
 from autotune.model.settings import Settings
 from autotune.search.checks import epochs
 from autotune.search.checks.caching import check_caching
+from autotune.search.checks.growth import measure_growth
 from autotune.search.checks.indexed import IndexedCheck
 from autotune.search.checks.rehearsal import Stage, unpicklable_part
 from autotune.search.checks.streamed import StreamedCheck
+
+# A dataset that keeps its samples may keep them as bytes, a quarter of the floats that it yields.
+_CACHE_SHARE = 0.2
 
 
 class Checker:
@@ -45,7 +49,20 @@ class Checker:
             traceback.print_exc()
         if veto is None and settings != reference:
             veto = self._what_no_rehearsal_shows(settings, reference, has_other_loaders)
-        return Check(veto, data.draws_randomly, data.epoch_batches, unchecked=tuple(data.unchecked))
+        kept_bytes = 0.0
+        if veto is None and settings.processes and not self._fetching.is_stream:
+            kept_bytes, batch_bytes = self._growth or (0, 0)
+            if self._growth is None:
+                data.unchecked.append("Whether loading keeps samples in memory could not be measured here.")
+            elif kept_bytes > batch_bytes * _CACHE_SHARE > 0 and not reference.processes:
+                veto = Finding("keeps_samples", each=kept_bytes)
+        return Check(
+            veto, data.draws_randomly, data.epoch_batches, growth_bytes=kept_bytes, unchecked=tuple(data.unchecked)
+        )
+
+    @cached_property
+    def _growth(self) -> tuple[float, float] | None:
+        return measure_growth(self._stage)
 
     def _explain(self, error: Exception, settings: Settings) -> Finding | None:
         """The veto for an error that leaves this launch fit to go on."""
@@ -69,13 +86,11 @@ class Checker:
         self, settings: Settings, reference: Settings, has_other_loaders: bool
     ) -> Finding | None:
         if settings.persistent_workers != reference.persistent_workers and not settings.threads:
-            changes = epochs.unseen_changes(self._fetching)
             # A curriculum may first change at epoch 10, which two epochs would not show.
             with self._stage.untouched():
                 if not epochs.shares_its_epoch(self._fetching):
-                    changes.append(epochs.has_epoch_setter(self._fetching) or "code that sets the dataset's epoch")
-            if changes:
-                return Finding("loop_may_change_it", change=changes[0])
+                    change = epochs.has_epoch_setter(self._fetching) or "code that sets the dataset's epoch"
+                    return Finding("loop_may_change_it", change=change)
         runs_beside_trainer = settings.batches_ahead and not settings.processes
         if runs_beside_trainer and has_other_loaders and (files := handles.open_files(self._fetching)):
             return Finding("file_of_two_loaders", path=next(iter(files.values())))

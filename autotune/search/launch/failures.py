@@ -16,7 +16,7 @@ _KNOWN = {
     "cuda_in_fork": r"re-initialize CUDA in forked|CUDA error: initialization error",
     "out_of_shm": r"unable to allocate shared memory|[Bb]us error|out of shared memory|</torch_.*No space left",
     "out_of_files": r"Too many open files|received 0 items of ancdata",
-    "pinning_failed": r"(?s)pin memory thread.*out of memory",
+    "pinning_failed": r"(?s)(pin memory thread|_pin_tensor).*out of memory",
     "out_of_vram": r"CUDA out of memory|CUDA error: out of memory|torch\.OutOfMemoryError",
     "out_of_ram": r"MemoryError|paging file is too small|error code: <1455>|can't allocate memory",
     "worker_killed": r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)",

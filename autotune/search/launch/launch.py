@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,13 @@ _HOOK_CHECK_SECONDS = 0.1
 _LOG_TAIL_BYTES = 20_000
 # A tree that uses less of a core than this is waiting, not working.
 _IDLE_CPU_SHARE = 0.1
-# A busy process, or one that is in the user's own code, gets this many times longer before it counts as hung.
+# A loader that is busy gets this many times longer before it counts as hung.
 _BUSY_PATIENCE = 20
+# The script's own code may be compiling a large model.
+_LONGEST_STEP_SECONDS = 1800.0
+_SECONDS_BEFORE_A_WORD = 10.0
+# Windows grows its page file on demand, so there RAM is short only if it stays so.
+_LOW_READINGS = 100 if sys.platform == "win32" else 1
 
 
 class LaunchEnded(Exception):
@@ -57,6 +62,8 @@ class Launch:
         self._log = log
         self._watch = watch
         self._orders = 0
+        self.on_slow_step: Callable[[float], None] = lambda seconds: None  # told of each further stretch
+        self.on_waiting: Callable[[str], None] = lambda what: None
         # Its own group, so that Ctrl-C reaches only us and the script's `finally` never runs.
         apart: dict[str, Any] = {"creationflags": 0x200} if sys.platform == "win32" else {"start_new_session": True}
         # runpy, because running the file would put its folder on the import path.
@@ -88,16 +95,18 @@ class Launch:
                 seen_before = seen
                 time.sleep(_HOOK_CHECK_SECONDS)
 
-    def ask(self, order: Any, deadline: float, patience_seconds: float = math.inf) -> Any:
+    def ask(self, order: Any, deadline: float | Callable[[], float], patience_seconds: float = math.inf) -> Any:
         """Send an order and wait for its reply. None asks for the greeting that a launch starts with."""
         if order is not None:
             self.mailbox.put(f"order-{self._orders}", order)
             self._orders += 1
         return self.wait_for([f"reply-{self._orders}", "follower"], deadline, patience_seconds)
 
-    def wait_for(self, names: Sequence[str], deadline: float, patience_seconds: float = math.inf) -> Any:
+    def wait_for(
+        self, names: Sequence[str], deadline: float | Callable[[], float], patience_seconds: float = math.inf
+    ) -> Any:
         memory_checked = slow_checked = time.monotonic()
-        stall = _Stall(self, patience_seconds)
+        stall, low_readings = _Stall(self, patience_seconds), 0
         while True:
             for name in names:
                 if self.mailbox.has(name):
@@ -105,18 +114,24 @@ class Launch:
             now = time.monotonic()
             if now - memory_checked > _MEMORY_CHECK_SECONDS:
                 memory_checked = now
-                if now > deadline:
+                if now > (deadline() if callable(deadline) else deadline):
                     raise OutOfTime
                 self._raise_if_ended()
-                if (left := ram_headroom_bytes()) < self._watch.ram_reserve_bytes:
+                low_readings = low_readings + 1 if (left := ram_headroom_bytes()) < self._reserve_bytes else 0
+                if low_readings >= _LOW_READINGS:
                     raise LaunchEnded(Ending("memory", finding=Finding("ram_ran_low", left=left)))
             if now - slow_checked > _SLOW_CHECK_SECONDS:
                 slow_checked = now
                 if (budget := self._watch.ram_budget_bytes) and self.footprint.exceeds(budget):
                     raise LaunchEnded(Ending("memory", finding=Finding("over_ram_budget", budget=budget)))
                 if stall.is_hung(now):
-                    raise LaunchEnded(Ending("hung", self._where_stuck()))
+                    raise LaunchEnded(Ending("hung", self.where_it_is()))
             time.sleep(POLL_SECONDS)
+
+    @property
+    def _reserve_bytes(self) -> int:
+        """None while the script starts as it would without us, nor where the user has set the limit."""
+        return self._watch.ram_reserve_bytes if self._orders and not self._watch.ram_budget_bytes else 0
 
     def _raise_if_ended(self) -> None:
         exited = self.mailbox.has("exit") or self._reaper.poll() is not None
@@ -130,9 +145,10 @@ class Launch:
                 raise LaunchEnded(Ending("failed", f"exit code {code}", finding=killed))
             raise LaunchEnded(Ending("finished", delivered=min(self.mailbox.all("delivered-"), default=0)))
 
-    def _where_stuck(self) -> str:
+    def where_it_is(self) -> str:
         self.mailbox.put("tell-stacks")
         time.sleep(_SLOW_CHECK_SECONDS)
+        (self.mailbox.folder / "tell-stacks").unlink()
         places = [place for places in self.mailbox.all("stack-") for place in places]
         return str(max(places, key=lambda place: (place[0], places.count(place)))[1]) if places else ""
 
@@ -161,15 +177,26 @@ class _Stall:
         self._beats: list[tuple[int, bool]] = []
         self._since = time.monotonic()
         self._cpu: tuple[float, float] | None = None
+        self._checked, self._next_word = self._since, _SECONDS_BEFORE_A_WORD
 
     def is_hung(self, now: float) -> bool:
         beats = self._launch.mailbox.all("beat-")
         if beats != self._beats:
             self._beats, self._since, self._cpu = beats, now, None
-        quiet_seconds = now - self._since
+        quiet_seconds, stretch, self._checked = now - self._since, now - self._checked, now
+        is_loading = any(loading for _, loading in beats)
+        if quiet_seconds > self._next_word:
+            self._next_word *= 3
+            what = "a batch" if is_loading else "the script's own code" if beats else "the script's first batch"
+            place = self._launch.where_it_is()
+            self._launch.on_waiting(f"{quiet_seconds:.0f} s of waiting for {what}{', at ' * bool(place)}{place}")
+        if not is_loading:
+            if quiet_seconds > self._patience_seconds:
+                self._launch.on_slow_step(stretch)
+            return bool(beats) and quiet_seconds > max(_LONGEST_STEP_SECONDS, self._patience_seconds * _BUSY_PATIENCE)
         if quiet_seconds > self._patience_seconds * _BUSY_PATIENCE:
             return True
-        if quiet_seconds < self._patience_seconds / 2 or not any(loading for _, loading in beats):
+        if quiet_seconds < self._patience_seconds / 2:
             return False
         cpu = self._launch.footprint.cpu_seconds()
         if self._cpu is None or cpu - self._cpu[1] > _IDLE_CPU_SHARE * (now - self._cpu[0]):

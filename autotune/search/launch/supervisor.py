@@ -3,17 +3,19 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from autotune.errors import AutotuneError
-from autotune.model.measure import Check, Facts, LaunchTooShort, OutOfTime, Timing, TrialFailed, Window
+from autotune.model.measure import Check, Facts, LaunchTooShort, OtherLoader, OutOfTime, Timing, TrialFailed, Window
 from autotune.model.settings import Settings
+from autotune.model.wording.kind import NEEDS_NONE
 from autotune.search.launch.diagnose_start import too_soon, why_it_never_trained
 from autotune.search.launch.failures import explain, is_unexplained, with_last_lines
 from autotune.search.launch.launch import LaunchEnded
 from autotune.search.launch.launcher import Launcher
-from autotune.search.mailbox import CheckOrder, Ending, FinishOrder, RestOrder
+from autotune.search.mailbox import CheckOrder, Ending, FinishOrder, RestOrder, SurveyOrder
 
 # A loader that is idle for this long, plus ten batches' time, has hung.
 _LEAST_PATIENCE_SECONDS = 3.0
@@ -22,10 +24,15 @@ _PATIENCE_IN_LAUNCHES = 4
 # Before a first batch has shown what is normal.
 _FIRST_PATIENCE_SECONDS = 120.0
 _LEAST_WINDOW_BATCHES = 4
+_WHY = {"stopped": "since the script was about to {}", "finished": "since the script has ended"}
 
 
 class AnotherNodeLeads(Exception):
     """Rank 0 belongs to another node's supervisor."""
+
+
+class TrainsLater(Exception):
+    """The loader that was being searched only came before the training."""
 
 
 @dataclass
@@ -47,8 +54,13 @@ class _History:
 class Supervisor:
     """The real `Measure`. It decides when a launch is spent, and what the end of one means."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, say: Callable[[str], None] = lambda text: None) -> None:
         self.deadline = math.inf
+        self.excuses_slow_steps = False  # whether its clock stops for them, as it may if the user set no budget
+        self._say = say
+        self._excused_seconds = 0.0
+        self._why_relaunch = ""
+        self._earlier_launches = launcher.launches - bool(launcher.current)
         self.launch_seconds = 0.0
         self.most_batches: int | None = None
         self._launcher = launcher
@@ -59,14 +71,28 @@ class Supervisor:
 
     @property
     def launches(self) -> int:
-        return self._launcher.launches
+        return self._launcher.launches - self._earlier_launches
 
     def now(self) -> float:
-        return time.monotonic()
+        return time.monotonic() - self._excused_seconds
 
-    def launch(self, settings: Settings | None = None) -> Facts:
+    def _excuse(self, seconds: float) -> None:
+        self._excused_seconds += seconds * self.excuses_slow_steps
+
+    def _real_deadline(self) -> float:
+        return self.deadline + self._excused_seconds
+
+    def launch(self, settings: Settings | None = None, why: str = "") -> Facts:
+        self._why_relaunch = why or self._why_relaunch
         self._safe_settings = settings
         return self._greet(settings)
+
+    def turn_to(self, why: str, **briefing: Any) -> None:
+        """Forget this loader. The next launch looks for another."""
+        self._launcher.end()
+        self._launcher.briefing = replace(self._launcher.briefing, batches_read_before=0, **briefing)
+        self._history, self._why_relaunch, self._earlier_launches = _History(), why, self._launcher.launches
+        self.most_batches, self._workers_need_clean_launch = None, False
 
     def time(self, window: Window) -> Timing:
         needed = window.warm + window.batches + window.lead_batches
@@ -74,8 +100,13 @@ class Supervisor:
         assert self._launcher.current is not None
         footprint = self._launcher.current.footprint
         ram_bytes = footprint.ram_bytes()
-        stop_seconds, self._history.delivered = self._ask(RestOrder(), window.settings, 0)
-        return replace(timing, stop_seconds=stop_seconds, ram_bytes=ram_bytes, idle_ram_bytes=footprint.ram_bytes())
+        stop_seconds, files_kept, self._history.delivered = self._ask(RestOrder(), window.settings, 0)
+        timing = replace(timing, stop_seconds=stop_seconds, files_kept=files_kept)
+        return replace(timing, ram_bytes=ram_bytes, idle_ram_bytes=footprint.ram_bytes())
+
+    def other_loaders(self) -> tuple[OtherLoader, ...]:
+        others: tuple[OtherLoader, ...] = self._ask(SurveyOrder(), Settings(), 0)
+        return others
 
     def check(self, settings: Settings, reference: Settings) -> Check:
         check: Check = self._ask(CheckOrder(settings, reference), settings, 0)
@@ -84,11 +115,14 @@ class Supervisor:
 
     def _greet(self, settings: Settings | None) -> Facts:
         launcher = self._launcher
+        if self._why_relaunch:
+            self._say(f"launching again, {self._why_relaunch}")
         # The caller may have started the first launch, to do other things while it loads.
         launch = (self._facts is None and launcher.current) or launcher.start(settings, self._history.delivered)
-        self._history = _History()
+        self._history, self._why_relaunch = _History(), ""
+        launch.on_waiting, launch.on_slow_step = self._say, self._excuse
         try:
-            greeting = launch.ask(None, self.deadline, _FIRST_PATIENCE_SECONDS)
+            greeting = launch.ask(None, self._real_deadline, _FIRST_PATIENCE_SECONDS)
         except LaunchEnded as ended:
             # Only a failure inside the loader can be the settings' fault.
             failed_under = launch.mailbox.all("loading-with-")
@@ -97,7 +131,7 @@ class Supervisor:
             error = why_it_never_trained(ended.ending, launch, launcher.target, launcher.log)
             self._launcher.end()
             raise error from None
-        self.launch_seconds = self.now() - launch.started_at
+        self.launch_seconds = time.monotonic() - launch.started_at
         if greeting is None:
             raise AnotherNodeLeads
         facts: Facts = greeting[0]
@@ -115,6 +149,9 @@ class Supervisor:
             used = self._history.used
             is_spent = needed_batches > 0 and used > 0 and used + needed_batches > (self.most_batches or math.inf)
             if self._launcher.current is None or is_spent or (clean and self._history.loaded_in_process):
+                if is_spent:
+                    self._why_relaunch = f"since the script saves or ends after about {self.most_batches} batches"
+                self._why_relaunch = self._why_relaunch or "since loading without workers leaves state that breaks them"
                 self._greet(settings if clean else self._safe_settings)
             launch, history = self._launcher.current, self._history
             assert launch is not None
@@ -123,12 +160,16 @@ class Supervisor:
             history.has_replayed |= isinstance(order, Window) and order.replay
             history.loaded_in_process |= not settings.processes
             try:
-                return launch.ask(order, self.deadline, history.patience_seconds)
+                return launch.ask(order, self._real_deadline, history.patience_seconds)
             except LaunchEnded as ended:
                 ending = ended.ending
             except (OutOfTime, KeyboardInterrupt):
                 self._launcher.end()
                 raise
+            self._why_relaunch = _WHY.get(ending.kind, "since the last trial ended it").format(ending.text)
+            if ending.kind == "trains_later":
+                self._launcher.end()
+                raise TrainsLater
             if ending.kind in ("stopped", "finished") and needed_batches:
                 self._ran_out(ending, needed_batches)
             elif self._may_be_spoilt(ending, settings) and was_spoilt and not clean:
@@ -144,6 +185,8 @@ class Supervisor:
 
     def _ran_out(self, ending: Ending, needed_batches: int) -> None:
         output = self._launcher.end()
+        if self.most_batches is None and self._launcher.target.is_command:
+            self._say(f"the script saves or ends early, so this search will launch it often. {NEEDS_NONE}")
         lasted = max(ending.delivered, self._history.delivered) - self._history.greeted_at
         if self._history.used:
             self.most_batches = max(lasted, _LEAST_WINDOW_BATCHES)

@@ -1,15 +1,19 @@
 """Writing down what a search found."""
 
+import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from autotune.model.measure import Facts
+from autotune.model.measure import Facts, OtherLoader
 from autotune.model.memory import loading_bytes
 from autotune.model.settings import Settings
 from autotune.profile.evidence import CacheResult, Evidence, Gain, Rejection, Result, TrialRow, Verdict
 from autotune.search.study import diagnosis
 from autotune.search.study.caching import cache_gb
 from autotune.search.study.race import Race
+from autotune.search.study.statistics import LEAST_GAIN
 from autotune.search.study.timer import Timer
 from autotune.search.study.trials import Trials
 from autotune.units import GB
@@ -21,10 +25,16 @@ class Outcome:
     pipeline: Settings | None
     facts: Facts
     evidence: Evidence
+    other_loaders: tuple[OtherLoader, ...]
+
+    def sections(self) -> dict[str, Any]:
+        workload = {key: value for key, value in self.facts.summary.items() if value is not None}
+        pipeline = {"pipeline": self.pipeline.section()} if self.pipeline else {}
+        return {"loader": self.loader.section(), **pipeline, "workload": workload}
 
 
-def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: float | None) -> Outcome:
-    """`verdict` stands unless the race or a fault says otherwise."""
+def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: float | None, reason: str) -> Outcome:
+    """`verdict` stands unless the race or a fault says otherwise. `reason` is why it may be unconfirmed."""
     loader, pipeline = race.winners() if race else (trials.baseline, None)
     best, timer = pipeline or loader, trials.timer
     if trials.faults:
@@ -47,7 +57,11 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         first_seconds = (cold_period or uncached) * timer.epoch_batches
         cache = CacheResult(timer.cache_share(best), first_seconds, best_period * timer.epoch_batches)
     ceiling = timer.ceiling and min(timer.ceiling.period, timer.rates.step)
+    fastest = min(trials.timed(), key=timer.period)
+    is_promising = verdict == "unconfirmed" and timer.period(fastest) * LEAST_GAIN < baseline_period
     evidence = Evidence(
+        best_unconfirmed=_result(timer, fastest, timer.period(fastest), None) if is_promising else None,
+        ended_because=reason if verdict == "unconfirmed" else None,
         verdict=verdict,
         baseline=result(trials.baseline),
         loader=result(loader),
@@ -58,14 +72,14 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         ms_per_batch=diagnosis.ms_per_batch(trials) if timer.forecast.base_bytes else {},
         faults=[Rejection(settings.describe(), veto.cause, veto.fix) for settings, veto in trials.faults],
         rejections=_rejections(trials, baseline_period),
-        unchecked=list(dict.fromkeys(trials.vetting.unchecked)),
+        unchecked=list(dict.fromkeys([*trials.vetting.unchecked, *_unseen(trials, loader, best)])),
         advice=diagnosis.advice(trials, best, best_period) if timer.forecast.base_bytes else [],
         notes=_notes(trials, loader, best),
         check_seconds=trials.vetting.check_seconds,
         seed=trials.options.seed,
-        trials=[_row(timer, settings) for settings, readings in timer.readings.items() if readings],
+        trials=[_row(trials, settings) for settings, readings in timer.readings.items() if readings],
     )
-    return Outcome(loader, pipeline, trials.facts, evidence)
+    return Outcome(loader, pipeline, trials.facts, evidence, timer.forecast.other_loaders)
 
 
 def _epoch_seconds(timer: Timer, period: float) -> float | None:
@@ -88,10 +102,13 @@ def _result(timer: Timer, settings: Settings, period: float, gain: Gain | None) 
     )
 
 
-def _row(timer: Timer, settings: Settings) -> TrialRow:
+def _row(trials: Trials, settings: Settings) -> TrialRow:
+    timer, proposer = trials.timer, trials.proposers.get(settings, "you")
     periods = [reading.period for reading in timer.readings[settings]]
     speeds = 1 / timer.period(settings), 1 / max(periods), 1 / min(periods)
-    return TrialRow(settings.describe(), settings.family, settings.num_workers, *speeds, _ram_gb(timer, settings))
+    return TrialRow(
+        settings.describe(), settings.family, settings.num_workers, *speeds, _ram_gb(timer, settings), proposer
+    )
 
 
 def _rejections(trials: Trials, baseline_period: float) -> list[Rejection]:
@@ -103,11 +120,30 @@ def _rejections(trials: Trials, baseline_period: float) -> list[Rejection]:
         period = trials.timer.rates.step if settings.cache_ram_gb else trials.timer.rates.period(settings)
         if veto.scope == "pinning":
             period -= (trials.facts.device_copy_seconds or 0) / 2
-        name = "the cache" if veto.scope == "cache" else settings.describe()
+        if veto.scope in ("ahead", "processes") and not settings.cache_ram_gb:  # a fix would allow any number
+            period = min(period, trials.timer.rates.floor(settings))
+        name = {"cache": "the cache", "ahead": "loading ahead"}.get(veto.scope) or settings.describe()
         rejection = Rejection(name, veto.cause, veto.fix, max(1.0, round(baseline_period / max(period, 1e-9), 2)))
         if veto.topic not in by_topic or (rejection.would_unlock or 0) > (by_topic[veto.topic].would_unlock or 0):
             by_topic[veto.topic] = rejection
     return list(by_topic.values())
+
+
+def _unseen(trials: Trials, loader: Settings, best: Settings) -> Iterator[str]:
+    timer, baseline = trials.timer, trials.baseline
+    if loader.persistent_workers and not baseline.persistent_workers:
+        yield (
+            "Your loop was not seen to change the dataset between epochs. If it does so later, persistent workers "
+            "will miss that: then leave persistent_workers off, or use autotune run, which notices."
+        )
+    if best.batches_ahead and not baseline.batches_ahead and not trials.facts.is_stream:
+        yield "If your loop changes the dataset in mid-epoch later on, batches that were loaded ahead will miss that."
+    longest = max(one.window.warm + one.timing.batches for one in timer.readings[baseline])
+    if trials.facts.is_stream and longest < (timer.epoch_batches or math.inf):
+        yield (
+            f"Trials saw only the stream's start, {longest} batches at a time. If it loads in bursts, as at each new "
+            "shard, real epochs are slower; `autotune run --watch` times them whole."
+        )
 
 
 def _notes(trials: Trials, loader: Settings, best: Settings) -> list[str]:
@@ -123,13 +159,18 @@ def _notes(trials: Trials, loader: Settings, best: Settings) -> list[str]:
             "With this pipeline, seeded runs do not repeat: its threads share the trainer's random generators."
         )
     if trials.facts.is_stream and max(best.processes, 1) != max(trials.baseline.processes, 1):
-        notes.append("Another number of workers interleaves the stream's shards differently; the samples are the same.")
+        notes.append(
+            "Another number of workers interleaves the stream's shards differently. One epoch was read whole, and "
+            "keeps its samples and length."
+        )
     if loader.persistent_workers != trials.baseline.persistent_workers and not trials.facts.is_stream:
         notes.append(
             "Switching persistent_workers by hand changes a seeded shuffle from epoch 2; wrap and run keep it."
         )
     if trials.timer.epoch_batches is None:
         notes.append("The epoch's length is unknown, so worker restarts are not in these figures.")
+    if trials.facts.is_stateful:
+        notes.append("This loader saves its position by worker, so use the answer from a run's start, not on a resume.")
     if forecast.other_loaders:
-        notes.append("Speeds and gains are for training steps; validation and saving take what they took before.")
+        notes.append("Speeds and gains are for this loader's steps alone.")
     return notes

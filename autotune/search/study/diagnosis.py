@@ -1,14 +1,19 @@
 """Where the time goes, and what would help where settings cannot."""
 
+import math
+
+from autotune.model.measure import OtherLoader
 from autotune.model.settings import LEAST_FREE_VRAM_SHARE, Settings
 from autotune.search.study.timer import Timer
 from autotune.search.study.trials import Trials
 from autotune.search.study.windows import restart_seconds
-from autotune.units import format_size
+from autotune.units import format_duration, format_size
 
 # The best setting is limited by something other than the step if it is this much slower than the ceiling.
 _SHORT_OF_CEILING = 1.1
 _NEARLY_FULL_VRAM_SHARE = 0.05
+_NOTABLE_SHARE = 0.1
+_DEAR_START_SECONDS = 0.5
 # Samples this cheap cost mostly the Python call that fetches them.
 _TRIVIAL_SAMPLE_SECONDS = 50e-6
 
@@ -20,7 +25,9 @@ def ms_per_batch(trials: Trials) -> dict[str, float]:
     waiting = min(rates.reading, timing.load) if timing.load else 0
     collate = timing.collate * (timing.load_cpu / max(timing.load - waiting, timing.load_cpu, 1e-9))
     parts = {
+        "sampler": timing.sampler if timing.sampler > _NOTABLE_SHARE * reading.period else 0,
         "reading": waiting,
+        "waiting_for_a_core": timing.load_queued if timing.load_queued > _NOTABLE_SHARE * timing.load else 0,
         "sample_cpu": max(0, timing.load_cpu - collate),
         "collate": collate,
         "device_copy": trials.facts.device_copy_seconds or 0,
@@ -37,10 +44,44 @@ def ms_per_batch(trials: Trials) -> dict[str, float]:
 
 def advice(trials: Trials, best: Settings, period: float) -> list[str]:
     if period <= trials.timer.rates.step * _SHORT_OF_CEILING:
-        found = ["The step is the limit now: only a faster model, precision or device will speed this up further."]
+        found = [_at_the_ceiling(trials, best)]
     else:
-        found = _what_limits_loading(trials, best)
-    return found + _about_threads(trials) + _about_the_device(trials, best)
+        found = _what_limits_loading(trials, best) or ["What keeps this short of the ceiling is unknown."]
+    return found + _about_other_loaders(trials, period) + _about_threads(trials) + _about_the_device(trials, best)
+
+
+def _at_the_ceiling(trials: Trials, best: Settings) -> str:
+    timing = trials.timer.latest(best)
+    if timing.other_wait > _NOTABLE_SHARE * timing.period:
+        return "This loader keeps up. The steps wait for another one."
+    seen = " over the stream's start" if trials.facts.is_stream else ""
+    return f"The step is the limit now{seen}: only a faster model, precision or device will speed this up further."
+
+
+def _about_other_loaders(trials: Trials, period: float) -> list[str]:
+    found, epoch_seconds = [], period * (trials.timer.epoch_batches or math.inf)
+    for other in trials.timer.forecast.other_loaders:
+        name, workers = f"The loader at {other.place}", other.settings.processes
+        if other.live_workers > workers:
+            found.append(
+                f"{name} is made again and again, and each copy keeps its workers: {other.live_workers} so far. "
+                "Make it once, or turn persistent_workers off."
+            )
+        if (seconds := pass_seconds(other)) > _NOTABLE_SHARE * epoch_seconds:
+            found.append(
+                f"{name} loads for about {format_duration(seconds)} a pass under your settings, beside "
+                f"{format_duration(epoch_seconds)} for an epoch here."
+            )
+        elif workers and not other.settings.persistent_workers and other.start_seconds > _DEAR_START_SECONDS:
+            found.append(f"{name} starts its workers for every pass, at {other.start_seconds:.1f} s each.")
+    return found
+
+
+def pass_seconds(other: OtherLoader) -> float:
+    """An estimate from its first batches; 0 if unknown."""
+    loading = (other.load_seconds or 0) * (other.epoch_batches or 0) / max(1, other.settings.num_workers)
+    restarts = 0 if other.settings.persistent_workers else other.settings.processes
+    return 0 if other.wait_a_step is not None else loading + restarts * other.start_seconds
 
 
 def _about_threads(trials: Trials) -> list[str]:
@@ -49,13 +90,29 @@ def _about_threads(trials: Trials) -> list[str]:
     if any(veto.kind == "unpicklable" for _, veto in trials.vetting.vetoes.found):
         return ["Thread workers need no pickling. If the dataset is thread-safe, search again with --threads."]
     if trials.timer.rates.reading > max(trials.timer.rates.load_cpu, trials.timer.rates.step):
-        return ["Loading mostly waits, which threads do in less RAM. If the dataset is thread-safe, try --threads."]
+        return ["Threads would wait in less RAM than workers. If the dataset is thread-safe, try --threads."]
     return []
 
 
 def _what_limits_loading(trials: Trials, best: Settings) -> list[str]:
     rates, facts, found = trials.timer.rates, trials.facts, []
-    cpu = rates.cpu(best)
+    cpu, timing, period = rates.cpu(best), trials.timer.pooled(best), trials.timer.period(best)
+    loss = period - rates.step
+    if timing.sampler > loss / 2:
+        return [
+            f"The sampler takes {timing.sampler * 1000:.1f} ms a batch in the trainer, which no worker can take over."
+        ]
+    if trials.timer.epoch_batches == 1 and facts.summary.get("batches_per_epoch") != 1:
+        return [
+            "Your loop makes a new iterator for each batch, so nothing can load ahead. Keep one, and call next() on it."
+        ]
+    if facts.cores < min(2, trials.timer.forecast.resources.cores / facts.ranks_on_node):
+        return [
+            "After its imports the script may use only one core, and its workers inherit that. Some library or "
+            "OMP_PROC_BIND has narrowed it; widen it again with os.sched_setaffinity."
+        ]
+    if timing.load_queued > timing.load / 4 and rates.busy_share(timing) < 0.6:
+        found.append("Loading waits for cores that other programs keep busy. Search again when the machine is quiet.")
     cores_needed = (cpu + rates.step_cpu) / rates.step
     if cores_needed > rates.cores * 0.9 and not rates.reading > cpu:
         each = " a rank" if facts.ranks_on_node > 1 else ""
@@ -65,11 +122,14 @@ def _what_limits_loading(trials: Trials, best: Settings) -> list[str]:
         )
         if best.processes and "OpenCV" in facts.thread_pools:
             found.append("OpenCV starts threads in every worker. Call cv2.setNumThreads(0) in worker_init_fn.")
-        timing = trials.timer.latest(best)
         if best.processes and "BLAS" in facts.thread_pools and timing.worker_cpu > 2 * timing.load_cpu > rates.step:
             found.append("Workers use much CPU in other threads. If that is BLAS, start with OMP_NUM_THREADS=1.")
     if rates.reading > cpu:
-        found.append("Loading mostly waits for storage. Copy the data to a local disk, or read it in larger pieces.")
+        found.append(
+            "Loading mostly waits for storage. Copy the data to a local disk, or read it in larger pieces."
+            if timing.disk_bytes
+            else "Loading mostly waits, and what for is unknown: it may be storage, a network or a lock."
+        )
     samples = facts.summary.get("batch_size") or 1
     if not (facts.has_batched_indexing or facts.is_stream) and rates.load_cpu / samples < _TRIVIAL_SAMPLE_SECONDS:
         found.append(

@@ -1,5 +1,7 @@
 """Choosing one finalist for each answer. The fastest single window is mostly the luckiest."""
 
+import statistics
+
 from autotune.model.settings import Settings
 from autotune.search.study.trials import Trials
 
@@ -9,12 +11,13 @@ TIE = 1.02
 _SATURATED = 1.04
 _MOST_CONTENDERS = 3
 _HOPELESS = 1.25
+_ROUNDS_FOR_A_PEAK = 2
 
 
 def choose_finalists(trials: Trials, until: float) -> list[Settings]:
     """The best stock setting and the best pipeline, each only if it might beat the answers before it."""
     finalists: list[Settings] = []
-    period = trials.timer.period
+    period = trials.timer.standing
     for stock in (True, False):
         members = [settings for settings in trials.timed() if settings.stock == stock]
         to_beat = min(map(period, [trials.baseline, *finalists]))
@@ -33,25 +36,35 @@ def choose_finalists(trials: Trials, until: float) -> list[Settings]:
 
 
 def _play_off(trials: Trials, members: list[Settings], until: float) -> Settings | None:
-    """Time the close contenders once more, in reverse."""
-    period = trials.timer.period
-    fastest = min(map(period, members))
-    members = sorted((one for one in members if period(one) <= fastest * _CONTENDER), key=period)
+    """Time the close contenders side by side, so that drift cancels."""
+    timer, standing = trials.timer, trials.timer.standing
+    fastest = min(map(standing, members))
+    members = sorted((one for one in members if standing(one) <= fastest * _CONTENDER), key=standing)
     cheapest = min(members, key=lambda one: _cost(trials, one))
     members = list(dict.fromkeys([*members[: _MOST_CONTENDERS - 1], cheapest]))
-    is_settled = period(cheapest) <= min(fastest * TIE, trials.timer.rates.floor(cheapest) * _SATURATED)
-    if len(members) > 1 and not is_settled:
-        _time_again(trials, members[::-1], until)
-    if not (members := [settings for settings in members if settings in trials.timed()]):
-        return None
-    fastest = min(map(period, members))
-    return min((one for one in members if period(one) <= fastest * TIE), key=lambda one: _cost(trials, one))
+    floor = timer.rates.floor(cheapest)
+    if len(members) == 1 or standing(cheapest) <= min(fastest * TIE, floor * _SATURATED):
+        return cheapest
+    # Near the floor they are all much alike. Far from it, there is a peak to find.
+    rounds = 0
+    for _ in range(1 if fastest < floor * _CONTENDER else _ROUNDS_FOR_A_PEAK):
+        rounds += _time_again(trials, members := members[::-1], until)
+        members = [settings for settings in members if settings in trials.timed()]
+
+    def score(settings: Settings) -> float:
+        paired = [reading.period for reading in timer.readings[settings][-max(2, rounds) :]]
+        return max(statistics.fmean(paired), timer.rates.stalled_period(settings))
+
+    tied = [one for one in members if score(one) <= min(map(score, members)) * TIE]
+    return min(tied, key=lambda one: _cost(trials, one), default=None)
 
 
-def _time_again(trials: Trials, members: list[Settings], until: float) -> None:
-    if trials.measure.now() + trials.timer.cost_seconds(members) <= until:
-        for settings in members:
-            trials.time_or_reject(settings)
+def _time_again(trials: Trials, members: list[Settings], until: float) -> bool:
+    if trials.measure.now() + trials.timer.cost_seconds(members) > until:
+        return False
+    for settings in members:
+        trials.time_or_reject(settings)
+    return True
 
 
 def _cost(trials: Trials, settings: Settings) -> tuple[int, bool, bool]:

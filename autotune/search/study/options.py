@@ -16,3 +16,4 @@ class Options:
     # Set by --for: what that trainer would really run when asked for a stock setting.
     constrain: Callable[[Settings], Settings] | None = None
     suggested: Settings | None = None
+    proposers: tuple[str, ...] = ("policy", "optuna")  # the benchmark runs each alone too

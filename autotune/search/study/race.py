@@ -39,7 +39,9 @@ class Race:
         self._allow(self.least_seconds())
         round_seconds = self._round_seconds()
         if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
-            measure.launch(None if trials.baseline == trials.facts.own else trials.baseline)
+            measure.launch(
+                None if trials.baseline == trials.facts.own else trials.baseline, "to confirm in a fresh process"
+            )
         else:
             trials.leave_unchecked("The budget left no time to confirm in a fresh launch; the pairs ran in the first.")
         affordable = (measure.deadline - measure.now()) / (_LEAST_ROUNDS + 1) / round_seconds
@@ -134,7 +136,7 @@ class Race:
         """The `loader` answer, and the `pipeline` answer if there is one."""
         loader, pipeline = self._trials.baseline, None
         for settings in self._raced():
-            if not self.against_baseline(settings).is_gain(_CONFIDENCE):
+            if not self.against_baseline(settings).is_gain(_CONFIDENCE) or self._trials.vetting.objection(settings):
                 continue
             if settings.stock:
                 loader = settings

@@ -7,6 +7,7 @@ from autotune.errors import AutotuneError
 from autotune.model.measure import Measure, OutOfTime, TrialFailed
 from autotune.model.memory import Resources
 from autotune.model.settings import Settings
+from autotune.model.wording.kind import NEEDS_NONE
 from autotune.profile.evidence import Verdict
 from autotune.search.study.conclusion import Outcome, conclude
 from autotune.search.study.explore import Explorer
@@ -20,11 +21,15 @@ _DEFAULT_BUDGET_SECONDS = 55.0
 # What a search takes when steps, launches or worker starts are slow, counted in those.
 _STEPS, _BASELINE_BATCHES, _LAUNCHES, _WORKER_STARTS = 250, 30, 4, 20
 _ROUNDS_OF_WORKERS = 80
+_CHECKS = 2.5  # so that exploring, which has its share of the budget, gets back what they took
 _SHORT_OF_CEILING = 1.05
 _MOST_LAUNCHES_OF_A_SHORT_SCRIPT = 30
 _BATCHES_OF_A_SEARCH = 900
 # Of the time left after the baseline and a second launch; the race gets the rest.
 _EXPLORING_SHARE, _PLAY_OFF_SHARE = 0.4, 0.55
+_OUT_OF_TIME = "the budget ran out first. Raise --budget."
+_OUT_OF_DEFAULT_TIME = "trials took longer than foreseen. Allow more time with --budget."
+_DEAR_LAUNCH_SECONDS = 30.0
 
 
 class Search:
@@ -43,7 +48,7 @@ class Search:
 
     def run(self) -> Outcome:
         verdict: Verdict = "unconfirmed"
-        reason = "the budget ran out first. Raise --budget."
+        reason = _OUT_OF_TIME if self._options.budget_seconds else _OUT_OF_DEFAULT_TIME
         try:
             verdict = self._stages()
         except KeyboardInterrupt:
@@ -56,16 +61,17 @@ class Search:
                 self._trials.leave_unchecked(f"The search ended early, under your own settings: {reason}")
         if self._trials is None or not self._trials.timer.readings.get(self._trials.baseline):
             raise AutotuneError(f"Nothing could be measured: {reason}")
-        return conclude(self._trials, self._race, verdict, self._cold_period)
+        return conclude(self._trials, self._race, verdict, self._cold_period, reason)
 
     def _stages(self) -> Verdict:
         measure, fault = self._measure, None
         try:
             facts = measure.launch()
         except TrialFailed as failure:
-            facts, fault = measure.launch(Settings()), failure.veto
+            facts, fault = measure.launch(Settings(), "without workers, since yours failed"), failure.veto
         resources = self._resources_for(facts.ranks_on_node)
         trials = self._trials = Trials(measure, facts, resources, self._options, self._say)
+        self._point_to_run()
         trials.establish_baseline(fault)
         if trials.baseline_is_at_ceiling():
             return "at_ceiling"
@@ -84,11 +90,16 @@ class Search:
                 self._race = self._race if self._race.is_finished else confirmed
         return verdict
 
+    def _point_to_run(self) -> None:
+        measure = self._measure
+        if measure.launch_seconds > _DEAR_LAUNCH_SECONDS:
+            self._say(f"a launch takes {measure.launch_seconds:.0f} s, and a search needs two or more. {NEEDS_NONE}")
+
     def _fell_short(self, trials: Trials, race: Race) -> bool:
         has_time = self._options.budget_seconds is None or (
             self._measure.deadline - self._measure.now() > 2 * race.least_seconds()
         )
-        return has_time and min(map(trials.timer.period, race.periods)) > trials.timer.rates.step * _SHORT_OF_CEILING
+        return has_time and min(map(trials.timer.standing, race.periods)) > trials.timer.rates.step * _SHORT_OF_CEILING
 
     def _explore_and_race(self, trials: Trials) -> Verdict:
         measure = self._measure
@@ -102,7 +113,9 @@ class Search:
             if self._knew_of_outliers or not trials.timer.rates.has_outliers:
                 break
         if not finalists:
-            return "unconfirmed" if explorer.ran_out_of_time else "no_gain"
+            if explorer.ran_out_of_time:
+                raise OutOfTime
+            return "no_gain"
         if finalists[-1].cache_ram_gb:
             self._cold_period = trials.timer.time(finalists[-1], SCREEN_SECONDS, cold=True).period
         self._race = Race(trials, finalists)
@@ -130,5 +143,5 @@ class Search:
         # With many workers, even the shortest fair trial is long.
         workers = min(rates.enough_workers(Settings()), trials.timer.epoch_batches or math.inf)
         steps += _ROUNDS_OF_WORKERS * workers * rates.floor(Settings()) * (3 if rates.has_outliers else 1)
-        overheads = (launches - _LAUNCHES) * measure.launch_seconds + spawning
+        overheads = (launches - _LAUNCHES) * measure.launch_seconds + spawning + _CHECKS * trials.vetting.check_seconds
         return max(_DEFAULT_BUDGET_SECONDS, _LAUNCHES * measure.launch_seconds + steps) + overheads

@@ -5,11 +5,12 @@ import math
 from autotune.model.settings import Settings
 from autotune.search.study.trials import Trials
 
-_LADDER = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 256, 384, 512)
 # Waiting on storage needs no core, so even a small machine may want many.
 _MOST_WORKERS_ON_FEW_CORES = 64
-PREFETCH_FACTORS = (1, 2, 4, 8)
+PREFETCH_FACTORS = (2, 4, 8, 16)
 QUEUE_SIZES = (0, 2, 4)
+# Optuna may go this far beyond the count that the mean cost calls for. Slow batches can need twice as many.
+_BEYOND_ENOUGH = 2.5
 # Below this share of an epoch, restarting workers is no reason to change the user's persistence.
 _NEGLIGIBLE_RESTART_SHARE = 0.005
 
@@ -19,7 +20,7 @@ class Space:
         self._trials = trials
         cores = max(1, round(trials.timer.rates.cores))
         most = min(max(_MOST_WORKERS_ON_FEW_CORES, 2 * cores), trials.timer.epoch_batches or math.inf)
-        self.ladder = sorted(count for count in {*_LADDER, cores} if count <= max(1, most))
+        self.most_workers = int(max(1, most))
         self._persists = self._should_persist()
         self.families = ["stock"]
         if not (trials.options.constrain or trials.facts.stock_only):
@@ -33,6 +34,8 @@ class Space:
         # `wrap` forks again each epoch, unless the user's own workers persist.
         forks_again = family == "pooled" and self._trials.facts.start_method == "fork"
         persists = self._trials.baseline.persistent_workers if forks_again else self._persists
+        if self._trials.facts.is_stream and workers > 2:  # each count takes a check, and shards come in such numbers
+            workers = 1 << math.ceil(math.log2(workers) - 0.25)
         settings = Settings().updated(
             num_workers=0 if family == "queue" else workers,
             prefetch_factor=prefetch,
@@ -57,14 +60,35 @@ class Space:
         restart_seconds = rates.start_seconds(2 * math.ceil(rates.enough_workers(Settings())) + 1)
         return restart_seconds > _NEGLIGIBLE_RESTART_SHARE * epoch_batches * rates.floor(Settings())
 
-    def nearest(self, workers: float) -> int:
-        return min(self.ladder, key=lambda count: abs(math.log(count / max(workers, 1))))
+    @property
+    def useful_workers(self) -> int:
+        enough = self._trials.timer.rates.enough_workers(Settings(num_workers=1))
+        return min(self.most_workers, math.ceil(_BEYOND_ENOUGH * enough))
 
-    def at_least(self, workers: float) -> int:
-        return next((count for count in self.ladder if count >= workers), self.ladder[-1])
+    @property
+    def fewest_useful_workers(self) -> int:
+        return min(self._trials.timed(), key=self._trials.timer.standing).num_workers // 2
 
-    def above(self, workers: int, factor: float) -> int | None:
-        return next((count for count in self.ladder if count > workers and count >= workers * factor), None)
+    @property
+    def useful_prefetch(self) -> int:
+        return PREFETCH_FACTORS[-1 if self._trials.timer.rates.has_outliers else 1]
 
-    def below(self, workers: int, factor: float) -> int | None:
-        return next((count for count in reversed(self.ladder) if count < workers and count <= workers / factor), None)
+    def admits(self, settings: Settings) -> bool:
+        """If it only does not fit, the report will say what it needs."""
+        vetting = self._trials.vetting
+        if (veto := self._trials.timer.forecast.veto(settings)) and not vetting.vetoes.against(settings):
+            vetting.skip(settings, veto)
+        return vetting.objection(settings) is None
+
+    def allowed_near(self, settings: Settings) -> Settings | None:
+        """With less prefetch or fewer workers, if need be."""
+        while not self.admits(settings):
+            if settings.num_workers <= 1 and (settings.prefetch_factor or 0) <= 1:
+                return None
+            if (settings.prefetch_factor or 0) > 2 or settings.num_workers == 1:
+                settings = settings.updated(prefetch_factor=(settings.prefetch_factor or 0) // 2)
+                continue
+            # After a crash, halve: each further crash costs a launch.
+            halves = self._trials.facts.is_stream or not self._trials.timer.forecast.veto(settings)
+            settings = settings.updated(num_workers=settings.num_workers // 2 if halves else settings.num_workers - 1)
+        return settings

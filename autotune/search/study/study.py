@@ -1,4 +1,4 @@
-"""The Optuna study: it is told every trial, ours and its own, and proposes what the rates cannot foresee."""
+"""The Optuna study of one answer. Every trial goes through it, and it is told only what was measured."""
 
 import warnings
 from collections.abc import Callable
@@ -8,55 +8,57 @@ import optuna
 from autotune.model.settings import Settings
 from autotune.search.study.space import PREFETCH_FACTORS, QUEUE_SIZES, Space
 
-# By then the trials that the rates predicted have been told, so there is no need for random ones.
+# The user's settings and the policy's first idea take the place of random trials.
 _STARTUP_TRIALS = 2
 
 
 class Study:
-    def __init__(self, space: Space, seed: int, *, may_pin: bool) -> None:
+    def __init__(self, space: Space, seed: int, *, stock: bool, may_pin: bool) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._space = space
-        self._may_pin = may_pin
+        self._space, self._stock, self._may_pin = space, stock, may_pin
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Optuna 4 calls the multivariate sampler experimental
             sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=_STARTUP_TRIALS, multivariate=True)
         self._study = optuna.create_study(direction="minimize", sampler=sampler)
 
-    def run(self, objective: Callable[[Settings], float], settings: Settings | None = None) -> None:
-        """One trial: of `settings`, or else of Optuna's choice."""
-        if settings is not None:
-            self._study.enqueue_trial(self._parameters(settings))
-        trial = self._study.ask()
-        proposed = self._suggest(trial)
-        self._study.tell(trial, objective(settings or proposed))
+    def run(self, measure: Callable[[Settings], float | None], seeded: Settings | None = None) -> None:
+        """One trial, of `seeded` or else of Optuna's choice. `measure` gives None for a setting that may not run."""
 
-    def _suggest(self, trial: optuna.Trial) -> Settings:
-        # Flat, with positions on ladders: categories have no order, and conditions would split the model.
-        space = self._space
-        family = trial.suggest_categorical("family", space.families)
-        workers = [0, *space.ladder][trial.suggest_int("num_workers", 0, len(space.ladder))]
-        prefetch = PREFETCH_FACTORS[trial.suggest_int("prefetch_factor", 0, len(PREFETCH_FACTORS) - 1)]
-        queue = QUEUE_SIZES[trial.suggest_int("collation_queue_size", 0, len(QUEUE_SIZES) - 1)]
-        pinned = trial.suggest_categorical("pin_memory", [False, True]) and self._may_pin
-        persistent = trial.suggest_categorical("persistent_workers", [False, True])
-        settings = space.setting(
-            family if workers or family == "stock" else "queue", workers, prefetch, queue, pinned=pinned
-        )
-        # Persistence that cannot matter stays as the user has it.
-        if settings.processes and settings.persistent_workers and not persistent:
-            return space.expressible(settings.updated(persistent_workers=False))
-        return settings
+        def objective(trial: optuna.Trial) -> float:
+            proposed = self._suggest(trial, seeded)
+            if (period := measure(seeded or proposed)) is None:
+                raise optuna.TrialPruned
+            return period
 
-    def _parameters(self, settings: Settings) -> dict[str, object]:
-        return {
-            "family": settings.family,
-            "num_workers": _position([0, *self._space.ladder], settings.num_workers),
-            "prefetch_factor": _position(PREFETCH_FACTORS, settings.prefetch_factor or 2),
-            "collation_queue_size": _position(QUEUE_SIZES, settings.collation_queue_size),
-            "pin_memory": settings.pin_memory,
-            "persistent_workers": settings.persistent_workers,
-        }
+        if seeded is not None:
+            self._study.enqueue_trial(_parameters(seeded))
+        self._study.optimize(objective, n_trials=1)
+
+    def _suggest(self, trial: optuna.Trial, seeded: Settings | None) -> Settings:
+        # Flat, since conditions would split the model. The trainer counts as one loader, to give a log scale its zero.
+        space, most = self._space, max(self._space.useful_workers, seeded.num_workers if seeded else 0)
+        deepest = max(space.useful_prefetch, (seeded and seeded.prefetch_factor) or 0)
+        fewest = min(space.fewest_useful_workers, seeded.num_workers if seeded else most)
+        workers = trial.suggest_int("loaders", fewest + 1, most + 1, log=True) - 1
+        prefetch = PREFETCH_FACTORS[trial.suggest_int("prefetch", 0, _position(PREFETCH_FACTORS, deepest))]
+        pinned = self._may_pin and trial.suggest_categorical("pinned", [False, True])
+        if self._stock:
+            return space.setting("stock", workers, prefetch, pinned=pinned)
+        queue = QUEUE_SIZES[trial.suggest_int("queue", 0, len(QUEUE_SIZES) - 1)]
+        threads = "threads" in space.families and trial.suggest_categorical("threads", [False, True])
+        family = "queue" if not workers else "threads" if threads else "pooled"
+        return space.setting(family, workers, prefetch, queue, pinned=pinned)
 
 
-def _position(ladder: "list[int] | tuple[int, ...]", value: int) -> int:
+def _parameters(settings: Settings) -> dict[str, object]:
+    return {
+        "loaders": settings.num_workers + 1,
+        "prefetch": _position(PREFETCH_FACTORS, settings.prefetch_factor or 2),
+        "pinned": settings.pin_memory,
+        "queue": _position(QUEUE_SIZES, settings.collation_queue_size),
+        "threads": settings.threads > 0,
+    }
+
+
+def _position(ladder: tuple[int, ...], value: int) -> int:
     return min(range(len(ladder)), key=lambda at: abs(ladder[at] - value))

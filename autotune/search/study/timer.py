@@ -5,8 +5,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
-from autotune.model.measure import Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Window
+from autotune.model.findings import Finding
+from autotune.model.measure import MOST_REPLAYED, Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Window
 from autotune.model.memory import Forecast, Resources
 from autotune.model.settings import Settings
 from autotune.model.speed import Rates
@@ -22,6 +24,15 @@ _CROWDED_ROUNDS = 4
 _CHEAP_WARM_UP_SECONDS = 0.75
 # Such batches take a further round to touch all the memory that they will go on using.
 _LARGE_BATCH_BYTES = 1_000_000
+_REPLAYED_BYTES = 64_000_000
+# A step this long, and this many times the usual, was a compilation or a save.
+_PAUSE_SECONDS, _PAUSE_STEPS, _MOST_PAUSES = 1.0, 10, 2
+# Replaying a step that computes is noisy, so the real steps count where they were a little quicker.
+_REPLAY_ERROR = 0.75
+_COSTS = (
+    *("wait", "wait_cpu", "other_wait", "sampler", "trainer_cpu"),
+    *("load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,16 +47,33 @@ class Timer:
     def __init__(self, measure: Measure, facts: Facts, resources: Resources) -> None:
         self._measure = measure
         self._facts = facts
-        self.rates = Rates(facts, resources.cores / facts.ranks_on_node, facts.batch_seconds, 0)
+        cores = min(resources.cores / facts.ranks_on_node, facts.cores)
+        self.rates = Rates(facts, cores, facts.batch_seconds, 0)
         self.forecast = Forecast(facts, resources, 0, facts.batch, facts.other_loaders)
         self.readings: dict[Settings, list[Reading]] = defaultdict(list)
         self.ceiling: Timing | None = None
         self.epoch_batches = facts.epoch_batches
         self.free_vram_share = facts.free_vram_share
         self.cache_needs_bytes = 0
+        self.findings: dict[Finding, None] = {}  # from what the loop did during trials
 
     def latest(self, settings: Settings) -> Timing:
         return self.readings[settings][-1].timing
+
+    def pooled(self, settings: Settings) -> Timing:
+        """All its windows as one."""
+        timings = [reading.timing for reading in self.readings[settings]]
+        counts = [timing.batches for timing in timings]
+        costs: dict[str, Any] = {
+            name: sum(getattr(one, name) * one.batches for one in timings) / sum(counts) for name in _COSTS
+        }
+        slowest = max(timing.slowest_load for timing in timings)
+        seconds = sum(timing.seconds for timing in timings)
+        return replace(timings[-1], batches=sum(counts), seconds=seconds, slowest_load=slowest, **costs)
+
+    def standing(self, settings: Settings) -> float:
+        """Its period, unless that is luck: a window may meet none of the slow batches that its queue cannot cover."""
+        return max(self.period(settings), self.rates.stalled_period(settings))
 
     def cost_seconds(self, members: list[Settings]) -> float:
         """Of timing each once more."""
@@ -56,6 +84,7 @@ class Timer:
 
     def learn_from(self, settings: Settings, check: Check) -> None:
         self.epoch_batches = self.epoch_batches or check.epoch_batches
+        self.forecast.growth_bytes = max(self.forecast.growth_bytes, check.growth_bytes)
         if settings.cache_ram_gb and not check.veto:
             self.cache_needs_bytes = check.sample_bytes * self._facts.summary["samples"]
 
@@ -102,15 +131,17 @@ class Timer:
         # A pinned batch reaches the device sooner, and one that spills VRAM later; the better of the two counts.
         try:
             for pinned in (False, True) if may_pin else (False,):
-                timing = self._replay(baseline.updated(pin_memory=pinned), step_guess)
+                timing = self._replay(baseline.updated(pin_memory=pinned), step_guess, first.period)
                 self.ceiling = min(self.ceiling or timing, timing, key=lambda one: one.period)
         except TrialFailed:
             has_failed = True
         if self.ceiling is None:
             rates.step, rates.step_cpu = step_guess, max(0, first.trainer_cpu - first.wait_cpu)
         else:
-            is_exact = self._facts.device == "cpu" and not baseline.batches_ahead
-            rates.step = min(step_guess, self.ceiling.period) if is_exact else self.ceiling.period
+            replayed = self.ceiling.period
+            computes = self._facts.device == "cpu" and self.ceiling.trainer_cpu > replayed / 2
+            is_exact = computes and not baseline.batches_ahead and step_guess > _REPLAY_ERROR * replayed
+            rates.step = min(step_guess, replayed) if is_exact else replayed
             rates.step_cpu = self.ceiling.trainer_cpu * rates.step / self.ceiling.period
         self.forecast.base_bytes = first.idle_ram_bytes or 1
         self.forecast.learn(baseline, first)
@@ -125,9 +156,15 @@ class Timer:
             finally:
                 self.readings[settings] = self.readings[settings] or quick
 
-    def _replay(self, settings: Settings, period: float) -> Timing:
+    def _replay(self, settings: Settings, period: float, most_period: float) -> Timing:
         def plan() -> Window:
-            window = replace(self._plan(Settings(), period, _CEILING_SECONDS), settings=settings, replay=True)
+            window = replace(
+                self._plan(Settings(), period, _CEILING_SECONDS),
+                settings=settings,
+                replay=True,
+                most_replayed=max(1, min(MOST_REPLAYED, _REPLAYED_BYTES // max(1, self.forecast.batch.size_bytes))),
+                give_up_seconds=_GIVE_UP_FACTOR * max(_CEILING_SECONDS, 4 * most_period),
+            )
             room = (self._measure.most_batches or math.inf) - window.warm - window.lead_batches
             return replace(window, batches=int(max(1, min(window.batches, room))))
 
@@ -154,10 +191,16 @@ class Timer:
         )
 
     def _run(self, plan: Callable[[], Window]) -> tuple[Window, Timing]:
+        pauses = 0
         while True:
             try:
                 timing = self._measure.time(window := plan())
             except LaunchTooShort:
+                continue
+            self.findings |= dict.fromkeys(timing.findings)
+            usual_step = max(self.rates.step, self._facts.batch_seconds) * self._facts.accumulation
+            if timing.longest_step > max(_PAUSE_SECONDS, _PAUSE_STEPS * usual_step) and pauses < _MOST_PAUSES:
+                pauses += 1
                 continue
             self.epoch_batches = timing.epoch_batches or self.epoch_batches
             shares = [share for share in (self.free_vram_share, timing.free_vram_share) if share is not None]

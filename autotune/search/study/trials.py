@@ -1,5 +1,6 @@
 """Trying settings against a baseline: each is vetted, then timed, and rejected if either fails."""
 
+import contextlib
 from collections.abc import Callable
 
 from autotune.errors import AutotuneError
@@ -12,7 +13,7 @@ from autotune.search.study.statistics import LEAST_GAIN
 from autotune.search.study.timer import SCREEN_SECONDS, Reading, Timer
 from autotune.search.study.vetting import Vetting
 
-# On a CPU, time inside next() is time lost, whatever a drifting ceiling says.
+# With more waiting than this, the ceiling alone does not end the search.
 _MOST_WAIT_AT_CEILING = 0.1
 
 
@@ -28,7 +29,9 @@ class Trials:
         self.vetting = Vetting(measure, facts, options, self.timer)
         self.baseline = facts.own
         self.faults: list[tuple[Settings, Finding]] = []  # in the user's own settings
-        self._lucky: set[Settings] = set()
+        self.proposers: dict[Settings, str] = {}
+        for limit in facts.limits if not facts.own.batches_ahead else ():
+            self.vetting.vetoes.add(Settings(num_workers=1, prefetch_factor=2), limit)
 
     def establish_baseline(self, launch_fault: Finding | None) -> None:
         """Time the user's settings, or the nearest sound ones, and then how fast anything could be."""
@@ -41,13 +44,16 @@ class Trials:
                 raise AutotuneError(f"Nothing could be measured: even without workers, {fault}")
             self.say(f"your {self.baseline.describe()}: {fault.cause}")
             self._retreat(fault)
-            self.measure.launch(self.baseline)
+            self.measure.launch(self.baseline, f"with {self.baseline.describe()}")
         self.say(f"yours ({self.baseline.describe()}): {1 / self.timer.period(self.baseline):.1f} batches/s")
         if not self.timer.time_ceiling(self.baseline, may_pin=self.vetting.may_pin):
             self.leave_unchecked("The ceiling is unknown: the step failed on a replayed batch.")
         if self.timer.ceiling:
             self.say(f"ceiling (data costs nothing): {1 / self.timer.ceiling.period:.1f} batches/s")
         self.timer.time_past_the_stockpile(self.baseline)
+        if self.facts.other_loaders:
+            with contextlib.suppress(TrialFailed):
+                self.timer.forecast.other_loaders = self.measure.other_loaders()
 
     def _retreat(self, fault: Finding) -> None:
         faulty = self.baseline
@@ -71,14 +77,23 @@ class Trials:
     def baseline_is_at_ceiling(self) -> bool:
         reading, rates = self.timer.readings[self.baseline][-1], self.timer.rates
         keeps_up = reading.period <= rates.step * LEAST_GAIN
-        if self.facts.device != "cpu":  # there the host may wait while the device works through its queue
-            return keeps_up
-        restarts = reading.period - reading.timing.period
-        lost_share = (reading.timing.wait + restarts) / reading.period
+        lost_share = self._lost_share()
+        if self.facts.device != "cpu":
+            return keeps_up and not self.ceiling_is_in_doubt()
         contention = reading.timing.worker_cpu / rates.cores / reading.period
         if lost_share + contention < LEAST_GAIN - 1:
             return True
         return bool(self.baseline.batches_ahead) and keeps_up and lost_share < _MOST_WAIT_AT_CEILING
+
+    def ceiling_is_in_doubt(self) -> bool:
+        """The user's settings reach it and yet wait. A device may hide that wait, or the replayed batches were slow."""
+        keeps_up = self.timer.period(self.baseline) <= self.timer.rates.step * LEAST_GAIN
+        return keeps_up and self._lost_share() >= _MOST_WAIT_AT_CEILING
+
+    def _lost_share(self) -> float:
+        reading = self.timer.readings[self.baseline][-1]
+        restarts = reading.period - reading.timing.period
+        return (reading.timing.wait + restarts) / reading.period
 
     def timed(self, family: str | None = None) -> list[Settings]:
         """Those that are still eligible."""
@@ -86,7 +101,7 @@ class Trials:
             one
             for one, readings in self.timer.readings.items()
             if readings and family in (None, one.family)
-            if one == self.baseline or not (one in self._lucky or self.vetting.objection(one))
+            if one == self.baseline or not self.vetting.objection(one)
         ]
 
     def fastest(self, family: str) -> Settings | None:
@@ -109,18 +124,18 @@ class Trials:
         self, settings: Settings, seconds: float = SCREEN_SECONDS, *, may_give_up: bool = False
     ) -> Reading | None:
         try:
-            return self.timer.time(settings, seconds, may_give_up=may_give_up)
+            reading = self.timer.time(settings, seconds, may_give_up=may_give_up)
         except TrialFailed as failure:
             self.reject(settings, failure.veto)
             return None
+        if settings != self.baseline and (veto := self.vetting.objection(settings)):  # by what this window showed
+            self.say(f"{settings.describe()}: rejected, {veto.cause}")
+            return None
+        return reading
 
     def reject(self, settings: Settings, veto: Finding) -> None:
         self.vetting.vetoes.add(settings, veto)
         self.say(f"{settings.describe()}: rejected, {veto.cause}")
-
-    def distrust(self, settings: Settings) -> None:
-        """Its readings flatter it."""
-        self._lucky.add(settings)
 
     def leave_unchecked(self, sentence: str) -> None:
         self.vetting.unchecked.append(sentence)

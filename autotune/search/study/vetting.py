@@ -9,6 +9,9 @@ from autotune.model.vetoes import Vetoes
 from autotune.search.study.options import Options
 from autotune.search.study.timer import Timer
 
+# What the loop was seen to do is held against the most that could be missed.
+_PERSISTENT = Settings().updated(num_workers=2, persistent_workers=True)
+
 
 class Vetting:
     def __init__(self, measure: Measure, facts: Facts, options: Options, timer: Timer) -> None:
@@ -34,6 +37,8 @@ class Vetting:
         """What is known against a setting without running it."""
         if settings.pin_memory and self._facts.can_pin and not self.may_pin and not self.is_forced_to_pin(settings):
             return Finding("pinning_ruled_out")
+        for finding in self._timer.findings:
+            self.vetoes.add(_PERSISTENT, finding)
         return self.vetoes.against(settings) or self._timer.forecast.veto(settings)
 
     def is_forced_to_pin(self, settings: Settings) -> bool:

@@ -1,8 +1,9 @@
 """The user's epochs during a search: one stream of tickets that outlasts the feeds of all the trials."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.summary import batches_per_epoch
 from autotune.loading.recipe import Recipe
+from autotune.loading.tickets import END, SamplerHabits, Tickets
 
 
 class Epochs:
@@ -22,13 +24,19 @@ class Epochs:
         self.number = self.position = self.delivered = 0
         self._batches_read_before = batches_read_before
         self._stream_was_restarted = False
+        self._last_length = 0
+        self.sampler = SamplerHabits()
+        self.sampler_seconds = 0.0
 
     def start(self, loader: DataLoader[Any], *, is_measuring: bool) -> None:
         # A loop may end its epochs early; a stream that was restarted on the way has run longer.
-        if is_measuring and self.position > 1 and not self._stream_was_restarted:
+        # One batch may be a peek, unless that is all that the loop ever takes.
+        is_whole = self.position > 1 or self.position == self._last_length == 1
+        if (is_measuring or self.position == 1) and is_whole and not self._stream_was_restarted:
             self.batches, self.was_seen = self.position, True
+        self._last_length = self.position
         self.recipe = Recipe.of_loader(loader)
-        self._sampled: Iterator[Ticket] = iter(self.recipe.tickets)
+        self._sampled = self._timed(Tickets(self.recipe.tickets, self.sampler))
         self._lent: deque[Ticket] = deque()
         if self.number == 0 and not self.recipe.fetching.is_stream:
             # What earlier launches read is in the page cache, so it goes last.
@@ -36,6 +44,17 @@ class Epochs:
             self._sampled = chain(self._sampled, list(islice(self._sampled, read)))
         self.number += 1
         self.position, self._stream_was_restarted = 0, False
+
+    def _timed(self, tickets: Tickets) -> Iterator[Ticket]:
+        for number in count(1):
+            began = time.perf_counter()
+            tickets.catch_up(number)
+            ticket = tickets.next()
+            # The first makes the epoch's order, and the next few are being watched.
+            self.sampler_seconds += (time.perf_counter() - began) * (number > 4)
+            if ticket is END:
+                return
+            yield ticket
 
     def __iter__(self) -> Iterator[Ticket]:
         yield from list(self._lent)

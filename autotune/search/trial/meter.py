@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable, Generator
@@ -13,11 +14,13 @@ from torch.utils.data import DataLoader
 
 from autotune.dataset.summary import summarize
 from autotune.job.iterator import LoaderIterator
+from autotune.job.support import is_stateful
 from autotune.loading.pinning import can_pin, free_vram_share, vram_can_spill
-from autotune.model.measure import Facts, Timing, Window
+from autotune.model.measure import Check, Facts, OtherLoader, Timing, Window
 from autotune.model.settings import Settings
+from autotune.probe.share import usable_cores
 from autotune.search.checks.checker import Checker
-from autotune.search.mailbox import Briefing, CheckOrder, Ending, RestOrder
+from autotune.search.mailbox import Briefing, CheckOrder, Ending, RestOrder, SurveyOrder
 from autotune.search.trial import survey, watchdog
 from autotune.search.trial.link import Link, end_launch
 from autotune.search.trial.supply import END, Supply
@@ -34,7 +37,10 @@ class Meter:
         self.supply = Supply(loader, briefing)
         self.accumulation = 1
         self.described: dict[str, Any] = summarize(loader)
-        self.other_loaders: Callable[[], tuple[Settings, ...]] = tuple
+        self.other_loaders: Callable[[], tuple[OtherLoader, ...]] = tuple
+        self.survey_other_loaders: Callable[[], None] = lambda: None
+        self.trains = True
+        self._is_stateful = is_stateful(loader)
         self._is_training = is_training
         self._is_measuring = False
         self._own, self._start_method = Settings.of_loader(loader), briefing.start_method
@@ -82,6 +88,7 @@ class Meter:
         link = Link(batch_seconds)
         checker = Checker(supply.epochs.recipe, self._start_method, supply.pristine.restored, supply.pulse.beat)
         supply.rest()
+        rested = survey.open_files(), supply.epochs.delivered
         reply: Any = self._facts(link, batch_seconds, copy_seconds), supply.epochs.delivered
         link.gather(None)
         while True:
@@ -93,11 +100,27 @@ class Meter:
             if isinstance(order, RestOrder):
                 began = time.perf_counter()
                 supply.rest()
-                reply = time.perf_counter() - began, supply.epochs.delivered
+                seconds, before, rested = (
+                    time.perf_counter() - began,
+                    rested,
+                    (survey.open_files(), supply.epochs.delivered),
+                )
+                # The loop's variable holds one batch, and may have held none before.
+                kept = (rested[0] - before[0] - supply.shape.tensors) / max(1, rested[1] - before[1])
+                reply = seconds, max(0, kept), supply.epochs.delivered
                 survey.release_freed_memory()
-            elif isinstance(order, CheckOrder) and link.rank == 0:
+            elif isinstance(order, SurveyOrder) and link.rank == 0:
                 with supply.pulse.loading():
-                    reply = checker.check(order.settings, order.reference, has_other_loaders=bool(self.other_loaders()))
+                    self.survey_other_loaders()
+                reply = self.other_loaders()
+            elif isinstance(order, CheckOrder):
+                reply = Check()
+                if link.rank == 0 or supply.epochs.recipe.fetching.is_stream:  # each rank has a stream of its own
+                    with supply.pulse.loading():
+                        others = bool(self.other_loaders())
+                        reply = checker.check(order.settings, order.reference, has_other_loaders=others)
+                reply = next(filter(lambda check: check.veto, link.gather(reply)), reply)
+                continue
             link.gather(None)
 
     def _facts(self, link: Link, batch_seconds: float, copy_seconds: float | None) -> Facts:
@@ -109,7 +132,12 @@ class Meter:
             batch_seconds=batch_seconds,
             batch=supply.shape,
             is_stream=fetching.is_stream,
-            stock_only=fetching.is_datapipe,
+            stock_only=fetching.is_datapipe or self._is_stateful,
+            is_stateful=self._is_stateful,
+            trains=self.trains,
+            limits=supply.habits.limits,
+            cores=usable_cores(),
+            cpu_tick_seconds=1 / 64 if sys.platform == "win32" else 0,
             start_method=supply.epochs.recipe.start_method(self._start_method),
             device=survey.accelerator(),
             can_pin=survey.accelerator() == "cuda" and can_pin(),
@@ -150,11 +178,23 @@ class MeteredIterator(LoaderIterator):
     def _next_data(self) -> Any:
         return self._meter.next_batch()
 
+    # What a stateful loader, and accelerate around it, ask of an iterator. A trial's position is never resumed from.
+    _finished = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "_sampler_iter_yielded": self._num_yielded,
+            "_num_yielded": self._num_yielded,
+            "_index_sampler_state": None,
+        }
+
 
 def _slowest(timings: list[Timing]) -> Timing:
     """Ranks wait for each other, so the one that waits longest for data sets the speed."""
     return replace(
         max(timings, key=lambda timing: timing.wait),
         seconds=max(timing.seconds for timing in timings),
+        longest_step=max(timing.longest_step for timing in timings),
+        findings=tuple(one for timing in timings for one in timing.findings),
         batch=max((timing.batch for timing in timings), key=lambda batch: batch.size_bytes),
     )

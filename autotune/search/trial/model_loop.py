@@ -9,7 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from autotune import patches
 from autotune.errors import AutotuneError
+from autotune.job import stateful
 from autotune.job.support import base_loader, why_unchangeable
 from autotune.search.mailbox import Briefing, Ending
 from autotune.search.trial import watchdog
@@ -41,11 +43,17 @@ def _build(briefing: Briefing) -> tuple[DataLoader[Any], Callable[[Any], Any]]:
 
 def _train(loader: DataLoader[Any], step: Callable[[Any], Any], briefing: Briefing) -> None:
     base = base_loader(loader)
-    if reason := why_unchangeable(base):
+    if not stateful.is_torchdatas(base) and (reason := why_unchangeable(base)):
         raise AutotuneError(f"This loader cannot be tuned: {reason}")
     meter = Meter(base, briefing, is_training=lambda: True)
-    # On the instance, so that a subclass's own __iter__ still runs.
-    vars(base).update(_get_iterator=lambda: MeteredIterator(base, meter), _iterator=None)
+
+    def metered(go_on: Any, asking: DataLoader[Any]) -> Any:
+        return MeteredIterator(base, meter) if asking is base and not meter.supply.pulse.is_loading else go_on(asking)
+
+    # Beneath a subclass's own methods, so that those still run.
+    patches.around_new_iterator(metered)
+    stateful.around_new_iterator(metered)
+    vars(base)["_iterator"] = None
     while True:
         delivered = meter.supply.epochs.delivered
         for batch in loader:

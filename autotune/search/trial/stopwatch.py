@@ -1,6 +1,8 @@
 """What loading a batch costs, counted in whichever process or thread loads it."""
 
+import math
 import multiprocessing
+import operator
 import threading
 import time
 from dataclasses import replace
@@ -9,18 +11,24 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
+from autotune.model.settings import Settings
 from autotune.search.trial import watchdog
 
-FIELDS = ("batches", "load", "load_squared", "load_cpu", "collate", "worker_cpu", "read_bytes", "disk_bytes")
-# Reading the I/O counters takes some 30 µs, which would show against faster batches.
+FIELDS = (
+    *("batches", "load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu"),
+    *("read_bytes", "disk_bytes"),
+)
+# Reading the kernel's counters takes some 60 µs, which would show against faster batches.
 _LEAST_LOAD_SECONDS_FOR_READS = 0.003
 
 
 class Stopwatch:
     """A plan's `instrument`. Each worker adds to a row of its own in shared memory."""
 
-    def __init__(self, workers: int) -> None:
-        self._rows = max(1, workers)
+    def __init__(self, settings: Settings) -> None:
+        self._rows = max(1, settings.num_workers)
+        self._has_its_process = bool(settings.processes or not settings.batches_ahead)
+        self.slowest = multiprocessing.RawValue("d")
         self._sums = multiprocessing.RawArray("d", self._rows * len(FIELDS))
 
     def totals(self) -> dict[str, float]:
@@ -41,29 +49,41 @@ class Stopwatch:
         load = replace(fetching, collate_fn=collate).start()
 
         def fetch(ticket: Ticket) -> Any:
-            counts_reads = getattr(last, "load", 0) > _LEAST_LOAD_SECONDS_FOR_READS
-            read_before, disk_before = _bytes_read() if counts_reads else (0, 0)
-            began, cpu_began = time.perf_counter(), time.thread_time()
+            is_slow = getattr(last, "load", math.inf) > _LEAST_LOAD_SECONDS_FOR_READS
+            before = _kernel_counters() if is_slow else (0, 0, 0)
+            began, cpu_began, process_began = time.perf_counter(), time.thread_time(), time.process_time()
             batch = load(ticket)
-            last.load, cpu = time.perf_counter() - began, time.thread_time() - cpu_began
-            read, disk = _bytes_read() if counts_reads else (0, 0)
-            process_cpu = time.process_time()
-            worker_cpu, last.process_cpu = process_cpu - getattr(last, "process_cpu", process_cpu - cpu), process_cpu
+            is_first = not hasattr(last, "load")
+            last.load, cpu, process_cpu = (
+                time.perf_counter() - began,
+                time.thread_time() - cpu_began,
+                time.process_time(),
+            )
+            queued, read, disk = map(operator.sub, _kernel_counters() if is_slow else (0, 0, 0), before)
+            queued = min(queued, max(0, last.load - cpu))
+            if self._has_its_process:  # it may have waited for native threads, as a tokenizer does
+                cpu = max(cpu, min(process_cpu - process_began, last.load - queued))
+            worker_cpu, last.process_cpu = process_cpu - getattr(last, "process_cpu", process_began), process_cpu
             row = info.id if info else rows.setdefault(threading.get_ident(), len(rows) % self._rows)
-            worker_cpu = worker_cpu if info else 0
-            costs = (1, last.load, last.load**2, cpu, last.collate, worker_cpu, read - read_before, disk - disk_before)
+            costs = (1, last.load, last.load**2, cpu, queued, last.collate, worker_cpu if info else 0, read, disk)
             for column, cost in enumerate(costs, row * len(FIELDS)):
                 self._sums[column] += cost
+            if not is_first:
+                self.slowest.value = max(self.slowest.value, last.load - queued)
             return batch
 
         return fetch
 
 
-def _bytes_read() -> tuple[int, int]:
-    """By this thread: in all, and from the disk itself. Linux only."""
+def _kernel_counters() -> tuple[float, float, float]:
+    """This thread's seconds of waiting for a core, and its bytes read: in all, and from the disk. Linux only."""
+    schedule, io = _numbers_in("schedstat"), _numbers_in("io")
+    return (schedule[1] / 1e9 if schedule else 0), *((io[0], io[4]) if io else (0, 0))
+
+
+def _numbers_in(report: str) -> list[int]:
     try:
-        with open("/proc/thread-self/io", "rb", buffering=0) as file:
-            words = file.read().split()
+        with open(f"/proc/thread-self/{report}", "rb", buffering=0) as file:
+            return [int(word) for word in file.read().split() if word.isdigit()]
     except OSError:
-        return 0, 0
-    return int(words[1]), int(words[9])
+        return []

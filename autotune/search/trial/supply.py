@@ -13,16 +13,20 @@ from autotune.loading.cache import CachedDataset, open_cache
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.state import trusting_state
+from autotune.model.findings import Finding
 from autotune.model.measure import BatchShape
 from autotune.model.settings import Settings
 from autotune.search.mailbox import Briefing
 from autotune.search.trial import survey
 from autotune.search.trial.cache_hits import CacheHits
 from autotune.search.trial.epochs import Epochs
+from autotune.search.trial.habits import Habits
 from autotune.search.trial.pristine import Pristine
 from autotune.search.trial.stopwatch import Stopwatch
 
 END = object()
+# Reading ahead of such a sampler changes more than the order of draws.
+_SAMPLER_FAULTS = ("sampler_keeps_position", "loop_writes_to_sampler")
 
 
 class PausableClock:
@@ -71,7 +75,9 @@ class Supply:
         self.pulse = Pulse()
         self.pristine = Pristine(self.epochs.recipe.fetching)
         self.shape = BatchShape()
-        self.waited = {"wait": 0.0, "wait_cpu": 0.0}
+        self.waited = {"wait": 0.0, "wait_cpu": 0.0, "other_wait": 0.0}
+        self._own = Settings.of_loader(loader)
+        self.habits = Habits(self.epochs.recipe.fetching, self._own)
         self._start_method = briefing.start_method
         self._state = trusting_state()
         self._offsets: Offsets = {}
@@ -87,12 +93,17 @@ class Supply:
         if loader.dataset is not before.dataset:  # the script has made its loader anew, over other data
             self.pristine, self._warm_cache = Pristine(self.epochs.recipe.fetching), None
             self.plan = replace(self.plan, cache=None)
+            self.habits = Habits(self.epochs.recipe.fetching, self._own)
             self.rest()
+        elif self.epochs.number > 1:
+            self.habits.look_between_epochs()
         self._is_starting = True
 
     def switch(self, settings: Settings, cache_hit_share: float = 0) -> None:
         self.rest()
-        self.stopwatch = Stopwatch(settings.num_workers)
+        self.stopwatch = Stopwatch(settings)
+        self.extremes = {"longest_wait": 0.0, "longest_step": 0.0}
+        self._left_at: float | None = None
         self.plan = Plan(settings, settings, start_method=self._start_method, instrument=self.stopwatch)
         recipe, gigabytes = self.epochs.recipe, settings.cache_ram_gb
         if gigabytes and cache_hit_share:
@@ -115,18 +126,44 @@ class Supply:
 
     def take(self) -> Any:
         """The next batch, or END."""
-        began, cpu_began = time.perf_counter(), time.thread_time()
+        self.note_step()
+        began, cpu_began, is_first = time.perf_counter(), time.thread_time(), self._is_starting
+        if self.epochs.position == self.epochs.batches:
+            self.habits.look_within_epoch()
         try:
             with self.pulse.loading():
-                batch = END if self.epochs.is_over else self._started_feed().take()
+                batch = self.habits.take(self._next, self.plan.settings, is_first=is_first)
         except StopIteration:
             batch = END
-        self.waited["wait"] += time.perf_counter() - began
+        self._left_at, wait = self.clock.now(), time.perf_counter() - began
+        if is_first:
+            self.extremes.setdefault("first_wait", wait)
+        else:
+            self.extremes["longest_wait"] = max(self.extremes["longest_wait"], wait)
+        self.waited["wait"] += wait
         self.waited["wait_cpu"] += time.thread_time() - cpu_began
         if batch is not END:
             self.epochs.count()
             self.pulse.beat()
         return batch
+
+    def _next(self) -> Any:
+        if self.epochs.is_over:
+            raise StopIteration
+        return self._started_feed().take()
+
+    def note_step(self) -> None:
+        now = self.clock.now()
+        if self._left_at is not None:
+            self.extremes["longest_step"] = max(self.extremes["longest_step"], now - self._left_at)
+        self._left_at = now
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        objection = self.epochs.sampler.objection
+        if objection and objection.kind in _SAMPLER_FAULTS and not self._own.batches_ahead:
+            return (*self.habits.findings, objection.scoped("ahead"))
+        return self.habits.findings
 
     def note_shape(self, batch: Any) -> None:
         self.shape = survey.widened(self.shape, batch)

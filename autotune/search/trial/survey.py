@@ -14,10 +14,11 @@ import torch
 
 from autotune.dataset.contents import SMALL_CONTAINER, attributes_of, walk
 from autotune.dataset.fetching import Fetching
+from autotune.dataset.raw import is_array
 from autotune.loading.batches import tensors_in
 from autotune.loading.device import to_device
 from autotune.loading.packing import pack
-from autotune.loading.pinning import cuda_devices_in_use
+from autotune.loading.pinning import cuda_devices_in_use, release_pinned_memory
 from autotune.model.measure import BatchShape
 
 _SIZED_ITEMS = 32
@@ -40,7 +41,10 @@ def synchronize() -> None:
 
 
 def release_freed_memory() -> None:
-    """Or what one trial left on glibc's heap would count as the next one's."""
+    """Or what one trial left on glibc's heap, or pinned, would count as the next one's."""
+    if cuda_devices_in_use():
+        synchronize()
+        release_pinned_memory()
     if sys.platform == "linux":
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
@@ -97,12 +101,33 @@ def device_copy_seconds(batch: Any) -> float | None:
 def python_object_bytes(fetching: Fetching) -> int:
     """Reading an object writes its reference count, so a forked worker ends up with its own copy of these."""
     total = 0
-    for _, value in walk(fetching):
-        if type(value) in (list, tuple, dict) and len(value) > SMALL_CONTAINER:
+    for value in (part for _, held in walk(fetching) for part in _containers(held)):
+        if len(value) > SMALL_CONTAINER:
             items = islice(value.items(), _SIZED_ITEMS) if type(value) is dict else value[:: len(value) // _SIZED_ITEMS]
             distinct = {id(item): item for item in list(items)}
             total += len(value) * sum(map(_touched_bytes, distinct.values())) // max(len(distinct), _SIZED_ITEMS)
     return total
+
+
+def _containers(value: Any) -> list[Any]:
+    """Those of Python objects that it is or holds. An array of objects is one, and so is a table's text column."""
+    if type(value) in (list, tuple, dict):
+        return [value]
+    if is_array(value):
+        return [value.reshape(-1)] if value.dtype.hasobject else []
+    if type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series"):
+        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
+        return [
+            one.to_numpy() for one in columns if one.dtype == object or getattr(one.dtype, "storage", 0) == "python"
+        ]
+    return []
+
+
+def open_files() -> int:
+    try:
+        return len(os.listdir("/dev/fd"))
+    except OSError:
+        return 0
 
 
 def _touched_bytes(value: Any, depth: int = 0) -> int:
@@ -113,7 +138,7 @@ def _touched_bytes(value: Any, depth: int = 0) -> int:
         parts = attributes_of(value).values()
     seen = list(islice(parts, _SIZED_ITEMS)) if depth < 3 else []
     inner = sum(_touched_bytes(part, depth + 1) for part in seen) * len(parts) // max(len(seen), 1)
-    return min(sys.getsizeof(value), 4096) + inner
+    return -(-min(sys.getsizeof(value), 4096) // 16) * 16 + inner
 
 
 def thread_pools() -> tuple[str, ...]:

@@ -12,16 +12,14 @@ from autotune.loading.pinning import free_vram_share
 from autotune.model.measure import Timing, Window
 from autotune.search.trial import survey
 from autotune.search.trial.supply import END, Supply
-from autotune.units import MB
 
-_MOST_REPLAYED_BYTES = 64 * MB
 _BATCHES_SIZED = 3
 
 
 def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generator[Any, None, Timing]:
     supply.switch(window.settings, window.cache_hit_share)
     if window.replay:
-        return (yield from _time_replay(supply, window))
+        return (yield from _time_replay(supply, window, may_give_up))
     if not window.settings.batches_ahead:
         return (yield from _time_in_step(supply, window, may_give_up))
     return (yield from _time_ahead(supply, window, may_give_up))
@@ -29,20 +27,22 @@ def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generat
 
 def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
     """Nothing loads ahead, so there is no stockpile, and an epoch's end changes nothing that we time."""
-    start, count, pinned = _Reading(supply), -window.warm, False
-    while count < window.batches:
-        batch = supply.take()
-        if batch is not END:
+    # Both edges follow a batch's arrival: on a device that runs behind the host, loading overlaps the step before.
+    start, count, pinned = None, -window.warm - 1, False
+    while True:
+        if (batch := supply.take()) is not END:
             count += 1
-            if count == 1 - window.warm:
+            if count <= 0:
+                supply.note_shape(batch)
                 pinned = window.settings.pin_memory and _is_pinned(batch)
+                start = _Reading(supply) if count == 0 else None
+            elif start and (count == window.batches or (count > 1 and may_give_up and start.is_past(window))):
+                timing = _Reading(supply).since(start, count, arrived_pinned=pinned)
+                supply.note_shape(batch)
+                yield batch
+                return timing
         yield batch
         del batch
-        if count == 0:
-            start = _Reading(supply)
-        elif count > 1 and may_give_up and supply.clock.now() - start.seconds > window.give_up_seconds:
-            break
-    return _Reading(supply).since(start, count, arrived_pinned=pinned)
 
 
 def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
@@ -73,7 +73,7 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
             is_whole = (
                 supply.epochs.position == 1 if window.whole_epochs else count % max(1, window.settings.num_workers) == 0
             )
-            gives_up = may_give_up and is_whole and supply.clock.now() - start.seconds > window.give_up_seconds
+            gives_up = may_give_up and is_whole and start.is_past(window)
             if gives_up or (count >= window.batches and (is_whole or not window.whole_epochs)):
                 timing = _Reading(supply).since(start, count, start_seconds=start_seconds, arrived_pinned=pinned)
                 yield batch
@@ -82,10 +82,10 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
         del batch
 
 
-def _time_replay(supply: Supply, window: Window) -> Generator[Any, None, Timing]:
+def _time_replay(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
     copy = _pinned_copy if window.settings.pin_memory else torch.Tensor.clone
     kept: list[Any] = []
-    while len(kept) < min(window.lead_batches, 1 + _MOST_REPLAYED_BYTES // max(1, supply.shape.size_bytes)):
+    while len(kept) < window.lead_batches:
         batch = supply.take()
         if batch is not END:
             kept.append(map_tensors(batch, copy, copy_containers=True))
@@ -97,7 +97,8 @@ def _time_replay(supply: Supply, window: Window) -> Generator[Any, None, Timing]
     start = _Reading(supply)
     count = 0
     for slot in cycle(range(len(kept))):
-        if count == window.batches:
+        supply.note_step()
+        if count == window.batches or (may_give_up and count >= 2 * len(kept) and start.is_past(window)):
             break
         while not supply.epochs.skip():
             yield END
@@ -135,8 +136,11 @@ class _Reading:
         survey.synchronize()
         self._supply = supply
         self.seconds = supply.clock.now()
-        self._own = supply.waited | {"trainer_cpu": time.process_time()}
+        self._own = supply.waited | {"trainer_cpu": time.process_time(), "sampler": supply.epochs.sampler_seconds}
         self._loading = supply.stopwatch.totals()
+
+    def is_past(self, window: Window) -> bool:
+        return self._supply.clock.now() - self.seconds > window.give_up_seconds
 
     def since(self, start: "_Reading", batches: int, **details: Any) -> Timing:
         loading = {name: total - start._loading[name] for name, total in self._loading.items()}
@@ -147,7 +151,10 @@ class _Reading:
         costs: dict[str, Any] = {name: total / loaded for name, total in loading.items()}
         costs |= {name: (total - start._own[name]) / batches for name, total in self._own.items()}
         supply = self._supply
+        costs |= supply.extremes
         return Timing(
+            slowest_load=supply.stopwatch.slowest.value,
+            findings=supply.findings,
             batches=batches,
             seconds=self.seconds - start.seconds,
             epoch_batches=supply.epochs.batches if supply.epochs.was_seen else None,

@@ -1,0 +1,73 @@
+"""Whether loading keeps memory, as a dataset with a cache of its own does."""
+
+import copy
+import ctypes
+import gc
+import sys
+import time
+from collections import deque
+from itertools import takewhile
+from typing import Any
+
+from autotune.dataset.fetching import Fetch, Fetching
+from autotune.loading.batches import tensors_in
+from autotune.model.settings import Settings
+from autotune.search.checks.rehearsal import Stage, shortened
+
+# Three stretches: the first may set things up, and growth must last through both of the others.
+_BATCHES_A_STRETCH, _SAMPLES_A_BATCH = 2, 3
+_PYTHON_BLOCK_BYTES = 48
+_SKIPPING_SECONDS = 0.2
+# An interpreter's own tables grow by about this much while it warms up.
+_NOISE_BYTES = 4096
+
+
+class _Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def _allocated_bytes() -> int:
+    """Unlike the resident size, it falls as soon as something is freed."""
+    gc.collect()
+    report = ctypes.CDLL(None).mallinfo2
+    report.restype = _Heap
+    counts = report().counts
+    mapped, in_use = counts[4], counts[7]
+    return int(mapped + in_use + _PYTHON_BLOCK_BYTES * sys.getallocatedblocks())
+
+
+def _weighing(fetching: Fetching) -> Fetch:
+    gc.freeze()  # so that each collection is quick
+    load = fetching.start()
+
+    def fetch(tickets: list[Any]) -> tuple[int, int]:
+        loaded = sum(tensor.numel() * tensor.element_size() for one in tickets for tensor in tensors_in(load(one)))
+        return _allocated_bytes(), loaded
+
+    return fetch
+
+
+def measure_growth(stage: Stage) -> tuple[float, float] | None:
+    """The bytes that a worker keeps for each batch, and the batch's own. None where the system does not say."""
+    if sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"):
+        return None
+    # From further on, since the trainer may already hold the epoch's first samples.
+    deadline = time.perf_counter() + _SKIPPING_SECONDS
+    reached = takewhile(lambda _: time.perf_counter() < deadline, stage.recipe.tickets)
+    whole = list(deque(map(copy.copy, reached), maxlen=3 * _BATCHES_A_STRETCH))
+    if len(whole) < 3 * _BATCHES_A_STRETCH:
+        return 0, 0
+    is_batched = stage.recipe.fetching.batched and isinstance(whole[0], list)
+    scale = max(1, len(whole[0]) / _SAMPLES_A_BATCH) if is_batched else 1
+    tickets = [shortened(one, _SAMPLES_A_BATCH) for one in whole] if is_batched else whole
+    stretches = [tickets[at : at + _BATCHES_A_STRETCH] for at in range(0, len(tickets), _BATCHES_A_STRETCH)]
+    try:
+        with stage.untouched(), stage.feed(Settings().updated(num_workers=1), _weighing, tickets=stretches) as feed:
+            feed.start_epoch()
+            (first, _), (second, _), (third, loaded) = (feed.take() for _ in stretches)
+    except Exception:  # a collate function may insist on whole batches
+        return None
+    kept = min(second - first, third - second)
+    return kept * (kept > _NOISE_BYTES) * scale / _BATCHES_A_STRETCH, loaded * scale / _BATCHES_A_STRETCH

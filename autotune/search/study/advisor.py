@@ -1,0 +1,88 @@
+"""Asking the policy that the live tuner follows, about the trials of one answer."""
+
+import math
+from dataclasses import replace
+
+from autotune.model.policy import Allowed, Room, propose
+from autotune.model.reading import Reading
+from autotune.model.settings import Settings
+from autotune.search.study.space import Space
+from autotune.search.study.trials import Trials
+
+
+class Advisor:
+    """The policy speaks of autotune's own loader. For the `loader` answer, its ideas are tried on torch's."""
+
+    def __init__(self, trials: Trials, space: Space, *, stock: bool) -> None:
+        self._trials, self._space, self._stock = trials, space, stock
+        self._ideas: dict[Settings, Settings] = {}  # with what was tried for each
+
+    def next_after(self, present: Settings) -> Settings | None:
+        """A setting that is untried and allowed. Each idea is given once, or until something is held against it."""
+        timer, room = self._trials.timer, Room(cores=self._trials.timer.rates.cores)
+        while True:
+            timed = [one for one, readings in timer.readings.items() if readings and not one.cache_ram_gb]
+            named = {self._name_of(one): one for one in timed if one.stock or not self._stock}
+            named |= {idea: one for idea, one in self._ideas.items() if one in timed}
+            history = [self._reading(name, one) for name, one in named.items()]
+            now = self._reading(self._name_of(present), present)
+            idea = propose([*history, now], self._allowed(), room)
+            settings = idea and self._space.allowed_near(self._expressed(idea))
+            if idea is None or settings is None:
+                return None
+            self._ideas[idea] = settings
+            if settings not in timed:
+                return settings
+
+    def _name_of(self, settings: Settings) -> Settings:
+        if not (self._stock and settings.processes):
+            return settings
+        return settings.updated(stock=False, persistent_workers=self._persists())
+
+    def _persists(self) -> bool:
+        return self._space.setting("stock" if self._stock else "pooled", 1).persistent_workers
+
+    def _expressed(self, idea: Settings) -> Settings:
+        family = "stock" if self._stock else idea.family
+        prefetch, queue = idea.prefetch_factor or 2, idea.collation_queue_size
+        settings = self._space.setting(family, idea.num_workers, prefetch, queue, pinned=idea.pin_memory)
+        return settings.updated(cap_native_threads=idea.cap_native_threads and not self._stock)
+
+    def _allowed(self) -> Allowed:
+        trials, space = self._trials, self._space
+
+        def is_open(family: str) -> bool:
+            return not self._stock and family in space.families and bool(space.allowed_near(space.setting(family, 1)))
+
+        has_workers = space.allowed_near(space.setting("stock" if self._stock else "pooled", 1))
+        return Allowed(
+            own=trials.baseline.updated(persistent_workers=self._persists()),
+            most_workers=space.most_workers if has_workers else 0,
+            queue=is_open("queue"),
+            threads=is_open("threads"),
+            pinning=trials.vetting.may_pin,
+            epoch_batches=trials.timer.epoch_batches or math.inf,
+            start_seconds=trials.timer.rates.start_seconds(1),
+            forks=not self._persists(),
+        )
+
+    def _reading(self, name: Settings, settings: Settings) -> Reading:
+        timer = self._trials.timer
+        timing, period = timer.pooled(settings), timer.standing(settings)
+        period -= timing.other_wait  # the other loaders get their turn
+        # The host's own share of a step says little on a device that runs behind it.
+        ceiling = timer.rates.step - (timer.ceiling.other_wait if timer.ceiling else 0)
+        if settings == self._trials.baseline and self._trials.ceiling_is_in_doubt():
+            ceiling /= 2
+        step = min(period, max(timing.period - timing.wait - timing.other_wait, ceiling))
+        # Another kind of worker has another hand-over.
+        sending = max(0, timing.worker_cpu - timing.load_cpu) if settings.stock == self._stock else 0
+        reading = Reading(name, step, wait=period - step, starved=period - step, batches=timing.batches)
+        return replace(
+            reading,
+            load=timing.load + sending,
+            load_cpu=timing.load_cpu + sending,
+            load_deviation=math.sqrt(max(0, timing.load_squared - timing.load**2)),
+            slowest_load=timing.slowest_load,
+            other_cpu=max(0, timing.trainer_cpu - (0 if settings.processes else timing.load_cpu)),
+        )

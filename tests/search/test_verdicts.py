@@ -1,0 +1,146 @@
+"""What the search concludes from what a simulated launch tells it."""
+
+from dataclasses import replace
+
+import optuna
+import pytest
+
+from autotune.model.findings import Finding
+from autotune.model.measure import OtherLoader
+from autotune.model.settings import Settings
+from benchmarks.simulation import contest
+from benchmarks.simulation.measure import SimulatedMeasure
+from benchmarks.simulation.queueing import Costs, true_speed
+from tests.search.test_search import REMOTE, STOCK_ONLY, Failing, search, tried
+
+
+def altered(costs=REMOTE, change=lambda window, timing: timing, **facts):
+    class Altered(SimulatedMeasure):
+        def time(self, window):
+            return change(window, super().time(window))
+
+    return Altered(costs, 0, **facts)
+
+
+def test_optuna_is_told_only_what_was_measured_and_each_trial_names_its_proposer(monkeypatch):
+    studies, create = [], optuna.create_study
+    monkeypatch.setattr(optuna, "create_study", lambda **given: studies.append(create(**given)) or studies[-1])
+    measure = SimulatedMeasure(replace(REMOTE, best_readers=4), 0, noise=0, drift=0)
+    measure.veto_for = lambda settings: Finding("thread_would_draw") if settings.family == "queue" else None
+    rows = search(measure).evidence.trials
+    assert {row.proposed_by for row in rows} >= {"you", "policy", "optuna"}
+    told = [1 / trial.value for study in studies for trial in study.trials if trial.value is not None]
+    assert len(told) >= len(rows)
+    assert all(any(row.slowest * 0.999 <= speed <= row.fastest * 1.001 for row in rows) for speed in told)
+
+
+def test_optuna_alone_finds_most_of_the_gain():
+    answer, _, _ = contest.ours(REMOTE, 0, ("optuna",))
+    assert true_speed(REMOTE, answer) > 0.8 * contest.optimum(REMOTE)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_window_that_met_no_slow_batch_does_not_win_for_a_short_queue(seed):
+    costs = contest.scenarios(64)["slow outliers"]
+    assert true_speed(costs, contest.ours(costs, seed)[0]) > 0.92 * contest.optimum(costs)
+
+
+@pytest.mark.parametrize("launches", [1, 2], ids=["while exploring", "in the race"])
+def test_a_write_to_the_dataset_rules_out_loading_ahead_whenever_it_is_seen(launches):
+    written = Finding("dataset_changed", "ahead", path="dataset.size")
+    measure = altered(
+        change=lambda window, timing: replace(timing, findings=(written,) * (measure.launches >= launches))
+    )
+    outcome = search(measure)
+    assert (outcome.loader, outcome.pipeline) == (Settings(), None)
+    assert any("dataset.size" in one.cause and one.would_unlock > 5 for one in outcome.evidence.rejections)
+
+
+def test_what_the_first_batches_showed_is_never_timed():
+    measure = SimulatedMeasure(REMOTE, 0, limits=(Finding("loading_writes", "ahead", path="dataset.position"),))
+    search(measure)
+    assert tried(measure) == {Settings()}
+
+
+def test_memory_that_loading_keeps_is_carried_to_the_epochs_end():
+    class Growing(SimulatedMeasure):
+        def check(self, settings, reference):
+            return replace(super().check(settings, reference), growth_bytes=10**6 * bool(settings.processes))
+
+    assert search(Growing(REMOTE, 0), {"ram_bytes": 2 * 10**9}).loader.num_workers == 0
+    assert search(Growing(REMOTE, 0)).evidence.loader.ram_forecast_gb > 5
+
+
+def test_a_window_with_a_compilation_in_it_is_timed_again():
+    def compiling(window, timing):
+        return replace(timing, seconds=timing.seconds + 100, longest_step=100) if len(measure.windows) == 1 else timing
+
+    measure = altered(Costs(cores=2, step=0.02, cpu=0.0001), compiling)
+    evidence = search(measure).evidence
+    assert (evidence.verdict, evidence.baseline.batches_per_second > 40) == ("at_ceiling", True)
+
+
+def test_a_step_that_hides_in_a_thread_of_the_scripts_own_keeps_its_replayed_ceiling():
+    measure = altered(change=lambda window, timing: timing if window.replay else replace(timing, wait=timing.period))
+    assert search(measure).evidence.ceiling.batches_per_second == pytest.approx(50, rel=0.15)
+    assert max(one.num_workers for one in tried(measure)) <= 32
+
+
+def test_a_device_that_seems_fed_only_by_a_slow_replay_is_searched():
+    costs = Costs(cores=4, step=0.5, cpu=0.3, runs_behind=False)
+    slow_replay = lambda window, timing: replace(timing, seconds=timing.seconds * 2) if window.replay else timing  # noqa: E731
+    assert search(altered(costs, slow_replay, device="cuda")).evidence.verdict == "faster"
+
+
+def stuck(**costs):
+    """Nothing makes it faster."""
+
+    def change(window, timing):
+        return timing if window.replay else replace(timing, seconds=0.1 * timing.batches, wait=0.08, **costs)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "facts", "words"),
+    [
+        (stuck(sampler=0.08), {}, "The sampler takes 80"),
+        (stuck(epoch_batches=1), {}, "new iterator for each batch"),
+        (stuck(), {"cores": 1}, "only one core"),
+        (stuck(load=0.08, load_queued=0.07), {}, "other programs"),
+        (stuck(load=0.08, load_cpu=0.001), {}, "unknown"),
+        (stuck(load=0.08, load_cpu=0.001, disk_bytes=10**6), {}, "waits for storage"),
+    ],
+)
+def test_the_cause_is_the_one_that_was_seen(change, facts, words):
+    measure = altered(Costs(cores=8, step=0.02, cpu=0.001, reading=0.05), change, **facts)
+    assert words in search(measure, constrain=STOCK_ONLY).evidence.advice[0]
+
+
+@pytest.mark.parametrize(
+    ("details", "words"),
+    [
+        ({"epoch_batches": 500, "load_seconds": 0.5}, "loads for about"),
+        ({"live_workers": 12}, "12 so far"),
+        ({"start_seconds": 3.0}, "starts its workers for every pass"),
+    ],
+)
+def test_another_loader_that_costs_is_named_by_its_line(details, words):
+    other = OtherLoader(place="train.py:40", settings=Settings().updated(num_workers=2), **details)
+    advice = search(SimulatedMeasure(Costs(cores=2, step=0.02), 0, other_loaders=(other,))).evidence.advice
+    assert any("train.py:40" in sentence and words in sentence for sentence in advice)
+
+
+def test_what_trials_cannot_see_of_a_stream_or_of_later_epochs_is_stated():
+    stream = search(SimulatedMeasure(Costs(cores=2, step=0.02), 0, is_stream=True)).evidence
+    assert "only the stream's start" in stream.unchecked[0]
+    short_epochs = search(SimulatedMeasure(replace(REMOTE, epoch_batches=300), 0), constrain=STOCK_ONLY)
+    assert "persistent workers will miss" in short_epochs.evidence.unchecked[0]
+
+
+def test_an_interrupted_search_keeps_its_best_reading_and_the_true_reason():
+    measure = Failing(REMOTE, 0)
+    measure.error_for = lambda window: measure.launches == 2 and KeyboardInterrupt()
+    outcome = search(measure)
+    assert (outcome.loader, outcome.evidence.ended_because) == (Settings(), "the search was interrupted.")
+    assert outcome.evidence.best_unconfirmed.batches_per_second > 30

@@ -1,0 +1,165 @@
+"""What a launch finds out about ordinary training loops. Only counts and findings are asserted, never speeds."""
+
+import sys
+
+import pytest
+
+from autotune.model.measure import Window
+from autotune.model.memory import Forecast, Resources
+from autotune.model.settings import Settings
+from autotune.search.launch.launch import Watch
+from autotune.search.launch.launcher import Launcher
+from autotune.search.launch.supervisor import Supervisor, TrainsLater
+from autotune.search.launch.target import command_target
+
+PRELUDE = """import itertools, os, time, torch
+from torch.utils.data import DataLoader, Dataset
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0)
+def step(batch):
+    weight.sum().backward()
+    optimizer.step()
+class Rows(Dataset):
+    scale = 1
+    def __init__(self, size=10**6, seconds=0, width=4): self.size, self.seconds, self.width = size, seconds, width
+    def __len__(self): return self.size
+    def __getitem__(self, index): time.sleep(self.seconds); return torch.ones(self.width) * self.scale
+"""
+WORKERS = Settings().updated(num_workers=2)
+
+
+@pytest.fixture
+def supervise(tmp_path, monkeypatch):
+    launchers = []
+    monkeypatch.chdir(tmp_path)
+
+    def start(body, prelude=PRELUDE, runner=()):
+        (tmp_path / "train.py").write_text(prelude + body)
+        launchers.append(Launcher(command_target([sys.executable, *runner, "train.py"], None), None, Watch(None, 0)))
+        return Supervisor(launchers[-1])
+
+    yield start
+    for launcher in launchers:
+        launcher.close()
+
+
+def window(settings=WORKERS, batches=12, **details):
+    return Window(settings=settings, warm=2, batches=batches, **details)
+
+
+def test_loaders_that_take_turns_are_each_found_and_the_first_answer_holds_while_the_second_is_searched(supervise):
+    supervisor = supervise("""
+main, extra = DataLoader(Rows(9001, 0.02)), DataLoader(Rows(9002, 0.001))
+sources = [iter(main), iter(extra)]
+for turn in itertools.count(): step(next(sources[turn % 2]))
+""")
+    facts = supervisor.launch()
+    [other] = supervisor.other_loaders()
+    assert (facts.summary["samples"], other.wait_a_step > 0) == (9001, True)
+    assert supervisor.time(window()).other_wait > 0
+
+    supervisor.turn_to("", focus=other.loader_id, settled=((facts.summary["loader_id"], WORKERS),))
+    facts = supervisor.launch()
+    assert (facts.summary["samples"], facts.other_loaders[0].settings) == (9002, WORKERS)
+
+
+def test_a_validation_loader_that_is_hours_away_is_sized_and_can_be_searched(supervise):
+    supervisor = supervise("""
+train, held_out = DataLoader(Rows()), DataLoader(Rows(5000, width=250_000), num_workers=1, prefetch_factor=16)
+while True:
+    for batch in train: step(batch); time.sleep(0.01)
+    with torch.no_grad():
+        for batch in held_out: pass
+""")
+    facts = supervisor.launch()
+    [other] = supervisor.other_loaders()
+    assert (other.epoch_batches, other.wait_a_step) == (5000, None)
+    forecast = Forecast(facts, Resources(cores=2, ram_bytes=10**10), 0, facts.batch, (other,))
+    assert forecast.ram_bytes(Settings()) > 16 * 10**6
+
+    supervisor.turn_to("", focus=other.loader_id, hurries=True)
+    assert supervisor.launch().summary["samples"] == 5000
+
+
+def test_a_job_with_no_backward_pass_is_searched_until_training_turns_out_to_follow(supervise):
+    prelude = PRELUDE.replace("optimizer = torch.optim.SGD([weight], lr=0)", "").replace("optimizer.step()", "")
+    supervisor = supervise(
+        """
+for batch in DataLoader(Rows(400)): time.sleep(0.006)
+for batch in DataLoader(Rows(9000)): step(batch)
+""",
+        prelude,
+    )
+    assert not supervisor.launch().trains
+    with pytest.raises(TrainsLater):
+        supervisor.time(window(Settings(), 500))
+    supervisor.turn_to("", needs_backward=True)
+    assert supervisor.launch().summary["samples"] == 9000
+
+
+def test_a_stateful_loader_under_a_compiled_step_is_searched_on_torchs_settings(supervise):
+    supervisor = supervise("""
+from torchdata.stateful_dataloader import StatefulDataLoader
+loader, compiled = StatefulDataLoader(Rows()), torch.compile(step, backend="eager")
+for batch in loader: compiled(batch); loader.state_dict()
+""")
+    facts = supervisor.launch()
+    assert (facts.trains, facts.is_stateful, facts.stock_only) == (True, True, True)
+    assert supervisor.time(window()).worker_cpu > 0
+
+
+@pytest.mark.parametrize(
+    ("loop", "scope"),
+    [
+        ("for n, batch in enumerate(loader): step(batch); rows.scale = 1 + n // 10", "ahead"),
+        ("for rows.scale in itertools.count():\n  for batch in loader: step(batch)", "persistence"),
+    ],
+    ids=["in mid-epoch", "between epochs"],
+)
+def test_what_the_loop_writes_to_its_dataset_is_named(supervise, loop, scope):
+    supervisor = supervise(f"rows = Rows(40)\nloader = DataLoader(rows)\nwhile True:\n {loop}")
+    supervisor.launch()
+    finding, *_ = supervisor.time(window(Settings(), 100)).findings
+    assert (finding.scope, "scale" in finding.cause) == (scope, True)
+
+
+def test_a_loop_that_keeps_its_batches_is_forecast_to_run_out_of_files(supervise):
+    supervisor = supervise("for batch in itertools.cycle(DataLoader(Rows(5000))): step(batch)")
+    facts = supervisor.launch()
+    forecast = Forecast(facts, Resources(cores=2, ram_bytes=10**10, open_files=1024), 1, facts.batch, ())
+    assert forecast.veto(WORKERS) is None
+    forecast.learn(WORKERS, supervisor.time(window(batches=40)))
+    assert forecast.veto(WORKERS).kind == "loop_keeps_batches"
+
+
+def test_a_new_iterator_for_each_batch_is_seen_as_epochs_of_one_and_a_long_step_is_no_hang(supervise, monkeypatch):
+    monkeypatch.setattr("autotune.search.launch.supervisor._LEAST_PATIENCE_SECONDS", 1.5)
+    supervisor = supervise("""
+loader = DataLoader(Rows())
+for n in itertools.count(): step(next(iter(loader))); time.sleep(3 * (n == 12))
+""")
+    supervisor.launch()
+    timing = supervisor.time(window(Settings(), 20))
+    assert (timing.epoch_batches, timing.longest_step >= 3) == (1, True)
+
+
+def test_ranks_replay_alike_whatever_their_batches_and_each_ranks_stream_is_checked(supervise):
+    supervisor = supervise(
+        """
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+class Files(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        files = [range(0, 32 - rank), range(32 - rank, 64)]
+        for file in files[info.id :: info.num_workers] if info else files:
+            for number in file: yield torch.full((10 + 100_000 * rank,), number)
+loader = DataLoader(Files(), 4)
+while True:
+    for batch in loader: step(batch); torch.distributed.barrier()
+""",
+        runner=("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"),
+    )
+    supervisor.launch()
+    assert supervisor.time(window(Settings(), replay=True, most_replayed=2)).batches == 12
+    assert "17 batches instead of 16 on rank 1" in supervisor.check(WORKERS, Settings()).veto.cause
