@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from autotune.model.costly_lines import CostlyLine
 from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 
@@ -65,7 +66,6 @@ class Facts:
     cpu_tick_seconds: float = 0
     trains: bool = True
     is_stateful: bool = False
-    thread_pools: tuple[str, ...] = ()  # libraries that start threads of their own in every worker
     has_batched_indexing: bool = False
 
 
@@ -106,6 +106,8 @@ class Timing:
     slowest_load: float = 0
     collate: float = 0
     worker_cpu: float = 0  # a worker process's all: loading and sending
+    native_cpu: float = 0  # of threads that libraries run in a worker
+    full_collections: float = 0  # of garbage, in a worker
     read_bytes: float = 0
     disk_bytes: float = 0
     start_seconds: float = 0  # from starting workers to the window, warm-up included
@@ -115,6 +117,8 @@ class Timing:
     longest_step: float = 0
     files_kept: float = 0  # descriptors that stayed open once the loader had stopped
     findings: tuple[Finding, ...] = ()  # from what the loop did meanwhile
+    costly_lines: tuple[CostlyLine, ...] = ()  # over the launch so far
+    step_findings: tuple[Finding, ...] = ()
     loaded: int | None = None  # during the window; fewer than `batches` means that it lived off a stockpile
     epoch_batches: int | None = None  # as seen, where an epoch ended
     batch: BatchShape = BatchShape()

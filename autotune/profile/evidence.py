@@ -80,7 +80,7 @@ class Evidence:
     # Keys, where known: sampler, reading, waiting_for_a_core, sample_cpu, collate, hand_over, worker_restarts,
     # device_copy, step.
     ms_per_batch: dict[str, float] = field(default_factory=dict)
-    costly_lines: list[dict[str, Any]] = field(default_factory=list)  # place, what, share, waiting_share
+    costly_lines: list[str] = field(default_factory=list)
     faults: list[Rejection] = field(default_factory=list)  # in the user's own settings
     rejections: list[Rejection] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)

@@ -24,7 +24,12 @@ _STAGES = {
     "device_copy": "copy to the device",
     "step": "training step",
 }
-_LISTS = {"unchecked": "Not checked", "advice": "Advice", "notes": "Notes"}
+_LISTS = {
+    "costly_lines": "Costliest lines of loading",
+    "unchecked": "Not checked",
+    "advice": "Advice",
+    "notes": "Notes",
+}
 TIME_TITLE = "Where the time goes (ms a batch, before any overlap)"
 FAULTS_TITLE = "Faults in your own settings"
 
@@ -54,7 +59,6 @@ def summarise(profile: Profile, path: str) -> Summary:
         others.remove(changed[0])
     lists = {
         "Other loaders": tuple(other.sentence for other in others),
-        "Costliest lines of loading": tuple(map(_costly_line, unvalidated.rows(evidence.get("costly_lines"), "place"))),
         **{title: unvalidated.texts(evidence.get(key)) for key, title in _LISTS.items()},
     }
     return Summary(
@@ -97,12 +101,6 @@ def _other_loader(profile: Profile) -> Headline:
     stock = f" With torch alone: {Settings().overlaid(profile.loader, None).describe()}." if profile.pipeline else ""
     faults = "".join(f" {problem_of(one)}." for one in _rejections(profile.evidence.get("faults")))
     return Headline(found.tone, f"{name} gets {answer}. {found.sentence}{faults}{stock}")
-
-
-def _costly_line(row: Mapping[str, Any]) -> str:
-    share, waiting = (unvalidated.number(row.get(key)) or 0 for key in ("share", "waiting_share"))
-    what = ", ".join(filter(None, (unvalidated.text(row.get(key)) for key in ("what", "place"))))
-    return f"{share:.0%} {what}" + (" (mostly waiting)" if waiting > 0.5 else "")
 
 
 def _rejections(stored: Any) -> tuple[Rejection, ...]:

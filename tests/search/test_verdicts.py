@@ -144,3 +144,18 @@ def test_an_interrupted_search_keeps_its_best_reading_and_the_true_reason():
     outcome = search(measure)
     assert (outcome.loader, outcome.evidence.ended_because) == (Settings(), "the search was interrupted.")
     assert outcome.evidence.best_unconfirmed.batches_per_second > 30
+
+
+def test_busy_native_threads_are_capped_in_the_pipeline_and_the_lines_for_torchs_workers_are_given():
+    class Crowded(SimulatedMeasure):
+        def costs_of(self, window):
+            costs, settings = super().costs_of(window), window.settings
+            return replace(costs, cpu=costs.cpu * (6 if settings.processes and not settings.cap_native_threads else 1))
+
+        def time(self, window):
+            timing = super().time(window)
+            return replace(timing, native_cpu=timing.worker_cpu / 2 * (not window.settings.cap_native_threads))
+
+    outcome = search(Crowded(Costs(cores=8, step=0.02, cpu=0.1), 0))
+    assert outcome.pipeline.cap_native_threads
+    assert any("threadpool_limits(1)" in sentence for sentence in outcome.evidence.advice)

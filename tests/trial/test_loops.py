@@ -163,3 +163,19 @@ while True:
     supervisor.launch()
     assert supervisor.time(window(Settings(), replay=True, most_replayed=2)).batches == 12
     assert "17 batches instead of 16 on rank 1" in supervisor.check(WORKERS, Settings()).veto.cause
+
+
+def test_torchs_workers_are_timed_with_their_collector_at_work_and_the_costly_line_is_named(supervise):
+    supervisor = supervise("""
+import gc
+class Probing(Rows):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info() and gc.get_freeze_count() < 1000: gc.collect()
+        else: time.sleep(0.02)
+        return index
+for batch in DataLoader(Probing()): step(batch)
+""")
+    supervisor.launch()
+    assert "train.py:18" in str(supervisor.time(window(Settings(), 40)).costly_lines[0])
+    stock, pooled = (supervisor.time(window(one, 2)) for one in (WORKERS, WORKERS.updated(stock=False)))
+    assert (stock.full_collections > 0, pooled.full_collections) == (True, 0)

@@ -60,6 +60,7 @@ class Advisor:
             most_workers=space.most_workers if has_workers else 0,
             queue=is_open("queue"),
             threads=is_open("threads"),
+            capping=not self._stock,
             pinning=trials.vetting.may_pin,
             epoch_batches=trials.timer.epoch_batches or math.inf,
             start_seconds=trials.timer.rates.start_seconds(1),
@@ -83,6 +84,7 @@ class Advisor:
             load=timing.load + sending,
             load_cpu=timing.load_cpu + sending,
             load_deviation=math.sqrt(max(0, timing.load_squared - timing.load**2)),
+            native_cpu=timing.native_cpu,
             slowest_load=timing.slowest_load,
             other_cpu=max(0, timing.trainer_cpu - (0 if settings.processes else timing.load_cpu)),
         )

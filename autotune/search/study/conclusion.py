@@ -70,6 +70,7 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         cache=cache,
         advice_cache_ram_gb=cache_gb(trials, loader) if timer.cache_needs_bytes and trials.options.constrain else None,
         ms_per_batch=diagnosis.ms_per_batch(trials) if timer.forecast.base_bytes else {},
+        costly_lines=list(map(str, timer.costly_lines)),
         faults=[Rejection(settings.describe(), veto.cause, veto.fix) for settings, veto in trials.faults],
         rejections=_rejections(trials, baseline_period),
         unchecked=list(dict.fromkeys([*trials.vetting.unchecked, *_unseen(trials, loader, best)])),
@@ -169,6 +170,8 @@ def _notes(trials: Trials, loader: Settings, best: Settings) -> list[str]:
         )
     if trials.timer.epoch_batches is None:
         notes.append("The epoch's length is unknown, so worker restarts are not in these figures.")
+    if best.cap_native_threads:
+        notes.append("Capping native threads can change the last bits of a sum in the dataset.")
     if trials.facts.is_stateful:
         notes.append("This loader saves its position by worker, so use the answer from a run's start, not on a resume.")
     if forecast.other_loaders:

@@ -4,6 +4,7 @@ import math
 
 from autotune.model.measure import OtherLoader
 from autotune.model.settings import LEAST_FREE_VRAM_SHARE, Settings
+from autotune.model.worker_lines import stock_worker_advice
 from autotune.search.study.timer import Timer
 from autotune.search.study.trials import Trials
 from autotune.search.study.windows import restart_seconds
@@ -45,8 +46,10 @@ def ms_per_batch(trials: Trials) -> dict[str, float]:
 def advice(trials: Trials, best: Settings, period: float) -> list[str]:
     if period <= trials.timer.rates.step * _SHORT_OF_CEILING:
         found = [_at_the_ceiling(trials, best)]
+        found += [f"Not measured: {one}" for one in trials.timer.latest(best).step_findings]
     else:
         found = _what_limits_loading(trials, best) or ["What keeps this short of the ceiling is unknown."]
+    found += _for_stock_workers(trials, best)
     return found + _about_other_loaders(trials, period) + _about_threads(trials) + _about_the_device(trials, best)
 
 
@@ -56,6 +59,12 @@ def _at_the_ceiling(trials: Trials, best: Settings) -> str:
         return "This loader keeps up. The steps wait for another one."
     seen = " over the stream's start" if trials.facts.is_stream else ""
     return f"The step is the limit now{seen}: only a faster model, precision or device will speed this up further."
+
+
+def _for_stock_workers(trials: Trials, best: Settings) -> list[str]:
+    stock = [trials.timer.pooled(one).full_collections for one in trials.timed("stock") if one.processes]
+    collections = max(stock, default=0) if best.family == "pooled" else 0
+    return stock_worker_advice(cap_native_threads=best.cap_native_threads, full_collections_per_batch=collections)
 
 
 def _about_other_loaders(trials: Trials, period: float) -> list[str]:
@@ -120,10 +129,6 @@ def _what_limits_loading(trials: Trials, best: Settings) -> list[str]:
             f"The cores are the limit: loading and the step need about {max(cores_needed, rates.cores + 1):.0f}{each} "
             f"to reach the ceiling, and there are {rates.cores:g}. Use more cores, or cheaper decoding."
         )
-        if best.processes and "OpenCV" in facts.thread_pools:
-            found.append("OpenCV starts threads in every worker. Call cv2.setNumThreads(0) in worker_init_fn.")
-        if best.processes and "BLAS" in facts.thread_pools and timing.worker_cpu > 2 * timing.load_cpu > rates.step:
-            found.append("Workers use much CPU in other threads. If that is BLAS, start with OMP_NUM_THREADS=1.")
     if rates.reading > cpu:
         found.append(
             "Loading mostly waits for storage. Copy the data to a local disk, or read it in larger pieces."

@@ -70,6 +70,11 @@ class Space:
         return min(self._trials.timed(), key=self._trials.timer.standing).num_workers // 2
 
     @property
+    def has_capped(self) -> bool:
+        """The policy does that where it sees native threads at work."""
+        return any(one.cap_native_threads for one in self._trials.timed())
+
+    @property
     def useful_prefetch(self) -> int:
         return PREFETCH_FACTORS[-1 if self._trials.timer.rates.has_outliers else 1]
 

@@ -47,7 +47,8 @@ class Study:
         queue = QUEUE_SIZES[trial.suggest_int("queue", 0, len(QUEUE_SIZES) - 1)]
         threads = "threads" in space.families and trial.suggest_categorical("threads", [False, True])
         family = "queue" if not workers else "threads" if threads else "pooled"
-        return space.setting(family, workers, prefetch, queue, pinned=pinned)
+        capped = space.has_capped and trial.suggest_categorical("capped", [False, True])
+        return space.setting(family, workers, prefetch, queue, pinned=pinned).updated(cap_native_threads=capped)
 
 
 def _parameters(settings: Settings) -> dict[str, object]:
@@ -55,6 +56,7 @@ def _parameters(settings: Settings) -> dict[str, object]:
         "loaders": settings.num_workers + 1,
         "prefetch": _position(PREFETCH_FACTORS, settings.prefetch_factor or 2),
         "pinned": settings.pin_memory,
+        "capped": settings.cap_native_threads,
         "queue": _position(QUEUE_SIZES, settings.collation_queue_size),
         "threads": settings.threads > 0,
     }

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.model.costly_lines import CostlyLine
 from autotune.model.findings import Finding
 from autotune.model.measure import MOST_REPLAYED, Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Window
 from autotune.model.memory import Forecast, Resources
@@ -31,7 +32,7 @@ _PAUSE_SECONDS, _PAUSE_STEPS, _MOST_PAUSES = 1.0, 10, 2
 _REPLAY_ERROR = 0.75
 _COSTS = (
     *("wait", "wait_cpu", "other_wait", "sampler", "trainer_cpu"),
-    *("load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu"),
+    *("load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu", "native_cpu", "full_collections"),
 )
 
 
@@ -55,6 +56,7 @@ class Timer:
         self.epoch_batches = facts.epoch_batches
         self.free_vram_share = facts.free_vram_share
         self.cache_needs_bytes = 0
+        self.costly_lines: tuple[CostlyLine, ...] = ()
         self.findings: dict[Finding, None] = {}  # from what the loop did during trials
 
     def latest(self, settings: Settings) -> Timing:
@@ -197,6 +199,7 @@ class Timer:
                 timing = self._measure.time(window := plan())
             except LaunchTooShort:
                 continue
+            self.costly_lines = timing.costly_lines or self.costly_lines
             self.findings |= dict.fromkeys(timing.findings)
             usual_step = max(self.rates.step, self._facts.batch_seconds) * self._facts.accumulation
             if timing.longest_step > max(_PAUSE_SECONDS, _PAUSE_STEPS * usual_step) and pauses < _MOST_PAUSES:

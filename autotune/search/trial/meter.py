@@ -149,7 +149,6 @@ class Meter:
             ranks_on_node=link.ranks_on_node,
             python_object_bytes=survey.python_object_bytes(fetching),
             other_loaders=self.other_loaders(),
-            thread_pools=survey.thread_pools(),
             has_batched_indexing=not fetching.batched or hasattr(fetching.dataset, "__getitems__"),
         )
 

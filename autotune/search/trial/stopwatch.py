@@ -1,5 +1,6 @@
 """What loading a batch costs, counted in whichever process or thread loads it."""
 
+import gc
 import math
 import multiprocessing
 import operator
@@ -28,6 +29,7 @@ class Stopwatch:
     def __init__(self, settings: Settings) -> None:
         self._rows = max(1, settings.num_workers)
         self._has_its_process = bool(settings.processes or not settings.batches_ahead)
+        self._is_stock = settings.stock
         self.slowest = multiprocessing.RawValue("d")
         self._sums = multiprocessing.RawArray("d", self._rows * len(FIELDS))
 
@@ -37,6 +39,8 @@ class Stopwatch:
     def __call__(self, fetching: Fetching) -> Fetch:
         watchdog.ensure_running()
         info = get_worker_info()
+        if info and self._is_stock:
+            gc.unfreeze()  # as in torch's own workers, which this trial stands for
         rows: dict[int, int] = {}
         last = threading.local()
 

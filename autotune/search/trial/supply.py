@@ -9,8 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
+from autotune.job.live.step_watch import StepWatch
 from autotune.loading.cache import CachedDataset, open_cache
 from autotune.loading.feed import Feed
+from autotune.loading.line_profile import LineProfile
 from autotune.loading.plan import Plan
 from autotune.loading.state import trusting_state
 from autotune.model.findings import Finding
@@ -25,6 +27,7 @@ from autotune.search.trial.pristine import Pristine
 from autotune.search.trial.stopwatch import Stopwatch
 
 END = object()
+_WATCHED_STEPS = 3  # watching slows a step, so only those before the first window
 # Reading ahead of such a sampler changes more than the order of draws.
 _SAMPLER_FAULTS = ("sampler_keeps_position", "loop_writes_to_sampler")
 
@@ -79,7 +82,9 @@ class Supply:
         self._own = Settings.of_loader(loader)
         self.habits = Habits(self.epochs.recipe.fetching, self._own)
         self._start_method = briefing.start_method
-        self._state = trusting_state()
+        self.lines, self.step_watch = LineProfile(), StepWatch()
+        self._state = replace(trusting_state(), lines=self.lines)
+        self.counters = self._state.counters
         self._offsets: Offsets = {}
         self._warm_cache: tuple[float, CachedDataset] | None = None
         self._feed: Feed | None = None
@@ -126,6 +131,7 @@ class Supply:
 
     def take(self) -> Any:
         """The next batch, or END."""
+        self.step_watch.end()
         self.note_step()
         began, cpu_began, is_first = time.perf_counter(), time.thread_time(), self._is_starting
         if self.epochs.position == self.epochs.batches:
@@ -145,6 +151,8 @@ class Supply:
         if batch is not END:
             self.epochs.count()
             self.pulse.beat()
+            if self.epochs.delivered <= _WATCHED_STEPS:
+                self.step_watch.begin()
         return batch
 
     def _next(self) -> Any:

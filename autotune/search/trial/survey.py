@@ -139,13 +139,3 @@ def _touched_bytes(value: Any, depth: int = 0) -> int:
     seen = list(islice(parts, _SIZED_ITEMS)) if depth < 3 else []
     inner = sum(_touched_bytes(part, depth + 1) for part in seen) * len(parts) // max(len(seen), 1)
     return -(-min(sys.getsizeof(value), 4096) // 16) * 16 + inner
-
-
-def thread_pools() -> tuple[str, ...]:
-    """Loaded libraries that will start a thread for every core in every worker."""
-    pools = []
-    if (opencv := sys.modules.get("cv2")) and opencv.getNumThreads() > 1:
-        pools.append("OpenCV")
-    if "numpy" in sys.modules and not {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ):
-        pools.append("BLAS")
-    return tuple(pools)

@@ -17,6 +17,7 @@ _BATCHES_SIZED = 3
 
 
 def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generator[Any, None, Timing]:
+    supply.step_watch.end()
     supply.switch(window.settings, window.cache_hit_share)
     if window.replay:
         return (yield from _time_replay(supply, window, may_give_up))
@@ -137,6 +138,10 @@ class _Reading:
         self._supply = supply
         self.seconds = supply.clock.now()
         self._own = supply.waited | {"trainer_cpu": time.process_time(), "sampler": supply.epochs.sampler_seconds}
+        self._own |= {
+            "native_cpu": supply.counters.native_seconds,
+            "full_collections": supply.counters.full_collections,
+        }
         self._loading = supply.stopwatch.totals()
 
     def is_past(self, window: Window) -> bool:
@@ -155,6 +160,8 @@ class _Reading:
         return Timing(
             slowest_load=supply.stopwatch.slowest.value,
             findings=supply.findings,
+            costly_lines=tuple(supply.lines.costliest()),
+            step_findings=tuple(supply.step_watch.findings()),
             batches=batches,
             seconds=self.seconds - start.seconds,
             epoch_batches=supply.epochs.batches if supply.epochs.was_seen else None,
