@@ -1,7 +1,8 @@
-"""Every change that autotune makes to torch. Each waits for its module, so importing this loads nothing."""
+"""Every change that autotune makes to torch, and the means to patch other libraries. Each waits for its module."""
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,23 @@ def surround(owner: Any, name: str, wrapper: Wrapper) -> None:
 
     with contextlib.suppress(TypeError):  # some builds of a native class are immutable
         setattr(owner, name, surrounded)
+
+
+def surround_in_place(owner: Any, name: str, wrapper: Wrapper) -> None:
+    """The function stays the same object, so that code which already holds it is routed too, and can pickle it."""
+    function = getattr(owner, name, None)
+    if type(function) is not types.FunctionType or function.__closure__:
+        surround(owner, name, wrapper)
+        return
+    original = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
+
+    def surrounded(*arguments: Any, _autotune: Any, **options: Any) -> Any:
+        return _autotune(*arguments, **options)
+
+    vars(function)["__wrapped__"] = original
+    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_autotune": functools.partial(wrapper, original)}
+    function.__code__ = surrounded.__code__
 
 
 def precede(owner: Any, name: str, check: Callable[..., object]) -> None:

@@ -9,7 +9,7 @@ import click
 
 from autotune.errors import AutotuneError
 from autotune.files import write_atomically
-from benchmarks.parts import commands, forecast, grids, live, memory, restraint, retiming, simulated, tuners
+from benchmarks.parts import caching, commands, forecast, grids, live, memory, restraint, retiming, simulated, tuners
 from benchmarks.plan import AGAINST_PEERS, LARGE_BATCHES, ROOT, WITH_PROMISES, WORKLOADS, Plan
 from benchmarks.reporting.live_tables import live_tables
 from benchmarks.reporting.markdown import Table, markdown
@@ -41,6 +41,7 @@ _PARTS = {
     "race": Part(retiming.race, WORKLOADS, "re-time all the saved picks, the rules of thumb and the ceiling"),
     "promises": Part(retiming.promises, WITH_PROMISES, "re-time the promised gains at length"),
     "cache": Part(memory.cache, ("shards",), "search with --cache, and time the second epoch"),
+    "caching": Part(caching.against_stock, caching.WORKLOADS, "--cache against the best stock setting", caching.table),
     "cache-copies": Part(memory.cache_copies, ("shards",), "the cache's memory at 2 and at 8 workers"),
     "soak": Part(memory.soak, ("ragged",), "memory and descriptors over a long run"),
     "slow-step": Part(restraint.slow_step, ("slow_step",), "steps to a verdict when each takes 2 s"),

@@ -9,7 +9,7 @@ from autotune.model.settings import Settings
 
 @dataclass(frozen=True)
 class Contender:
-    kind: str  # stock, wrap, spdl, nodes or ceiling
+    kind: str  # stock, wrap, live, spdl, nodes or ceiling
     settings: Settings = field(default_factory=Settings)
     intra_op_threads: int | None = None  # None leaves torch's default
     profile_path: str | None = field(default=None, compare=False)

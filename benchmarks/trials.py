@@ -1,6 +1,8 @@
 """What runs inside an isolated process: each function yields its one result."""
 
 import itertools
+import tempfile
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 from importlib import import_module
@@ -11,6 +13,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import autotune
+from autotune.job.live import job
+from autotune.job.live.options import Options
+from autotune.job.record import record_of
 from benchmarks import peers
 from benchmarks.contenders import Contender
 from benchmarks.window import batches_per_second, endless, plan_window
@@ -62,6 +67,22 @@ def speed(workload: str, contender: Contender, seconds: float, seed: int) -> Ite
     )
     batches = endless(_open(contender, loader))
     yield batches_per_second(batches, step, window)
+
+
+def epochs(workload: str, contender: Contender, count: int, most_batches: int, seed: int) -> Iterator[dict[str, Any]]:
+    """The seconds of each. A `live` contender is what `autotune run --cache` makes of the loader."""
+    loader, step = _build(workload)
+    torch.manual_seed(seed)
+    with tempfile.TemporaryDirectory() as state:
+        if contender.kind == "live":
+            job.install(Options(began=time.time(), state_folder=state, cache=True), every_loader=True)
+        batches, ends = loader if contender.kind == "live" else _open(contender, loader), [time.perf_counter()]
+        for _ in range(count):
+            for batch in itertools.islice(batches, min(len(loader), most_batches)):
+                step(batch)
+            ends.append(time.perf_counter())
+    cached_bytes = record_of(batches).plan.cache.store.used_bytes if contender.settings.cache_ram_gb else 0
+    yield {"seconds": [end - start for start, end in itertools.pairwise(ends)], "cached_bytes": cached_bytes}
 
 
 def footprints(workload: str, contender: Contender, counts: list[int]) -> Iterator[list[dict[str, int]]]:

@@ -11,6 +11,7 @@ from autotune.job.fixed import adopt
 from autotune.job.record import Once
 from autotune.job.support import why_unchangeable
 from autotune.job.watching import say, watch_loaders
+from autotune.loading.cache import patch_libraries
 from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 from autotune.profile.model import Profile, other_loaders
@@ -18,6 +19,8 @@ from autotune.profile.staleness import warn_if_other_workload
 
 
 def install(profile: Profile) -> None:
+    if (profile.pipeline or {}).get("cache_ram_gb"):
+        patch_libraries()  # before the script can take hold of a decoder
     applier = _Applier(profile)
     watch_loaders(applier.consider)
     atexit.register(applier.report_if_unused)

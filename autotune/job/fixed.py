@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from autotune.job.iterator import FeedIterator
 from autotune.job.record import Once, Record, attach, record_of, warn
 from autotune.loading import pinning
-from autotune.loading.cache import open_cache, why_uncacheable
+from autotune.loading.cache import Cache, open_cache
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
@@ -22,11 +22,15 @@ from autotune.model.findings import Finding
 from autotune.model.settings import LOADER_KEYS, Settings
 from autotune.profile.model import Profile
 
+# The first shows whether samples can be kept whole.
+_BATCHES_TO_CACHE_SOMETHING = 2
+
 
 class FixedRecord(Record):
     def __init__(self, plan: Plan, name: str, say: Callable[[str], None] = warn) -> None:
         self.plan = plan
         self.name = name
+        self._tell = Once(say, name)
         self.state = LoaderState(Once(say, f"{name} goes on as you set it up"), Once(say, f"{name}: warning"))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,7 +49,15 @@ class FixedRecord(Record):
         torch_does_it_alone = plan.settings == plan.original and not (plan.device or plan.pin_needs_headroom)
         if torch_does_it_alone or (recipe.fetching.is_datapipe and not plan.device):
             return None
+        if isinstance(plan.cache, Cache):
+            self._mind_the_cache(plan.cache, loader.dataset)
         return FeedIterator(loader, Feed(recipe, plan, self.state))
+
+    def _mind_the_cache(self, cache: Cache, dataset: Any) -> None:
+        if cache.store.has_shed:
+            self._tell(Finding("cache_has_shed"))
+        elif self.state.counters.batches >= _BATCHES_TO_CACHE_SOMETHING and not cache.store.has_stored:
+            self._tell(cache.why_empty(dataset), "not caching")
 
 
 def adopt(
@@ -91,9 +103,6 @@ def _feasible(loader: DataLoader[Any], original: Settings, profile: Profile, tel
     if settings.threads and fetching.is_stream:
         tell(Finding("threads_on_a_stream"))
         return original
-    if settings.cache_ram_gb and (finding := why_uncacheable(loader.dataset)):
-        tell(finding, "not caching")
-        settings = settings.updated(cache_ram_gb=0)
     if fetching.is_stream and max(1, settings.processes) != max(1, original.processes):
         tell(Finding("stream_count_changed", own=original.processes, new=settings.processes))
     needs_its_count = settings.processes != original.processes and (fetching.is_stream or not settings.processes)

@@ -21,7 +21,7 @@ from autotune.dataset.contents import reach
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
 from autotune.dataset.generators import all_generators, global_generators, marks, moved, private_generators
 from autotune.dataset.handles import let_go_of_the_trainers, rewritten_files, unshare_files
-from autotune.loading.cache import CachedDataset, through_cache
+from autotune.loading.cache import Cache, DryRun, through_cache
 from autotune.loading.counters import Loaded, load
 from autotune.loading.seeding import EpochSeed, load_noting_draws, load_seeded, mixed
 
@@ -33,7 +33,7 @@ class Assignment:
     fetching: Fetching
     user_init: Callable[[int], None] | None
     instrument: Callable[[Fetching], Fetch]
-    cache: CachedDataset | None
+    cache: Cache | DryRun | None
     seed: EpochSeed
     is_forked: bool
     # The user's own loader has no workers.

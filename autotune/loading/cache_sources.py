@@ -1,15 +1,19 @@
-"""What cached samples were made from: the dataset's state, and the files that loading opened."""
+"""What cached values were made from: the dataset's state, and the files that loading opened."""
 
 import contextlib
 import ctypes
 import functools
+import io
 import math
 import os
+import re
+import stat
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -24,7 +28,14 @@ _SHARE_OF_TIME = 0.02
 # Workers may count in a shared value; the cache's spot checks cover those.
 _NOT_FOLLOWED = (Sampler, ctypes._SimpleCData)
 
-Stamps = list[tuple[str, tuple[int, int, int] | None]]
+# A file system's clock ticks, and two writes within a tick leave the same time: a jiffy, or up to two whole seconds.
+_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.02
+# By then the kernel has written a mapped page back, so that the next write to it changes the file's time again.
+_WRITE_BACK_SECONDS = 120
+
+# Device, inode, size, and the times of the last write and of the last change of any kind.
+Stamp = tuple[int, int, int, int, int]
+Stamps = list[tuple[str, Stamp | None]]
 
 _recording = threading.local()
 _watches: "weakref.WeakSet[DatasetWatch]" = weakref.WeakSet()
@@ -35,9 +46,11 @@ class DatasetWatch(Opaque):
     only by a fork or a pickle, and the whole of it is compared before either.
     """
 
-    def __init__(self, dataset: Any, on_change: Callable[[Finding], None], *, is_owner: bool = True) -> None:
+    def __init__(
+        self, dataset: Any, on_change: Callable[[Finding], None], is_over: Callable[[], bool], *, is_owner: bool
+    ) -> None:
         self._roots = {"dataset": dataset}
-        self._on_change = on_change
+        self._on_change, self._is_over = on_change, is_over
         self._pid = os.getpid() if is_owner else None
         self._snapshot: Snapshot | None = None
         self._loadings_own: set[str] = set()
@@ -46,7 +59,7 @@ class DatasetWatch(Opaque):
         _watches.add(self)
 
     def look(self, *, wholly: bool = False) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._is_over():
             return
         began = time.perf_counter()
         # One fork follows another with no training between them.
@@ -69,7 +82,7 @@ class DatasetWatch(Opaque):
             try:
                 yield
             finally:
-                if self._first_load and self._snapshot and os.getpid() == self._pid:
+                if self._first_load and self._snapshot and os.getpid() == self._pid and not self._is_over():
                     self._loadings_own.update(write.path for write in self._snapshot.writes(math.inf))
                     self._first_load = None
 
@@ -101,22 +114,73 @@ def files_read() -> Iterator[Stamps]:
 @functools.cache
 def _listen() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (stamps := getattr(_recording, "stamps", None)) is not None:
+        if event == "open" and getattr(_recording, "stamps", None) is not None:
             path, _, flags = arguments
             if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
-                name = os.path.abspath(os.fsdecode(path))
-                if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
-                    stamps.append((name, _stamp(name)))
+                note_read(path)
 
     sys.addaudithook(on_event)
 
 
-def _stamp(path: str) -> tuple[int, int, int] | None:
+def note_read(path: Any) -> None:
+    if (stamps := getattr(_recording, "stamps", None)) is not None:
+        name = os.path.abspath(os.fsdecode(path))
+        if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
+            stamps.append((name, _stamp(name)))
+
+
+def _stamp(file: Any) -> Stamp | None:
     try:
-        status = os.stat(path)
-    except OSError:
+        status = os.stat(file)
+    except (OSError, ValueError):
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_settled(stamp: Stamp) -> bool:
+    """Whether any later write would change it."""
+    changed, now = max(stamp[3:]) if sys.platform == "win32" else stamp[4], time.time_ns()
+    return abs(now - changed) > 1e9 * (_TICK_SECONDS if changed % 10**7 else _COARSE_TICK_SECONDS)
+
+
+def identity(source: Any) -> Stamp | None:
+    """Of a path, or of a plain file that is open for reading. None where it would not tell every change."""
+    if type(raw := source.raw if type(source) is io.BufferedReader else source) is io.FileIO:
+        source = None if raw.closed else raw.fileno()
+    elif not isinstance(source, str | os.PathLike):
+        return None
+    stamp = None if source is None else _stamp(source)
+    # Some mounts of remote storage number no files, and files that the kernel makes up have no size.
+    return stamp if stamp and stamp[1] and stamp[2] and _is_settled(stamp) else None
+
+
+def may_change_unseen(source: Any) -> bool:
+    """Whether it has only just been written, or this process or its parent can write to it through a memory map."""
+    stamp = identity(source)
+    if stamp is None or sys.platform != "linux" or time.time() - stamp[4] / 1e9 > _WRITE_BACK_SECONDS:
+        return stamp is None
+    return stamp[1] in _mapped_files.since(stamp[4])
+
+
+class _MappedFiles:
+    """Reading the lists takes milliseconds. The first write through a newer map does change the file's time."""
+
+    _read_at = 0.0
+    _inodes: frozenset[int] = frozenset()
+
+    def since(self, changed_ns: int) -> frozenset[int]:
+        if self._read_at <= changed_ns + _TICK_SECONDS * 1e9:
+            self._read_at, maps = time.time_ns(), b""
+            for pid in (os.getpid(), os.getppid()):
+                with contextlib.suppress(OSError):
+                    maps += Path(f"/proc/{pid}/maps").read_bytes()
+            self._inodes = frozenset(map(int, re.findall(rb" .w.s \w+ \S+ (\d+) ", maps)))
+        return self._inodes
+
+
+_mapped_files = _MappedFiles()
 
 
 def changed_file(stamps: Stamps) -> str | None:

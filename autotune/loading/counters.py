@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from autotune.dataset.fetching import Fetch, Ticket
+from autotune.loading.cache_estimate import Survey, take_left
 from autotune.loading.stack_samples import Samples
 from autotune.model.findings import Finding
 
@@ -26,6 +27,7 @@ class Loaded:
     fetch_seconds: float = 0  # in the dataset and the collate function
     samples: Samples | None = None  # of those
     size_bytes: int = 0  # where it crossed processes in our buffers
+    survey: Survey | None = None  # of what a cache would keep
     drew: frozenset[str] = frozenset()  # the generators, by name, where that can be told
     first_states: dict[str, int] | None = None  # with a worker's first batch: where those generators stood
     wrote: str | None = None  # a path in the worker's copy of the dataset
@@ -43,6 +45,7 @@ def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) ->
         return Loaded(number, error=error)
     loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
     loaded.fetch_seconds = loaded.seconds
+    loaded.survey = take_left()
     return loaded
 
 

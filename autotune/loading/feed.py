@@ -171,6 +171,8 @@ class Feed:
     def _deliver(self, loaded: Loaded) -> None:
         self._sources.note_delivery(loaded.drew)
         self.state.counters.count(loaded)
+        if loaded.survey:
+            self.state.survey.add(loaded.survey)
         if lines := self.state.lines:
             lines.loading.count(loaded.fetch_seconds, loaded.samples, self.settings.num_workers or 1)
         self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds

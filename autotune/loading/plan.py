@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Literal
 
 import torch
 
 from autotune.dataset.fetching import Fetch, Fetching
-from autotune.loading.cache import CachedDataset
+from autotune.loading.cache import Cache, DryRun
 from autotune.model.settings import Settings
 
 
@@ -23,6 +24,6 @@ class Plan:
     device: torch.device | None = None
     # Pin only once the first steps have shown free VRAM.
     pin_needs_headroom: bool = False
-    cache: CachedDataset | None = None
+    cache: Cache | DryRun | None = None
     # Trials watch the fetching through this, in whichever process or thread does it.
-    instrument: Callable[[Fetching], Fetch] = Fetching.start
+    instrument: Callable[[Fetching], Fetch] = methodcaller("start")

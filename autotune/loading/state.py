@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from autotune.dataset.lazy import FirstUse
 from autotune.loading.audit import Audit
+from autotune.loading.cache_estimate import Survey
 from autotune.loading.counters import Counters
 from autotune.loading.line_profile import LineProfile
 from autotune.loading.processes import Standby
@@ -20,6 +21,7 @@ class LoaderState:
     on_doubt: Callable[[Finding], None] = lambda finding: None
     counters: Counters = field(default_factory=Counters)
     drawn_from: set[str] = field(default_factory=set)  # generators, by name
+    survey: Survey = field(default_factory=Survey)
     sampler: SamplerHabits = field(default_factory=SamplerHabits)
     # Paths in the dataset that loading itself writes to.
     loading_writes: set[str] = field(default_factory=set)

@@ -139,6 +139,8 @@ class Check:
     draws_randomly: bool = False  # from the global generators
     epoch_batches: int | None = None
     sample_bytes: int = 0  # as cached
+    cache_spares: float = 0  # this share of a sample's loading
+    keeps_samples: bool = True  # whole, rather than their parts
     growth_bytes: float = 0  # what loading one more batch leaves allocated
     unchecked: tuple[str, ...] = ()
 

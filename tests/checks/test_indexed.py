@@ -287,9 +287,7 @@ def test_under_spawn_the_attribute_that_cannot_be_pickled_is_named(check):
     )
 
 
-@pytest.mark.parametrize(
-    ("dataset", "words"), [(Augmented(), "random"), (Curriculum(), "epoch"), (Resampled(), "stage")]
-)
+@pytest.mark.parametrize(("dataset", "words"), [(Augmented(), "random"), (Curriculum(), "epoch")])
 def test_samples_that_vary_may_not_be_cached(check, dataset, words):
     veto = check(dataset, CACHE)
     assert words in veto.cause

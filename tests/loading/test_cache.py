@@ -95,11 +95,11 @@ def test_augmentation_above_the_cache_stays_random():
 def test_samples_that_depend_on_the_epoch_are_refused():
     with pytest.raises(AutotuneError, match="depend on the epoch"):
         cached(Subset(Curriculum(), [0, 1]), ram_gb=1)
-    with pytest.warns(UserWarning, match="not caching"):
-        loader = wrap(DataLoader(Curriculum(2), None), pipeline(cache_ram_gb=1))
+    loader = wrap(DataLoader(Curriculum(2), None), pipeline(cache_ram_gb=1))
     assert list(loader) == [0, 1]
     loader.dataset.set_epoch(1)
-    assert list(loader) == [1000, 1001]
+    with pytest.warns(UserWarning, match="not caching.*epoch"):
+        assert list(loader) == [1000, 1001]
 
 
 def test_a_change_under_another_name_is_noticed_at_the_next_epoch():

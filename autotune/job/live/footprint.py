@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
 import torch
@@ -39,10 +40,10 @@ def ranks_here() -> int:
 
 
 class Footprint:
-    def __init__(self, ram_budget_bytes: int | None) -> None:
+    def __init__(self, ram_budget_bytes: int | None, cached_bytes: Callable[[], int] = int) -> None:
         self.due = 0.0
         self._polled_at = -math.inf
-        self._budget = ram_budget_bytes
+        self._budget, self._cached_bytes = ram_budget_bytes, cached_bytes
         self._most_available = 0
         self._counted = 0, 0, 0.0  # the bytes used and available, and when to count again
         self._worker_bytes = 0.0
@@ -96,19 +97,20 @@ class Footprint:
             if guess < _SHED_BEYOND * budget and abs(guess - used) < budget / 10:
                 return guess
         children = [_resident_bytes(child) for child in multiprocessing.active_children()]
-        self._worker_bytes = max((private for _, private in children), default=self._worker_bytes)
-        used = _resident_bytes(None)[0] + sum(share for share, _ in children)
+        self._worker_bytes = max((private for _, private, _ in children), default=self._worker_bytes)
+        used, _, shared = map(sum, zip(_resident_bytes(None), *children, strict=True))
+        used += max(0, self._cached_bytes() - shared)  # most of a cache is mapped by no process at any one time
         self._counted = used, available or 0, began + (time.perf_counter() - began) / _SHARE_OF_JOB
         self.due = began + (time.perf_counter() - began) * _LEAST_GAP_RATIO
         return used
 
 
-def _resident_bytes(child: BaseProcess | None) -> tuple[int, int]:
-    """Its part of all the pages that it maps, and those that are its own. 0 on macOS."""
+def _resident_bytes(child: BaseProcess | None) -> tuple[int, int, int]:
+    """Its part of all the pages that it maps, those that are its own, and its part of shared memory. 0 on macOS."""
     if sys.platform == "win32":
         counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose third word is the working set
         handle = ctypes.c_void_p(child.sentinel if child else -1)
         ctypes.windll.kernel32.K32GetProcessMemoryInfo(handle, counters, ctypes.sizeof(counters))
-        return counters[2], counters[2]
+        return counters[2], counters[2], 0
     sizes = proc_sizes(f"{child.pid if child else 'self'}/smaps_rollup")
-    return sizes.get("Pss", 0), sizes.get("Private_Dirty", 0)
+    return sizes.get("Pss", 0), sizes.get("Private_Dirty", 0), sizes.get("Pss_Shmem", 0)

@@ -19,6 +19,7 @@ from autotune.errors import AutotuneError
 from autotune.job import origins, record
 from autotune.job.fixed import FixedRecord
 from autotune.job.live import remembered
+from autotune.job.live.caching import Caches
 from autotune.job.live.footprint import Footprint, ranks_here
 from autotune.job.live.iterator import TunedIterator
 from autotune.job.live.options import Options
@@ -28,17 +29,15 @@ from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import Tuner
 from autotune.job.support import why_unchangeable
 from autotune.job.watching import is_inside_loading, say, watch_loaders
-from autotune.loading.cache import CachedDataset, open_cache, why_uncacheable
+from autotune.loading.cache import patch_libraries
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.tickets import is_torchs_own
 from autotune.model.findings import Finding
 from autotune.model.settings import Settings
-from autotune.units import GB
 
 _TUNER = "_autotune_tuner"
-_CACHE_SHARE_OF_SPARE_RAM = 0.75
 _MOST_TUNERS = 200
 # Workers deliver what they owe before they go.
 _SHEDDING_SECONDS = 0.5
@@ -63,6 +62,8 @@ def install(options: Options, *, every_loader: bool) -> None:
     if _options is not None:
         return
     _options = options
+    if options.cache:
+        patch_libraries()  # before the script can take hold of a decoder
     if every_loader:
         record.Record.default = LiveRecord()
         watch_loaders(lambda loader: None)
@@ -89,7 +90,8 @@ def _timed_iter(torchs_way: Any, loader: DataLoader[Any]) -> Any:
     tuner.start_epoch()
     asked, job.starting.tuner = tuner.stopwatch.ask(), (loader, tuner)
     try:
-        iterator = torchs_way(loader)
+        with job.caches.while_only_timed(tuner, loader):
+            iterator = torchs_way(loader)
         getattr(iterator, "__dict__", {})[_TUNER] = tuner
         return iterator
     finally:
@@ -112,7 +114,8 @@ def _timed_next(torchs_way: Any, iterator: Any) -> Any:
     asked, has_batch = tuner.stopwatch.ask(), False
     try:
         is_here = type(iterator).__name__.endswith("SingleProcessDataLoaderIter")  # torch's, or torchdata's
-        batch, has_batch = tuner.lines.loading.call(torchs_way, iterator) if is_here else torchs_way(iterator), True
+        with current().caches.while_only_timed(tuner):
+            batch, has_batch = tuner.lines.loading.call(torchs_way, iterator) if is_here else torchs_way(iterator), True
         return batch
     finally:
         tuner.stopwatch.leave(asked, has_batch=has_batch)
@@ -123,7 +126,8 @@ class Job:
         self.options = options
         self.timeline = Timeline()
         self.starting = threading.local()
-        self._footprint = Footprint(options.ram_budget_bytes)
+        self.caches = Caches(are_wanted=options.cache)
+        self._footprint = Footprint(options.ram_budget_bytes, lambda: self.caches.held_bytes)
         self._tuners: dict[tuple[object, ...], Tuner] = {}
         # Unlike atexit, this also runs in a rank that multiprocessing has started.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
@@ -157,7 +161,8 @@ class Job:
             if len(self._tuners) >= _MOST_TUNERS:
                 return None
             script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or ".")
-            file = remembered.file_for(self.options.state_folder, script, identity, self.options.exact, ranks_here())
+            key = (*identity, "cached") if self.options.cache else identity
+            file = remembered.file_for(self.options.state_folder, script, key, self.options.exact, ranks_here())
             name = f"the loader at {origin}" if origin and origin.places else f"the loader of {about['dataset']}"
             tuner = self._tuners[identity] = Tuner(name, own, self.options, self.timeline, self._footprint, file)
             tuner.only_timed, tuner.on_news = why, self._write_profile
@@ -187,40 +192,26 @@ class Job:
         tuner.start_method = recipe.start_method(None)
         vetting = tuner.vet(loader.dataset)
         vetting.is_exact |= self.options.exact
-        if self.options.cache and not vetting.has_tried_caching:
-            vetting.has_tried_caching, vetting.cache = True, self._cache_for(loader, tuner)
         seeding = "exact" if vetting.is_exact else "batch"
         settings = tuner.settings_for(vetting)
         if not tuner.forks and settings.processes > max(tuner.own.processes, len(vetting.state.standby.workers)):
             settings = tuner.own  # until more are ready
         elif tuner.held_at and not vetting.is_watching:
             settings = tuner.held_at
-        plan = Plan(settings, tuner.own, seeding, device=device, cache=vetting.cache)  # type: ignore[arg-type]
+        cache = self.caches.for_an_epoch(tuner, loader.dataset)
+        plan = Plan(settings, tuner.own, seeding, device=device, cache=cache)  # type: ignore[arg-type]
         return Feed(recipe, plan, vetting.state)
-
-    def _cache_for(self, loader: DataLoader[Any], tuner: Tuner) -> CachedDataset | None:
-        """Its memory is taken as it fills. What each loader reserves is a share of what the earlier ones left."""
-        reserved = sum(one.cache_bytes for one in self._tuners.values() if one is not tuner)
-        size = _CACHE_SHARE_OF_SPARE_RAM * (min(tuner.room().spare_bytes, 1000 * GB) - reserved)
-        if finding := why_uncacheable(loader.dataset) or (Finding("no_room_for_cache") if size <= 0 else None):
-            say(f"{tuner.name} is not cached: {finding}")
-            return None
-        try:
-            tuner.cache_bytes = size
-            return open_cache(loader.dataset, size / GB)
-        except AutotuneError as error:
-            say(f"{tuner.name} is not cached: {error}")
-            return None
 
     def _mind_limits(self, now: float) -> None:
         if now < self._footprint.due:
             return
-        if not any(one.has_added for one in self._tuners.values()):  # then there is nothing to shed
+        if not (self.caches.held_bytes or any(one.has_added for one in self._tuners.values())):  # nothing to shed
             self._footprint.postpone(now)
             return
         try:
             if shortage := self._footprint.poll():
-                for tuner in self._tuners.values():
+                is_eased = shortage.kind == "ram_is_short" and self.caches.shed(shortage)
+                for tuner in () if is_eased else self._tuners.values():
                     tuner.shed(shortage)
                 self._footprint.due += _SHEDDING_SECONDS
         except Exception as error:  # with no eye on the limits, nothing may be added
@@ -246,7 +237,9 @@ class Job:
                 if tuner.vetting.state.drawn_from and not tuner.vetting.is_exact:
                     tuner.say_it_is_seeded()
             self._write_profile()
-            say(summary(self.options.began, time.time(), self.timeline, tuners))
+            say(
+                "\n".join([summary(self.options.began, time.time(), self.timeline, tuners), *self.caches.lines(tuners)])
+            )
             if self.options.out:
                 is_written = any(one.controller.first for one in tuners)
                 say(f"wrote {self.options.out}" if is_written else "the job was too short to measure: no profile")

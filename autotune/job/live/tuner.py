@@ -66,7 +66,6 @@ class Tuner:
         self.stopwatch = Stopwatch(timeline, self._on_batch)
         self.vetting = Vetting(own)
         self.lines = LineProfile()
-        self.cache_bytes = 0.0
         self.controller = Controller(
             own, None if options.fresh else remembered.recall(file, own), has_peers=has_ranks()
         )

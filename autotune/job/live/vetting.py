@@ -14,7 +14,6 @@ from autotune.dataset.handles import connections, open_descriptors, open_files, 
 from autotune.dataset.lazy import as_before_first_use, first_uses
 from autotune.loading.audit import Audit
 from autotune.loading.batches import tensors_in
-from autotune.loading.cache import CachedDataset
 from autotune.loading.state import LoaderState
 from autotune.model.findings import Finding
 from autotune.model.settings import Settings
@@ -33,8 +32,7 @@ class Vetting:
         # None where a limit is no fault of anything, and needs no word.
         self.limits: dict[Aspect, Finding | None] = {"threads": None} if own.processes else {}
         self.batch_bytes = 0
-        self.is_exact = self.has_tried_caching = False
-        self.cache: CachedDataset | None = None
+        self.is_exact = False
         self._own = own
         self._watched = 0
         self._is_current = True

@@ -1,8 +1,10 @@
-"""What speaks against caching."""
+"""What speaks against caching, what a cache holds, and what one would gain."""
 
-from autotune.model.wording.kind import MORE_RAM, Kind, unverified
+from autotune.model.wording.kind import MORE_RAM, Kind
+from autotune.units import format_size
 
 _CACHE_BENEATH = "Put autotune.cached(dataset, ram_gb=...) beneath the part that varies."
+_WHAT = {True: "whole samples", False: "decoded files and the first steps of transforms"}
 
 
 def _uncacheable(why: str) -> Kind:
@@ -18,6 +20,28 @@ KINDS = {
     "cache_cannot_watch": _uncacheable("it holds too much in memory to be watched for changes"),
     "cache_gets_whole_batches": _uncacheable("its __getitems__ returns whole batches, not samples"),
     "cache_cannot_pickle": _uncacheable("its samples cannot be pickled ({error})"),
-    "samples_may_change": unverified("{change} may change samples", _CACHE_BENEATH, "cache"),
+    "cache_finds_nothing": _uncacheable("its samples vary, and it decodes no file in a way that can be kept"),
+    "cache_sees_new_files": Kind(
+        "the dataset cannot be cached: its files may still be changing", "Finish writing them first.", "cache"
+    ),
+    "cache_disagrees": Kind(
+        "decoding a file again gave another result, though the file looks the same", "Leave out --cache.", "cache"
+    ),
+    "cache_has_shed": Kind("RAM ran short, so the cache has given memory back and grows no more", MORE_RAM, "cache"),
     "no_room_for_cache": Kind("too little RAM is left to cache a useful share", MORE_RAM, "cache"),
 }
+
+
+def holding(size_bytes: int, is_whole: bool, *, is_full: bool, has_shed: bool) -> str:
+    if not size_bytes and not is_full:
+        return "holds nothing: it met no sample or decoded file that it could keep."
+    ending = ", after giving memory back" if has_shed else ", which is all that there is room for" if is_full else ""
+    return f"holds {format_size(size_bytes)} of {_WHAT[is_whole]}{ending}."
+
+
+def prospect(size_bytes: float, is_whole: bool, spared_share: float, gain: float, fitting_share: float = 1) -> str:
+    room = f", of which {fitting_share:.0%} fits" if fitting_share < 1 else ""
+    return (
+        f"--cache would keep {_WHAT[is_whole]} in about {format_size(int(size_bytes))} of RAM{room}, and spare "
+        f"{spared_share:.0%} of the loading: up to {gain:.1f}x from the second epoch (an estimate)."
+    )

@@ -1,41 +1,85 @@
-"""Whether a dataset may be cached, and what that would take."""
+"""What a cache would hold for this dataset, how large it would grow, and how much of the loading it would spare."""
 
+import random
+import time
 import warnings
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-from autotune.loading.cache import open_cache, through_cache, why_uncacheable
+from autotune.dataset.fetching import Fetch
+from autotune.dataset.summary import length_of
+from autotune.loading.cache import Cache, DryRun, open_cache, patch_libraries, through_cache
+from autotune.loading.cache_estimate import Survey, take_left
 from autotune.model.findings import Finding
 from autotune.model.measure import Check
-from autotune.search.checks import epochs
 from autotune.search.checks.rehearsal import Stage
 
-_SAMPLES = 8
+_TIMED_SAMPLES = 8
 _TRIAL_CACHE_GB = 16  # reserved, not used: room for a few samples of any size
+# Enough to see how samples share files, if it can be had in about a second.
+_SURVEYED_SAMPLES, _SURVEY_SECONDS = 256, 1.0
+_MOST_INDICES, _DRAWING_SECONDS = 200_000, 0.2
+
+# Before the script can take hold of a decoder.
+patch_libraries()
 
 
 def check_caching(stage: Stage) -> Check:
-    fetching = stage.recipe.fetching
-    if finding := why_uncacheable(fetching.dataset):
-        return Check(finding)
-    if changes := epochs.unseen_changes(replace(fetching, collate_fn=_discard)):
-        return Check(Finding("samples_may_change", change=changes[0]))
-    tickets: list[Any] = list(islice(stage.recipe.tickets, _SAMPLES))
-    if fetching.batched:
-        tickets = [[index] for ticket in tickets for index in ticket][:_SAMPLES]
+    dataset = stage.recipe.fetching.dataset
+    if stage.recipe.fetching.is_stream or not length_of(dataset):
+        return Check(Finding("cache_needs_length"))
     with stage.untouched(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cache = open_cache(fetching.dataset, _TRIAL_CACHE_GB)
-        store, empty_bytes = cache._store, cache._store.used_bytes
-        load = replace(through_cache(fetching, cache), collate_fn=_discard).start()
-        for ticket in [*tickets, tickets[0]]:
-            load(ticket)
-            stage.progress()
-    if cache._books.refusal or not store.stored:
-        return Check(cache._books.refusal or Finding("cache_needs_numbers"))
-    return Check(sample_bytes=(store.used_bytes - empty_bytes) // store.stored + 8)
+        indices, drawn = _some_indices(stage)
+        cache, few = open_cache(dataset, _TRIAL_CACHE_GB), indices[:_TIMED_SAMPLES]
+        for _ in range(2):  # the first sample shows what can be kept, and so is not kept itself
+            _seconds(stage, cache, few)
+        cached, plain = _seconds(stage, cache, few), _seconds(stage, None, few)
+        if not cache.store.stored:
+            return Check(cache.why_empty(dataset))
+        each = cache.store.entry_bytes / cache.store.stored + 16  # with its part of the index
+        if not cache.keeps_samples:
+            each = _survey(stage, indices).needed_bytes(drawn) / drawn
+    return Check(sample_bytes=int(each) + 1, cache_spares=max(0, 1 - cached / plain), keeps_samples=cache.keeps_samples)
 
 
-def _discard(samples: Any) -> None:
-    return None
+def _some_indices(stage: Stage) -> tuple[list[Any], int]:
+    """From all over what the sampler yields, which may go through a shard at a time; and from how many."""
+    drawn: list[Any] = []
+    until = time.perf_counter() + _DRAWING_SECONDS
+    for ticket in stage.recipe.tickets:
+        drawn += ticket if stage.recipe.fetching.batched else [ticket]
+        if len(drawn) >= _MOST_INDICES or (len(drawn) >= _TIMED_SAMPLES and time.perf_counter() > until):
+            break
+    return random.Random(0).sample(drawn, min(len(drawn), _SURVEYED_SAMPLES)), len(drawn)
+
+
+def _loading(stage: Stage, cache: Cache | DryRun | None) -> Fetch:
+    """For one index at a time."""
+    fetch = replace(through_cache(stage.recipe.fetching, cache), collate_fn=type).start()
+
+    def load(index: Any) -> None:
+        fetch([index] if stage.recipe.fetching.batched else index)
+        stage.progress()
+
+    return load
+
+
+def _seconds(stage: Stage, cache: Cache | None, indices: list[Any]) -> float:
+    """The median, since a hit is now and then checked by loading it again."""
+    load, seconds = _loading(stage, cache), []
+    for index in indices:
+        began = time.perf_counter()
+        load(index)
+        seconds.append(time.perf_counter() - began)
+    return sorted(seconds)[len(seconds) // 2]
+
+
+def _survey(stage: Stage, indices: list[Any]) -> Survey:
+    survey, load = Survey(), _loading(stage, DryRun(at_any_speed=True))
+    for index in indices:
+        load(index)
+        survey.add(take_left() or Survey())
+        if survey.samples >= _TIMED_SAMPLES and survey.seconds > _SURVEY_SECONDS:
+            break
+    return survey

@@ -1,11 +1,14 @@
-"""Sizing the RAM cache, and the settings to try it with."""
+"""Sizing the RAM cache, the settings to try it with, and what it would gain where it was not asked for."""
 
+import contextlib
 import math
+import weakref
 from collections.abc import Iterator
 
 from autotune.model.findings import Finding
-from autotune.model.measure import TrialFailed
+from autotune.model.measure import Check, TrialFailed
 from autotune.model.settings import Settings
+from autotune.model.wording.cache import prospect
 from autotune.search.study.space import Space
 from autotune.search.study.trials import Trials
 from autotune.units import GB
@@ -13,16 +16,45 @@ from autotune.units import GB
 # Samples that we did not size may be larger, and memory that the cache does not fill costs nothing.
 _SIZE_MARGIN = 1.05
 _LEAST_SHARE = 0.05
+_LEAST_GAIN = 1.2
+_PROBE = Settings(stock=False, cache_ram_gb=1)
+
+# Taken while the search still has a launch, for its report.
+_prospects: "weakref.WeakKeyDictionary[Trials, Check]" = weakref.WeakKeyDictionary()
 
 
 def cached_candidates(trials: Trials, space: Space) -> Iterator[Settings]:
     """Cheapest first: with a full cache there is little left for workers to do."""
-    if not trials.options.cache or not _size_the_cache(trials) or "pooled" not in space.families:
+    if not trials.options.cache:
+        _look_at_the_prospect(trials)
+        return
+    if not _size_the_cache(trials) or "pooled" not in space.families:
         return
     fastest = list(filter(None, map(trials.fastest, ("threads", "pooled"))))
     for settings in (space.setting("queue", 0), space.setting("pooled", 1), *fastest, Settings(stock=False)):
         if gigabytes := cache_gb(trials, settings):
             yield settings.updated(cache_ram_gb=gigabytes)
+
+
+def advice(trials: Trials) -> list[str]:
+    """Without `--cache`: what it would cost and gain, where that is worth a line."""
+    if (check := _prospects.get(trials)) is None or check.veto or not check.cache_spares:
+        return []
+    best = min(trials.timed(), key=trials.timer.period)
+    period, needed = trials.timer.period(best), check.sample_bytes * trials.facts.summary["samples"]
+    fitting = min(1.0, max(0.0, trials.timer.forecast.cache_room_bytes(best)) / needed)
+    spared = check.cache_spares * fitting
+    gain = period / max(trials.timer.rates.step, period * (1 - spared))
+    return [prospect(needed, check.keeps_samples, spared, gain, fitting)] if gain >= _LEAST_GAIN else []
+
+
+def _look_at_the_prospect(trials: Trials) -> None:
+    """It takes a second or so, which is spent only where loading still holds the job back."""
+    period = min(map(trials.timer.period, trials.timed()))
+    can_be_used = not (trials.options.constrain or trials.facts.is_stream or trials.facts.stock_only)
+    if can_be_used and period >= _LEAST_GAIN * trials.timer.rates.step and trials not in _prospects:
+        with contextlib.suppress(TrialFailed):
+            _prospects[trials] = trials.measure.check(_PROBE, trials.baseline)
 
 
 def cache_gb(trials: Trials, settings: Settings) -> float:
@@ -35,11 +67,10 @@ def cache_gb(trials: Trials, settings: Settings) -> float:
 
 
 def _size_the_cache(trials: Trials) -> bool:
-    probe = Settings(stock=False, cache_ram_gb=1)
     try:
-        veto = trials.vetting.check(probe, trials.baseline).veto
+        veto = trials.vetting.check(_PROBE, trials.baseline).veto
     except TrialFailed as failure:
         veto = failure.veto.scoped("cache")
     if veto:
-        trials.reject(probe, veto)
+        trials.reject(_PROBE, veto)
     return veto is None

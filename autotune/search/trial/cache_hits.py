@@ -6,6 +6,8 @@ from typing import Any
 
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
 from autotune.loading.cache import through_cache
+from autotune.loading.cache_parts import serving
+from autotune.loading.cache_samples import CachedDataset
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 
@@ -19,22 +21,23 @@ class CacheHits:
     def __init__(self, recipe: Recipe, plan: Plan, share: float) -> None:
         self._instrument = plan.instrument
         self._share = share
-        tickets = vars(plan.cache).setdefault("_hit_tickets", list(itertools.islice(recipe.tickets, _TICKETS)))
+        if (tickets := vars(plan.cache).get("hit_tickets")) is None:
+            tickets = vars(plan.cache)["hit_tickets"] = list(itertools.islice(recipe.tickets, _TICKETS))
+            load = replace(through_cache(recipe.fetching, plan.cache), collate_fn=_nothing).start()
+            for ticket in [*tickets, tickets[0]]:  # the very first load only shows what can be kept
+                load(ticket)
         self._repeated = [index for ticket in tickets for index in ticket] if recipe.fetching.batched else tickets
-        load = replace(through_cache(recipe.fetching, plan.cache), collate_fn=_nothing).start()
-        for ticket in tickets:
-            load(ticket)
 
     def __call__(self, fetching: Fetching) -> Fetch:
-        cached = fetching.dataset
         # The other samples must stay misses, as they would in a cache that is full.
-        fetch = self._instrument(replace(fetching, dataset=_Mixed(cached, set(self._repeated))))
+        fetch = self._instrument(replace(fetching, dataset=_Mixed(fetching.dataset)))
         counter = itertools.count()
 
-        def swapped(index: Any) -> Any:
+        def swapped(index: Any) -> tuple[Any, bool]:
             turn = next(counter)
-            is_hit = int((turn + 1) * self._share) > int(turn * self._share)
-            return self._repeated[turn % len(self._repeated)] if is_hit else index
+            hits = int(turn * self._share)
+            is_hit = int((turn + 1) * self._share) > hits
+            return self._repeated[hits % len(self._repeated)] if is_hit else index, is_hit
 
         def fetch_swapped(ticket: Ticket) -> Any:
             return fetch([swapped(index) for index in ticket] if fetching.batched else swapped(ticket))
@@ -43,12 +46,16 @@ class CacheHits:
 
 
 class _Mixed:
-    def __init__(self, cached: Any, repeated: set[Any]) -> None:
-        self._cached = cached
-        self._repeated = repeated
+    def __init__(self, dataset: Any) -> None:
+        self._cached = dataset
+        self._plain = dataset.dataset if isinstance(dataset, CachedDataset) else dataset
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._cached[index] if index in self._repeated else self._cached.dataset[index]
+    def __getitem__(self, wanted: tuple[Any, bool]) -> Any:
+        index, is_hit = wanted
+        if is_hit:
+            return self._cached[index]
+        with serving(None):
+            return self._plain[index]
 
 
 def _nothing(samples: Any) -> None:

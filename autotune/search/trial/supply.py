@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
 from autotune.job.live.step_watch import StepWatch
-from autotune.loading.cache import CachedDataset, open_cache
+from autotune.loading.cache import Cache, open_cache
 from autotune.loading.feed import Feed
 from autotune.loading.line_profile import LineProfile
 from autotune.loading.plan import Plan
@@ -86,7 +86,7 @@ class Supply:
         self._state = replace(trusting_state(), lines=self.lines)
         self.counters = self._state.counters
         self._offsets: Offsets = {}
-        self._warm_cache: tuple[float, CachedDataset] | None = None
+        self._warm_cache: tuple[float, Cache] | None = None
         self._feed: Feed | None = None
         self.plan: Plan
         self.switch(briefing.warm_up_with or Settings.of_loader(loader))

@@ -1,0 +1,99 @@
+"""The job's caches under `--cache`, and without it, what one would take and gain."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from autotune.errors import AutotuneError
+from autotune.job.live.tuner import Tuner
+from autotune.job.watching import say
+from autotune.loading.cache import Cache, DryRun, open_cache
+from autotune.loading.cache_estimate import hit_seconds
+from autotune.loading.cache_samples import why_samples_vary
+from autotune.model.findings import Finding
+from autotune.model.wording.cache import holding, prospect
+from autotune.units import GB
+
+# Memory is taken only as a cache fills, and given back if several of them together take too much.
+_SHARE_OF_SPARE_RAM = 0.75
+_SURVEYED_SAMPLES = 128
+_LEAST_GAIN = 1.2
+# These are left as the user or a profile set them up.
+_HANDS_OFF = ("only_watching", "has_a_profile")
+
+
+class Caches:
+    def __init__(self, *, are_wanted: bool) -> None:
+        self._are_wanted = are_wanted
+        self._caches: dict[Tuner, Cache | None] = {}
+        self._could_keep_samples: dict[Tuner, bool] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(cache.store.entry_bytes for cache in self._caches.values() if cache)
+
+    def for_an_epoch(self, tuner: Tuner, dataset: Any) -> Cache | DryRun | None:
+        if self._are_wanted:
+            return self._cache_of(tuner, dataset)
+        if tuner not in self._could_keep_samples:
+            self._could_keep_samples[tuner] = tuner.length is not None and not why_samples_vary(dataset)
+        return DryRun() if tuner.vetting.state.survey.samples < _SURVEYED_SAMPLES else None
+
+    def while_only_timed(self, tuner: Tuner, loader: Any = None) -> contextlib.AbstractContextManager[None]:
+        """For torch's own iterator. The workers that it forks meanwhile go on using the cache."""
+        if not (self._are_wanted and tuner.only_timed) or tuner.only_timed.kind in _HANDS_OFF:
+            return _NOTHING
+        cache = self._caches.get(tuner) if loader is None else tuner.guarded(self._cache_of, tuner, loader.dataset)
+        return cache.serving(tuner.described["batch_size"] or 1) if cache else _NOTHING
+
+    def _cache_of(self, tuner: Tuner, dataset: Any) -> Cache | None:
+        if tuner not in self._caches:
+            self._caches[tuner] = None
+            size = _SHARE_OF_SPARE_RAM * min(tuner.room().spare_bytes, 1000 * GB)
+            try:
+                if size <= 0:
+                    raise AutotuneError(str(Finding("no_room_for_cache")))
+                keeps_samples = not (tuner.only_timed or isinstance(dataset, IterableDataset))
+                self._caches[tuner] = open_cache(dataset, size / GB, keeps_samples=keeps_samples)
+            except AutotuneError as error:
+                say(f"{tuner.name} is not cached: {error}")
+        if cache := self._caches[tuner]:
+            cache.follow(dataset)
+        return cache
+
+    def shed(self, shortage: Finding) -> bool:
+        """Give up a quarter of what each holds. False if that freed too little to be any help."""
+        before = self.held_bytes
+        for tuner, cache in self._caches.items():
+            if cache and cache.store.entry_bytes:
+                cache.store.shed(cache.store.entry_bytes / 4)
+                say(f"the cache of {tuner.name} gives memory back, as RAM is short")
+        return before - self.held_bytes > max(0, shortage.detail("left")) / 10
+
+    def lines(self, tuners: list[Tuner]) -> Iterator[str]:
+        """For the end of the job's summary."""
+        for tuner in tuners:
+            if cache := self._caches.get(tuner):
+                store = cache.store
+                words = holding(store.entry_bytes, cache.keeps_samples, is_full=store.is_full, has_shed=store.has_shed)
+                yield f"  The cache of {tuner.name} {words}"
+            elif tuner in self._could_keep_samples and (words := self._prospect(tuner) or ""):
+                yield f"  For {tuner.name}, {words}"
+
+    def _prospect(self, tuner: Tuner) -> str | None:
+        latest, vetting, samples = tuner.controller.latest, tuner.vetting, tuner.described.get("samples")
+        if not (latest and latest.is_starved and latest.load and samples and tuner.length):
+            return None
+        survey = vetting.state.survey
+        share, size = survey.saved_share, survey.needed_bytes(samples)
+        is_whole = self._could_keep_samples[tuner] and not vetting.state.drawn_from and vetting.batch_bytes > 0
+        if is_whole:
+            cost = hit_seconds(tuner.described["batch_size"] or 1, vetting.batch_bytes)
+            share, size = 1 - cost / latest.load, vetting.batch_bytes * samples // (tuner.described["batch_size"] or 1)
+        gain = latest.period / max(latest.period - latest.starved, latest.period * (1 - share), 1e-9)
+        return prospect(size, is_whole, share, gain) if gain >= _LEAST_GAIN else None
+
+
+_NOTHING = contextlib.nullcontext()

@@ -1,0 +1,105 @@
+"""`autotune run --cache`, and what a run without it says."""
+
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from autotune import wrap
+from autotune.job.live import footprint, job
+from autotune.model.reading import Reading
+from autotune.units import MB
+
+FILES = 24
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arrays")
+    for index in range(FILES):
+        np.savez_compressed(folder / f"{index}.npz", x=np.random.default_rng(index).integers(0, 9, MB // 8))
+    time.sleep(0.03)  # a file is kept only once the file system's clock has ticked
+    return folder
+
+
+class Crops(Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return FILES
+
+    def __getitem__(self, index):
+        with np.load(self.folder / f"{index}.npz") as archive:
+            return archive["x"][int(torch.randint(1000, ())) :][:16].copy()
+
+
+class CropStream(IterableDataset):
+    def __init__(self, folder):
+        self.crops = Crops(folder)
+
+    def __iter__(self):
+        return map(self.crops.__getitem__, range(FILES))
+
+
+def train(make_loader, epochs=3):
+    torch.manual_seed(0)
+    return [batch.tolist() for _ in range(epochs) for batch in make_loader()]
+
+
+def last_words():
+    current = job.current()
+    return "\n".join(current.caches.lines(list(current._tuners.values())))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Crops, CropStream])
+def test_one_cache_serves_a_loader_and_dataset_that_are_made_anew_and_the_batches_stay(new_job, folder, kind, workers):
+    def make_loader():
+        return wrap(DataLoader(kind(folder), 4, num_workers=workers))
+
+    uncached = train(make_loader)
+    new_job(cache=True)
+    assert train(make_loader) == uncached
+    assert last_words().count("\n") == 0
+    assert "holds 24 MB of decoded files" in last_words()
+
+
+def test_watching_caches_nothing(new_job, folder):
+    new_job(cache=True, watch=True)
+    train(lambda: wrap(DataLoader(Crops(folder), 4)))
+    assert last_words() == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere memory cannot be given back")
+def test_near_the_ram_budget_the_cache_gives_memory_back(new_job, folder, monkeypatch, capsys):
+    own = [100 * MB]
+    monkeypatch.setattr(footprint, "_resident_bytes", lambda child: (0 if child else own[0], 0, 0))
+    monkeypatch.setattr(footprint, "available_ram_bytes", lambda: None)
+    new_job(cache=True, ram_budget_bytes=200 * MB)
+    loader = wrap(DataLoader(Crops(folder), 4))
+    train(lambda: loader)
+    current, own[0] = job.current(), 172 * MB
+    for _ in range(5):
+        current._mind_limits(float("inf"))
+    assert 9 * MB < current.caches.held_bytes < 12 * MB
+    assert "gives memory back" in capsys.readouterr().err
+    assert len(train(lambda: loader, 1)) == FILES / 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(folder, monkeypatch, workers):
+    monkeypatch.setattr("autotune.loading.cache._LEAST_SURVEYED_SECONDS", 0)
+    loader = wrap(DataLoader(Crops(folder), 2, shuffle=True, num_workers=workers))
+    train(lambda: loader, 1)
+    (tuner,) = job.current()._tuners.values()
+    survey = tuner.vetting.state.survey
+    assert survey.saved_seconds > 0
+    survey.seconds, survey.saved_seconds = 1, 0.9
+    tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, starved=0.08, load=0.08)
+    assert "about 24 MB of RAM, and spare 90% of the loading: up to 5.0x" in last_words()
+    tuner.controller.latest = Reading(tuner.own, step=0.5, load=0.08)
+    assert last_words() == ""

@@ -1,0 +1,83 @@
+"""How a search sizes a cache beneath augmentation, times it, and speaks of one that was not asked for."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from autotune.loading import cache_parts
+from autotune.loading.cache import open_cache, through_cache
+from autotune.loading.plan import Plan
+from autotune.loading.recipe import Recipe
+from autotune.model.memory import Resources
+from autotune.model.settings import Settings
+from autotune.search.checks.checker import Checker
+from autotune.search.study import caching
+from autotune.search.study.options import Options
+from autotune.search.study.space import Space
+from autotune.search.study.trials import Trials
+from autotune.search.trial.cache_hits import CacheHits
+from autotune.search.trial.pristine import Pristine
+from benchmarks.simulation.measure import SimulatedMeasure
+from tests.checks.kinds import CACHE
+from tests.search.test_search import REMOTE
+
+SAMPLES, FILE_BYTES = 60, 100_000
+
+
+class Noisy(Dataset):
+    def __init__(self, folder, files):
+        self.paths = [folder / f"{index * files // SAMPLES}.npy" for index in range(SAMPLES)]
+        for path in set(self.paths):
+            np.save(path, np.zeros(FILE_BYTES, np.uint8))
+        time.sleep(0.03)  # a file is kept only once the file system's clock has ticked
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        return np.load(self.paths[index])[0] + torch.rand(1)
+
+
+@pytest.mark.parametrize("files", [SAMPLES, 3])
+def test_an_augmenting_dataset_is_sized_by_its_files_however_many_samples_share_them(tmp_path, files):
+    recipe = Recipe.of_loader(DataLoader(Noisy(tmp_path, files), 4))
+    check = Checker(recipe, None, Pristine(recipe.fetching).restored, lambda: None).check(CACHE, Settings())
+    assert (check.veto, check.keeps_samples) == (None, False)
+    assert check.sample_bytes * SAMPLES == pytest.approx(files * FILE_BYTES, rel=0.02)
+
+
+def test_a_trial_of_a_half_full_cache_meets_as_many_misses_as_hits_in_every_epoch(tmp_path, monkeypatch):
+    recipe = Recipe.of_loader(DataLoader(Noisy(tmp_path, SAMPLES), 4))
+    plan = Plan(CACHE, CACHE, cache=open_cache(recipe.fetching.dataset, 1))
+    fetch = CacheHits(recipe, plan, 0.5)(through_cache(recipe.fetching, plan.cache))
+    hits, unpack = [], cache_parts.unpack_exactly
+    monkeypatch.setattr(cache_parts, "unpack_exactly", lambda *entry: hits.append(1) or unpack(*entry))
+    for ticket in [*recipe.tickets, *recipe.tickets]:
+        fetch(ticket)
+    assert len(hits) == SAMPLES
+
+
+class Decoding(SimulatedMeasure):
+    def check(self, settings, reference):
+        return replace(super().check(settings, reference), sample_bytes=10_000, cache_spares=0.75, keeps_samples=False)
+
+
+def advice(costs, **options):
+    measure = Decoding(costs, 0)
+    resources = Resources(cores=costs.cores, ram_bytes=10**12)
+    trials = Trials(measure, measure.launch(), resources, Options(**options), lambda _: None)
+    trials.establish_baseline(None)
+    list(caching.cached_candidates(trials, Space(trials)))
+    return caching.advice(trials)
+
+
+def test_the_report_gives_the_cost_and_gain_only_without_the_flag_and_where_loading_is_the_limit():
+    slow = replace(REMOTE, reading=0, cpu=10 * REMOTE.step)
+    (line,) = advice(slow)
+    assert "decoded files" in line
+    assert "spare 75% of the loading: up to 4.0x" in line
+    assert advice(slow, cache=True) == advice(replace(slow, cpu=slow.step / 100)) == []
