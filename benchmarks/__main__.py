@@ -45,12 +45,12 @@ _PARTS = {
     "cache-copies": Part(memory.cache_copies, ("shards",), "the cache's memory at 2 and at 8 workers"),
     "soak": Part(memory.soak, ("ragged",), "memory and descriptors over a long run"),
     "slow-step": Part(restraint.slow_step, ("slow_step",), "steps to a verdict when each takes 2 s"),
-    "false-gains": Part(restraint.false_gains, ("fed",), "searches with nothing to gain"),
+    "false-gains": Part(restraint.false_gains, restraint.CANNOT_GAIN, "searches of loops that wait and cannot gain"),
     "scale": Part(restraint.scale, ("photos",), "a search on ten times the data"),
     "forecast": Part(forecast.forecast, LARGE_BATCHES, "forecast memory against a real run's peak"),
     "commands": Part(commands.commands, commands.SCRIPTS, "search and run real training scripts"),
     "overhead": Part(commands.overhead, ("plain",), "what `autotune run --profile` costs by itself"),
-    "simulate": Part(simulated.simulate, ("machines",), "the search, TPE and random search on simulated machines"),
+    "simulate": Part(simulated.simulate, ("machines",), "the policy, Optuna and both, on simulated machines"),
     "calibrate": Part(simulated.calibrate, ("photos", "remote", "genome", "graph", "clips"), "the simulation's error"),
 }
 _PURPOSES = {name: part.purpose for name, part in _PARTS.items()} | {"report": "print the tables, and draw the chart"}

@@ -20,7 +20,7 @@ NOTHING_TO_GAIN = {
     "step_1ms": ("nothing_to_gain:step_1ms", 4, 4),
     "step_10ms": ("nothing_to_gain:step_10ms", 5, 4),
     "step_10ms_workers": ("nothing_to_gain:step_10ms_workers", 5, 4),
-    "behind": ("nothing_to_gain:behind", 15, 2),
+    "behind": ("behind", 15, 2),
     "step_2s": ("slow_step", 15, 2),
     "table": ("table", 4, 6),
 }

@@ -7,6 +7,8 @@ from benchmarks.parts.tuners import run_search
 from benchmarks.plan import Plan
 from benchmarks.store import Saved, Store
 
+CANNOT_GAIN = ("one_lane", "behind")
+
 
 def slow_step(store: Store, _plan: Plan, workload: str) -> None:
     def measure() -> Saved:

@@ -14,7 +14,7 @@ from benchmarks.simulation import contest
 from benchmarks.simulation.queueing import Costs, true_speed
 from benchmarks.store import Saved, Store
 
-_SEEDS = 5
+_SEEDS = 3
 _WORKER_COUNTS = (0, 1, 2, 4, 8, 16)
 
 

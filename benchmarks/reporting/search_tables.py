@@ -6,6 +6,7 @@ from statistics import fmean, geometric_mean, median
 from autotune.units import MB, format_size
 from benchmarks.arithmetic import paired_ratio
 from benchmarks.parts.commands import SCRIPTS
+from benchmarks.parts.restraint import CANNOT_GAIN
 from benchmarks.plan import WORKLOADS
 from benchmarks.reporting.markdown import Row, Table
 from benchmarks.reporting.means import ratio_table
@@ -70,8 +71,11 @@ def _restraint(store: Store) -> Iterator[Row]:
     if saved := store.load("slow-step", "slow_step"):
         verdict = saved["profile"]["evidence"]["verdict"]
         yield ["Steps of 2 s, nothing to gain", f"`{verdict}` after {saved['steps']} steps, {saved['seconds']:.0f} s"]
-    if saved := store.load("false-gains", "fed"):
-        yield ["Gains claimed where there are none", f"{saved['verdicts'].count('faster')} in {len(saved['verdicts'])}"]
+    for name, saved in store.load_all("false-gains", CANNOT_GAIN).items():
+        yield [
+            f"Gains claimed on {name}, which has none",
+            f"{saved['verdicts'].count('faster')} in {len(saved['verdicts'])}",
+        ]
     if saved := store.load("scale", "photos"):
         time, memory = (
             geometric_mean(large[key] / small[key] for large, small in zip(saved["large"], saved["small"], strict=True))
@@ -89,20 +93,19 @@ def _restraint(store: Store) -> Iterator[Row]:
 
 def _simulated(store: Store) -> Table:
     runs = (store.load("simulate", "machines") or {"runs": []})["runs"]
-    searchers = list(runs[0]["shares"]) if runs else []
-    groups = {"**all**": runs} if runs else {}
-    for run in runs:
-        groups.setdefault(str(run["cores"]), []).append(run)
+    groups: dict[tuple[str, str], list[Saved]] = {}
+    for run in sorted(runs, key=lambda run: not run["held_out"]):
+        groups.setdefault(("held out" if run["held_out"] else "developed on", run["proposers"]), []).append(run)
     rows = [
         [
-            cores,
+            *names,
+            f"{geometric_mean(run['share'] for run in group):.1%}",
+            f"{min(run['share'] for run in group):.0%}",
             f"{fmean(run['trials'] for run in group):.1f}",
-            f"{min(run['shares']['autotune'] for run in group):.0%}",
-            *(f"{geometric_mean(run['shares'][searcher] for run in group):.1%}" for searcher in searchers),
         ]
-        for cores, group in groups.items()
+        for names, group in groups.items()
     ]
-    return "Simulated: share of the optimum", ["Cores", "Our trials", "Our worst run", *searchers], rows
+    return "Simulated: share of the optimum", ["Kinds", "Proposals", "Mean", "Worst run", "Settings timed"], rows
 
 
 def _calibration(store: Store) -> Iterator[Row]:

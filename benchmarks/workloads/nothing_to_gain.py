@@ -1,12 +1,10 @@
 """Loops that no setting speeds up, where all that a tuner can do is cost time."""
 
-import time
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.workloads.remote import Remote
 from benchmarks.workloads.support import Workload, paced
 
 
@@ -24,15 +22,3 @@ def step_10ms() -> Workload:
 
 def step_10ms_workers() -> Workload:
     return _rows(2), paced(10)
-
-
-def behind() -> Workload:
-    """A simulated device works for 100 ms after each launch, which hides the loading."""
-    free_at = 0.0
-
-    def step(_batch: Any) -> None:
-        nonlocal free_at
-        time.sleep(max(0, free_at - time.perf_counter()))
-        free_at = time.perf_counter() + 0.1
-
-    return DataLoader(Remote(), batch_size=2), step

@@ -49,7 +49,7 @@ def test_whole_jobs_count_each_tuners_time(save, report):
 
 
 def test_the_smaller_parts_print_their_figures(save, report):
-    save("false-gains", "fed", verdicts=["faster", "no_gain", "no_gain"])
+    save("false-gains", "one_lane", verdicts=["faster", "no_gain", "no_gain"])
     used = {"8": {"with": 1100e6, "without": 1000e6}}
     save("cache-copies", "shards", dataset_bytes=90e6, used_bytes=used)
     readings = [{"bytes": 1e6 * number, "descriptors": number} for number in range(8)]
@@ -60,7 +60,7 @@ def test_the_smaller_parts_print_their_figures(save, report):
 
 
 def test_results_of_other_code_are_not_printed(save, report, monkeypatch):
-    save("false-gains", "fed", verdicts=["faster"])
+    save("false-gains", "one_lane", verdicts=["faster"])
     monkeypatch.setattr(bench, "code_version", lambda: "other")
     assert "1 in 1" not in report()
     assert "Nothing has been measured" in report()

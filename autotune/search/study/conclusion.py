@@ -45,9 +45,11 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         verdict = "too_noisy" if race.could_hide_a_gain() else "no_gain"
     raced = race.periods[trials.baseline] if race else []
     baseline_period = statistics.geometric_mean(raced) if raced else timer.period(trials.baseline)
+    own = timer.pooled(trials.baseline)
+    cpu_share = min(1, (own.trainer_cpu + own.worker_cpu) / own.period)
 
     def result(settings: Settings) -> Result:
-        gain = race.against_baseline(settings).gain() if race and settings != trials.baseline else None
+        gain = race.against_baseline(settings).gain(cpu_share) if race and settings != trials.baseline else None
         return _result(timer, settings, baseline_period / (gain.ratio if gain else 1), gain)
 
     best_period = 1 / result(best).batches_per_second

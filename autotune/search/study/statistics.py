@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from autotune.profile.evidence import Gain
 
 # Pairs in one minute agree better than that minute does with a whole run; this allows for the difference.
-_SYSTEMATIC_ERROR = 0.05
+# Work for the CPU differs more from one launch to the next than waiting does.
+_SYSTEMATIC_ERROR, _MORE_FOR_CPU_WORK = 0.05, 0.15
 # A smaller gain is not worth changing anything for.
 LEAST_GAIN = 1.03
 LEAST_PAIRS = 3
@@ -38,8 +39,10 @@ class Comparison:
     def is_gain(self, confidence: float) -> bool:
         return math.log(self.ratio) > self.margin(confidence) and self.ratio >= LEAST_GAIN
 
-    def gain(self) -> Gain:
-        spread = math.exp(math.hypot(self.margin(0.975), _SYSTEMATIC_ERROR * min(1, 5 * abs(math.log(self.ratio)))))
+    def gain(self, cpu_share: float = 0) -> Gain:
+        """`cpu_share` is of the slower side's time. The error lies in the size of a gain, so a small one has little."""
+        systematic = min(_SYSTEMATIC_ERROR + _MORE_FOR_CPU_WORK * cpu_share, abs(math.log(self.ratio)) / 2)
+        spread = math.exp(math.hypot(self.margin(0.975), systematic))
         return Gain(self.ratio, self.ratio / spread, self.ratio * spread, len(self.log_ratios))
 
 
