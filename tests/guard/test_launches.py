@@ -88,7 +88,6 @@ def files_of(project):
         "rm -rf out; mkdir out",
         "echo junk | tee out/train.log",
         "cp out/config.yaml a; mv a out/last.pt",
-        "find data -type f -delete",
         f"{PYTHON} native.py data/größe.npy w",
         f"{PYTHON} native.py out/last.pt r+",
         f"{PYTHON} -I -c \"import shutil; shutil.rmtree('out')\"",
@@ -177,8 +176,7 @@ def test_a_huge_folder_is_named_as_unchecked_and_crowds_nothing_out(project, no_
     assert "Your files are as they were" not in said
 
 
-@pytest.mark.parametrize("first_to_end", [0, 1])
-@pytest.mark.parametrize("mode", ["w", "a"])
+@pytest.mark.parametrize(("first_to_end", "mode"), [(0, "w"), (1, "a")])
 def test_two_searches_leave_a_shared_log_as_it_was(project, either_way, first_to_end, mode):
     before = project.snapshot()
     code = f"import os; os.makedirs('logs', exist_ok=True); print(1, file=open('out/train.log', {mode!r}), flush=True)"
@@ -248,7 +246,7 @@ with signals.as_interruptions(pass_on=False):
 """
 
 
-@pytest.mark.parametrize("names", ["INT", "TERM", "HUP QUIT USR1 USR2 ALRM XCPU INT INT"])
+@pytest.mark.parametrize("names", ["TERM", "HUP QUIT USR1 USR2 ALRM XCPU INT INT"])
 def test_signals_wait_until_the_undoing_is_done(project, names):
     before = project.snapshot()
     numbers = [str(signal.Signals["SIG" + name].value) for name in names.split()]

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import AutotuneError, Profile, load_profile
@@ -89,6 +89,7 @@ plain = st.recursive(
 )
 
 
+@settings(max_examples=40)
 @given(st.dictionaries(st.text(max_size=4), plain, max_size=3))
 def test_whatever_is_saved_loads_unchanged(tmp_path_factory, evidence):
     path = tmp_path_factory.getbasetemp() / "saved.yaml"

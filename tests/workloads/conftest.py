@@ -4,6 +4,8 @@ import sys
 import pytest
 import torch
 
+from autotune.search.workloads import generated
+
 
 @pytest.fixture(scope="session")
 def cache_folder(tmp_path_factory):
@@ -17,6 +19,7 @@ def trial_process(monkeypatch, tmp_path, cache_folder):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_folder))
+    monkeypatch.setattr(generated, "_IMAGES", 16)
     for name in ("PYTHONDONTWRITEBYTECODE", "TOKENIZERS_PARALLELISM"):
         monkeypatch.setenv(name, "")  # so that monkeypatch restores it even if it was unset
         del os.environ[name]
