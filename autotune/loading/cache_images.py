@@ -9,6 +9,7 @@ import copy
 import io
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -55,7 +56,7 @@ def key_of_sealed(image: Any) -> bytes | None:
 def unsealed_twin(image: Any) -> Any:
     """The same image, for code that only reads it. `image` stays sealed."""
     twin = _shell_of(image)
-    vars(twin)[_pixels_name()] = vars(image)[_SEAL].peek().im
+    vars(twin)[_pixels_name()] = vars(twin).pop(_SEAL).peek().im
     return twin
 
 
@@ -65,6 +66,7 @@ class _Seal(Opaque):
         self._parts, self._make, self._picture = parts, make, made
         self._pixels_key = key[::-1]
         self._is_stored = False
+        self.readers: weakref.WeakSet[_Seal] = weakref.WeakSet()  # conversions that are still to be made from it
 
     def peek(self) -> Any:
         """An image with the pixels."""
@@ -77,6 +79,8 @@ class _Seal(Opaque):
 
     def open(self) -> Any:
         """The pixels, which the caller may edit."""
+        for reader in list(self.readers):
+            reader.peek()
         picture = self.peek()
         if not self._is_stored:
             self._parts.keep(self._pixels_key, picture)
@@ -169,41 +173,40 @@ def _decode(kind: Any, data: bytes, drafted: dict[str, Any]) -> Any:
 def _convert(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
     seal_if_unread(image)
     parts = current()
-    # Converting such an image changes its own palette.
-    is_pure = parts is not None and not (image.mode in ("P", "PA") and "transparency" in image.info)
-    if not (parts and is_pure and (source := key_of_sealed(image))) or not (
-        key := key_or_none(source, arguments, options)
-    ):
+    if parts is None or (image.mode in ("P", "PA") and "transparency" in image.info):  # it would change that palette
         return original(image, *arguments, **options)
-    if (record := parts.get(key)) is MISSING:
-        began = time.perf_counter()
+    source_key = key_of_sealed(image)
+    if not (key := source_key and key_or_none(source_key, arguments, options)):
+        return original(image, *arguments, **options)
+    source, pillow = _shell_of(image), sys.modules["PIL.Image"]
+
+    def convert() -> Any:
         with serving(None):
-            converted = original(unsealed_twin(image), *arguments, **options)
+            return original(unsealed_twin(source), *arguments, **options)
+
+    if arguments == (image.mode,) and not (options or image.palette):  # only a copy, which cannot fail
+        converted = pillow.new(image.mode, (0, 0))
+        vars(converted).update(_size=image.size, info=_shell_of(image).info)
+    elif (record := parts.get(key)) is not MISSING:
+        attributes, names, news = record
+        converted, info = object.__new__(pillow.Image), {**_shell_of(image).info, **news}
+        vars(converted).update(attributes, info={name: info[name] for name in names})
+    else:
+        began, converted = time.perf_counter(), convert()
         attributes = {name: value for name, value in vars(converted).items() if name not in ("info", _pixels_name())}
         record = attributes, list(converted.info), _news(image.info, converted.info)
         parts.keep(key, record, seconds=time.perf_counter() - began)
         _seal_made(converted, parts, key)
         return converted
-    attributes, names, info = record
-    converted, seal = object.__new__(sys.modules["PIL.Image"].Image), vars(image)[_SEAL]
-    vars(converted).update(attributes, info={name: info.get(name, image.info.get(name)) for name in names})
-    # By the time that this is needed, `image` may have been edited.
-    source_now = _shell_of(image)
-    vars(source_now)[_SEAL] = _Seal(parts, seal.key, seal._make) if seal._picture is None else _copy_of(seal)
-    _seal(converted, _Seal(parts, key, lambda: _bare(original(unsealed_twin(source_now), *arguments, **options))))
+    _seal(converted, seal := _Seal(parts, key, lambda: _bare(convert())))
+    vars(image)[_SEAL].readers.add(seal)
     return converted
-
-
-def _copy_of(seal: _Seal) -> _Seal:
-    twin = copy.copy(seal)
-    twin._picture = seal._picture.copy()
-    return twin
 
 
 def _shell_of(image: Any) -> Any:
     shell = object.__new__(type(image))
-    vars(shell).update(vars(image), info=dict(image.info), palette=copy.copy(image.palette))
-    del vars(shell)[_SEAL]
+    info = {name: list(value) if type(value) is list else value for name, value in image.info.items()}
+    vars(shell).update(vars(image), info=info, palette=copy.copy(image.palette))
     return shell
 
 

@@ -356,6 +356,17 @@ def test_labels_that_the_loop_writes_through_a_memory_map_are_never_stale(tmp_pa
     assert_like_uncached(Drawing(lambda _: np.load(path), 3), between=lambda epoch: (labels.fill(epoch), settle()))
 
 
+def test_a_conversion_does_not_see_later_edits_of_its_source_nor_the_source_its(folder):
+    def read(index):
+        image = Image.open(folder / f"{index}.png")
+        same_mode, grey = image.convert("RGB"), image.convert("L")
+        twice = same_mode.convert("RGB")
+        (image, same_mode)[index % 2].paste(0, (0, 0, 9, 9))
+        return [observed(one) for one in (twice, grey, same_mode, image)]
+
+    assert_like_uncached(Drawing(read))
+
+
 def test_a_changed_transform_is_never_served_stale(folder):
     compose = v1.Compose([v1.Resize(16), v1.RandomCrop(8)])
 
