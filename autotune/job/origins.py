@@ -38,6 +38,8 @@ class Origin:
         if not self.places:
             return "an unknown place"
         file, line = self.places[0]
+        if installed := re.search(r"/(?:site|dist)-packages/(.*)", PurePath(file).as_posix()):
+            return f"{installed[1]}:{line}"
         inside = PurePath(file).is_relative_to(os.getcwd())
         return f"{PurePath(os.path.relpath(file) if inside else file).as_posix()}:{line}"
 

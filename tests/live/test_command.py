@@ -134,3 +134,11 @@ def test_loaders_that_we_cannot_tune_train_as_they_would(script, autotune_cli, t
 def test_bad_options_are_refused_before_the_job_starts(script, autotune_cli, options, code, words):
     done = autotune_cli("run", *options.split(), "--", *script())
     assert (done.returncode, done.stdout, words in done.stderr) == (code, "", True)
+
+
+def test_a_loader_that_an_installed_trainer_makes_is_named_from_its_package(tmp_path, autotune_cli):
+    package = tmp_path / "env" / "site-packages" / "trainer"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("import torch\nlist(torch.utils.data.DataLoader(range(4)))\n")
+    code = "import sys; sys.path.append('env/site-packages'); import trainer"
+    assert "the loader at trainer/__init__.py:2" in autotune_cli("run", "--", sys.executable, "-c", code).stderr
