@@ -66,8 +66,8 @@ def test_run_trains_on_the_same_data_and_tunes_what_it_may(name, source, plain, 
     assert "waiting for the loader" in run.output
     if trainer.kept_because:
         assert trainer.kept_because in run.output
-    else:  # Whether the workers that it tries are faster depends on the machine.
-        assert "starting and stopping" in run.output
+    else:  # Whether what it tries is faster depends on the machine.
+        assert "LOADING BESIDE THE LOOP" in run.output
         assert "back to your settings:" not in run.output
     if trainer.is_reseeded:
         assert {**run.result, "weights": None} == {**plain.result, "weights": None}
