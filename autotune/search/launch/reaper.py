@@ -93,15 +93,12 @@ def _adopt_descendants() -> None:
 
 def _kill_descendants() -> None:
     me = psutil.Process()
-    # Freeze all first, or a shell would run its next line when its child dies.
     frozen: dict[int, psutil.Process] = {}
-    while found := [process for process in me.children(recursive=True) if process.pid not in frozen]:
-        for process in found:
-            frozen[process.pid] = process
-            with contextlib.suppress(psutil.Error, OSError):
-                process.suspend()
-    janitors = [process for process in frozen.values() if _is_janitor(process)]
-    _kill([process for process in frozen.values() if process not in janitors])
+    janitors: list[psutil.Process] = []
+    # A fork that is under way ends even in a frozen parent, so look again after killing.
+    while found := _freeze_new(me, frozen):
+        janitors += filter(_is_janitor, found)
+        _kill([process for process in found if process not in janitors])
     for process in janitors:
         with contextlib.suppress(psutil.Error):
             process.resume()
@@ -113,6 +110,17 @@ def _kill_descendants() -> None:
                 pass
     elif sys.platform != "win32":
         os.killpg(0, 9)  # without a subreaper, orphans are only found by their group
+
+
+def _freeze_new(me: psutil.Process, frozen: dict[int, psutil.Process]) -> list[psutil.Process]:
+    """Freeze all before killing any, or a shell would run its next line when its child dies."""
+    known = len(frozen)
+    while found := [process for process in me.children(recursive=True) if process.pid not in frozen]:
+        for process in found:
+            frozen[process.pid] = process
+            with contextlib.suppress(psutil.Error, OSError):
+                process.suspend()
+    return list(frozen.values())[known:]
 
 
 def _is_janitor(process: psutil.Process) -> bool:
