@@ -87,11 +87,10 @@ def contents(folder):
 
 
 def test_a_search_keeps_an_earlier_runs_files_and_its_profile_trains(name, source, trained, plain, tmp_path):
-    folder, path = shutil.copytree(trained, tmp_path / "searched"), str(tmp_path / "profile.yaml")
-    trainer, before = TRAINERS[name], contents(folder)
+    trainer, before, path = TRAINERS[name], contents(trained), str(tmp_path / "profile.yaml")
     is_refused = trainer.search == "refuses"
-    search = launch(name, folder, "search", "--budget", "400", "--out", path, epochs=100, exit_code=int(is_refused))
-    assert contents(folder) == before
+    search = launch(name, trained, "search", "--budget", "400", "--out", path, epochs=100, exit_code=int(is_refused))
+    assert contents(trained) == before
     if is_refused:
         assert trainer.kept_because in search.output
         return
