@@ -9,7 +9,19 @@ import click
 
 from autotune.errors import AutotuneError
 from autotune.files import write_atomically
-from benchmarks.parts import caching, commands, forecast, grids, live, memory, restraint, retiming, simulated, tuners
+from benchmarks.parts import (
+    caching,
+    commands,
+    forecast,
+    grids,
+    live,
+    memory,
+    restraint,
+    retiming,
+    simulated,
+    tuners,
+    waste,
+)
 from benchmarks.plan import AGAINST_PEERS, LARGE_BATCHES, ROOT, WITH_PROMISES, WORKLOADS, Plan
 from benchmarks.reporting.live_tables import live_tables
 from benchmarks.reporting.markdown import Table, markdown
@@ -34,6 +46,10 @@ _PARTS = {
     "live-storage": Part(live.against_ceiling, live.SLOW_STORAGE, "the same on slow storage, against the ceiling"),
     "live-shapes": Part(live.against_hand, live.SHAPES, "the same with several loaders, against tuning by hand"),
     "live-cost": Part(live.against_plain, live.NOTHING_TO_GAIN, "the same with nothing to gain, against the plain run"),
+    "waste": Part(
+        waste.against_cure, waste.WASTEFUL, "the same with waste in workers, against its cure", waste.cure_table
+    ),
+    "line-cost": Part(waste.line_cost, ("python",), "what naming the costly line costs", waste.line_cost_table),
     "loadtune": Part(tuners.loadtune, WORKLOADS, "loadtune's pick and time"),
     "peers": Part(grids.peers, AGAINST_PEERS, "the best thread counts for SPDL and torchdata.nodes"),
     "search": Part(tuners.search, WORKLOADS, "autotune's answers and time"),

@@ -30,7 +30,7 @@ def main(workload: str, seconds: str, setting: str = "") -> None:
         if ends[-1] > float(seconds):
             break
     half = bisect.bisect(ends, ends[-1] / 2)
-    second_half = (len(ends) - half) / (ends[-1] - ends[half - 1])
+    second_half = (len(ends) - half) / (ends[-1] - [0, *ends][half])
     figures = {"speed": len(ends) / ends[-1], "second_half": second_half, "first_step_at": ready_at + ends[0]}
     print(json.dumps(figures))
 

@@ -26,7 +26,7 @@ NOTHING_TO_GAIN = {
 }
 
 
-def _job(module: str, *arguments: object, state: str | None = None) -> Saved:
+def run_job(module: str, *arguments: object, state: str | None = None) -> Saved:
     """With a `state` folder, under `autotune run`."""
     prefix = [sys.executable, "-m", "autotune", "run", "--"] if state else []
     command = [*prefix, sys.executable, "-m", f"benchmarks.jobs.{module}", *map(str, arguments)]
@@ -46,10 +46,10 @@ def against_stock(store: Store, plan: Plan, workload: str) -> None:
 
     def measure() -> Saved:
         with tempfile.TemporaryDirectory() as state:
-            runs = {"plain": _job("one_loader", workload, seconds / 4)} if best.num_workers else {}
-            runs["first"] = _job("one_loader", workload, seconds, state=state)
-            runs["stock"] = _job("one_loader", workload, seconds, json.dumps(best.section()))
-            runs["second"] = _job("one_loader", workload, seconds, state=state)
+            runs = {"plain": run_job("one_loader", workload, seconds / 4)} if best.num_workers else {}
+            runs["first"] = run_job("one_loader", workload, seconds, state=state)
+            runs["stock"] = run_job("one_loader", workload, seconds, json.dumps(best.section()))
+            runs["second"] = run_job("one_loader", workload, seconds, state=state)
         return {"plain": runs["stock"], **runs}
 
     store.keep("live", workload, measure, [best.describe(), seconds])
@@ -58,8 +58,8 @@ def against_stock(store: Store, plan: Plan, workload: str) -> None:
 def against_ceiling(store: Store, _plan: Plan, name: str) -> None:
     def measure() -> Saved:
         with tempfile.TemporaryDirectory() as state:
-            run = _job("one_loader", f"slow_storage:{name}", 60, state=state)
-        return {"run": run, "ceiling": _job("one_loader", f"slow_storage:{name}", 5, "ceiling")}
+            run = run_job("one_loader", f"slow_storage:{name}", 60, state=state)
+        return {"run": run, "ceiling": run_job("one_loader", f"slow_storage:{name}", 5, "ceiling")}
 
     store.keep("live-storage", name, measure)
 
@@ -67,7 +67,10 @@ def against_ceiling(store: Store, _plan: Plan, name: str) -> None:
 def against_hand(store: Store, _plan: Plan, shape: str) -> None:
     def measure() -> Saved:
         with tempfile.TemporaryDirectory() as state:
-            return {"run": _job("other_shapes", shape, state=state), "hand": _job("other_shapes", shape, "by-hand")}
+            return {
+                "run": run_job("other_shapes", shape, state=state),
+                "hand": run_job("other_shapes", shape, "by-hand"),
+            }
 
     store.keep("live-shapes", shape, measure)
 
@@ -79,7 +82,7 @@ def against_plain(store: Store, _plan: Plan, name: str) -> None:
         runs: Saved = {"plain": [], "run": []}
         for _, side in alternating(list(runs), pairs):
             with tempfile.TemporaryDirectory() as state:
-                runs[side].append(_job("one_loader", workload, seconds, state=state if side == "run" else None))
+                runs[side].append(run_job("one_loader", workload, seconds, state=state if side == "run" else None))
         return runs
 
     store.keep("live-cost", name, measure)
