@@ -1,6 +1,7 @@
 """`autotune run` without a profile."""
 
-import shutil
+import itertools
+import re
 import signal
 import subprocess
 import sys
@@ -9,13 +10,15 @@ import pytest
 
 from autotune import load_profile
 from benchmarks.parts.commands import SCRIPTS, script_command
+from benchmarks.plan import ROOT
 from tests.commands.support import loss_in, processes_in
+from tests.live import trainers
 
 SCRIPT = """import multiprocessing, os, pickle, sys, time, torch
 from torch.utils.data import DataLoader
 
 class Slow:
-    def __len__(self): return 400
+    def __len__(self): return 120
     def __getitem__(self, index):
         time.sleep(0.02); os.path.isdir("pids") and open(f"pids/{{os.getpid()}}", "w"); return index
 
@@ -28,7 +31,7 @@ def main():
 """
 GUARD = "if __name__ == '__main__': main()"
 EPOCH = (
-    "print(sorted(torch.cat([batch for batch in train_loader if not time.sleep(0.01)]).tolist()) == list(range(400)))"
+    "print(sorted(torch.cat([batch for batch in train_loader if not time.sleep(0.01)]).tolist()) == list(range(120)))"
 )
 
 
@@ -41,20 +44,24 @@ def script(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_real_trainers_end_with_the_plain_runs_loss_also_when_resumed(name, tmp_path, autotune_cli):
-    def run(start, **slowness):
-        shutil.rmtree(tmp_path / "out", ignore_errors=True)
-        commands = [
-            script_command(name, tmp_path / "out", epochs=epochs, save_every=20, **slowness) for epochs in (2, 3)
-        ]
-        return [start(command) for command in commands]
+def test_real_trainers_end_with_the_plain_runs_loss_also_when_resumed(tmp_path, autotune_cli, monkeypatch):
+    def log(side, name, epochs):
+        return (tmp_path / f"{side} {name} {epochs}.log").read_text()
 
-    plain = run(lambda command: subprocess.run(command, cwd=tmp_path, capture_output=True, text=True))
-    tuned = run(lambda command: autotune_cli("run", "--", *command), sample_sleep=0.01)
-    assert list(map(loss_in, tuned)) == list(map(loss_in, plain))
-    assert "starting and stopping" in tuned[0].stderr
-    assert (tuned[0].stderr.count("where the job's"), "your settings:" in tuned[0].stderr) == (1, False)
+    def loss(*which):
+        return re.search(r"loss=(\S+)", log(*which))[1]
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as torchrun sets it
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    subprocess.run([sys.executable, trainers.__file__, tmp_path], cwd=tmp_path, check=True)
+    runs = list(itertools.product(SCRIPTS, (2, 3)))
+    assert {one: loss("tuned", *one) for one in runs} == {one: loss("plain", *one) for one in runs}
+    torchrun = script_command("ddp", tmp_path / "out", epochs=2, **trainers.SIZES, **trainers.SLOWNESS)
+    launched = autotune_cli("run", "--", *torchrun)
+    assert loss_in(launched) == loss("plain", "ddp", 2)
+    for said in [launched.stderr, *(log("tuned", name, 2) for name in SCRIPTS)]:
+        assert "starting and stopping" in said
+        assert (said.count("where the job's"), "your settings:" in said) == (1, False)
     assert not processes_in(tmp_path)
 
 
@@ -82,7 +89,8 @@ def test_watch_changes_nothing_and_a_pickled_loader_needs_no_autotune(script, au
 
 
 def test_ctrl_c_gives_the_report_and_leaves_no_process(script, tmp_path):
-    body = "for batch in train_loader: print(len(multiprocessing.active_children()), flush=True); time.sleep(0.02)"
+    body = """while True:
+        for batch in train_loader: print(len(multiprocessing.active_children()), flush=True); time.sleep(0.02)"""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen([sys.executable, "-m", "autotune", "run", "--", *script(body)], cwd=tmp_path, **pipes) as job:
         next(line for line in job.stdout if int(line))

@@ -45,8 +45,8 @@ def tensors(draw):
 @st.composite
 def arrays(draw):
     columns = draw(st.sampled_from([0, 3, LARGE]))
-    values = np.arange(2 * columns).reshape(2, columns)
-    values = values.astype(draw(st.sampled_from(["u1", ">i4", "f8", "U3", "O", "M8[s]"])))
+    kind = draw(st.sampled_from(["u1", ">i4", "f8", "U3", "O", "M8[s]"]))
+    values = np.resize(np.arange(251).astype(kind), (2, columns))
     return draw(st.sampled_from([values, values.T, values[:, ::2]]))
 
 
@@ -68,9 +68,10 @@ def unchanged(batch):
     return batch
 
 
-@settings(max_examples=60)
+# Starting workers is what takes the time, so each example has many batches.
+@settings(max_examples=12)
 @given(
-    batches=st.lists(nested, min_size=1, max_size=6),
+    batches=st.lists(nested, min_size=6, max_size=10),
     workers=st.integers(1, 2),
     prefetch=st.integers(1, 3),
     queue=st.integers(0, 2),

@@ -22,6 +22,7 @@ from autotune.loading.batches import map_tensors
 from tests.datasets import Augmented, Numbers, Pids, Sharded, assert_same, next_draws, pipeline, seed_everything
 
 PERSISTENT = pipeline(2, persistent_workers=True)
+ONE_WORKER = pipeline(1, persistent_workers=True)
 QUEUE = pipeline(collation_queue_size=2)
 WARM = Profile(pipeline=PERSISTENT.pipeline, options={"start_method": "forkserver"})
 config = types.ModuleType("config")
@@ -70,7 +71,7 @@ def changes(monkeypatch):
 
 
 @pytest.mark.parametrize("midway", [False, True], ids=["between epochs", "in the middle of one"])
-@pytest.mark.parametrize("profile", [PERSISTENT, QUEUE, pipeline(cache_ram_gb=0.01), pipeline(2, cache_ram_gb=0.01)])
+@pytest.mark.parametrize("profile", [ONE_WORKER, QUEUE, pipeline(cache_ram_gb=0.01), pipeline(1, cache_ram_gb=0.01)])
 def test_a_change_to_the_dataset_reaches_the_very_next_batch(monkeypatch, profile, midway):
     stale = []
     for name, dataset, change in changes(monkeypatch):

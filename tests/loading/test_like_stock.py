@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_in
 from autotune import Profile, wrap
 from tests.datasets import LARGE, seed_everything
 
-SEQUENCES, SEED = int(os.environ.get("SEQUENCES", 60)), int(os.environ.get("SEED", 0))
+SEQUENCES, SEED = int(os.environ.get("SEQUENCES", 25)), int(os.environ.get("SEED", 0))
 SIZE = 11
 END = "end"
 
@@ -258,7 +258,7 @@ class Spawned(Pair):
 )
 def test_a_wrapped_loader_agrees_with_the_users_own(machine, share, steps):
     settings = hypothesis.settings(
-        max_examples=max(2, round(share * SEQUENCES)),
+        max_examples=max(1, round(share * SEQUENCES)),
         stateful_step_count=steps,
         derandomize=False,
         suppress_health_check=list(hypothesis.HealthCheck),

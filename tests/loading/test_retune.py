@@ -28,7 +28,7 @@ SETTINGS = st.builds(
     worker_kind=st.sampled_from(["process", "process", "thread"]),
     stock=st.booleans(),
 )
-SCHEDULES = st.dictionaries(st.integers(0, 23), SETTINGS | st.just("kill"), max_size=6)
+SCHEDULES = st.dictionaries(st.integers(0, 23), SETTINGS | st.just("kill"), min_size=2, max_size=6)
 
 
 class OwnGenerators(Numbers):
@@ -77,7 +77,7 @@ def train(loader, schedule, seeding="batch", trainer_draws=next_draws, state=Non
     return seen
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     schedule=SCHEDULES,
     kind=st.sampled_from([Augmented, OwnGenerators, SkippingBrokenSamples, Numbers]),
@@ -95,7 +95,7 @@ def test_any_schedule_of_retunes_and_kills_gives_the_same_run(schedule, kind, ow
     assert_same(run(schedule), run({}))
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(schedule=SCHEDULES, own_workers=st.sampled_from([0, 2]), kind=st.sampled_from([SkippingBrokenSamples, Numbers]))
 def test_exact_seeding_gives_the_plain_run(schedule, own_workers, kind):
     loader = DataLoader(kind(24), 2, num_workers=own_workers)

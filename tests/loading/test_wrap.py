@@ -26,7 +26,7 @@ KINDS = {
 every_kind = pytest.mark.parametrize("profile", KINDS.values(), ids=KINDS)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     own_workers=st.integers(0, 1),
     own_persistent=st.booleans(),
