@@ -19,7 +19,7 @@ from autotune.model.findings import Finding
 
 HITS_BETWEEN_CHECKS = 256
 # In a store's notes.
-SAMPLES_REFUSED, _STOPPED, _SAMPLES_LOADED, _LATE_HITS, _LATE_MISSES = range(5)
+SAMPLES_REFUSED, _STOPPED, _SAMPLES_LOADED, _LATE_HITS, _LATE_MISSES, _HITS = range(6)
 # Inputs that are known only by their content may be random. From the second epoch, they must be seen to come again.
 _LEAST_LATE_MISSES, _MOST_MISSES_A_HIT = 64, 10
 
@@ -56,7 +56,6 @@ class Parts(Opaque):
     def __init__(self, store: CacheStore, epoch_samples: int) -> None:
         self._store = store
         self._epoch_samples = epoch_samples
-        self._hits = 0
 
     @property
     def is_on(self) -> bool:
@@ -92,8 +91,8 @@ class Parts(Opaque):
 
     def checked(self, kept: Any, make: Callable[[], Any]) -> Any:
         """Now and then it is made again, which catches the changes that no key shows."""
-        self._hits += 1
-        if self._hits % HITS_BETWEEN_CHECKS != 1:
+        self._store.notes[_HITS] += 1
+        if self._store.notes[_HITS] % HITS_BETWEEN_CHECKS != 1:
             return kept
         with serving(None):
             made = make()

@@ -12,20 +12,16 @@ from autotune.loading import cache_parts
 from autotune.loading.cache import open_cache, through_cache
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
-from autotune.model.memory import Resources
 from autotune.model.settings import Settings
 from autotune.search.checks.checker import Checker
-from autotune.search.study import caching
-from autotune.search.study.options import Options
-from autotune.search.study.space import Space
-from autotune.search.study.trials import Trials
 from autotune.search.trial.cache_hits import CacheHits
 from autotune.search.trial.pristine import Pristine
 from benchmarks.simulation.measure import SimulatedMeasure
 from tests.checks.kinds import CACHE
-from tests.search.test_search import REMOTE
+from tests.search.test_search import REMOTE, search
 
 SAMPLES, FILE_BYTES = 60, 100_000
+BUSY = replace(REMOTE, reading=0, cpu=20 * REMOTE.step)
 
 
 class Noisy(Dataset):
@@ -66,18 +62,18 @@ class Decoding(SimulatedMeasure):
         return replace(super().check(settings, reference), sample_bytes=10_000, cache_spares=0.75, keeps_samples=False)
 
 
-def advice(costs, **options):
-    measure = Decoding(costs, 0)
-    resources = Resources(cores=costs.cores, ram_bytes=10**12)
-    trials = Trials(measure, measure.launch(), resources, Options(**options), lambda _: None)
-    trials.establish_baseline(None)
-    list(caching.cached_candidates(trials, Space(trials)))
-    return caching.advice(trials)
+def test_the_report_gives_the_cost_and_gain_only_without_the_flag_and_where_the_cores_are_the_limit():
+    def advice(costs):
+        return [line for line in search(Decoding(costs, 0)).evidence.advice if line.startswith("--cache would")]
 
-
-def test_the_report_gives_the_cost_and_gain_only_without_the_flag_and_where_loading_is_the_limit():
-    slow = replace(REMOTE, reading=0, cpu=10 * REMOTE.step)
-    (line,) = advice(slow)
+    (line,) = advice(BUSY)
     assert "decoded files" in line
     assert "spare 75% of the loading: up to 4.0x" in line
-    assert advice(slow, cache=True) == advice(replace(slow, cpu=slow.step / 100)) == []
+    assert advice(REMOTE) == []
+
+
+def test_with_the_flag_the_cache_is_tried_before_the_budget_goes_on_worker_counts():
+    measure = Decoding(BUSY, 0)
+    assert search(measure, cache=True).pipeline.cache_ram_gb
+    tried = list(dict.fromkeys(window.settings for window in measure.windows))
+    assert [one.num_workers for one in tried[:4] if one.cache_ram_gb] == [BUSY.cores]

@@ -24,14 +24,15 @@ _prospects: "weakref.WeakKeyDictionary[Trials, Check]" = weakref.WeakKeyDictiona
 
 
 def cached_candidates(trials: Trials, space: Space) -> Iterator[Settings]:
-    """Cheapest first: with a full cache there is little left for workers to do."""
+    """Cheapest first if samples are kept whole, which leaves little for workers to do. Augmenting takes the cores."""
     if not trials.options.cache:
-        _look_at_the_prospect(trials)
+        _look_at_the_prospect(trials, space)
         return
-    if not _size_the_cache(trials) or "pooled" not in space.families:
+    if not (check := _size_the_cache(trials)) or "pooled" not in space.families:
         return
     fastest = list(filter(None, map(trials.fastest, ("threads", "pooled"))))
-    for settings in (space.setting("queue", 0), space.setting("pooled", 1), *fastest, Settings(stock=False)):
+    first = [] if check.keeps_samples else [space.setting("pooled", math.ceil(trials.timer.rates.cores))]
+    for settings in (*first, space.setting("queue", 0), space.setting("pooled", 1), *fastest, Settings(stock=False)):
         if gigabytes := cache_gb(trials, settings):
             yield settings.updated(cache_ram_gb=gigabytes)
 
@@ -48,9 +49,9 @@ def advice(trials: Trials) -> list[str]:
     return [prospect(needed, check.keeps_samples, spared, gain, fitting)] if gain >= _LEAST_GAIN else []
 
 
-def _look_at_the_prospect(trials: Trials) -> None:
-    """It takes a second or so, which is spent only where loading still holds the job back."""
-    period = min(map(trials.timer.period, trials.timed()))
+def _look_at_the_prospect(trials: Trials, space: Space) -> None:
+    """It takes a second or so, which is spent only where no number of workers would be enough."""
+    period = min(*map(trials.timer.period, trials.timed()), trials.timer.rates.floor(space.setting("pooled", 1)))
     can_be_used = not (trials.options.constrain or trials.facts.is_stream or trials.facts.stock_only)
     if can_be_used and period >= _LEAST_GAIN * trials.timer.rates.step and trials not in _prospects:
         with contextlib.suppress(TrialFailed):
@@ -66,11 +67,11 @@ def cache_gb(trials: Trials, settings: Settings) -> float:
     return min(math.ceil(needed * _SIZE_MARGIN / 1e6), math.floor(room / 1e6)) / 1000
 
 
-def _size_the_cache(trials: Trials) -> bool:
+def _size_the_cache(trials: Trials) -> Check | None:
     try:
-        veto = trials.vetting.check(_PROBE, trials.baseline).veto
+        check = trials.vetting.check(_PROBE, trials.baseline)
     except TrialFailed as failure:
-        veto = failure.veto.scoped("cache")
-    if veto:
-        trials.reject(_PROBE, veto)
-    return veto is None
+        check = Check(failure.veto.scoped("cache"))
+    if check.veto:
+        trials.reject(_PROBE, check.veto)
+    return None if check.veto else check

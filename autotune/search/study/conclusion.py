@@ -10,8 +10,7 @@ from autotune.model.measure import Facts, OtherLoader
 from autotune.model.memory import loading_bytes
 from autotune.model.settings import Settings
 from autotune.profile.evidence import CacheResult, Evidence, Gain, Rejection, Result, TrialRow, Verdict
-from autotune.search.study import diagnosis
-from autotune.search.study.caching import cache_gb
+from autotune.search.study import caching, diagnosis
 from autotune.search.study.race import Race
 from autotune.search.study.statistics import LEAST_GAIN
 from autotune.search.study.timer import Timer
@@ -70,13 +69,17 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         pipeline=result(pipeline) if pipeline else None,
         ceiling=Result("data costs nothing", 1 / ceiling, _epoch_seconds(timer, ceiling)) if ceiling else None,
         cache=cache,
-        advice_cache_ram_gb=cache_gb(trials, loader) if timer.cache_needs_bytes and trials.options.constrain else None,
+        advice_cache_ram_gb=caching.cache_gb(trials, loader)
+        if timer.cache_needs_bytes and trials.options.constrain
+        else None,
         ms_per_batch=diagnosis.ms_per_batch(trials) if timer.forecast.base_bytes else {},
         costly_lines=list(map(str, timer.costly_lines)),
         faults=[Rejection(settings.describe(), veto.cause, veto.fix) for settings, veto in trials.faults],
         rejections=_rejections(trials, baseline_period),
         unchecked=list(dict.fromkeys([*trials.vetting.unchecked, *_unseen(trials, loader, best)])),
-        advice=diagnosis.advice(trials, best, best_period) if timer.forecast.base_bytes else [],
+        advice=diagnosis.advice(trials, best, best_period) + caching.advice(trials)
+        if timer.forecast.base_bytes
+        else [],
         notes=_notes(trials, loader, best),
         check_seconds=trials.vetting.check_seconds,
         seed=trials.options.seed,

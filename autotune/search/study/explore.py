@@ -44,11 +44,11 @@ class Explorer:
             # Each answer's best guess comes first, so that a short budget still finds most of the gain.
             for answer in answers:
                 next(answer, None)
-            for answer in answers:
-                list(answer)
             for settings in cached_candidates(self._trials, self._space):
                 if not self._is_at_ceiling(self._best(stock=False)) or settings.batches_ahead == 0:
                     self._measure("cache", settings)
+            for answer in answers:
+                list(answer)
 
     def _search(self, *, stock: bool) -> Iterator[None]:
         """Yields after each setting that was timed."""
