@@ -17,7 +17,7 @@ _LEAST_CALL_SECONDS = 0.0003
 # Starting the thread. A look also holds the loading up for about as long as it takes.
 _START_SECONDS, _COST_RATIO = 0.0001, 2
 # The first looks may cost more, so that a short job gets an answer. After many, little is learnt.
-_FEW_LOOKS, _MANY_LOOKS, _PACE_RATIO = 100, 3000, 8
+_FEW_LOOKS, _MANY_LOOKS, _PACE_RATIO = 100, 3000, 4
 # A line is named once it has been seen for about five looks.
 _LEAST_SEEN_SECONDS, _LEAST_SHARE, _MOST_LINES = 0.02, 0.1, 3
 
