@@ -18,8 +18,8 @@ from autotune.search.checks.rehearsal import Stage, shortened
 _BATCHES_A_STRETCH, _SAMPLES_A_BATCH = 2, 3
 _PYTHON_BLOCK_BYTES = 48
 _SKIPPING_SECONDS = 0.2
-# An interpreter's own tables grow by about this much while it warms up.
-_NOISE_BYTES = 4096
+# An interpreter's own tables grow while it warms up: by 4 to 5 kB a stretch under PyG's collating.
+_NOISE_BYTES = 16_384
 
 
 class _Heap(ctypes.Structure):
