@@ -191,3 +191,23 @@ def unshareable(fetching: Fetching) -> str | None:
 
 def open_descriptors() -> set[str]:
     return set() if sys.platform == "win32" else set(os.listdir("/dev/fd"))
+
+
+def files_behind(fetching: Fetching) -> set[str]:
+    """The paths of the memory maps, open files and databases that the dataset holds."""
+    paths: list[Any] = []
+    for _, value in walk(fetching):
+        kind = _connection_kind(value) or ""
+        with contextlib.suppress(Exception):  # each library has its own error for a closed handle
+            if type(value).__name__ == "memmap":
+                paths.append(value.filename)
+            elif isinstance(value, io.IOBase) and value.readable():
+                paths.append(getattr(value, "name", None))
+            elif kind.startswith("HDF5"):
+                paths.append(getattr(value, "file", value).filename)
+            elif kind.startswith("LMDB"):
+                paths += [value.path(), os.path.join(value.path(), "data.mdb")]
+            elif kind.startswith("SQLite"):
+                files = [row[2] for row in getattr(value, "connection", value).execute("pragma database_list")]
+                paths += [file + ending for file in files if file for ending in ("", "-wal")]
+    return {os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)}

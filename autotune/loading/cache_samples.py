@@ -14,15 +14,17 @@ from autotune.dataset.contents import MISSING, Opaque, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import Generator, all_generators, marks
+from autotune.dataset.handles import files_behind
 from autotune.dataset.summary import length_of
 from autotune.loading.cache_parts import HITS_BETWEEN_CHECKS, SAMPLES_REFUSED
-from autotune.loading.cache_sources import DatasetWatch, changed_file, files_read, may_change_unseen
+from autotune.loading.cache_sources import DatasetWatch, changed_file, files_read, may_change_unseen, note_read
 from autotune.loading.cache_store import KEY_BYTES, CacheStore
 from autotune.loading.packing import pack, unpack
 from autotune.model.findings import Finding
 
 # The first samples stored are loaded twice, and after that one hit in so many is loaded again.
 _CHECKED_FIRST = 8
+_MOST_HELD_FILES = 64  # each is looked at for every hit
 
 _Load = Callable[[list[Any]], Any]
 
@@ -41,6 +43,7 @@ class _Books(Opaque):
         self.hits = self.asked = self.doubted = 0
         self.refusal: Finding | None = None
         self.generators: list[Generator] | None = None
+        self.held_files: set[str] | None = None
         self.has_parts = has_parts
         self._store, self._name = store, name
 
@@ -53,7 +56,7 @@ class _Books(Opaque):
             return
         self._store.notes[SAMPLES_REFUSED], self.refusal = 1, finding
         self._store.start_over()
-        if finding and not (self.has_parts and finding.kind != "cache_outdated"):
+        if finding and not (self.has_parts and finding.kind not in ("cache_outdated", "cache_was_stale")):
             warnings.warn(f"autotune has stopped caching the samples of {self._name}: {finding}", stacklevel=2)
 
 
@@ -121,7 +124,7 @@ class CachedDataset(Dataset[Any]):
         if file := changed_file(stamps):
             self._books.refuse(Finding("cache_outdated", what=file))
         elif self._books.hits % HITS_BETWEEN_CHECKS == 1 and digest(load([index])[0]) != digest(sample):
-            self._books.refuse(Finding("cache_outdated", what=f"sample {operator.index(index)}"))
+            self._books.refuse(Finding("cache_was_stale", index=operator.index(index)))
         return sample
 
     def _load_and_keep(self, indices: list[Any], load: _Load) -> Any:
@@ -134,6 +137,12 @@ class CachedDataset(Dataset[Any]):
         before = states()
         with files_read() as stamps:
             samples = load(indices)
+            if books.held_files is None or store.stored < _CHECKED_FIRST:  # by now it has opened them
+                books.held_files = files_behind(Fetching(self.dataset, True, default_collate, False))
+            for path in books.held_files:
+                note_read(path)
+        if len(books.held_files) > _MOST_HELD_FILES:
+            books.refuse(Finding("cache_cannot_watch"))
         if not isinstance(samples, list) or len(samples) != len(indices):
             books.refuse(Finding("cache_gets_whole_batches"))
             return samples

@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from torch.utils.data import Sampler
 
@@ -37,6 +38,9 @@ _WRITE_BACK_SECONDS = 120
 Stamp = tuple[int, int, int, int, int]
 Stamps = list[tuple[str, Stamp | None]]
 
+_READING_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect"))
+
+_stat = os.stat
 _recording = threading.local()
 _watches: "weakref.WeakSet[DatasetWatch]" = weakref.WeakSet()
 
@@ -102,7 +106,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def files_read() -> Iterator[Stamps]:
-    """The files that this thread opens through Python meanwhile, as they were then."""
+    """The files and folders that this thread opens, lists or asks about through Python meanwhile, as they were then."""
     _listen()
     outer, _recording.stamps = getattr(_recording, "stamps", None), []
     try:
@@ -114,16 +118,33 @@ def files_read() -> Iterator[Stamps]:
 @functools.cache
 def _listen() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and getattr(_recording, "stamps", None) is not None:
-            path, _, flags = arguments
-            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
-                note_read(path)
+        if event not in _READING_EVENTS or getattr(_recording, "stamps", None) is None:
+            return
+        if event == "sqlite3.connect":
+            database = unquote(re.sub(r"^file:|\?.*", "", os.fsdecode(arguments[0])))
+            note_read(database)
+            note_read(f"{database}-wal")
+        elif event == "open":
+            if not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                note_read(arguments[0])
+        elif not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            note_read(arguments[0] or os.curdir)
+
+    def noting_stat(*arguments: Any, **options: Any) -> os.stat_result:
+        if arguments and getattr(_recording, "stamps", None) is not None:
+            note_read(arguments[0])
+        return _stat(*arguments, **options)
 
     sys.addaudithook(on_event)
+    # `os.path.exists` raises no event. shutil looks the function up in these sets.
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        if _stat in able:
+            able.add(noting_stat)
+    os.stat = noting_stat
 
 
 def note_read(path: Any) -> None:
-    if (stamps := getattr(_recording, "stamps", None)) is not None:
+    if (stamps := getattr(_recording, "stamps", None)) is not None and isinstance(path, str | bytes | os.PathLike):
         name = os.path.abspath(os.fsdecode(path))
         if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
             stamps.append((name, _stamp(name)))
@@ -131,10 +152,10 @@ def note_read(path: Any) -> None:
 
 def _stamp(file: Any) -> Stamp | None:
     try:
-        status = os.stat(file)
+        status = _stat(file)
     except (OSError, ValueError):
         return None
-    if not stat.S_ISREG(status.st_mode):
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         return None
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -1,4 +1,8 @@
 import multiprocessing
+import os
+import sqlite3
+import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -132,3 +136,50 @@ def test_batched_indexing_loads_only_what_is_missing():
 def test_bad_arguments_are_named(dataset, ram_gb):
     with pytest.raises(AutotuneError, match=r"map-style|ram_gb"):
         cached(dataset, ram_gb=ram_gb)
+
+
+class Labelled(Numbers):
+    def __init__(self, source):
+        super().__init__()
+        self.source = source
+
+    def __getitem__(self, index):
+        return int(self.source(index))
+
+
+def file_that_appears(folder):
+    return lambda index: (folder / f"{index}.txt").exists(), (folder / "3.txt").touch
+
+
+def folder_that_fills(folder):
+    return lambda index: str(index) in os.listdir(folder), (folder / "3").touch
+
+
+def memory_map(folder):
+    np.save(folder / "labels.npy", np.zeros(999))
+    labels = np.load(folder / "labels.npy", mmap_mode="r")
+    return lambda index: labels[index], lambda: np.load(folder / "labels.npy", mmap_mode="r+").__setitem__(3, 1)
+
+
+def database(folder):
+    def ask(query):
+        with closing(sqlite3.connect(folder / "labels.db", isolation_level=None)) as connection:
+            return connection.execute(query).fetchone()
+
+    ask("create table chosen(id)")
+    return lambda index: ask(f"select count(*) from chosen where id = {index}")[0], lambda: ask(
+        "insert into chosen values(3)"
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("source", [file_that_appears, folder_that_fills, memory_map, database])
+@pytest.mark.filterwarnings("ignore:autotune has stopped caching")
+def test_one_label_that_changes_outside_the_dataset_arrives(source, workers, tmp_path):
+    read, change = source(tmp_path)
+    time.sleep(0.03)  # a file is not kept within a clock tick of its last write
+    dataset = cached(Labelled(read), ram_gb=0.01)
+    loader = DataLoader(dataset, 4, num_workers=workers)
+    assert (sum(batch.sum() for batch in loader), dataset._store.stored) == (0, len(dataset))
+    change()
+    assert sum(batch.sum() for batch in loader) == 1

@@ -17,6 +17,7 @@ KINDS = {
     "cache_depends_on_epoch": _uncacheable("its samples can depend on the epoch ({path})"),
     "cache_random": _uncacheable("its samples are random"),
     "cache_outdated": _uncacheable("{what} has changed since its samples were stored"),
+    "cache_was_stale": _uncacheable("sample {index} has changed unseen, so others may have been served stale"),
     "cache_cannot_watch": _uncacheable("it holds too much in memory to be watched for changes"),
     "cache_gets_whole_batches": _uncacheable("its __getitems__ returns whole batches, not samples"),
     "cache_cannot_pickle": _uncacheable("its samples cannot be pickled ({error})"),
@@ -34,7 +35,7 @@ KINDS = {
 
 def holding(size_bytes: int, is_whole: bool, *, is_full: bool, has_shed: bool) -> str:
     if not size_bytes and not is_full:
-        return "holds nothing: it met no sample or decoded file that it could keep."
+        return "holds nothing: no sample or decoded file could be kept, or stay kept."
     ending = ", after giving memory back" if has_shed else ", which is all that there is room for" if is_full else ""
     return f"holds {format_size(size_bytes)} of {_WHAT[is_whole]}{ending}."
 
