@@ -1,7 +1,7 @@
 """Forecasting what a setting needs at its worst moment, such as when every queue fills during a save."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autotune.model.findings import Finding
 from autotune.model.measure import BatchShape, Facts, OtherLoader, Timing
@@ -50,7 +50,13 @@ class Forecast:
     def learn(self, settings: Settings, timing: Timing) -> None:
         self.batch = max(self.batch, timing.batch, key=lambda batch: batch.size_bytes)
         self.base_bytes = min(self.base_bytes, timing.idle_ram_bytes or self.base_bytes)
-        self.other_loaders = max(timing.other_loaders, self.other_loaders, key=len)
+        # Only one launch has surveyed them.
+        known = {(one.place, one.loader_id): one for one in self.other_loaders}
+        for one in timing.other_loaders:
+            first = known.get(key := (one.place, one.loader_id), one)
+            workers = max(first.live_workers, one.live_workers)
+            known[key] = replace(first, wait_a_step=one.wait_a_step, live_workers=workers)
+        self.other_loaders = tuple(known.values())
         if settings.processes:
             self._files_kept[settings.family] = timing.files_kept
         if settings.processes and not settings.cache_ram_gb:

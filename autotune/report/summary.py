@@ -22,6 +22,7 @@ _STAGES = {
     "hand_over": "hand-over from workers",
     "worker_restarts": "restarting workers",
     "device_copy": "copy to the device",
+    "other_loaders": "other loaders",
     "step": "training step",
 }
 _LISTS = {
@@ -100,7 +101,7 @@ def _other_loader(profile: Profile) -> Headline:
     answer = Settings().overlaid(profile.loader, profile.pipeline).describe()
     stock = f" With torch alone: {Settings().overlaid(profile.loader, None).describe()}." if profile.pipeline else ""
     faults = "".join(f" {problem_of(one)}." for one in _rejections(profile.evidence.get("faults")))
-    return Headline(found.tone, f"{name} gets {answer}. {found.sentence}{faults}{stock}")
+    return Headline(found.tone, f"{name} gets {answer}. For its own batches alone: {found.sentence}{faults}{stock}")
 
 
 def _rejections(stored: Any) -> tuple[Rejection, ...]:

@@ -20,7 +20,7 @@ _WIDEST = 100
 _NARROWEST = 40
 _BAR_WIDTH = 30
 _BRIEF_LINES = 10
-_IN_BRIEF = ("Advice", "Not checked", "Costliest lines of loading")
+_IN_BRIEF = ("Advice", "Not checked")
 # Our own characters are all ASCII, which every code page has.
 _RULE_UNDER_TITLES = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
@@ -60,7 +60,8 @@ def _in_brief(summary: Summary, width: int) -> list[str]:
     blocked = [f"Ruled out, {problem_of(one)}. {remedy_of(one)}" for one in rejections if (one.would_unlock or 1) > 1.1]
     lines = textwrap.wrap(summary.headline.sentence, width)
     details = (line for title in _IN_BRIEF for line in summary.lists.get(title, ())[:2])
-    for text in (" ".join(speeds), *blocked[:1], *details):
+    costly = [f"Most of the loading: {line}" for line in summary.lists.get("Costliest lines of loading", ())[:1]]
+    for text in (" ".join(speeds), *blocked[:1], *details, *costly):
         if len(lines) + len(more := textwrap.wrap(text, width, break_on_hyphens=False)) <= _BRIEF_LINES:
             lines += more
     return lines

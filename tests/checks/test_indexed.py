@@ -4,6 +4,7 @@ import random
 import sqlite3
 import sys
 import threading
+import time
 import zipfile
 
 import h5py
@@ -222,7 +223,8 @@ def test_a_method_that_the_loop_may_never_call_is_no_evidence(check):
 class Remembers(Numbers):
     @functools.cache  # noqa: B019  the fault under test
     def __getitem__(self, index):
-        return torch.full((50_000,), index)
+        time.sleep(0.01)
+        return torch.full((4,), index)
 
 
 class RemembersBytes(Numbers):
@@ -232,7 +234,8 @@ class RemembersBytes(Numbers):
 
 @functools.cache
 def _read(index):
-    return bytes(100_000)
+    time.sleep(0.02)
+    return bytes(10_000)
 
 
 class KeepsTheLastTwo(Numbers):

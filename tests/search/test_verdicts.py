@@ -127,7 +127,11 @@ def test_the_cause_is_the_one_that_was_seen(change, facts, words):
 )
 def test_another_loader_that_costs_is_named_by_its_line(details, words):
     other = OtherLoader(place="train.py:40", settings=Settings().updated(num_workers=2), **details)
-    advice = search(SimulatedMeasure(Costs(cores=2, step=0.02), 0, other_loaders=(other,))).evidence.advice
+    unsurveyed = OtherLoader(place=other.place, settings=other.settings)
+    measure = altered(
+        change=lambda window, timing: replace(timing, other_loaders=(unsurveyed,)), other_loaders=(other,)
+    )
+    advice = search(measure).evidence.advice
     assert any("train.py:40" in sentence and words in sentence for sentence in advice)
 
 

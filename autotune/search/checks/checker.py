@@ -12,13 +12,10 @@ from autotune.model.measure import Check
 from autotune.model.settings import Settings
 from autotune.search.checks import epochs
 from autotune.search.checks.caching import check_caching
-from autotune.search.checks.growth import measure_growth
+from autotune.search.checks.growth import Growth, measure_growth
 from autotune.search.checks.indexed import IndexedCheck
 from autotune.search.checks.rehearsal import Stage, unpicklable_part
 from autotune.search.checks.streamed import StreamedCheck
-
-# A dataset that keeps its samples may keep them as bytes, a quarter of the floats that it yields.
-_CACHE_SHARE = 0.2
 
 
 class Checker:
@@ -51,17 +48,17 @@ class Checker:
             veto = self._what_no_rehearsal_shows(settings, reference, has_other_loaders)
         kept_bytes = 0.0
         if veto is None and settings.processes and not self._fetching.is_stream:
-            kept_bytes, batch_bytes = self._growth or (0, 0)
+            kept_bytes = (self._growth or Growth()).kept_bytes
             if self._growth is None:
                 data.unchecked.append("Whether loading keeps samples in memory could not be measured here.")
-            elif kept_bytes > batch_bytes * _CACHE_SHARE > 0 and not reference.processes:
+            elif self._growth.is_a_cache and not reference.processes:
                 veto = Finding("keeps_samples", each=kept_bytes)
         return Check(
             veto, data.draws_randomly, data.epoch_batches, growth_bytes=kept_bytes, unchecked=tuple(data.unchecked)
         )
 
     @cached_property
-    def _growth(self) -> tuple[float, float] | None:
+    def _growth(self) -> Growth | None:
         return measure_growth(self._stage)
 
     def _explain(self, error: Exception, settings: Settings) -> Finding | None:

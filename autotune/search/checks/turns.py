@@ -77,7 +77,8 @@ class Turns:
             self._states[self._holder] = [one.get() for one in self._generators]
         self._holder = thread
         if thread is not None:
-            self._waiting.remove(thread)
+            # It may have had a turn, and lost it again, before it woke.
+            self._waiting = [one for one in self._waiting if one != thread]
             for one, state in zip(self._generators, self._states.get(thread, ()), strict=False):
                 one.put(state)
         self._changed.notify_all()

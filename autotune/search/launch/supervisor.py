@@ -118,7 +118,9 @@ class Supervisor:
         if self._why_relaunch:
             self._say(f"launching again, {self._why_relaunch}")
         # The caller may have started the first launch, to do other things while it loads.
-        launch = (self._facts is None and launcher.current) or launcher.start(settings, self._history.delivered)
+        # A job that does not train may write a file for each sample, so it keeps to its own order.
+        read = self._history.delivered if self._facts and self._facts.trains else 0
+        launch = (self._facts is None and launcher.current) or launcher.start(settings, read)
         self._history, self._why_relaunch = _History(), ""
         launch.on_waiting, launch.on_slow_step = self._say, self._excuse
         try:

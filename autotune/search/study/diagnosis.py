@@ -25,6 +25,7 @@ def ms_per_batch(trials: Trials) -> dict[str, float]:
     timing, rates = reading.timing, trials.timer.rates
     waiting = min(rates.reading, timing.load) if timing.load else 0
     collate = timing.collate * (timing.load_cpu / max(timing.load - waiting, timing.load_cpu, 1e-9))
+    others = min(trials.timer.ceiling.other_wait, rates.step) if trials.timer.ceiling else 0
     parts = {
         "sampler": timing.sampler if timing.sampler > _NOTABLE_SHARE * reading.period else 0,
         "reading": waiting,
@@ -32,7 +33,8 @@ def ms_per_batch(trials: Trials) -> dict[str, float]:
         "sample_cpu": max(0, timing.load_cpu - collate),
         "collate": collate,
         "device_copy": trials.facts.device_copy_seconds or 0,
-        "step": rates.step,
+        "other_loaders": others,
+        "step": rates.step - others,
     }
     if trials.baseline.processes:
         parts["hand_over"] = max(0, timing.worker_cpu - timing.load_cpu) + timing.wait_cpu
@@ -57,6 +59,9 @@ def _at_the_ceiling(trials: Trials, best: Settings) -> str:
     timing = trials.timer.latest(best)
     if timing.other_wait > _NOTABLE_SHARE * timing.period:
         return "This loader keeps up. The steps wait for another one."
+    epoch_seconds = timing.period * (trials.timer.epoch_batches or math.inf)
+    if any(pass_seconds(one) > _NOTABLE_SHARE * epoch_seconds for one in trials.timer.forecast.other_loaders):
+        return "This loader keeps up."
     seen = " over the stream's start" if trials.facts.is_stream else ""
     return f"The step is the limit now{seen}: only a faster model, precision or device will speed this up further."
 

@@ -199,7 +199,7 @@ class Timer:
                 timing = self._measure.time(window := plan())
             except LaunchTooShort:
                 continue
-            self.costly_lines = timing.costly_lines or self.costly_lines
+            self.costly_lines = self.costly_lines or timing.costly_lines  # later ones mix in other settings
             self.findings |= dict.fromkeys(timing.findings)
             usual_step = max(self.rates.step, self._facts.batch_seconds) * self._facts.accumulation
             if timing.longest_step > max(_PAUSE_SECONDS, _PAUSE_STEPS * usual_step) and pauses < _MOST_PAUSES:

@@ -169,6 +169,7 @@ class _Observer:
             return bool(briefing.loader and self._is_only_match(candidate) and not candidate.rounds_fed)
         # A gradient scaler skips a step that overflows, so one long gap proves no accumulation.
         knows_accumulation = 1 in gaps or len(gaps) >= 2 or candidate.batches > _MOST_ACCUMULATION
+        knows_accumulation = knows_accumulation or not (candidate.batches_at_steps or self._has_an_optimizer)
         rivals = [one for one in self._candidates.all() if one.meter and one.rounds_fed > 1]
         return knows_accumulation and candidate.wait_a_step >= max(one.wait_a_step for one in rivals) / 2
 
