@@ -5,6 +5,7 @@ import multiprocessing
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from autotune.errors import AutotuneError
 from autotune.export.catalog import find_trainer
@@ -14,13 +15,18 @@ from autotune.probe.machine import Machine
 from autotune.profile.model import Profile
 from autotune.profile.validation import PIN_CHOICES
 from autotune.report.progress import Progress
+from autotune.search.guard import seccomp
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.study.options import Options
 from autotune.suggest.choose import suggest_profile
 
+if TYPE_CHECKING:
+    from autotune.search.study.conclusion import Outcome
+
 # No answer may plan to use more of the free RAM.
 _USABLE_SHARE = 0.9
+_HELD_SECONDS, _NOTABLE_SHARE = 0.0003, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +73,7 @@ def lead(
     facts, target = outcome.facts, launcher.target
     evidence = replace(
         outcome.evidence,
+        notes=[*outcome.evidence.notes, *_guards_handicap(outcome)],
         search_seconds=time.monotonic() - began,
         launches=launcher.launches,
         log=str(launcher.log) if launcher.has_output() else None,
@@ -87,6 +94,18 @@ def lead(
         evidence=evidence.to_dict(),
     )
     return Finished(profile, loaders.was_interrupted)
+
+
+def _guards_handicap(outcome: "Outcome") -> list[str]:
+    """The kernel's filter holds two calls for each tensor that torch's own workers share, and none of ours."""
+    seconds, facts, evidence = outcome.facts.batch.tensors * _HELD_SECONDS, outcome.facts, outcome.evidence
+    is_notable = facts.own.processes and seconds * evidence.baseline.batches_per_second > _NOTABLE_SHARE
+    if not (evidence.verdict == "faster" and is_notable and seccomp.is_available()):
+        return []
+    return [
+        f"The file guard slowed your own workers by up to {seconds * 1000:.0f} ms a batch, so the gain may be smaller. "
+        f"Search with {seccomp.OFF_VARIABLE}=1 to time them without that."
+    ]
 
 
 def resources_of(machine: Machine, ram_budget_bytes: int | None, ranks_on_node: int) -> Resources:

@@ -13,6 +13,7 @@ from typing import Any
 from autotune.dataset.fetching import Fetch, Fetching
 from autotune.loading.batches import tensors_in
 from autotune.model.settings import Settings
+from autotune.probe.thread import kernel_counters
 from autotune.search.checks.rehearsal import Stage, shortened
 
 # Three stretches: the first may set things up, and growth must last through both of the others.
@@ -24,6 +25,7 @@ _SKIPPING_SECONDS = 0.2
 _NOISE_BYTES = 16_384
 # A dataset that keeps its samples may keep them as bytes, a quarter of the floats that it yields.
 _CACHE_SHARE, _LEAST_CACHED_BYTES, _QUICKER_FROM_A_CACHE = 0.2, 256, 3
+_LEAST_SPARED_SECONDS = 0.004  # for a stretch
 
 
 class _Heap(ctypes.Structure):
@@ -48,14 +50,19 @@ class Growth:
     is_a_cache: bool = False  # it keeps the samples, and so gives them far sooner a second time
 
 
+def _unhindered_seconds() -> float:
+    """A clock that stands still while this thread waits for a core."""
+    return time.perf_counter() - kernel_counters()[0]
+
+
 def _weighing(fetching: Fetching) -> Fetch:
     gc.freeze()  # so that each collection is quick
     load = fetching.start()
 
     def fetch(tickets: list[Any]) -> tuple[int, int, float]:
-        began = time.perf_counter()
+        began = _unhindered_seconds()
         loaded = sum(tensor.numel() * tensor.element_size() for one in tickets for tensor in tensors_in(load(one)))
-        seconds = time.perf_counter() - began
+        seconds = _unhindered_seconds() - began
         return _allocated_bytes(), loaded, seconds
 
     return fetch
@@ -83,6 +90,6 @@ def measure_growth(stage: Stage) -> Growth | None:
     except Exception:  # a collate function may insist on whole batches
         return None
     kept = min(allocated[1] - allocated[0], allocated[2] - allocated[1])
-    is_quicker_again = min(seconds[3:]) * _QUICKER_FROM_A_CACHE < min(seconds[1:3])
+    is_quicker_again = max(min(seconds[3:]) * _QUICKER_FROM_A_CACHE, _LEAST_SPARED_SECONDS) < min(seconds[1:3])
     is_a_cache = is_quicker_again and kept > max(_LEAST_CACHED_BYTES, _CACHE_SHARE * loaded[2])
     return Growth(kept * (is_a_cache or kept > _NOISE_BYTES) * scale / _BATCHES_A_STRETCH, is_a_cache)

@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
 from autotune.model.settings import Settings
+from autotune.probe.thread import kernel_counters
 from autotune.search.trial import watchdog
 
 FIELDS = (
@@ -54,7 +55,7 @@ class Stopwatch:
 
         def fetch(ticket: Ticket) -> Any:
             is_slow = getattr(last, "load", math.inf) > _LEAST_LOAD_SECONDS_FOR_READS
-            before = _kernel_counters() if is_slow else (0, 0, 0)
+            before = kernel_counters() if is_slow else (0, 0, 0)
             began, cpu_began, process_began = time.perf_counter(), time.thread_time(), time.process_time()
             batch = load(ticket)
             is_first = not hasattr(last, "load")
@@ -63,7 +64,7 @@ class Stopwatch:
                 time.thread_time() - cpu_began,
                 time.process_time(),
             )
-            queued, read, disk = map(operator.sub, _kernel_counters() if is_slow else (0, 0, 0), before)
+            queued, read, disk = map(operator.sub, kernel_counters() if is_slow else (0, 0, 0), before)
             queued = min(queued, max(0, last.load - cpu))
             if self._has_its_process:  # it may have waited for native threads, as a tokenizer does
                 cpu = max(cpu, min(process_cpu - process_began, last.load - queued))
@@ -77,17 +78,3 @@ class Stopwatch:
             return batch
 
         return fetch
-
-
-def _kernel_counters() -> tuple[float, float, float]:
-    """This thread's seconds of waiting for a core, and its bytes read: in all, and from the disk. Linux only."""
-    schedule, io = _numbers_in("schedstat"), _numbers_in("io")
-    return (schedule[1] / 1e9 if schedule else 0), *((io[0], io[4]) if io else (0, 0))
-
-
-def _numbers_in(report: str) -> list[int]:
-    try:
-        with open(f"/proc/thread-self/{report}", "rb", buffering=0) as file:
-            return [int(word) for word in file.read().split() if word.isdigit()]
-    except OSError:
-        return []
