@@ -19,6 +19,7 @@ from autotune.units import GB
 # Memory is taken only as a cache fills, and given back if several of them together take too much.
 _SHARE_OF_SPARE_RAM = 0.75
 _SURVEYED_SAMPLES = 128
+_NOTABLE_SHARE = 0.1  # of all the waiting
 _LEAST_GAIN = 1.2
 # These are left as the user or a profile set them up.
 _HANDS_OFF = ("only_watching", "has_a_profile")
@@ -74,12 +75,14 @@ class Caches:
 
     def lines(self, tuners: list[Tuner]) -> Iterator[str]:
         """For the end of the job's summary."""
+        waited = sum(tuner.stopwatch.wait_seconds for tuner in tuners)
+        costly = [one for one in self._could_keep_samples if one.stopwatch.wait_seconds > _NOTABLE_SHARE * waited]
         for tuner in tuners:
             if cache := self._caches.get(tuner):
                 store = cache.store
                 words = holding(store.entry_bytes, cache.keeps_samples, is_full=store.is_full, has_shed=store.has_shed)
                 yield f"  The cache of {tuner.name} {words}"
-            elif tuner in self._could_keep_samples and (words := self._prospect(tuner) or ""):
+            elif tuner in costly and (words := self._prospect(tuner) or ""):
                 yield f"  For {tuner.name}, {words}"
 
     def _prospect(self, tuner: Tuner) -> str | None:

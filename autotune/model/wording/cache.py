@@ -44,5 +44,5 @@ def prospect(size_bytes: float, is_whole: bool, spared_share: float, gain: float
     room = f", of which {fitting_share:.0%} fits" if fitting_share < 1 else ""
     return (
         f"--cache would keep {_WHAT[is_whole]} in about {format_size(int(size_bytes))} of RAM{room}, and spare "
-        f"{spared_share:.0%} of the loading: up to {gain:.1f}x from the second epoch (an estimate)."
+        f"{spared_share:.0%} of the loading: its batches up to {gain:.1f}x as fast from the second epoch (an estimate)."
     )
