@@ -100,6 +100,6 @@ def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(f
     assert survey.saved_seconds > 0
     survey.seconds, survey.saved_seconds = 1, 0.9
     tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, starved=0.08, load=0.08)
-    assert "about 24 MB of RAM, and spare 90% of the loading: up to 5.0x" in last_words()
+    assert "about 24 MB of RAM, and spare 90% of the loading: its batches up to 5.0x" in last_words()
     tuner.controller.latest = Reading(tuner.own, step=0.5, load=0.08)
     assert last_words() == ""

@@ -68,7 +68,7 @@ def test_the_report_gives_the_cost_and_gain_only_without_the_flag_and_where_the_
 
     (line,) = advice(BUSY)
     assert "decoded files" in line
-    assert "spare 75% of the loading: up to 4.0x" in line
+    assert "spare 75% of the loading: its batches up to 4.0x" in line
     assert advice(REMOTE) == []
 
 
