@@ -4,6 +4,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -59,10 +60,13 @@ def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_cl
     command = script(
         "for n, b in enumerate(DataLoader(range(999))):\n step(b)\n if n == 15: torch.save(weight, 'last.pt')"
     )
-    assert autotune_cli("search", "--out=p.yaml", "--budget=120", "--", *command).returncode == 0
-    evidence = load_profile(tmp_path / "p.yaml").evidence
-    assert "ceiling" in evidence
-    assert evidence["launches"] <= 4
+    search = [sys.executable, "-m", "autotune", "search", "--out=p.yaml", "--", *command]
+    with subprocess.Popen(search, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
+        before_the_ceiling = "".join(takewhile(lambda line: "ceiling (" not in line, searching.stderr))
+        searching.send_signal(signal.SIGINT)
+        searching.communicate()
+    assert "ceiling" in load_profile(tmp_path / "p.yaml").evidence
+    assert before_the_ceiling.count("launching again") <= 3
 
 
 @pytest.mark.parametrize("line", ["PYTHONPATH=. {python} train.py", "{python} -uI train.py"])

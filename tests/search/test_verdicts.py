@@ -1,13 +1,16 @@
 """What the search concludes from what a simulated launch tells it."""
 
+import signal
 from dataclasses import replace
 
 import optuna
 import pytest
 
+from autotune.errors import AutotuneError
 from autotune.model.findings import Finding
 from autotune.model.measure import OtherLoader
 from autotune.model.settings import Settings
+from autotune.search.guard import signals
 from benchmarks.simulation import contest
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed
@@ -163,3 +166,11 @@ def test_busy_native_threads_are_capped_in_the_pipeline_and_the_lines_for_torchs
     outcome = search(Crowded(Costs(cores=8, step=0.02, cpu=0.1), 0))
     assert outcome.pipeline.cap_native_threads
     assert any("threadpool_limits(1)" in sentence for sentence in outcome.evidence.advice)
+
+
+def test_a_signal_after_the_last_trial_costs_no_result_and_ends_the_next_loaders_search():
+    with signals.as_interruptions(pass_on=False):
+        search(SimulatedMeasure(REMOTE, 0))
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(AutotuneError, match="interrupted"):
+            search(SimulatedMeasure(REMOTE, 0))

@@ -20,7 +20,7 @@ class _Interruptions:
     def __init__(self) -> None:
         self.received: list[int] = []
         self.holds = 0
-        self.is_due = False
+        self.is_due = self.is_between_searches = False
         self._raised_at = -math.inf
 
     def handle(self, number: int, _frame: Any) -> None:
@@ -29,7 +29,7 @@ class _Interruptions:
         self.raise_if_due()
 
     def raise_if_due(self) -> None:
-        if self.is_due and not self.holds:
+        if self.is_due and not (self.holds or self.is_between_searches):
             self.is_due, self._raised_at = False, time.monotonic()
             raise KeyboardInterrupt
 
@@ -58,6 +58,18 @@ def as_interruptions(*, pass_on: bool) -> Iterator[None]:
         for number in interruptions.received if pass_on else ():
             if earlier[number] == signal.SIG_DFL:
                 signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def until_measured() -> Iterator[None]:
+    """Signals that follow this block wait for the next one, so that what was measured reaches the profile."""
+    interruptions = (threading.current_thread() is threading.main_thread() and _current) or _Interruptions()
+    try:
+        interruptions.is_between_searches = False
+        interruptions.raise_if_due()
+        yield
+    finally:
+        interruptions.is_between_searches = True
 
 
 @contextlib.contextmanager

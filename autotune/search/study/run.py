@@ -9,6 +9,7 @@ from autotune.model.memory import Resources
 from autotune.model.settings import Settings
 from autotune.model.wording.kind import NEEDS_NONE
 from autotune.profile.evidence import Verdict
+from autotune.search.guard import signals
 from autotune.search.study.conclusion import Outcome, conclude
 from autotune.search.study.explore import Explorer
 from autotune.search.study.finalists import choose_finalists
@@ -50,7 +51,8 @@ class Search:
         verdict: Verdict = "unconfirmed"
         reason = _OUT_OF_TIME if self._options.budget_seconds else _OUT_OF_DEFAULT_TIME
         try:
-            verdict = self._stages()
+            with signals.until_measured():
+                verdict = self._stages()
         except KeyboardInterrupt:
             self.was_interrupted, reason = True, "the search was interrupted."
         except OutOfTime:

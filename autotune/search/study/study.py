@@ -23,16 +23,13 @@ class Study:
 
     def run(self, measure: Callable[[Settings], float | None], seeded: Settings | None = None) -> None:
         """One trial, of `seeded` or else of Optuna's choice. `measure` gives None for a setting that may not run."""
-
-        def objective(trial: optuna.Trial) -> float:
-            proposed = self._suggest(trial, seeded)
-            if (period := measure(seeded or proposed)) is None:
-                raise optuna.TrialPruned
-            return period
-
         if seeded is not None:
             self._study.enqueue_trial(_parameters(seeded))
-        self._study.optimize(objective, n_trials=1)
+        # Not `optimize`, which turns a Ctrl-C between two of its lines into another error.
+        trial = self._study.ask()
+        proposed = self._suggest(trial, seeded)
+        period = measure(seeded or proposed)
+        self._study.tell(trial, period, optuna.trial.TrialState.PRUNED if period is None else None)
 
     def _suggest(self, trial: optuna.Trial, seeded: Settings | None) -> Settings:
         # Flat, since conditions would split the model. The trainer counts as one loader, to give a log scale its zero.
