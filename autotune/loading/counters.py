@@ -59,12 +59,18 @@ def load_alone(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool) -> L
 
 
 def _cpu_seconds_without_other_python_threads() -> float | None:
+    others = other_python_threads_cpu_seconds()
+    return None if others is None else time.process_time() - others
+
+
+def other_python_threads_cpu_seconds() -> float | None:
+    """Of those that are alive, where that can be told."""
     others = [one.native_id for one in threading.enumerate() if one is not threading.current_thread()]
     if sys.platform != "linux":
-        return None if others else time.process_time()
+        return None if others else 0
     try:
         # Linux's clock for a thread's id. `pthread_getcpuclockid` can crash on a thread that has just ended.
-        return time.process_time() - sum(time.clock_gettime(~one << 3 | 6) for one in others if one)
+        return sum(time.clock_gettime(~one << 3 | 6) for one in others if one)
     except OSError:
         return None
 

@@ -24,7 +24,7 @@ from autotune import patches
 from autotune.dataset.fetching import Fetch
 from autotune.loading.assignment import Assignment
 from autotune.loading.buffers import Outbox
-from autotune.loading.counters import Loaded
+from autotune.loading.counters import Loaded, other_python_threads_cpu_seconds
 from autotune.loading.native_threads import ThreadCap
 from autotune.loading.packing import copied, points_into
 from autotune.loading.shared import SharedBlock
@@ -145,8 +145,9 @@ class _Line:
         self._replies.put((reply, block))
 
     def native_cpu_seconds(self) -> float:
-        """Of all threads but the one that asks and these two."""
-        return time.process_time() - time.thread_time() - self._reading_cpu - self._writing_cpu
+        """No cap reaches Python's threads: these two, and the one with which torch hands tensors over."""
+        pythons = other_python_threads_cpu_seconds() or self._reading_cpu + self._writing_cpu
+        return time.process_time() - time.thread_time() - pythons
 
     def _read(self) -> None:
         """Also ends an orphan. Torch's own workers miss that under forkserver, or while stuck in the dataset."""

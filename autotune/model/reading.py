@@ -11,7 +11,7 @@ LEAST_CURABLE_SECONDS = 0.0005
 _STARVED_SHARE = 0.02
 # Ordinary batches vary by less than this share of their time.
 _OUTLIER_SPREAD = 0.6
-# Of a worker's CPU time. Torch's hand-over has a thread too, which takes less, and no more than this for a batch.
+# Of a worker's CPU time. Less than this for a batch is not worth a trial.
 _BUSY_POOL_SHARE, _BUSY_POOL_SECONDS = 0.1, 0.0005
 # A window is good once its mean is known this well. A noisy one ends at the longest time.
 _GOOD_ERROR, _LONGEST_SECONDS, _LEAST_ROUNDS = 0.025, 3.0, 3

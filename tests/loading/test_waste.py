@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -102,6 +103,8 @@ def test_time_that_a_workers_other_threads_spend_on_a_core_is_counted_apart():
         return state.counters.native_seconds / state.counters.load_cpu_seconds
 
     assert native_share(lambda _: spin()) < 0.1 < 0.5 < native_share(in_a_thread)
+    pythons = ThreadPoolExecutor(1)  # its thread stays, as does the one of torch's hand-over
+    assert native_share(lambda _: pythons.submit(spin).result()) < 0.1
 
 
 def off_when_capped(error, kind):

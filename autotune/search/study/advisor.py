@@ -9,9 +9,6 @@ from autotune.model.settings import Settings
 from autotune.search.study.space import Space
 from autotune.search.study.trials import Trials
 
-# A trial's worker has a thread of ours, which takes less than this of a core.
-_WATCHDOG_SHARE = 0.05
-
 
 class Advisor:
     """The policy speaks of autotune's own loader. For the `loader` answer, its ideas are tried on torch's."""
@@ -87,7 +84,7 @@ class Advisor:
             load=timing.load + sending,
             load_cpu=timing.load_cpu + sending,
             load_deviation=math.sqrt(max(0, timing.load_squared - timing.load**2)),
-            native_cpu=timing.native_cpu * (timing.native_cpu > _WATCHDOG_SHARE * period * settings.processes),
+            native_cpu=timing.native_cpu,
             slowest_load=timing.slowest_load,
             other_cpu=max(0, timing.trainer_cpu - (0 if settings.processes else timing.load_cpu)),
         )

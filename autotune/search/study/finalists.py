@@ -67,5 +67,6 @@ def _time_again(trials: Trials, members: list[Settings], until: float) -> bool:
     return True
 
 
-def _cost(trials: Trials, settings: Settings) -> tuple[int, bool, bool]:
-    return trials.timer.forecast.ram_bytes(settings), settings.pin_memory, settings != trials.baseline
+def _cost(trials: Trials, settings: Settings) -> tuple[int, bool, bool, bool]:
+    ram_bytes = trials.timer.forecast.ram_bytes(settings)
+    return ram_bytes, settings.pin_memory, settings.cap_native_threads, settings != trials.baseline
