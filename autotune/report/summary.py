@@ -19,7 +19,7 @@ _STAGES = {
     "waiting_for_a_core": "waiting for a core",
     "sample_cpu": "preparing samples",
     "collate": "collating",
-    "hand_over": "hand-over from workers",
+    "hand_over": "receiving batches from workers",
     "worker_restarts": "restarting workers",
     "device_copy": "copy to the device",
     "other_loaders": "other loaders",

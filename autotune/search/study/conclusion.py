@@ -75,7 +75,7 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         ms_per_batch=diagnosis.ms_per_batch(trials) if timer.forecast.base_bytes else {},
         costly_lines=list(map(str, timer.costly_lines)),
         faults=[Rejection(settings.describe(), veto.cause, veto.fix) for settings, veto in trials.faults],
-        rejections=_rejections(trials, baseline_period),
+        rejections=_rejections(trials, baseline_period, best_period),
         unchecked=list(dict.fromkeys([*trials.vetting.unchecked, *_unseen(trials, loader, best)])),
         advice=diagnosis.advice(trials, best, best_period) + caching.advice(trials)
         if timer.forecast.base_bytes
@@ -117,7 +117,7 @@ def _row(trials: Trials, settings: Settings) -> TrialRow:
     )
 
 
-def _rejections(trials: Trials, baseline_period: float) -> list[Rejection]:
+def _rejections(trials: Trials, baseline_period: float, best_period: float) -> list[Rejection]:
     """One for each topic, with the setting that it would help most."""
     by_topic: dict[tuple[str, ...], Rejection] = {}
     for settings, veto in [*trials.vetting.vetoes.found, *trials.vetting.skipped.items()]:
@@ -129,7 +129,9 @@ def _rejections(trials: Trials, baseline_period: float) -> list[Rejection]:
         if veto.scope in ("ahead", "processes") and not settings.cache_ram_gb:  # a fix would allow any number
             period = min(period, trials.timer.rates.floor(settings))
         name = {"cache": "the cache", "ahead": "loading ahead"}.get(veto.scope) or settings.describe()
-        rejection = Rejection(name, veto.cause, veto.fix, max(1.0, round(baseline_period / max(period, 1e-9), 2)))
+        # A gain that the answer already has is none that a fix would unlock.
+        unlocked = round(baseline_period / max(period, 1e-9), 2) if period * LEAST_GAIN < best_period else 1.0
+        rejection = Rejection(name, veto.cause, veto.fix, max(1.0, unlocked))
         if veto.topic not in by_topic or (rejection.would_unlock or 0) > (by_topic[veto.topic].would_unlock or 0):
             by_topic[veto.topic] = rejection
     return list(by_topic.values())
