@@ -15,10 +15,7 @@ from autotune.search.launch.target import command_target
 PRELUDE = """import itertools, os, time, torch
 from torch.utils.data import DataLoader, Dataset
 weight = torch.ones(1, requires_grad=True)
-optimizer = torch.optim.SGD([weight], lr=0)
-def step(batch):
-    weight.sum().backward()
-    optimizer.step()
+def step(batch): weight.sum().backward()
 class Rows(Dataset):
     scale = 1
     def __init__(self, size=10**6, seconds=0, width=4): self.size, self.seconds, self.width = size, seconds, width
@@ -33,8 +30,8 @@ def supervise(tmp_path, monkeypatch):
     launchers = []
     monkeypatch.chdir(tmp_path)
 
-    def start(body, prelude=PRELUDE, runner=()):
-        (tmp_path / "train.py").write_text(prelude + body)
+    def start(body, runner=()):
+        (tmp_path / "train.py").write_text(PRELUDE + body)
         launchers.append(Launcher(command_target([sys.executable, *runner, "train.py"], None), None, Watch(None, 0)))
         return Supervisor(launchers[-1])
 
@@ -82,14 +79,10 @@ while True:
 
 
 def test_a_job_with_no_backward_pass_is_searched_until_training_turns_out_to_follow(supervise):
-    prelude = PRELUDE.replace("optimizer = torch.optim.SGD([weight], lr=0)", "").replace("optimizer.step()", "")
-    supervisor = supervise(
-        """
+    supervisor = supervise("""
 for batch in DataLoader(Rows(400)): time.sleep(0.006)
 for batch in DataLoader(Rows(9000)): step(batch)
-""",
-        prelude,
-    )
+""")
     assert not supervisor.launch().trains
     with pytest.raises(TrainsLater):
         supervisor.time(window(Settings(), 500))
@@ -97,10 +90,28 @@ for batch in DataLoader(Rows(9000)): step(batch)
     assert supervisor.launch().summary["samples"] == 9000
 
 
+def test_a_job_with_no_backward_pass_begins_each_launch_with_its_first_sample(supervise):
+    supervisor = supervise("""
+for expected, index in enumerate(DataLoader(range(10**6), None)):
+    assert index == expected
+    time.sleep(0.006)
+""")
+    supervisor.launch()
+    supervisor.time(window(Settings()))
+    assert not supervisor.launch().trains
+
+
+def test_a_short_loop_that_updates_its_weights_by_hand_is_found_at_once(supervise):
+    facts = supervise("for batch in DataLoader(Rows(12)): step(batch)").launch()
+    assert (facts.trains, facts.accumulation) == (True, 1)
+
+
 def test_a_stateful_loader_under_a_compiled_step_is_searched_on_torchs_settings(supervise):
     supervisor = supervise("""
 from torchdata.stateful_dataloader import StatefulDataLoader
-loader, compiled = StatefulDataLoader(Rows()), torch.compile(step, backend="eager")
+optimizer = torch.optim.SGD([weight], lr=0)
+loader = StatefulDataLoader(Rows())
+compiled = torch.compile(lambda batch: (step(batch), optimizer.step()), backend="eager")
 for batch in loader: compiled(batch); loader.state_dict()
 """)
     facts = supervisor.launch()
@@ -176,6 +187,6 @@ class Probing(Rows):
 for batch in DataLoader(Probing()): step(batch)
 """)
     supervisor.launch()
-    assert "train.py:18" in str(supervisor.time(window(Settings(), 40)).costly_lines[0])
+    assert "train.py:15" in str(supervisor.time(window(Settings(), 40)).costly_lines[0])
     stock, pooled = (supervisor.time(window(one, 2)) for one in (WORKERS, WORKERS.updated(stock=False)))
     assert (stock.full_collections > 0, pooled.full_collections) == (True, 0)
