@@ -49,6 +49,13 @@ def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) ->
     return loaded
 
 
+def load_untimed(fetch: Fetch, number: int, ticket: Ticket) -> Loaded:
+    try:
+        return Loaded(number, fetch(ticket))
+    except Exception as error:
+        return Loaded(number, error=error)
+
+
 def load_alone(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool) -> Loaded:
     """In the thread that trains. While it waits for native threads that are on a core, it is computing."""
     began = _cpu_seconds_without_other_python_threads()

@@ -100,6 +100,22 @@ class Feed:
             self._left_at = time.perf_counter()
             self.state.counters.wait_seconds += self._left_at - began
 
+    @property
+    def may_go_unmeasured(self) -> bool:
+        is_alone = self.settings is self.plan.original and self._is_left_alone
+        return is_alone and self.plan.seeding == "batch" and self._tickets.is_on_time and not self._has_ended
+
+    def take_unmeasured(self) -> Any:
+        """The batch that `take` would give, left out of the counters."""
+        self._asked += 1
+        if self._has_ended or (ticket := self._tickets.next_on_time()) is END:
+            self._end()
+        self._numbered += 1
+        loaded = self._sources.load_unmeasured(self._numbered - 1, ticket)
+        if loaded.error is not None:
+            _raise(loaded)
+        return loaded.batch
+
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._sources.close()
@@ -114,7 +130,7 @@ class Feed:
                 self._sources.seed
             )  # it goes by the generators' states, which must be read at one point for all settings
         settings = self.settings
-        if settings is self.plan.original and self._is_plain and not (self._undelivered or self._sources.has_strayed):
+        if settings is self.plan.original and self._is_left_alone:
             return self._take_plainly()
         self._is_passing_on = False
         try:
@@ -157,6 +173,10 @@ class Feed:
     @cached_property
     def _is_plain(self) -> bool:
         return self.plan.original == Settings() and not (self._copier or self.recipe.fetching.is_stream)
+
+    @property
+    def _is_left_alone(self) -> bool:
+        return self._is_plain and not (self._undelivered or self._sources.has_strayed)
 
     def _take_plainly(self) -> Any:
         """The short way for a loader that is left alone, where every microsecond is pure cost."""

@@ -22,7 +22,7 @@ from autotune.dataset.handles import foreign_pipes, unshareable
 from autotune.dataset.lazy import as_before_first_use
 from autotune.loading.assignment import Assignment
 from autotune.loading.cache import through_cache
-from autotune.loading.counters import Loaded, load, load_alone
+from autotune.loading.counters import Loaded, load, load_alone, load_untimed
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
 from autotune.loading.prefetcher import Coming, Prefetcher
@@ -263,6 +263,13 @@ class Sources:
             return loaded
         likely = self._state.drawn_from if self._state.counters.batches else {one.name for one in self._generators}
         return load_apart(plain, self._generators, likely, self.seed, number)
+
+    def load_unmeasured(self, number: int, ticket: Ticket) -> Loaded:
+        """As `load_here` and `note_delivery`, under seeding by batch."""
+        plain = partial(load_untimed, self._fetch or self.fetch_here(), number, ticket)
+        loaded = load_apart(plain, self._generators, self._state.drawn_from, self._seed or self.seed, number)
+        self.note_delivery(loaded.drew)
+        return loaded
 
     def note_delivery(self, drew: frozenset[str]) -> None:
         """Without workers these generators would have moved. One draw an epoch keeps the next from repeating it."""

@@ -106,6 +106,15 @@ class Tickets:
             self._pull_early(None if self.is_settled else dataset)
         return self._ready.popleft() if self._ready else END
 
+    @property
+    def is_on_time(self) -> bool:
+        return self.is_settled and not (self._ready or self._early or self._has_ended)
+
+    def next_on_time(self) -> Ticket:
+        """The short way, while `is_on_time`."""
+        self._due += 1
+        return next(self._iterator, END)
+
     def _pull(self) -> None:
         stage, self._stage = self._stage, self._lines.later_tickets if self._lines else None
         try:

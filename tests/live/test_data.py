@@ -83,6 +83,33 @@ def test_a_dataset_that_draws_gives_the_same_run_whatever_is_tuned(workers, caps
     assert_same(train(wrap(DataLoader(Slow(augmented), 2, shuffle=True, num_workers=workers))), tuned)
 
 
+def seldom_odd(_, index):
+    if index % 401 == 400:
+        raise KeyError(index)
+    return index, random.random() + float(torch.rand(1)) if index > 900 and index % 50 == 0 else 0.0
+
+
+def test_brief_batches_that_go_unmeasured_keep_their_order_draws_and_errors(new_job, clock):
+    def run():
+        seed_everything()
+        loader, seen = wrap(DataLoader(Slow(seldom_odd, 1300), None)), []
+        for batches in iter(loader), iter(loader):
+            for _ in loader.sampler:
+                try:
+                    seen.append((next(batches), random.random()))
+                except KeyError as error:
+                    seen.append(error.args)
+            assert next(batches, None) is next(batches, None) is None
+        return seen
+
+    with_workers = run()
+    assert the_tuner().worker_starts
+    new_job(fresh=True)
+    clock.load, clock.step = 0, 0.0015
+    assert run() == with_workers
+    assert the_tuner().vetting.state.counters.batches < the_tuner().stopwatch.batches == 2 * 1297
+
+
 def test_a_script_that_resets_its_seeds_repeats_its_epoch_whatever_is_tuned():
     loader = wrap(DataLoader(Slow(augmented), 2, shuffle=True))
     assert_same(train(loader, 1), train(loader, 1))

@@ -1,6 +1,7 @@
 """What `iter()` returns for a loader that is being tuned."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,12 @@ from autotune.job.iterator import FeedIterator
 from autotune.job.live.tuner import Tuner
 from autotune.job.live.vetting import Vetting
 from autotune.loading.feed import Feed
+from autotune.model.reading import LEAST_CURABLE_SECONDS
 
 _MAIN_THREAD = threading.main_thread()
+# Measuring a batch takes some 30 microseconds, so only one in 17 of the briefest is. Few jobs have that rhythm.
+_BRIEF_SECONDS, _UNMEASURED_BATCHES = 0.002, 16
+_is_profiling = torch._C._autograd._profiler_enabled
 
 
 class TunedIterator(FeedIterator):
@@ -26,7 +31,25 @@ class TunedIterator(FeedIterator):
             self._snapshot = snapshot  # it holds the dataset, so it must go when this does
         super().__init__(loader, feed)
 
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self._unmeasured = 0
+        super()._reset(loader, first_iter)
+
     def __next__(self) -> Any:
+        if not self._unmeasured or threading.get_ident() != _MAIN_THREAD.ident or _is_profiling():
+            return self._next_measured()
+        stopwatch = self._tuner.stopwatch
+        asked, has_batch = stopwatch.ask(), False
+        try:
+            self._unmeasured -= 1
+            batch, has_batch = self._feed.take_unmeasured(), True
+            self._num_yielded += 1
+            return batch
+        finally:
+            stopwatch.leave(asked, has_batch=has_batch, is_measured=False)
+
+    def _next_measured(self) -> Any:
+        self._unmeasured = 0
         tuner, feed, vetting = self._tuner, self._feed, self._vetting
         asked, has_batch = tuner.stopwatch.ask(), False
         try:
@@ -42,18 +65,26 @@ class TunedIterator(FeedIterator):
                 tuner.held_at = None
             if vetting.is_watching:
                 batch = vetting.watch(feed.recipe.fetching, feed.take, tuner.guarded)
-            elif torch._C._autograd._profiler_enabled():  # only then is torch's label worth its 20 microseconds
+            elif _is_profiling():  # only then is torch's label worth its 20 microseconds
                 with torch.autograd.profiler.record_function(self._profile_name):
                     batch = feed.take()
             else:
                 batch = feed.take()
             self._num_yielded += 1
             tuner.last_load, has_batch = feed.last_load, True
+            if self._is_brief(asked) and feed.may_go_unmeasured:
+                self._unmeasured = _UNMEASURED_BATCHES
             return batch
         finally:
             if (counters := vetting.state.counters).start_seconds != self._starts[1]:
                 self._count_starts(counters.worker_starts, counters.start_seconds)
             tuner.stopwatch.leave(asked, has_batch=has_batch)
+
+    def _is_brief(self, asked: float) -> bool:
+        controller = self._tuner.controller
+        if not (controller.is_settled and controller.latest and controller.latest.period < _BRIEF_SECONDS):
+            return False
+        return not self._vetting.is_watching and time.perf_counter() - asked < LEAST_CURABLE_SECONDS
 
     def _count_starts(self, starts: int, seconds: float) -> None:
         self._tuner.worker_starts += starts - self._starts[0]

@@ -59,7 +59,7 @@ class Stopwatch:
         timeline.threads_inside.add(threading.get_ident())
         return now
 
-    def leave(self, asked: float, *, has_batch: bool) -> None:
+    def leave(self, asked: float, *, has_batch: bool, is_measured: bool = True) -> None:
         timeline, thread = self._timeline, threading.get_ident()
         timeline.threads_inside.discard(thread)
         now = time.perf_counter()
@@ -75,7 +75,8 @@ class Stopwatch:
         self.position += 1
         timeline.batches += 1
         timeline.stepping_since = now
-        self._held = wait, starved, self.position == 1, now, timeline.batches, timeline.wait_seconds
+        if is_measured:
+            self._held = wait, starved, self.position == 1, now, timeline.batches, timeline.wait_seconds
         if self.watches_the_step and not self.is_in_background:
             timeline.step_watch.begin()
 
