@@ -69,10 +69,10 @@ class Stage:
             weight = stands_for * seen
             self._tallies[place] += Tally(seen, weight, weight * (is_waiting is False), weight * (is_waiting is True))
 
-    def tallies(self) -> Iterator[tuple[Place | None, Tally]]:
-        """Scaled to `holding_up`. A thread that looked busy may have been in line for a core, which is neither."""
+    def tallies(self, seconds: float) -> Iterator[tuple[Place | None, Tally]]:
+        """Scaled to `seconds` in all. A thread that looked busy may have been in line for a core, which is neither."""
         whole = sum(self._tallies.values(), Tally())
-        scale, on_a_core = self.holding_up / (whole.seconds or 1), min(1, self._busy / (whole.computing or 1))
+        scale, on_a_core = seconds / (whole.seconds or 1), min(1, self._busy / (whole.computing or 1))
         for place, one in self._tallies.items():
             yield (
                 place,
@@ -103,12 +103,17 @@ class LineProfile:
         """Of all workers together, and the sampler."""
         return sum(stage.seconds for stage in self._stages)
 
-    def costliest(self) -> list[CostlyLine]:
-        """The worst first. A worker's second counts for less than the sampler's, since workers run side by side."""
-        total = sum(stage.holding_up for stage in self._stages)
+    def costliest(self, share_of_epochs: float = 1) -> list[CostlyLine]:
+        """The worst first. A worker's second counts for less than the sampler's, since workers run side by side.
+
+        Where only a share of each epoch was run, only that share of its start counts.
+        """
+        starts = self.sampler_start, self.first_ticket
+        seconds = {stage: stage.holding_up * (share_of_epochs if stage in starts else 1) for stage in self._stages}
+        total = sum(seconds.values())
         tallies: defaultdict[Place | None, Tally] = defaultdict(Tally)
         for stage in self._stages:
-            for place, tally in stage.tallies():
+            for place, tally in stage.tallies(seconds[stage]):
                 tallies[place] += tally
         lines = [
             CostlyLine(

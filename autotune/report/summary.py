@@ -73,7 +73,7 @@ def summarise(profile: Profile, path: str) -> Summary:
         rejections=_rejections(evidence.get("rejections")),
         lists={title: lines for title, lines in lists.items() if lines},
         records=_records(evidence, path),
-        next_title="Next (optional: nothing needs to change)" if verdict.tone == "keep" else "Next",
+        next_title="Next (optional: the profile keeps your settings)" if verdict.tone == "keep" else "Next",
         next_steps=next_steps(workload, path, profile.loader),
     )
 

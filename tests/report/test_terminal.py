@@ -159,7 +159,7 @@ def test_an_unconfirmed_search_gives_its_best_reading_and_why_it_ended(searched,
     best = {"setting": "8 workers", "batches_per_second": 38.0}
     shown = words(searched(verdict="unconfirmed", ended_because="the search was interrupted.", best_unconfirmed=best))
     assert "the search was interrupted. The best reading, unconfirmed, was 3.8x, with 8 workers" in shown
-    assert ("--budget" in shown, "nothing needs to change" in shown) == (False, False)
+    assert ("--budget" in shown, "Next (optional" in shown) == (False, False)
 
 
 def test_a_gain_in_another_loader_is_the_headline(searched, words):

@@ -190,3 +190,16 @@ for batch in DataLoader(Probing()): step(batch)
     assert "train.py:15" in str(supervisor.time(window(Settings(), 40)).costly_lines[0])
     stock, pooled = (supervisor.time(window(one, 2)) for one in (WORKERS, WORKERS.updated(stock=False)))
     assert (stock.full_collections > 0, pooled.full_collections) == (True, 0)
+
+
+def test_a_shuffle_that_is_paid_once_in_a_long_epoch_is_not_blamed_for_a_short_trial(supervise):
+    supervisor = supervise("""
+class Shuffling:
+    def __len__(self): return 10**6
+    def __iter__(self):
+        time.sleep(2)
+        yield from range(10**6)
+for batch in DataLoader(Rows(seconds=0.02), sampler=Shuffling()): step(batch)
+""")
+    supervisor.launch()
+    assert [line.place.what for line in supervisor.time(window(Settings(), 40)).costly_lines] == ["__getitem__"]

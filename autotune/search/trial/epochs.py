@@ -70,6 +70,11 @@ class Epochs:
         """For a stream that has been started again, and so would run too long."""
         return self._stream_was_restarted and self.position >= (self.batches or float("inf"))
 
+    @property
+    def share_run(self) -> float:
+        """Of the epochs that were begun."""
+        return min(1, self.delivered / (self.number * self.batches)) if self.batches else 1
+
     def count(self) -> None:
         if self._lent:
             self._lent.popleft()

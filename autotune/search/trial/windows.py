@@ -160,7 +160,7 @@ class _Reading:
         return Timing(
             slowest_load=supply.stopwatch.slowest.value,
             findings=supply.findings,
-            costly_lines=tuple(supply.lines.costliest()),
+            costly_lines=tuple(supply.lines.costliest(supply.epochs.share_run)),
             step_findings=tuple(supply.step_watch.findings()),
             batches=batches,
             seconds=self.seconds - start.seconds,
