@@ -8,13 +8,14 @@ from typing import Any
 from autotune.errors import AutotuneError
 from autotune.export.advice import quote_argument
 from autotune.export.description import Config, Places
-from autotune.export.key_names import is_for_other_work, is_plain, setting_of, words_of
-from autotune.export.keypath import KeyPath, show_path
+from autotune.export.key_names import is_for_other_work, is_plain, says_training, setting_of, words_of
+from autotune.export.keypath import KeyPath, show_path, value_at
 
 # Sections that only hold the arguments of the one above.
 _WRAPPER = re.compile(r"(init|dict)?(args|kwargs|params|parameters|options|config|cfg|settings)|")
 _LOADING = re.compile(r"(train|training)?(data|datasets?|datamodule|ds|dl)?(args|config|cfg|params)?|.*loaders?.*")
 _TRAINING_KEY = re.compile(r".*(batchsize|pergpu|epochs?|learningrate|datadir|dataroot|datapath)|lr|bs|batch|shuffle")
+_IS_TRAINING = re.compile(r"(is|for)?train(ing)?(mode)?")
 _MOST_LISTED = 12
 
 
@@ -30,6 +31,10 @@ class Candidate:
     def trains(self) -> bool:
         return self.is_a_loaders and not self.is_for_other_work
 
+    @property
+    def says_training(self) -> bool:
+        return any(map(says_training, self.places["num_workers"][0]))
+
 
 def training_places(config: Config) -> Places:
     """The keys of the one training loader, or an error that lists what could be it."""
@@ -40,20 +45,26 @@ def training_places(config: Config) -> Places:
     if not found:
         raise AutotuneError(_no_keys(config))
     cause = "several places in it could be" if training else "no place in it is clearly"
-    raise AutotuneError(f"{cause} the training loader's. Add the right line to the command:\n{as_options(found)}")
+    raise AutotuneError(
+        f"{cause} the training loader's. Add the right line to the command:\n{as_options(training or found)}"
+    )
 
 
 def candidates_in(config: Config) -> list[Candidate]:
-    return [
-        _candidate(path, section, key)
-        for path, section in _sections(config, ())
-        for key, value in section.items()
-        if setting_of(key) == "num_workers" and not isinstance(value, dict | list | bool)
-    ]
+    found: list[Candidate] = []
+    for path, section in sections_in(config):
+        for key, value in section.items():
+            if setting_of(key) != "num_workers" or isinstance(value, bool):
+                continue
+            if not isinstance(value, dict | list):
+                found.append(_candidate(path, section, key, is_a_twin=_is_twin_of_training(config, path)))
+            elif is_plain(key) and not any(map(setting_of, value if isinstance(value, dict) else ())):
+                found += _one_for_each_split((*path, key), value)
+    return found
 
 
 def as_options(candidates: list[Candidate]) -> str:
-    ordered = sorted(candidates, key=lambda one: (not one.trains, one.is_for_other_work))
+    ordered = sorted(candidates, key=lambda one: (not one.trains, one.is_for_other_work, not one.says_training))
     lines = [f"  {_options(one.places)}" for one in ordered[:_MOST_LISTED]]
     return "\n".join(lines + [f"  and {len(ordered) - _MOST_LISTED} more"] * (len(ordered) > _MOST_LISTED))
 
@@ -62,18 +73,36 @@ def _options(places: Places) -> str:
     return " ".join(f"--key {quote_argument(f'{setting}={show_path(path)}')}" for setting, [path] in places.items())
 
 
-def _sections(holder: Any, path: KeyPath) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
+def sections_in(holder: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
     if isinstance(holder, dict):
         section = {key: value for key, value in holder.items() if isinstance(key, str) and key.isprintable()}
         yield path, section
         for key, inner in section.items():
-            yield from _sections(inner, (*path, key))
+            yield from sections_in(inner, (*path, key))
     elif isinstance(holder, list):
         for index, inner in enumerate(holder):
-            yield from _sections(inner, (*path, index))
+            yield from sections_in(inner, (*path, index))
 
 
-def _candidate(path: KeyPath, section: dict[str, Any], key: str) -> Candidate:
+def _one_for_each_split(path: KeyPath, counts: dict[str, Any] | list[Any]) -> list[Candidate]:
+    """As in `num_workers: {train: 4, val: 2}`."""
+    return [
+        Candidate({"num_workers": [(*path, split)]}, any(map(is_for_other_work, (*path, split))), says_training(split))
+        for split, count in (counts.items() if isinstance(counts, dict) else enumerate(counts))
+        if type(count) is int
+    ]
+
+
+def _is_twin_of_training(config: Config, path: KeyPath) -> bool:
+    """Beside a `train_loader`, a `query_loader` is for something else, whatever `query` means."""
+    if not path or len(words := words_of(path[-1])) < 2 or _LOADING.fullmatch(words[0]) or says_training(words[0]):
+        return False
+    twins = (words_of(name) for name in value_at(config, *path[:-1]))
+    is_about_data = re.search("loader|data|^d[sl]$", "".join(words[1:]))
+    return bool(is_about_data) and any(twin[1:] == words[1:] and says_training(twin[0]) for twin in twins)
+
+
+def _candidate(path: KeyPath, section: dict[str, Any], key: str, *, is_a_twin: bool) -> Candidate:
     places: Places = {"num_workers": [(*path, key)]}
     # torch refuses prefetch and persistence in a loader without workers, which may share those keys.
     shares_with_none = any(
@@ -91,6 +120,7 @@ def _candidate(path: KeyPath, section: dict[str, Any], key: str) -> Candidate:
     labels = [section[name] for name in section if _joined(name) in ("split", "mode", "phase", "stage")]
     labels += [section.get("name")] if path and isinstance(path[-1], int) else []
     is_other = any(is_for_other_work(word) for word in (*path, key, *labels) if isinstance(word, str))
+    is_other |= is_a_twin or any(_IS_TRAINING.fullmatch(_joined(name)) and section[name] is False for name in section)
     return Candidate(
         places={"num_workers": places["num_workers"]} if is_for_other_work(key) else places,
         is_for_other_work=is_other,
@@ -108,8 +138,9 @@ def _no_keys(config: Config) -> str:
         parts.append(f"It builds on other files (`{bases[0]}`): export into the one that holds the loader's keys.")
     guesses = [
         f"  {_options({'num_workers': [(*path, 'num_workers')]})}"
-        for path, section in _sections(config, ())
-        if any(_joined(key).endswith("batchsize") for key in section) and not any(map(is_for_other_work, path))
+        for path, section in sections_in(config)
+        if any(_joined(key).endswith("batchsize") for key in section)
+        and not ("num_workers" in section or any(map(is_for_other_work, path)))
     ]
     if guesses:
         parts.append("If your code does read one beside the batch size, add its line to the command:")

@@ -10,7 +10,7 @@ from autotune.errors import AutotuneError
 from autotune.export import advice
 from autotune.export.config_file import ConfigFile
 from autotune.export.description import Places, Trainer
-from autotune.export.discovery import as_options, candidates_in
+from autotune.export.discovery import as_options, candidates_in, sections_in
 from autotune.export.formats.document import Document
 from autotune.export.keypath import MISSING, show_path, value_at
 from autotune.export.known.frameworks import PYTORCH, UNDESCRIBED
@@ -34,7 +34,7 @@ def export_into(
         file = ConfigFile.read(path)
         before = file.document
         refuse_wrong_kind(before)
-        trainer = _choose(before, trainer, named)
+        trainer = _choose(before, path.stem, trainer, named)
         plan = plan_changes(profile, trainer, before.config, named)
         after = before.edited(plan.changes)
         notes = (
@@ -58,8 +58,8 @@ def export_into(
     return Outcome(trainer, diff, notes, left_out)
 
 
-def _choose(document: Document, asked: Trainer | None, named: Places) -> Trainer:
-    if is_for_inference(document.config):
+def _choose(document: Document, file_name: str, asked: Trainer | None, named: Places) -> Trainer:
+    if is_for_inference(document.config, file_name):
         if named:
             return UNDESCRIBED
         found = candidates_in(document.config)
@@ -97,10 +97,18 @@ def _file_notes(trainer: Trainer, before: Document, after: Document, plan: Plan,
         old, name = value_at(before.config, *path), show_path(path)
         if isinstance(old, str) and "${" in old:
             yield f"`{name}` was the expression {old!r} and is now a fixed value."
-        if "${" + name + "}" in before.text and old != plan.changes[path]:
-            yield f"Another value refers to `{name}` and will follow it."
+        if old != plan.changes[path]:
+            yield from (f"`{one}` refers to `{name}` and will follow it." for one in _referring_to(name, after))
     if before.format == "YAML" and _aliases(after.text) < _aliases(before.text):
         yield "An edited value was shared through a YAML anchor. Its other users keep the old value."
+
+
+def _referring_to(name: str, document: Document) -> Iterator[str]:
+    """In OmegaConf's form, or HyperPyYAML's."""
+    for path, section in sections_in(document.config):
+        for key, value in section.items():
+            if not isinstance(value, dict) and any(form in str(value) for form in ("${" + name + "}", f"<{name}>")):
+                yield show_path((*path, key))
 
 
 def _aliases(text: str) -> int:

@@ -36,5 +36,8 @@ def is_plain(name: object) -> bool:
 
 def is_for_other_work(name: object) -> bool:
     """Whether it speaks of validation, inference or the like, and not of training as well."""
-    words = words_of(name)
-    return any(map(_OTHER_WORK.fullmatch, words)) and not {"train", "training"} & set(words)
+    return any(map(_OTHER_WORK.fullmatch, words_of(name))) and not says_training(name)
+
+
+def says_training(name: object) -> bool:
+    return bool({"train", "training", "tr", "trn"} & set(words_of(name)))

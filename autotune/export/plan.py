@@ -8,8 +8,8 @@ from autotune.errors import AutotuneError
 from autotune.export.advice import spell
 from autotune.export.answer import cache_answer, cache_budget_gb, loader_answer, number_in
 from autotune.export.description import Config, Places, Trainer, Values
-from autotune.export.discovery import as_options, candidates_in
-from autotune.export.key_names import is_plain, setting_of
+from autotune.export.discovery import as_options, candidates_in, sections_in
+from autotune.export.key_names import is_for_other_work, is_plain, setting_of
 from autotune.export.keypath import MISSING, KeyPath, settable_path, show_path, value_at
 from autotune.export.known.frameworks import PYTORCH
 from autotune.model.settings import LOADER_KEYS
@@ -17,6 +17,7 @@ from autotune.profile.model import Profile
 
 NAMEABLE_SETTINGS = (*LOADER_KEYS, "cache_ram_gb", "collation_queue_size")
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers")
+_SWITCHED_OFF = ("null", "false", "0")
 _TRUTH_WORDS = (("false", "true"), ("no", "yes"), ("off", "on"), ("0", "1"))
 
 
@@ -140,13 +141,17 @@ def _in_the_files_type(trainer: Trainer, is_named: bool, value: Any, old: Any) -
 def _refuse_leftovers(trainer: Trainer, config: Config, places: Places) -> None:
     """torch raises at zero workers if a key that we were not told about still asks for prefetch or persistence."""
     unplaced = [setting for setting in _NEED_WORKERS if setting in trainer.keys and setting not in places]
-    for workers_path in places.get("num_workers", ()):
-        for above in (workers_path[:end] for end in range(len(workers_path))):
-            section = value_at(config, *above)
-            for key, value in section.items() if isinstance(section, dict) else ():
-                if setting_of(key) in unplaced and is_plain(key) and spell(value) not in ("null", "false", "0"):
-                    path = show_path((*above, key))
-                    raise AutotuneError(
-                        f"the profile uses no workers, and torch then refuses `{path}`. "
-                        f"Add a --key for {setting_of(key)} with that path, so that it is switched off too."
-                    )
+    ours = places.get("num_workers", [])
+    counts = [one.places["num_workers"][0] for one in candidates_in(config)]
+    around_ours = {path[:end] for path in ours for end in range(len(path))}
+    of_other_loaders = {path[:-1] for path in counts} - around_ours
+    for above, section in sections_in(config) if ours else ():
+        is_anothers = any(above[:end] in of_other_loaders for end in range(len(above) + 1))
+        if above not in around_ours and (is_anothers or any(map(is_for_other_work, above))):
+            continue
+        for key, value in section.items():
+            if (setting := setting_of(key)) in unplaced and is_plain(key) and spell(value) not in _SWITCHED_OFF:
+                raise AutotuneError(
+                    f"the profile uses no workers, and torch then refuses `{show_path((*above, key))}`. "
+                    f"Add a --key for {setting} with that path, so that it is switched off too."
+                )

@@ -6,16 +6,20 @@ from collections.abc import Callable
 from autotune.errors import AutotuneError
 from autotune.export.catalog import TRAINERS
 from autotune.export.description import Config, Trainer
-from autotune.export.discovery import candidates_in
+from autotune.export.discovery import candidates_in, sections_in
 from autotune.export.formats.document import Document
-from autotune.export.keypath import has, value_at
+from autotune.export.key_names import words_of
+from autotune.export.keypath import MISSING, has, value_at
 
-_TASK_KEYS = ("mode", "task", "job", "phase")
+_TASK_KEYS = ("mode", "task", "task_name", "job", "phase")
 _NOT_TRAINING = re.compile(
     r"predict|infer|inference|val|eval|test|export|track|benchmark|generate|serve", re.IGNORECASE
 )
 _INFERENCE_KEYS = ("infer_backend", "export_dir", "max_new_tokens", "predict", "inference")
-_TRAINING_KEY = re.compile(r"train|epoch|learning_rate|optim|^(lr|fit|max_steps)$", re.IGNORECASE)
+_INFERENCE_NAME = re.compile(r"(predict|infer|eval|transcri)\w*|serve|serving")
+_TRAINED_MODEL_KEYS = ("checkpoint", "checkpoint_path", "ckpt", "ckpt_path", "model_path", "weights")
+_LEARNING_KEY = re.compile(r"epoch|learning_rate|optim|(^|_)lr$|^(fit|max_steps)$", re.IGNORECASE)
+_TRAINING_KEY = re.compile(f"train|{_LEARNING_KEY.pattern}", re.IGNORECASE)
 
 
 def _is_kohya_dataset(config: Config) -> bool:
@@ -54,12 +58,20 @@ def refuse_wrong_kind(document: Document) -> None:
             raise AutotuneError(f"it is {what}.")
 
 
-def is_for_inference(config: Config) -> bool:
+def is_for_inference(config: Config, file_name: str) -> bool:
     if "do_train" in config:
         return config["do_train"] is False
-    says_so = any(isinstance(task := config.get(key), str) and _NOT_TRAINING.fullmatch(task) for key in _TASK_KEYS)
-    has_signs = has(config, *_INFERENCE_KEYS) or config.get("do_predict") is True
-    return says_so or (has_signs and not any(_TRAINING_KEY.search(str(key)) for key in config))
+    if any(isinstance(task := config.get(key), str) and _NOT_TRAINING.fullmatch(task) for key in _TASK_KEYS):
+        return True
+    has_signs = has(config, *_INFERENCE_KEYS) or True in (config.get("do_predict"), config.get("do_eval"))
+    if has_signs and not any(_TRAINING_KEY.search(str(key)) for key in config):
+        return True
+    # Training configs have these too, so they count only where nothing in the whole file is learnt.
+    keys = [key for _, section in sections_in(config) for key in section]
+    words = set(words_of(file_name))
+    if "return_predictions" in config or (any(map(_INFERENCE_NAME.fullmatch, words)) and "train" not in words):
+        return not any(map(_LEARNING_KEY.search, keys))
+    return has(config, *_TRAINED_MODEL_KEYS) and not any(map(_TRAINING_KEY.search, keys))
 
 
 def candidates_for(document: Document) -> list[Trainer]:
@@ -69,7 +81,9 @@ def candidates_for(document: Document) -> list[Trainer]:
 
 
 def _has_other_keys(trainer: Trainer, config: Config) -> bool:
-    """A few top-level names are a weak sign. A worker count under another name shows that other code reads the file."""
-    if trainer.section or trainer.locate or trainer.keys["num_workers"] in config:
+    """A few top-level names are a weak sign. A loader key under another name shows that other code reads the file."""
+    if trainer.section or not (found := [one for one in candidates_in(config) if one.trains]):
         return False
-    return any(one.trains for one in candidates_in(config))
+    places = trainer.places_in(config)
+    lacking = {name for name, paths in places.items() if all(value_at(config, *path) is MISSING for path in paths)}
+    return any(lacking & one.places.keys() for one in found)

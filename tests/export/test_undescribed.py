@@ -64,6 +64,37 @@ EDITED = {
 -num_workers: 1
 +num_workers: 6
 """),
+    "diffusers' names, which kohya's scripts share": Lookalike("", ".toml", """
+ pretrained_model_name_or_path = "tiny"
+ max_train_steps = 9
+-dataloader_num_workers = 1
++dataloader_num_workers = 6
+"""),
+    "the Trainer's name for the count, and no other": Lookalike("", ".yaml", """
+ train_batch_size: 4
+-dataloader_num_workers: 1
++dataloader_num_workers: 6
+"""),
+    "timm's words with torch's name for pinning": Lookalike("", ".yaml", """
+ opt: sgd
+ sched: cosine
+-workers: 1
+-pin_memory: false
++workers: 6
++pin_memory: true
+"""),
+    "a count for each split": Lookalike("", ".yaml", """
+ data:
+-  num_workers: {train: 1, val: 1}
++  num_workers: {train: 6, val: 1}
+"""),
+    "beside a section for training, with a checkpoint to start from": Lookalike("", ".yaml", """
+ checkpoint: base.pt
+ train_config: {base_lr: 1}
+ data_config:
+-  num_workers: 1
++  num_workers: 6
+"""),
 }  # fmt: skip
 
 
@@ -90,6 +121,12 @@ def test_any_spelling_of_the_keys_is_found(case, joint):
         ("scaling: {workers: 2}\n", 1, "scaling"),
         ("val_loader: {workers: 2}\n", 1, "val_loader"),
         ("mode: predict\ndata: {workers: 2}\n", 1, "data"),
+        ("task_name: eval\ndata: {workers: 2}\n", 1, "data"),
+        ("ckpt_path: best.pt\ndata: {workers: 2}\n", 1, "data"),
+        ("loader: {is_train: false, workers: 2}\n", 1, "loader"),
+        ("train_loader: {bs: 1}\nquery_loader: {bs: 1, workers: 2}\n", 1, "query_loader"),
+        ("tr_data: {bs: 1}\ncv_data: {bs: 1, workers: 2}\n", 1, "cv_data"),
+        ("base: &b {bs: 1, workers: 2}\ntrain_loader: {<<: *b}\nval_loader: {<<: *b}\n", 2, "train_loader"),
     ],
 )
 def test_an_unclear_file_is_refused_with_options_that_work_when_pasted(export, config, text, count, first):
@@ -109,6 +146,8 @@ UNTOUCHED = [
     ("for inference", CHAT + "stage: sft\ndo_predict: true\n", ()),
     ("for inference", "imgsz: 640\nmode: export\n", ()),
     ("no section `data`", "loader: {workers: 1}\n", ("--for", "ltx-trainer")),
+    ("for inference", "model_name_or_path: tiny\ndo_eval: true\n", ()),
+    ("for inference", "return_predictions: no\ntrainer: {}\ndata: {num_workers: 1}\n", ()),
     ("no section `data`", "a: 1\n", ("--for", "ltx-trainer")),
     ("num_workers=LOADER.WORKERS", "LOADER: {WORKERS: 1}\n", ("--key", "num_workers=loader.workers")),
 ]
@@ -122,6 +161,32 @@ def test_nothing_is_added_that_nothing_would_read(export, config, cause, text, o
     assert cause in result.output
 
 
-def test_zero_workers_are_refused_under_persistence_that_other_loaders_share(export, config):
-    path = config("data:\n  PersistentWorkers: true\n  train: {num_workers: 2}\n")
-    assert "refuses `data.PersistentWorkers`" in export("--into", path, loader={"num_workers": 0}).output
+@pytest.mark.parametrize(("name", "exit_code"), [("runInference", 1), ("train_and_eval", 0), ("quick_test", 0)])
+def test_a_file_that_is_named_for_inference_is_left_alone(export, tmp_path, name, exit_code):
+    (path := tmp_path / f"{name}.yaml").write_text("data: {workers: 1}\n")
+    assert export("--into", path).exit_code == exit_code
+
+
+def test_a_models_path_alone_does_not_make_a_file_kohyas(export, config):
+    assert export("--into", config('pretrained_model_name_or_path = "tiny"\n', ".toml")).exit_code == 1
+
+
+@pytest.mark.parametrize("reference", ["'${train.workers}'", "!ref <train.workers>"])
+def test_a_key_that_follows_the_edited_one_is_named(export, config, reference):
+    path = config(f"train: {{workers: 1}}\nval:\n  workers: {reference}\n")
+    assert "`val.workers` refers to `train.workers`" in export("--into", path).output
+
+
+@pytest.mark.parametrize(
+    ("text", "refused"),
+    [
+        ("data:\n  PersistentWorkers: true\n  train: {num_workers: 2}\n", "data.PersistentWorkers"),
+        ("data: {num_workers: 2, kwargs: {prefetch_factor: 2}}\n", "data.kwargs.prefetch_factor"),
+        ("data: {num_workers: 2}\nloader_kwargs: {prefetch_factor: 2}\n", "loader_kwargs.prefetch_factor"),
+        ("data: {num_workers: 2}\nval: {prefetch_factor: 2}\n", None),
+        ("data: {num_workers: 2}\nrender: {workers: 2, kwargs: {prefetch_factor: 2}}\n", None),
+    ],
+)
+def test_zero_workers_are_refused_under_keys_elsewhere_that_need_workers(export, config, text, refused):
+    result = export("--into", config(text), loader={"num_workers": 0})
+    assert f"refuses `{refused}`" in result.output if refused else result.exit_code == 0

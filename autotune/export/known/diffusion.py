@@ -7,6 +7,9 @@ from autotune.export.description import Caveat, Config, Places, Trainer
 from autotune.export.keypath import KeyPath, has, value_at
 
 _LOADER_READING_PROCESSES = ("sd_trainer", "diffusion_trainer", "ui_trainer")
+# Not the model's path or the count of steps, which diffusers' scripts name alike.
+_KOHYA_SIGNS = {"network_module", "max_data_loader_n_workers", "save_model_as", "save_precision", "enable_bucket"}
+_KOHYA_SIGNS_BESIDE_A_MODEL = {"max_train_epochs", "dataset_config", "output_name", "optimizer_type", "xformers"}
 
 
 def _processes(config: Config) -> list[object]:
@@ -81,6 +84,11 @@ def _where_they_are(trainer: Trainer, config: Config) -> Places:
     return {setting: [found.get(key, (*section, key))] for setting, key in trainer.keys.items()}
 
 
+def _is_kohyas(config: Config) -> bool:
+    keys = _flattened(config).keys()
+    return bool(keys & _KOHYA_SIGNS or ("pretrained_model_name_or_path" in keys and keys & _KOHYA_SIGNS_BESIDE_A_MODEL))
+
+
 def _may_use_deepspeed(config: Config) -> bool:
     return not config or value_at(config, *_flattened(config).get("deepspeed", ("deepspeed",))) is True
 
@@ -89,7 +97,7 @@ SD_SCRIPTS = Trainer(
     name="sd-scripts",
     aliases=("kohya",),
     formats=("TOML",),
-    recognises=lambda config: bool({"pretrained_model_name_or_path", "network_module"} & _flattened(config).keys()),
+    recognises=_is_kohyas,
     keys={"num_workers": "max_data_loader_n_workers", "persistent_workers": "persistent_data_loader_workers"},
     locate=_where_they_are,
     defaults={"num_workers": 8, "persistent_workers": False},

@@ -14,8 +14,8 @@ HF_TRAINER = Trainer(
     aliases=("hf", "huggingface", "transformers"),
     formats=("YAML", "JSON"),
     recognises=lambda config: (
-        has(config, "per_device_train_batch_size", "dataloader_num_workers")
-        or (has(config, "model_name_or_path") and has(config, *_TRAINING_ARGUMENTS))
+        has(config, "per_device_train_batch_size")
+        or (has(config, "model_name_or_path") and has(config, "dataloader_num_workers", *_TRAINING_ARGUMENTS))
     ),
     keys={key: f"dataloader_{key}" for key in LOADER_KEYS},
     rejects_unknown_keys=True,
