@@ -314,5 +314,5 @@ def _wording(change: Change, own: Settings) -> str:
     action = "goes back to your settings" if after.settings == own else f"now uses {after.settings.describe()}"
     if not change.is_faster:
         return f"{action}, and is no slower" if not before.is_starved else f"{action}, and waits less"
-    basis = f" (over only {before.batches})" if before.batches < _FEW_BATCHES else ""
+    basis = f" (from a sample of only {before.batches})" if before.batches < _FEW_BATCHES else ""
     return f"{action}: {format_period(before.period)} a batch before{basis}, {format_period(after.period)} now"

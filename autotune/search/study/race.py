@@ -43,7 +43,9 @@ class Race:
                 None if trials.baseline == trials.facts.own else trials.baseline, "to confirm in a fresh process"
             )
         else:
-            trials.leave_unchecked("The budget left no time to confirm in a fresh launch; the pairs ran in the first.")
+            trials.leave_unchecked(
+                "The budget left no time to confirm in a fresh launch; the settings were compared in the first."
+            )
         affordable = (measure.deadline - measure.now()) / (_LEAST_ROUNDS + 1) / round_seconds
         seconds = max(_LEAST_WINDOW_SECONDS, _WINDOW_SECONDS * min(1, affordable / 1.5))
         for number in range(1, _MOST_ROUNDS + 1):
