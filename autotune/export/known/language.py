@@ -15,6 +15,7 @@ HF_TRAINER = Trainer(
     formats=("YAML", "JSON"),
     recognises=lambda config: (
         has(config, "per_device_train_batch_size")
+        or sum(f"dataloader_{key}" in config for key in LOADER_KEYS) > 1  # diffusers has the count alone
         or (has(config, "model_name_or_path") and has(config, "dataloader_num_workers", *_TRAINING_ARGUMENTS))
     ),
     keys={key: f"dataloader_{key}" for key in LOADER_KEYS},
