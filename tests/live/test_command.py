@@ -118,6 +118,16 @@ def never_random(sample): return sample if sample >= 0 else torch.rand(1)"""
     assert (set(guarded.stdout.split()), "your settings:" in guarded.stderr) == ({"True"}, False)
 
 
+def test_a_job_that_ends_before_its_workers_have_started_is_told_so(script, autotune_cli, tmp_path):
+    body = """multiprocessing.set_start_method("spawn")
+    sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
+    while not multiprocessing.active_children():
+        for batch in train_loader: time.sleep(0.02)"""
+    done = autotune_cli("run", "--", *script(body, 'if __name__ == "__main__": main()\nelse: time.sleep(600)'))
+    assert "still waits: the workers that were to be tried had not finished their imports" in done.stderr
+    assert not processes_in(tmp_path)
+
+
 def test_loaders_that_we_cannot_tune_train_as_they_would(script, autotune_cli, tmp_path):
     (tmp_path / "p.yaml").write_text("format: 1\nloader: {num_workers: 2}")
     borrowing = """from torch.utils.data.dataloader import _SingleProcessDataLoaderIter as Iterator

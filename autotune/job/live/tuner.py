@@ -306,7 +306,8 @@ class Tuner:
         limit = next(filter(None, self.vetting.limits.values()), self._unguarded)
         if latest and latest.has_busy_pools and self.vetting.is_exact:
             limit = limit or Finding("cap_under_exact")
-        return self.only_timed or limit or capped or (Finding("cores_are_full") if is_full else None)
+        starting = Finding("workers_still_starting") if self.held_at else None
+        return self.only_timed or limit or capped or starting or (Finding("cores_are_full") if is_full else None)
 
 
 def _wording(change: Change, own: Settings) -> str:
