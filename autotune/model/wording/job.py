@@ -126,7 +126,7 @@ KINDS = {
     ),
     "cores_are_full": Kind("loading and training keep the cores busy", "Decode less, or use more cores."),
     "workers_still_starting": Kind(
-        "the workers that were to be tried had not finished their imports", "A longer job will use them."
+        "the workers that were to be tried had not finished their imports", "A longer job will try them."
     ),
     "draws_under_exact": Kind(
         "the dataset draws from {generator}, and other workers would draw differently", "Drop --exact to allow that."
