@@ -43,7 +43,7 @@ class Controller:
     def __init__(self, own: Settings, remembered: Remembered | None = None, *, has_peers: bool = False) -> None:
         self.settings = self.kept = own
         self.window = Window(own, 1 + own.num_workers, _TRIAL_SECONDS)
-        self.first: Reading | None = None
+        self.first: Reading | None = None  # the last before any change, since a cold start would flatter a gain
         self.latest: Reading | None = None  # under the settings that are kept
         self.is_settled = False
         self._remembered = remembered
@@ -102,7 +102,9 @@ class Controller:
         return change
 
     def _keep(self, reading: Reading) -> None:
-        self.first, self.latest, self._usual = self.first or reading, reading, self._usual or reading
+        if self.first is None or (self.first is self.latest and reading.settings == self.first.settings):
+            self.first = reading
+        self.latest, self._usual = reading, self._usual or reading
         self._history.pop(reading.settings, None)
         self._history[reading.settings] = reading
 

@@ -133,3 +133,8 @@ def test_a_save_is_no_step_but_a_burst_of_accumulated_batches_is():
 
     assert step_seen([0.02] * 20 + [5] + [0.02] * 20) == pytest.approx(0.02)
     assert step_seen([0, 0, 0, 2] * 3) == pytest.approx(0.5)
+
+
+def test_a_gain_is_counted_from_the_last_reading_before_the_change():
+    [rank], _ = simulate(lambda now: Costs(reading=0.2 if now > 3 else 0), 30, allowed={"forks": False})
+    assert rank.controller.first is rank.changes[0].before
