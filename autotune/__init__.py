@@ -25,11 +25,14 @@ _HOMES = {
     "tune": "search.tuning",
     "wrap": "job.wrap",
 }
+_NEED_TORCH = ("cached", "to_device", "wrap")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    if name in _NEED_TORCH:
+        import_module("torch")  # under `autotune run` this imports our modules, so none may be half imported
     return getattr(import_module(f"autotune.{_HOMES[name]}"), name)
 
 

@@ -88,6 +88,12 @@ def test_watch_changes_nothing_and_a_pickled_loader_needs_no_autotune(script, au
     assert (done.stderr.count("waiting for the loader"), "Drop --watch" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("name", ["cached", "to_device", "wrap"])
+def test_a_script_may_import_from_autotune_before_it_imports_torch(autotune_cli, name):
+    code = f"from autotune import {name}; import torch; list(torch.utils.data.DataLoader(range(8)))"
+    assert "waiting for the loader" in autotune_cli("run", "--", sys.executable, "-c", code).stderr
+
+
 def test_ctrl_c_gives_the_report_and_leaves_no_process(script, tmp_path):
     body = """while True:
         for batch in train_loader: print(len(multiprocessing.active_children()), flush=True); time.sleep(0.02)"""
