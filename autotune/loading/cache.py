@@ -117,8 +117,9 @@ class Cache(Opaque):
 class DryRun(Opaque):
     """In a cache's place: it keeps nothing, and leaves a survey with a few of each process's batches."""
 
-    def __init__(self, *, at_any_speed: bool = False) -> None:
+    def __init__(self, *, at_any_speed: bool = False, after_batches: int = 0) -> None:
         self._at_any_speed = at_any_speed
+        self._to_pass = after_batches
         self._last_seconds = 0.0
         self._surveyed = 0
 
@@ -127,18 +128,21 @@ class DryRun(Opaque):
 
     def load(self, fetch: Fetch, ticket: Ticket, count: int) -> Any:
         is_wanted = self._last_seconds > _LEAST_SURVEYED_SECONDS and self._surveyed < _SURVEYED_IN_EACH_PROCESS
-        if not (is_wanted or self._at_any_speed):
+        self._to_pass -= 1
+        if self._to_pass >= 0 or not (is_wanted or self._at_any_speed):
             began = time.perf_counter()
             batch = fetch(ticket)
             self._last_seconds = time.perf_counter() - began
             return batch
+        surveyor, began = cache_estimate.Surveyor(), time.perf_counter()
         patch_libraries()
         self._surveyed += count
-        surveyor, began = cache_estimate.Surveyor(), time.perf_counter()
+        survey = surveyor.survey
+        survey.own_seconds = time.perf_counter() - began
         with serving(surveyor):
             batch = fetch(ticket)
-        surveyor.survey.add(cache_estimate.Survey(count, time.perf_counter() - began))
-        cache_estimate.leave(surveyor.survey)
+        survey.samples, survey.seconds = count, time.perf_counter() - began - survey.own_seconds
+        cache_estimate.leave(survey)
         return batch
 
 

@@ -37,12 +37,14 @@ class Survey:
     seconds: float = 0  # that loading them took
     saved_seconds: float = 0  # of those, on what would be kept
     entries: list[tuple[bytes, int]] = field(default_factory=list)  # key and bytes, each time that one was needed
+    own_seconds: float = 0  # that surveying added, which a plain run would not spend
 
     def add(self, other: "Survey") -> None:
         self.samples += other.samples
         self.seconds += other.seconds
         self.saved_seconds += other.saved_seconds
         self.entries += other.entries
+        self.own_seconds += other.own_seconds
 
     @property
     def saved_share(self) -> float:
@@ -74,7 +76,7 @@ class Surveyor(Parts):
     def keep(self, key: bytes, value: Any, **options: Any) -> None:
         began = time.perf_counter()
         super().keep(key, value, **options)
-        self.survey.seconds -= time.perf_counter() - began
+        self.survey.own_seconds += time.perf_counter() - began
 
     def _put(self, key: bytes, packed: Packed, seconds: float) -> None:
         self.survey.entries.append((key, _ENTRY_BYTES + len(packed.skeleton) + packed.buffer_bytes))

@@ -48,6 +48,7 @@ class Feed:
         self._base_seed: int | None = None
         self._snapshot: Snapshot | None = None
         self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
+        self.last_surveying = 0.0  # of those seconds
 
     def start_epoch(self) -> None:
         recipe, original, state = self.recipe, self.plan.original, self.state
@@ -196,6 +197,7 @@ class Feed:
         if lines := self.state.lines:
             lines.loading.count(loaded.fetch_seconds, loaded.samples, self.settings.num_workers or 1)
         self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
+        self.last_surveying = loaded.survey.own_seconds if loaded.survey else 0
         if loaded.error is not None:
             _raise(loaded)
 

@@ -34,7 +34,7 @@ def clock(monkeypatch):
         native = clock.native if settings.processes and not settings.cap_native_threads else 0
         load = clock.load + native
         wait = max(0, load / max(1, settings.num_workers) - clock.step) if settings.batches_ahead else load
-        self.last_load = load, native + load / 50, native
+        self.last_load, self.last_surveying = (load, native + load / 50, native), 0
         on_batch(self, wait, wait if starved else 0, clock.step, is_first)
 
     def count_starts(self, starts, seconds):

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotune import wrap
 from autotune.job.live import footprint, job
-from autotune.model.reading import Reading
+from autotune.loading.cache_estimate import Surveyor
+from autotune.model.reading import Reading, Window
 from autotune.units import MB
 
 FILES = 24
@@ -97,9 +98,22 @@ def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(f
     train(lambda: loader, 1)
     (tuner,) = job.current()._tuners.values()
     survey = tuner.vetting.state.survey
+    assert not survey.samples  # the first batches are the measure of any gain
+    train(lambda: loader, 1)
     assert survey.saved_seconds > 0
     survey.seconds, survey.saved_seconds = 1, 0.9
     tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, starved=0.08, load=0.08)
     assert "about 24 MB of RAM, and spare 90% of the loading: its batches up to 5.0x" in last_words()
     tuner.controller.latest = Reading(tuner.own, step=0.5, load=0.08)
     assert last_words() == ""
+
+
+def test_what_the_estimate_costs_is_not_counted_as_the_loaders_own_time(folder, monkeypatch):
+    hour, hours, told, clock = 3600, [], [], time.perf_counter
+    monkeypatch.setattr("autotune.loading.cache._LEAST_SURVEYED_SECONDS", 0)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(hours))
+    monkeypatch.setattr(Surveyor, "_put", lambda *_: hours.append(hour))
+    monkeypatch.setattr(Window, "add", lambda _, *seconds: told.extend(seconds))
+    train(lambda: wrap(DataLoader(Crops(folder), 1)), 1)
+    assert hours
+    assert max(told) < hour

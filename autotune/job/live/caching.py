@@ -19,6 +19,8 @@ from autotune.units import GB
 # Memory is taken only as a cache fills, and given back if several of them together take too much.
 _SHARE_OF_SPARE_RAM = 0.75
 _SURVEYED_SAMPLES = 128
+# Gains are counted from a loader's first batches, which a survey would slow by more than it can measure.
+_UNSURVEYED_BATCHES = 12
 _NOTABLE_SHARE = 0.1  # of all the waiting
 _LEAST_GAIN = 1.2
 # These are left as the user or a profile set them up.
@@ -40,7 +42,8 @@ class Caches:
             return self._cache_of(tuner, dataset)
         if tuner not in self._could_keep_samples:
             self._could_keep_samples[tuner] = tuner.length is not None and not why_samples_vary(dataset)
-        return DryRun() if tuner.vetting.state.survey.samples < _SURVEYED_SAMPLES else None
+        is_wanted = tuner.vetting.state.survey.samples < _SURVEYED_SAMPLES
+        return DryRun(after_batches=_UNSURVEYED_BATCHES - tuner.stopwatch.batches) if is_wanted else None
 
     def while_only_timed(self, tuner: Tuner, loader: Any = None) -> contextlib.AbstractContextManager[None]:
         """For torch's own iterator. The workers that it forks meanwhile go on using the cache."""

@@ -71,7 +71,7 @@ class TunedIterator(FeedIterator):
             else:
                 batch = feed.take()
             self._num_yielded += 1
-            tuner.last_load, has_batch = feed.last_load, True
+            tuner.last_load, tuner.last_surveying, has_batch = feed.last_load, feed.last_surveying, True
             if self._is_brief(asked) and feed.may_go_unmeasured:
                 self._unmeasured = _UNMEASURED_BATCHES
             return batch

@@ -61,7 +61,7 @@ class Tuner:
         self.trains = True
         self.start_method = "fork"
         self.length: int | None = None
-        self.last_load = 0.0, 0.0, 0.0
+        self.last_load, self.last_surveying = (0.0, 0.0, 0.0), 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._on_batch)
         self.vetting = Vetting(own)
@@ -137,6 +137,10 @@ class Tuner:
         if self.controller.settings.processes:
             self._own_worker_cpu += load_cpu
             self._timeline.worker_cpu_seconds += load_cpu
+        if ours := self.last_surveying:  # or getting rid of our own delay would count as a gain
+            delay = ours / max(1, self.controller.settings.num_workers)
+            wait, starved = max(0, wait - delay), max(0, starved - delay)
+            load, load_cpu = load - ours, max(0, load_cpu - ours)
         is_counted = not (self.has_failed or self.held_at)
         if is_counted and self.controller.window.add(wait, starved, step, load, load_cpu, is_first, native_cpu):
             self.guarded(self._conclude)
