@@ -131,6 +131,8 @@ class Feed:
                 self._sources.seed
             )  # it goes by the generators' states, which must be read at one point for all settings
         settings = self.settings
+        if settings.num_workers or not settings.collation_queue_size:
+            self._sources.queue.dismiss_loading_threads()
         if settings is self.plan.original and self._is_left_alone:
             return self._take_plainly()
         self._is_passing_on = False

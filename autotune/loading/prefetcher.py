@@ -32,7 +32,7 @@ class Prefetcher:
     def __init__(self, standby: Standby) -> None:
         self.coming: deque[Coming] = deque()
         self._standby = standby
-        self._threads: dict[object, ThreadPool] = {}
+        self._threads: dict[tuple[int, int | None, torch.device], ThreadPool] = {}
         self._last: tuple[object, Future[Loaded]] | None = None
 
     def advance(self, count: int, finish: Finish, *, may_load: bool) -> None:
@@ -52,6 +52,14 @@ class Prefetcher:
             earlier = self._last[1] if self._last and self._last[0] != kind else None
             one.future = self._threads[kind].submit(partial(_finished, earlier, one.get, finish))
             one.get, self._last = one.future.result, (kind, one.future)
+
+    def dismiss_loading_threads(self) -> None:
+        """Once OpenMP has more threads than cores, even idle ones, the trainer's sleep after every operation."""
+        for threads in (self._threads, self._standby.threads):
+            if threads and not any(one.future and one.loads_here for one in self.coming):
+                for kind in list(threads):
+                    if kind[0] > 1 and (thread := threads.pop(kind, None)):
+                        thread.close()
 
     def wait_until_idle(self) -> None:
         """For the dataset to be running in no thread of ours."""

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 from collections import Counter
 
 import numpy as np
@@ -149,6 +150,35 @@ def test_a_stream_goes_on_where_it_was(workers):
     deeper = Settings(stock=False).updated(num_workers=3, prefetch_factor=4, collation_queue_size=2)
     seen = train(loader, {3: deeper, 9: Settings.of_loader(loader)}, "worker")
     assert_same([batch for batch, _ in seen], [*loader, *loader])
+
+
+@pytest.fixture
+def two_torch_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_torch_threads")
+@pytest.mark.parametrize(
+    "afterwards",
+    [{6: Settings()}, {6: Settings(stock=False).updated(num_workers=1, collation_queue_size=2)}, {}],
+    ids=["own settings", "workers", "the next epoch"],
+)
+def test_the_thread_that_loaded_for_the_queue_ends_with_its_use(afterwards):
+    class Naming(Numbers):
+        def __getitem__(self, index):
+            threads.add(threading.current_thread())
+            return index
+
+    def others_alive():
+        return sum(thread.is_alive() for thread in threads - {threading.current_thread()})
+
+    threads, schedule = set(), {2: Settings(stock=False, collation_queue_size=2), **afterwards}
+    alive = [count for _, count in train(DataLoader(Naming(12), None), schedule, trainer_draws=others_alive)]
+    assert alive[5] == 1
+    assert not any(alive[10 if afterwards else 12 :])
 
 
 def test_the_counters_count_wherever_batches_are_loaded():
