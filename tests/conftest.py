@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 # Idle OpenMP threads would spin on the cores that other tests need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
@@ -29,6 +32,13 @@ def private_state_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_standby():
+    """A loader that outlived its test would keep the next test's idle threads and workers alive."""
+    if processes := sys.modules.get("autotune.loading.processes"):
+        processes.Standby._current = None
 
 
 # Workers that are not forked then start in milliseconds.
