@@ -179,7 +179,7 @@ class Feed:
 
     @property
     def _is_left_alone(self) -> bool:
-        return self._is_plain and not (self._undelivered or self._sources.has_strayed)
+        return self._is_plain and not (self._undelivered or self._sources.has_workers)
 
     def _take_plainly(self) -> Any:
         """The short way for a loader that is left alone, where every microsecond is pure cost."""

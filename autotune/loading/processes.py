@@ -205,6 +205,10 @@ class Workers:
         self._leaving += self.active[count:]
         del self.active[count:]
 
+    @property
+    def are_gone(self) -> bool:
+        return not (self.active or self._leaving or self._dismissed)
+
     def tidy(self) -> None:
         for one in [one for one in self._leaving if not one.owed]:
             self._leaving.remove(one)

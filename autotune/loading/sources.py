@@ -80,6 +80,11 @@ class Sources:
     def processes(self) -> int:
         return len(self._workers.active) if self._workers else 0
 
+    @property
+    def has_workers(self) -> bool:
+        """Also those that are on their way out."""
+        return self._workers is not None and not self._workers.are_gone
+
     def start_epoch(self, base_seed: int) -> None:
         self._base_seed, self._seed, self._fetch = base_seed, None, None
         self._moved_on.clear()

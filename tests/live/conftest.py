@@ -27,13 +27,14 @@ def new_job(monkeypatch, tmp_path):
 @pytest.fixture
 def clock(monkeypatch):
     """Loading and workers are real. What the tuner is told that they took is not, so it always decides alike."""
-    clock, on_batch = types.SimpleNamespace(load=0.024, step=0.01, native=0), tuner.Tuner._on_batch
+    clock, on_batch = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0), tuner.Tuner._on_batch
 
     def simulated(self, wait, starved, _step, is_first):
         settings = self.controller.settings
         native = clock.native if settings.processes and not settings.cap_native_threads else 0
         load = clock.load + native
-        wait = max(0, load / max(1, settings.num_workers) - clock.step) if settings.batches_ahead else load
+        ahead = max(clock.delivery, load / max(1, settings.num_workers) - clock.step)
+        wait = ahead if settings.batches_ahead else load
         self.last_load, self.last_surveying = (load, native + load / 50, native), 0
         on_batch(self, wait, wait if starved else 0, clock.step, is_first)
 

@@ -15,8 +15,9 @@ from autotune.loading.feed import Feed
 from autotune.model.reading import LEAST_CURABLE_SECONDS
 
 _MAIN_THREAD = threading.main_thread()
-# Measuring a batch takes some 30 microseconds, so only one in 17 of the briefest is. Few jobs have that rhythm.
-_BRIEF_SECONDS, _UNMEASURED_BATCHES = 0.002, 16
+# Measuring a batch takes from 30 microseconds to 400 on cold caches, so only one in 17 of the brief ones is.
+# Few jobs have that rhythm.
+_BRIEF_WAIT_SECONDS, _BRIEF_PERIOD_SECONDS, _UNMEASURED_BATCHES = 0.002, 0.05, 16
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
@@ -81,10 +82,11 @@ class TunedIterator(FeedIterator):
             tuner.stopwatch.leave(asked, has_batch=has_batch)
 
     def _is_brief(self, asked: float) -> bool:
-        controller = self._tuner.controller
-        if not (controller.is_settled and controller.latest and controller.latest.period < _BRIEF_SECONDS):
+        latest = self._tuner.controller.latest
+        if not (self._tuner.controller.is_settled and latest) or self._vetting.is_watching:
             return False
-        return not self._vetting.is_watching and time.perf_counter() - asked < LEAST_CURABLE_SECONDS
+        is_as_usual = time.perf_counter() - asked < max(LEAST_CURABLE_SECONDS, 2 * latest.wait)
+        return is_as_usual and latest.wait < _BRIEF_WAIT_SECONDS and latest.period < _BRIEF_PERIOD_SECONDS
 
     def _count_starts(self, starts: int, seconds: float) -> None:
         self._tuner.worker_starts += starts - self._starts[0]
