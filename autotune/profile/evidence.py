@@ -75,6 +75,7 @@ class Evidence:
     ceiling: Result | None = None
     best_unconfirmed: Result | None = None  # the fastest reading of a search that ended early
     ended_because: str | None = None
+    unreliable_because: str | None = None
     cache: CacheResult | None = None
     advice_cache_ram_gb: float | None = None  # for a trainer with a cache of its own
     # Keys, where known: sampler, reading, waiting_for_a_core, sample_cpu, collate, hand_over, worker_restarts,

@@ -45,6 +45,8 @@ def headline(profile: Profile, columns: Mapping[str, Column]) -> Headline:
         )
     if verdict == "unconfirmed":
         return _unconfirmed(evidence)
+    if verdict != "own_settings_wrong" and (reason := unvalidated.text(evidence.get("unreliable_because"))):
+        return Headline("unknown", f"These speeds and settings may not hold in the real job: {reason}")
     if verdict in _WITHOUT_GAIN:
         return Headline(*_WITHOUT_GAIN[verdict])
     # `wrap` uses the pipeline if there is one, so only that one's gain may be promised.

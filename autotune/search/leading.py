@@ -74,6 +74,7 @@ def lead(
     evidence = replace(
         outcome.evidence,
         notes=[*outcome.evidence.notes, *_guards_handicap(outcome)],
+        unreliable_because=_guards_distortion(launcher),
         search_seconds=time.monotonic() - began,
         launches=launcher.launches,
         log=str(launcher.log) if launcher.has_output() else None,
@@ -94,6 +95,15 @@ def lead(
         evidence=evidence.to_dict(),
     )
     return Finished(profile, loaders.was_interrupted)
+
+
+def _guards_distortion(launcher: Launcher) -> str | None:
+    if not (path := launcher.ledger.loading_write()):
+        return None
+    return (
+        f"loading keeps writing files, such as {path}, and the file guard slowed each write. "
+        "Search again with --allow-write for them, or use `autotune run`, which guards nothing."
+    )
 
 
 def _guards_handicap(outcome: "Outcome") -> list[str]:

@@ -69,6 +69,31 @@ def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_cl
     assert before_the_ceiling.count("launching again") <= 3
 
 
+@pytest.mark.parametrize(
+    ("write", "options", "warns"),
+    [
+        ("open(f'memo/{index}.npy', 'w')", [], True),
+        ("open('memo/read.log', 'a')", [], True),
+        ("open(f'memo/{index}.npy', 'w')", ["--allow-write=memo"], False),
+        ("os.path.exists('memo/index.npy') or open('memo/index.npy', 'w')", [], False),
+    ],
+    ids=["a file a sample", "a line a sample", "allowed", "once"],
+)
+def test_a_search_that_timed_the_guard_says_so(script, tmp_path, write, options, warns):
+    (tmp_path / "memo").mkdir()
+    command = script(
+        f"class Data:\n def __len__(self): return 9999\n def __getitem__(self, index): {write}; return index\n"
+        "for batch in DataLoader(Data(), 2): step(batch)"
+    )
+    search = [sys.executable, "-m", "autotune", "search", "--out=p.yaml", *options, "--", *command]
+    with subprocess.Popen(search, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
+        next(line for line in searching.stderr if "ceiling" in line)
+        searching.send_signal(signal.SIGINT)
+        searching.communicate()
+    reason = load_profile(tmp_path / "p.yaml").evidence.get("unreliable_because", "")
+    assert (f"such as {tmp_path / 'memo'}" in reason) == warns
+
+
 @pytest.mark.parametrize("line", ["PYTHONPATH=. {python} train.py", "{python} -uI train.py"])
 def test_a_python_without_the_hook_is_stopped_before_it_writes(autotune_cli, tmp_path, line):
     (tmp_path / "train.py").write_text("import time; time.sleep(60); open('last.pt', 'w')")

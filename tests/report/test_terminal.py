@@ -162,6 +162,12 @@ def test_an_unconfirmed_search_gives_its_best_reading_and_why_it_ended(searched,
     assert ("--budget" in shown, "Next (optional" in shown) == (False, False)
 
 
+def test_an_unreliable_search_opens_with_why_and_promises_no_gain(searched, words):
+    shown = words(searched(unreliable_because="loading keeps writing files."))
+    assert shown.startswith("These speeds and settings may not hold in the real job: loading keeps writing files.")
+    assert "as fast as yours" not in shown
+
+
 def test_a_gain_in_another_loader_is_the_headline(searched, words):
     other = searched({"loader": "train.py:40"}).to_dict()
     shown = words(searched({"other_loaders": {"id": other}}, verdict="at_ceiling"))

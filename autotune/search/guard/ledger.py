@@ -44,6 +44,7 @@ class Ledger:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._training_marker = os.path.join(folder, "training")
+        self._loading_write_file = os.path.join(folder, "loading-write")
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -103,6 +104,19 @@ class Ledger:
     def note_unseen(self, program: str) -> None:
         with open(self._file_of(program, ".unseen"), "w", encoding="utf-8") as file:
             file.write(program)
+
+    def note_loading_write(self, path: str) -> None:
+        with open(draft := self._unique("draft"), "wb") as file:
+            file.write(os.fsencode(path))
+        _patiently(os.replace, draft, self._loading_write_file)
+
+    def loading_write(self) -> str | None:
+        """One of the files, if a dataset kept writing while it loaded."""
+        try:
+            with _patiently(open, self._loading_write_file, "rb") as file:
+                return os.fsdecode(file.read())
+        except FileNotFoundError:
+            return None
 
     def was_removed(self, path: str) -> bool:
         return os.path.exists(self._file_of(path, ".removed"))

@@ -17,6 +17,9 @@ SMALL_TEXT_BYTES = 1_000_000
 LARGEST_COPY_BYTES = 64_000_000  # copied once a launch, in about the time of a slow step
 # These name their folders after runs and metrics, such as "accuracy_top5".
 _LOGGING_CODE = ("torch.utils.tensorboard", "tensorboard", "tensorboardX")
+_LOADING_CODE = "torch.utils.data._utils.fetch"
+# In one process. Fewer are an index or a lock file, made once.
+_MANY_LOADING_WRITES = 16
 
 
 class Policy:
@@ -25,6 +28,7 @@ class Policy:
         self._places = places
         self.stop = stop
         self._drafts: set[str] = set()
+        self._loading_writes = 0
 
     def is_free(self, path: str) -> bool:
         return self._is_cache_or_allowed(path) or self.ledger.is_temporary(path)
@@ -61,6 +65,7 @@ class Policy:
             return  # a folder, device or pipe
         if self.ledger.is_temporary(path):
             return
+        self._count_if_loading(path)
         if status is None or self._is_own(path, status):
             self._check_new_file(path, appending)
             self.ledger.note_new(path, "new file")
@@ -157,6 +162,13 @@ class Policy:
                 self._check_new_file(arrival, appending=False)
                 self.ledger.note_new(arrival, "new file")
 
+    def _count_if_loading(self, path: str) -> None:
+        """Guarding a write takes milliseconds, which then count as the loader's."""
+        if self._loading_writes < _MANY_LOADING_WRITES and called_from(_LOADING_CODE):
+            self._loading_writes += 1
+            if self._loading_writes == _MANY_LOADING_WRITES:
+                self.ledger.note_loading_write(path)
+
     def _check_new_file(self, path: str, appending: bool) -> None:
         purpose = names.purpose_of_file(path, appending=appending)
         if purpose in (Purpose.LOG, Purpose.PICTURE) or self._is_draft(path) or _is_temp_folder_probe(path):
@@ -219,7 +231,7 @@ class Policy:
 
     def _is_training(self) -> bool:
         # What a dataset writes while it loads a sample is a cache, as at start-up.
-        return self.ledger.training and not called_from("torch.utils.data._utils.fetch")
+        return self.ledger.training and not called_from(_LOADING_CODE)
 
 
 def status_of(path: str) -> os.stat_result | None:
