@@ -78,6 +78,8 @@ def slow_to_start():
 def costliest(loader, settings=None):
     """After enough looks that a busy machine cannot tip the order."""
     state = LoaderState(lines=LineProfile(share_of_job=1000))
+    for _ in range(6):  # one look that got no core in time can stand for all of an epoch
+        list(epoch(loader, settings, state))
     while sum(tally.seen_seconds for stage in state.lines._stages for _, tally in stage.tallies(1)) < 0.1:
         list(epoch(loader, settings, state))
     return state.lines.costliest()[0]
