@@ -108,6 +108,11 @@ def test_brief_batches_that_go_unmeasured_keep_their_order_draws_and_errors(new_
     clock.load, clock.step = 0, 0.0015
     assert run() == with_workers
     assert the_tuner().vetting.state.counters.batches < the_tuner().stopwatch.batches == 2 * 1297
+    new_job(fresh=True)
+    clock.load, clock.delivery, clock.step = 0.0012, 0.0015, 0.01  # workers are tried, and lose
+    assert run() == with_workers
+    assert the_tuner().worker_starts
+    assert the_tuner().vetting.state.counters.batches < the_tuner().stopwatch.batches
 
 
 @pytest.mark.parametrize("step", [0.003, 0.01])
