@@ -12,10 +12,11 @@ from autotune.search.guard.places import resolve
 from autotune.search.guard.policy import Policy
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_TWO_PATHS = ("os.rename", "os.link", "os.symlink", "_winapi.CopyFile2")
 
 
 def watch(policy: Policy) -> None:
-    events = _Events(policy)
+    events, is_ours = _Events(policy), policy.ledger.is_own_file
     handlers: dict[str, Callable[..., None]] = {
         "open": events.open,
         "os.truncate": events.truncate,
@@ -44,6 +45,8 @@ def watch(policy: Policy) -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         # Every read and every `id()` passes here: they cost one look-up and at most one mask.
         if event not in handlers or (event == "open" and not arguments[2] & _WRITING):
+            return
+        if is_ours(arguments[0]) and (event not in _TWO_PATHS or is_ours(arguments[1])):
             return
         try:
             handlers[event](*arguments)

@@ -79,7 +79,8 @@ class Ledger:
         )
 
     def note_new(self, path: str, kind: Kind) -> None:
-        if (record := self.find(path)) is None or not record.existed:
+        record = self.find(path)
+        if not (record and record.existed) and self.was_removed(path):
             _remove(self._file_of(path, ".removed"))
         if record is None:
             self._publish(Record(path, kind, made_ns=time.time_ns()))
@@ -118,11 +119,17 @@ class Ledger:
         except FileNotFoundError:
             return None
 
+    def is_own_file(self, name: object) -> bool:
+        """Each record takes several writes, which the hook and the witness must pass at a glance."""
+        return isinstance(name, str) and name.rpartition(os.sep)[0] == self.folder
+
     def was_removed(self, path: str) -> bool:
         return os.path.exists(self._file_of(path, ".removed"))
 
     def note_removal(self, path: str, status: os.stat_result) -> None:
         """The launch is removing this file: a different one that appears there is someone else's."""
+        if self.was_removed(path) and not self.was_replaced_by_another(path, status):
+            return  # the hook and the witness both see a removal
         draft = self._unique("draft")
         with open(draft, "w", encoding="ascii") as file:
             file.write(_identity(status))
@@ -196,10 +203,15 @@ class Ledger:
         _remove(draft)
 
     def _file_of(self, path: str, suffix: str = ".record") -> str:
-        return os.path.join(self.folder, hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest()[:32] + suffix)
+        return self.folder + os.sep + _digest(path) + suffix
 
     def _unique(self, label: str) -> str:
         return os.path.join(self.folder, f"{os.urandom(6).hex()}-{label}")
+
+
+@functools.lru_cache
+def _digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest()[:32]
 
 
 def _read(record_file: str) -> Record | None:

@@ -1,5 +1,6 @@
 """Resolving paths, and the places where nothing of the user's lives."""
 
+import functools
 import os
 import re
 import sys
@@ -87,8 +88,12 @@ def _path_of_descriptor(descriptor: int) -> str | None:
 
 
 def is_inside(path: str, folders: Iterable[str]) -> bool:
-    path = os.path.normcase(path) + os.sep
-    return any(path.startswith(os.path.join(os.path.normcase(folder), "")) for folder in folders)
+    return (os.path.normcase(path) + os.sep).startswith(_prefixes(*folders))
+
+
+@functools.lru_cache
+def _prefixes(*folders: str) -> tuple[str, ...]:
+    return tuple(os.path.join(os.path.normcase(folder), "") for folder in folders)
 
 
 def lineage(path: str) -> Iterator[str]:
@@ -117,9 +122,13 @@ def called_from(*packages: str) -> bool:
     return False
 
 
-def temp_folders() -> set[str]:
-    named = [os.environ.get(variable) for variable in ("TMPDIR", "TEMP", "TMP")]
-    return {os.path.realpath(folder) for folder in [*named, "/tmp", "/var/tmp", "/dev/shm"] if folder}
+def temp_folders() -> frozenset[str]:
+    return _real_paths(*map(os.environ.get, ("TMPDIR", "TEMP", "TMP")), "/tmp", "/var/tmp", "/dev/shm")
+
+
+@functools.lru_cache
+def _real_paths(*folders: str | None) -> frozenset[str]:
+    return frozenset(os.path.realpath(folder) for folder in folders if folder)
 
 
 def moved_caches() -> list[str]:

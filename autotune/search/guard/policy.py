@@ -163,7 +163,7 @@ class Policy:
                 self.ledger.note_new(arrival, "new file")
 
     def _count_if_loading(self, path: str) -> None:
-        """Guarding a write takes milliseconds, which then count as the loader's."""
+        """Guarding a write takes about a millisecond, which then counts as the loader's."""
         if self._loading_writes < _MANY_LOADING_WRITES and called_from(_LOADING_CODE):
             self._loading_writes += 1
             if self._loading_writes == _MANY_LOADING_WRITES:

@@ -31,6 +31,8 @@ class Witness:
         self._backups = self._backup_bytes = 0
 
     def may_go_on(self, call: Call) -> bool:
+        if all(map(self._ledger.is_own_file, call.paths)):
+            return True
         try:
             self._judge(call)
         except _Stop as stop:
@@ -53,9 +55,12 @@ class Witness:
         if action == "rename":
             self._rename(paths[0], path)
             return
-        if self._is_free(path):
+        if action == "remove":
+            self._remove(path, "delete")
             return
         status = status_of(path)
+        if (status is None and action in ("date", "chmod")) or self._is_free(path):
+            return
         if status is None:
             if action == "link":  # a write through the new name would reach the user's file
                 self._protect(paths[0], "make a hard link to")
@@ -63,8 +68,6 @@ class Witness:
                 self._create(path, "new folder")
             elif action in ("truncate", "create", "link") or (action == "open" and number & os.O_CREAT):
                 self._create(path, "new file")
-        elif action == "remove":
-            self._remove(path, "delete")
         elif action == "chmod" and stat.S_IMODE(status.st_mode) != stat.S_IMODE(number):
             self._protect(path, "change the attributes of")
         elif not (stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)):
