@@ -92,6 +92,10 @@ class Rates:
     def is_crowded(self) -> bool:
         return bool(self._crowded_reading)
 
+    @property
+    def crowded_counts(self) -> list[int]:
+        return list(self._crowded_reading)
+
     def crowding(self, timing: Timing) -> float:
         """How many times slower storage answered than it does to few readers."""
         return (timing.load - timing.load_cpu) / self.reading if self.reading > 2 * timing.load_cpu else 1

@@ -1,28 +1,36 @@
 """Loading and the step take turns on one simulated resource, so the loop waits and nothing can overlap."""
 
-import fcntl
+import multiprocessing
 import random
 import time
 
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.workloads.support import Workload, data_folder
+from benchmarks.workloads.support import Workload
+
+# A turn that is asked for this soon counts from the end of the last. Workers would hide such gaps, and really gain.
+_GRACE_SECONDS = 0.005
 
 
-def _occupy(mean_seconds: float) -> None:
-    with (data_folder("one_lane", lambda folder: (folder / "lock").touch()) / "lock").open() as lane:
-        fcntl.flock(lane, fcntl.LOCK_EX)
-        time.sleep(mean_seconds * random.SystemRandom().uniform(0.7, 1.3))
+class Lane(Dataset[int]):
+    def __init__(self) -> None:
+        self._free_at = multiprocessing.Value("d", 0.0)
 
+    def occupy(self, mean_seconds: float) -> None:
+        with self._free_at.get_lock():
+            now, free_at = time.monotonic(), self._free_at.value
+            start = free_at if now < free_at + _GRACE_SECONDS else now
+            end = self._free_at.value = start + mean_seconds * random.SystemRandom().uniform(0.7, 1.3)
+        time.sleep(max(0, end - now))
 
-class Queueing(Dataset[int]):
     def __len__(self) -> int:
         return 100_000
 
     def __getitem__(self, index: int) -> int:
-        _occupy(0.01)
+        self.occupy(0.01)
         return index
 
 
 def build() -> Workload:
-    return DataLoader(Queueing()), lambda _batch: _occupy(0.02)
+    lane = Lane()
+    return DataLoader(lane), lambda _batch: lane.occupy(0.02)

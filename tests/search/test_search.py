@@ -35,6 +35,11 @@ def tried(measure):
     return {window.settings for window in measure.windows if not window.replay}
 
 
+def is_racing(measure):
+    """After a large gain, only the race times the user's settings again."""
+    return sum(window.settings == Settings() and not window.replay for window in measure.windows) > 1
+
+
 @pytest.mark.parametrize("scenario", contest.scenarios(16))
 def test_it_gets_near_the_optimum_in_few_trials(scenario):
     costs = contest.scenarios(16)[scenario]
@@ -43,11 +48,24 @@ def test_it_gets_near_the_optimum_in_few_trials(scenario):
     assert trials <= 25
 
 
-def test_waiting_on_storage_gets_far_more_workers_than_cores_and_a_fresh_launch_confirms_it():
+def test_waiting_on_storage_gets_far_more_workers_than_cores_in_one_launch():
     measure = SimulatedMeasure(REMOTE, 0)
     outcome = search(measure, constrain=STOCK_ONLY)
-    assert (outcome.loader.num_workers >= 8, outcome.pipeline, measure.launches) == (True, None, 2)
+    assert (outcome.loader.num_workers >= 8, outcome.pipeline, measure.launches) == (True, None, 1)
     assert all(settings.stock for settings in tried(measure))
+
+
+def test_a_small_gain_is_confirmed_in_a_fresh_launch():
+    measure = SimulatedMeasure(replace(REMOTE, reading=0.002), 0, noise=0.01)
+    assert (search(measure, constrain=STOCK_ONLY).evidence.verdict, measure.launches) == ("faster", 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_more_workers_are_tried_than_have_lost_on_crowded_storage(seed):
+    measure = SimulatedMeasure(Costs(cores=4, step=0.03, cpu=0.01, reading=0.06, best_readers=1), seed)
+    assert search(measure, constrain=STOCK_ONLY).loader.num_workers == 1
+    counts = [window.settings.num_workers for window in measure.windows if window.settings.num_workers]
+    assert max(counts) == counts[0]
 
 
 def test_a_dear_hand_over_gets_the_queue_unless_the_dataset_draws_random_numbers():
@@ -133,7 +151,7 @@ class Failing(SimulatedMeasure):
 def test_ctrl_c_keeps_what_was_confirmed(windows_of_the_race, verdict):
     measure, raced = Failing(REMOTE, 0), []
     measure.error_for = lambda window: (
-        measure.launches == 2 and (raced.append(window) or len(raced) > windows_of_the_race) and KeyboardInterrupt()
+        is_racing(measure) and (raced.append(window) or len(raced) > windows_of_the_race) and KeyboardInterrupt()
     )
     assert search(measure, constrain=STOCK_ONLY).evidence.verdict == verdict
 

@@ -14,7 +14,7 @@ from autotune.search.guard import signals
 from benchmarks.simulation import contest
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed
-from tests.search.test_search import REMOTE, STOCK_ONLY, Failing, search, tried
+from tests.search.test_search import REMOTE, STOCK_ONLY, Failing, is_racing, search, tried
 
 
 def altered(costs=REMOTE, change=lambda window, timing: timing, **facts):
@@ -48,11 +48,11 @@ def test_a_window_that_met_no_slow_batch_does_not_win_for_a_short_queue(seed):
     assert true_speed(costs, contest.ours(costs, seed)[0]) > 0.92 * contest.optimum(costs)
 
 
-@pytest.mark.parametrize("launches", [1, 2], ids=["while exploring", "in the race"])
-def test_a_write_to_the_dataset_rules_out_loading_ahead_whenever_it_is_seen(launches):
+@pytest.mark.parametrize("at_once", [True, False], ids=["while exploring", "in the race"])
+def test_a_write_to_the_dataset_rules_out_loading_ahead_whenever_it_is_seen(at_once):
     written = Finding("dataset_changed", "ahead", path="dataset.size")
     measure = altered(
-        change=lambda window, timing: replace(timing, findings=(written,) * (measure.launches >= launches))
+        change=lambda window, timing: replace(timing, findings=(written,) * (at_once or is_racing(measure)))
     )
     outcome = search(measure)
     assert (outcome.loader, outcome.pipeline) == (Settings(), None)
@@ -147,7 +147,7 @@ def test_what_trials_cannot_see_of_a_stream_or_of_later_epochs_is_stated():
 
 def test_an_interrupted_search_keeps_its_best_reading_and_the_true_reason():
     measure = Failing(REMOTE, 0)
-    measure.error_for = lambda window: measure.launches == 2 and KeyboardInterrupt()
+    measure.error_for = lambda window: is_racing(measure) and KeyboardInterrupt()
     outcome = search(measure)
     assert (outcome.loader, outcome.evidence.ended_because) == (Settings(), "the search was interrupted.")
     assert outcome.evidence.best_unconfirmed.batches_per_second > 30

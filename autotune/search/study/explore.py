@@ -18,7 +18,7 @@ _OPTIMISM = 0.9
 # Long enough to meet, five times in six, a slow batch that comes once in thirty.
 _RECHECK_SECONDS, _RECHECK_BATCHES = 1.2, 60
 # An answer is done once a proposer has brought nothing in so many trials running. Alone, Optuna has no seeds to go by.
-_PATIENCE = {"policy": 3, "optuna": 2}
+_PATIENCE = {"policy": 3, "optuna": 1}
 _PATIENCE_ALONE = 8
 _MOST_TRIALS = 25
 _MOST_ASKED = 60  # of each study: proposals that are repeats, or may not run, cost no time
@@ -66,13 +66,14 @@ class Explorer:
     def _proposals(self, *, stock: bool) -> Iterator[Proposal]:
         """The policy leads while its ideas pay, and takes turns with Optuna when they don't."""
         proposers = self._trials.options.proposers
-        patience = {name: _PATIENCE[name] if "policy" in proposers else _PATIENCE_ALONE for name in proposers}
         fruitless = dict.fromkeys(proposers, 0)
         advisor = Advisor(self._trials, self._space, stock=stock)
         for _ in range(_MOST_ASKED):
             if not self._has_room(stock=stock):
                 break
-            ready = sorted((name for name in proposers if fruitless[name] < patience[name]), key=fruitless.__getitem__)
+            ready = sorted(
+                (one for one in proposers if fruitless[one] < self._patience(one)), key=fruitless.__getitem__
+            )
             idea = self._idea_of(advisor, stock=stock) if "policy" in ready else None
             if not (proposer := next((name for name in ready if idea or name == "optuna"), None)):
                 break
@@ -83,6 +84,12 @@ class Explorer:
         if "policy" in proposers:
             yield from (("preset", one) for one in self._presets(stock=stock))
         yield from (("pinning", one) for one in self._other_pinning(stock=stock))
+
+    def _patience(self, proposer: str) -> int:
+        if "policy" not in self._trials.options.proposers:
+            return _PATIENCE_ALONE
+        has_a_peak = self._rates.is_crowded or self._rates.has_outliers
+        return _PATIENCE[proposer] + (proposer == "optuna" and has_a_peak)
 
     def _idea_of(self, advisor: Advisor, *, stock: bool) -> Settings | None:
         members = [one for one in self._trials.timed() if one.stock == stock and not one.cache_ram_gb]
@@ -129,9 +136,11 @@ class Explorer:
         return could_lead and not self._is_at_ceiling(best)
 
     def _give_slow_batches_a_chance(self, settings: Settings) -> None:
-        if settings.batches_ahead and not self._has_rechecked:
+        timed = sum(one.timing.batches for readings in self._timer.readings.values() for one in readings)
+        if settings.batches_ahead and not self._has_rechecked and timed < _RECHECK_BATCHES:
             self._has_rechecked = True
-            self._trials.time_or_reject(settings, min(_RECHECK_SECONDS, _RECHECK_BATCHES * self._period(settings)))
+            seconds = min(_RECHECK_SECONDS, (_RECHECK_BATCHES - timed) * self._period(settings))
+            self._trials.time_or_reject(settings, seconds)
 
     def _measure(self, proposer: str, settings: Settings) -> float | None:
         trials = self._trials

@@ -9,9 +9,7 @@ from autotune.search.study.trials import Trials
 _CONTENDER = 1.12
 TIE = 1.02
 _SATURATED = 1.04
-_MOST_CONTENDERS = 3
 _HOPELESS = 1.25
-_ROUNDS_FOR_A_PEAK = 2
 
 
 def choose_finalists(trials: Trials, until: float) -> list[Settings]:
@@ -41,30 +39,28 @@ def _play_off(trials: Trials, members: list[Settings], until: float) -> Settings
     fastest = min(map(standing, members))
     members = sorted((one for one in members if standing(one) <= fastest * _CONTENDER), key=standing)
     cheapest = min(members, key=lambda one: _cost(trials, one))
-    members = list(dict.fromkeys([*members[: _MOST_CONTENDERS - 1], cheapest]))
+    # On crowded storage there is a peak to find. Elsewhere the contenders are much alike.
+    effort = 2 if timer.rates.is_crowded else 1
+    members = list(dict.fromkeys([*members[:effort], cheapest]))
     floor = timer.rates.floor(cheapest)
     if len(members) == 1 or standing(cheapest) <= min(fastest * TIE, floor * _SATURATED):
         return cheapest
-    # Near the floor they are all much alike. Far from it, there is a peak to find.
-    rounds = 0
-    for _ in range(1 if fastest < floor * _CONTENDER else _ROUNDS_FOR_A_PEAK):
-        rounds += _time_again(trials, members := members[::-1], until)
+    for _ in range(effort):
+        _time_again(trials, members := members[::-1], until)
         members = [settings for settings in members if settings in trials.timed()]
 
     def score(settings: Settings) -> float:
-        paired = [reading.period for reading in timer.readings[settings][-max(2, rounds) :]]
+        paired = [reading.period for reading in timer.readings[settings][-2:]]
         return max(statistics.fmean(paired), timer.rates.stalled_period(settings))
 
     tied = [one for one in members if score(one) <= min(map(score, members)) * TIE]
     return min(tied, key=lambda one: _cost(trials, one), default=None)
 
 
-def _time_again(trials: Trials, members: list[Settings], until: float) -> bool:
-    if trials.measure.now() + trials.timer.cost_seconds(members) > until:
-        return False
-    for settings in members:
-        trials.time_or_reject(settings)
-    return True
+def _time_again(trials: Trials, members: list[Settings], until: float) -> None:
+    if trials.measure.now() + trials.timer.cost_seconds(members) <= until:
+        for settings in members:
+            trials.time_or_reject(settings)
 
 
 def _cost(trials: Trials, settings: Settings) -> tuple[int, bool, bool, bool]:

@@ -4,7 +4,8 @@ import math
 
 from autotune.model.measure import TrialFailed
 from autotune.model.settings import Settings
-from autotune.search.study.statistics import LEAST_GAIN, LEAST_PAIRS, Comparison
+from autotune.search.study.statistics import LEAST_GAIN, LEAST_PAIRS, PROBABLY, Comparison
+from autotune.search.study.timer import SCREEN_SECONDS
 from autotune.search.study.trials import Trials
 
 _WINDOW_SECONDS = 0.5
@@ -14,7 +15,7 @@ _LEAST_ROUNDS, _MOST_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS_FOR_PRECISION, _MOST_R
 # We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
 _CONFIDENCE = 0.99
 _CONFIDENCE_BETWEEN_FINALISTS = 0.95
-_PRECISE_ENOUGH = math.log(1.09)
+_PRECISE_ENOUGH, _PRECISE_SHARE = math.log(1.09), 0.2  # or this share of a large gain
 # An unconfirmed gain that could be this large is "too noisy to tell", not "no gain".
 _WORTH_KNOWING = 1.1
 _LARGE_GAIN = 1.25
@@ -38,16 +39,14 @@ class Race:
         planned_end = measure.deadline
         self._allow(self.least_seconds())
         round_seconds = self._round_seconds()
-        if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
-            measure.launch(
-                None if trials.baseline == trials.facts.own else trials.baseline, "to confirm in a fresh process"
-            )
-        else:
-            trials.leave_unchecked(
-                "The budget left no time to confirm in a fresh launch; the settings were compared in the first."
-            )
+        slowest = max(map(trials.timer.standing, self._running[1:]))
+        # What earlier trials left in a process, such as a grown heap, could pass for a small gain only.
+        is_large = slowest * _LARGE_GAIN < trials.timer.period(trials.baseline)
+        if not is_large:
+            self._launch_afresh(round_seconds)
         affordable = (measure.deadline - measure.now()) / (_LEAST_ROUNDS + 1) / round_seconds
-        seconds = max(_LEAST_WINDOW_SECONDS, _WINDOW_SECONDS * min(1, affordable / 1.5))
+        seconds = (SCREEN_SECONDS if is_large else _WINDOW_SECONDS) * min(1, affordable / 1.5)
+        seconds = max(_LEAST_WINDOW_SECONDS, seconds)
         for number in range(1, _MOST_ROUNDS + 1):
             began = measure.now()
             self._allow(_SLOWEST_ROUND * self._round_seconds())
@@ -60,6 +59,17 @@ class Race:
             if len(self._running) == 1 or (is_late and not self._may_overrun()):
                 break
         self.is_finished = True
+
+    def _launch_afresh(self, round_seconds: float) -> None:
+        trials, measure = self._trials, self._trials.measure
+        if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
+            measure.launch(
+                None if trials.baseline == trials.facts.own else trials.baseline, "to confirm in a fresh process"
+            )
+        else:
+            trials.leave_unchecked(
+                "The budget left no time to confirm in a fresh launch; the settings were compared in the first."
+            )
 
     def _allow(self, seconds: float) -> None:
         """Only a budget of the user's own may cut a round short."""
@@ -114,7 +124,7 @@ class Race:
         if rounds < LEAST_PAIRS:
             return rounds > 1 and max(comparison.log_ratios) < 0
         return comparison.ratio < (1 if rounds == LEAST_PAIRS else LEAST_GAIN) or (
-            comparison.ratio * math.exp(comparison.margin(0.8)) < LEAST_GAIN
+            comparison.ratio * math.exp(comparison.margin(PROBABLY)) < LEAST_GAIN
         )
 
     def _is_settled(self, settings: Settings, slack: float) -> bool:
@@ -122,7 +132,8 @@ class Race:
         rounds = len(comparison.log_ratios)
         if rounds < _LEAST_ROUNDS:  # so few pairs can agree by chance
             slack /= 2
-        is_precise = comparison.margin(0.975) <= _PRECISE_ENOUGH * slack or rounds >= _MOST_ROUNDS_FOR_PRECISION
+        wanted = max(_PRECISE_ENOUGH * slack, _PRECISE_SHARE * math.log(comparison.ratio))
+        is_precise = comparison.margin(0.975) <= wanted or rounds >= _MOST_ROUNDS_FOR_PRECISION
         return comparison.is_gain(_CONFIDENCE) and is_precise
 
     def _between(self, old: Settings, new: Settings) -> Comparison:

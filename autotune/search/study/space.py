@@ -10,7 +10,7 @@ _MOST_WORKERS_ON_FEW_CORES = 64
 PREFETCH_FACTORS = (2, 4, 8, 16)
 QUEUE_SIZES = (0, 2, 4)
 # Optuna may go this far beyond the count that the mean cost calls for. Slow batches can need twice as many.
-_BEYOND_ENOUGH = 2.5
+_BEYOND_ENOUGH, _BEYOND_FOR_OUTLIERS = 1.5, 2.5
 # Below this share of an epoch, restarting workers is no reason to change the user's persistence.
 _NEGLIGIBLE_RESTART_SHARE = 0.005
 
@@ -20,7 +20,7 @@ class Space:
         self._trials = trials
         cores = max(1, round(trials.timer.rates.cores))
         most = min(max(_MOST_WORKERS_ON_FEW_CORES, 2 * cores), trials.timer.epoch_batches or math.inf)
-        self.most_workers = int(max(1, most))
+        self._most_workers = int(max(1, most))
         self._persists = self._should_persist()
         self.families = ["stock"]
         if not (trials.options.constrain or trials.facts.stock_only):
@@ -61,9 +61,17 @@ class Space:
         return restart_seconds > _NEGLIGIBLE_RESTART_SHARE * epoch_batches * rates.floor(Settings())
 
     @property
+    def most_workers(self) -> int:
+        """A count that crowded the storage and lost to a smaller one ends the range: more would lose slowly."""
+        timer = self._trials.timer
+        best = min(self._trials.timed(), key=timer.standing).num_workers
+        return min([self._most_workers, *(count for count in timer.rates.crowded_counts if count > best)])
+
+    @property
     def useful_workers(self) -> int:
-        enough = self._trials.timer.rates.enough_workers(Settings(num_workers=1))
-        return min(self.most_workers, math.ceil(_BEYOND_ENOUGH * enough))
+        rates = self._trials.timer.rates
+        beyond = _BEYOND_FOR_OUTLIERS if rates.has_outliers else _BEYOND_ENOUGH
+        return min(self.most_workers, math.ceil(beyond * rates.enough_workers(Settings(num_workers=1))))
 
     @property
     def fewest_useful_workers(self) -> int:

@@ -13,6 +13,7 @@ _SYSTEMATIC_ERROR, _MORE_FOR_CPU_WORK = 0.05, 0.15
 # A smaller gain is not worth changing anything for.
 LEAST_GAIN = 1.03
 LEAST_PAIRS = 3
+PROBABLY = 0.8
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Comparison:
         return t_quantile(pairs - 1, confidence) * statistics.stdev(self.log_ratios) / math.sqrt(pairs)
 
     def is_gain(self, confidence: float) -> bool:
-        return math.log(self.ratio) > self.margin(confidence) and self.ratio >= LEAST_GAIN
+        """Surely above 1, and probably worth a change: a mean that only just reaches that is mostly luck."""
+        mean = math.log(self.ratio)
+        return mean > self.margin(confidence) and mean - self.margin(PROBABLY) >= math.log(LEAST_GAIN)
 
     def gain(self, cpu_share: float = 0) -> Gain:
         """`cpu_share` is of the slower side's time. The error lies in the size of a gain, so a small one has little."""
