@@ -68,7 +68,8 @@ class Policy:
         self._count_if_loading(path)
         if status is None or self._is_own(path, status):
             self._check_new_file(path, appending)
-            self.ledger.note_new(path, "new file")
+            if not self._is_left_to_the_witness():
+                self.ledger.note_new(path, "new file")
         elif appending and self.ledger.scope.lets_add_to(path):
             return
         elif not (self._is_expendable(path, appending) and self._preserve(path, status, appending)):
@@ -108,7 +109,7 @@ class Policy:
         if status is None or self.is_free(path):
             return
         if self._is_own(path, status):
-            if not stat.S_ISDIR(status.st_mode):
+            if not (stat.S_ISDIR(status.st_mode) or self._is_left_to_the_witness()):
                 self.ledger.note_removal(path, status)
         elif not (
             (names.is_plainly_a_log(path) or self._is_programs_own(path)) and self._preserve(path, status, False)
@@ -168,6 +169,10 @@ class Policy:
             self._loading_writes += 1
             if self._loading_writes == _MANY_LOADING_WRITES:
                 self.ledger.note_loading_write(path)
+
+    def _is_left_to_the_witness(self) -> bool:
+        """It keeps the same records, and the kernel does not hold its own writes."""
+        return self._loading_writes == _MANY_LOADING_WRITES and self.ledger.scope.is_witnessed
 
     def _check_new_file(self, path: str, appending: bool) -> None:
         purpose = names.purpose_of_file(path, appending=appending)

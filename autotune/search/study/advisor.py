@@ -44,7 +44,7 @@ class Advisor:
 
     def _expressed(self, idea: Settings) -> Settings:
         family = "stock" if self._stock else idea.family
-        prefetch, queue = idea.prefetch_factor or 2, idea.collation_queue_size
+        prefetch, queue = min(idea.prefetch_factor or 2, self._space.useful_prefetch), idea.collation_queue_size
         settings = self._space.setting(family, idea.num_workers, prefetch, queue, pinned=idea.pin_memory)
         return settings.updated(cap_native_threads=idea.cap_native_threads and not self._stock)
 

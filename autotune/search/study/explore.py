@@ -9,6 +9,7 @@ from autotune.search.study.advisor import Advisor
 from autotune.search.study.caching import cached_candidates
 from autotune.search.study.space import Space
 from autotune.search.study.study import Study
+from autotune.search.study.timer import SCREEN_SECONDS
 from autotune.search.study.trials import Trials
 
 # Single windows differ by about this much by chance.
@@ -137,9 +138,9 @@ class Explorer:
 
     def _give_slow_batches_a_chance(self, settings: Settings) -> None:
         timed = sum(one.timing.batches for readings in self._timer.readings.values() for one in readings)
-        if settings.batches_ahead and not self._has_rechecked and timed < _RECHECK_BATCHES:
+        seconds = min(_RECHECK_SECONDS, (_RECHECK_BATCHES - timed) * self._period(settings))
+        if settings.batches_ahead and not self._has_rechecked and seconds > SCREEN_SECONDS / 2:
             self._has_rechecked = True
-            seconds = min(_RECHECK_SECONDS, (_RECHECK_BATCHES - timed) * self._period(settings))
             self._trials.time_or_reject(settings, seconds)
 
     def _measure(self, proposer: str, settings: Settings) -> float | None:

@@ -7,7 +7,7 @@ from autotune.search.study.trials import Trials
 
 # Within this of the fastest, one window cannot tell; within TIE, nobody should care.
 _CONTENDER = 1.12
-TIE = 1.02
+TIE = 1.025
 _SATURATED = 1.04
 _HOPELESS = 1.25
 

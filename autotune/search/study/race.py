@@ -112,7 +112,7 @@ class Race:
                 if self._is_settled(self._running[1], 2) or rounds >= _MOST_ROUNDS_FOR_SECOND_BEST:
                     del self._running[1]
             elif self.against_baseline(self._running[1]).is_gain(_CONFIDENCE) and (
-                between.ratio < LEAST_GAIN or (rounds >= _MOST_ROUNDS_FOR_PRECISION and between.ratio < _WORTH_KNOWING)
+                between.ratio < LEAST_GAIN or (rounds >= _LEAST_ROUNDS and between.ratio < _WORTH_KNOWING)
             ):
                 del self._running[2]
         if len(self._running) == 2 and self._is_settled(self._running[1], 1):
