@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    """Every collection, in every forked worker too, would walk all that the tests import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

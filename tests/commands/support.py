@@ -1,6 +1,5 @@
 import contextlib
 import os
-import re
 import time
 from pathlib import Path
 
@@ -25,8 +24,3 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def loss_in(done):
-    assert done.returncode == 0, done.stderr
-    return re.search(r"loss=(\S+)", done.stdout)[1]

@@ -19,10 +19,8 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses signals an
 PRELUDE = """import os, sys, time, torch
 from torch.utils.data import DataLoader
 weight = torch.ones(1, requires_grad=True)
-optimizer = torch.optim.SGD([weight], lr=0)
 def step(batch):
     weight.sum().backward()
-    optimizer.step()
     time.sleep(0.02)
 """
 
@@ -42,7 +40,7 @@ def script(tmp_path):
         ("print('done')", ["no DataLoader was seen", "| done"]),
         ("raise ValueError('no such shard')", ["ValueError: no such shard"]),
         ("for b in DataLoader(range(99)):\n step(b); torch.save(weight, 'last.pt')", ["last.pt", "too soon"]),
-        ("for b in DataLoader(range(99)): pass", ["--loader: train.py:9"]),
+        ("for b in DataLoader(range(99)): pass", ["--loader: train.py:7"]),
     ],
     ids=["no loader", "fails", "saves too soon", "no backward pass"],
 )
@@ -139,6 +137,7 @@ def test_every_epoch_of_a_search_is_whole_and_accumulation_is_timed_in_whole_ste
 class Slow(torch.utils.data.Dataset):
     def __len__(self): return 24
     def __getitem__(self, i): time.sleep(0.01); return i
+optimizer = torch.optim.SGD([weight], lr=0)
 make = lambda data, shuffle: DataLoader(data, shuffle=shuffle)
 held_out, train = make(range(3), False), make(Slow(), True)
 while True:
@@ -195,7 +194,7 @@ def test_another_interpreter_needs_only_torch_and_loader_names_the_one_to_tune(s
     _, file = script(
         "first = DataLoader(range(5))\nsecond = DataLoader(range(9999))\nfor b in second: time.sleep(0.05)"
     )
-    done = autotune_cli("search", "--loader", "train.py:10", "--out", "p.yaml", "--", "other/bin/python", file)
+    done = autotune_cli("search", "--loader", "train.py:8", "--out", "p.yaml", "--", "other/bin/python", file)
     assert done.returncode == 0, done.stderr
     assert load_profile(tmp_path / "p.yaml").workload["samples"] == 9999
 
@@ -208,7 +207,7 @@ held_out, shuffled = DataLoader(range(3)), DataLoader(range(9), shuffle=True)
 list(held_out), list(shuffled)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 print(input(), held_out.num_workers, shuffled.num_workers, flush=True)
-time.sleep(600)""")
+while True: time.sleep(0.1)  # Python misses a signal that comes just before a sleep""")
     run = [sys.executable, "-m", "autotune", "run", "--profile", "p.yaml", "--", *command]
     with subprocess.Popen(run, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as running:
         print("hello", file=running.stdin, flush=True)

@@ -1,20 +1,24 @@
 """Real training scripts, unchanged, through `search` and `run`. Speeds are for the benchmarks."""
 
 import json
+import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-from dataclasses import replace
-from itertools import islice
+import time
 from pathlib import Path
 
 import pytest
 
 from autotune import load_profile
+from autotune.hook_environment import LIVE_VARIABLE, PROFILE_VARIABLE
 from benchmarks.parts.commands import SCRIPTS, script_command
-from tests.commands.support import loss_in, processes_in, snapshot
+from benchmarks.plan import ROOT
+from tests.commands import preloaded
+from tests.commands.support import processes_in, snapshot
 
 TRAINING_LOADER_LINES = {
     "plain": "train_loader = ",
@@ -27,21 +31,70 @@ TRAINING_LOADER_LINES = {
 SLIGHTLY_INPUT_BOUND = {"sample_sleep": 0.0005, "step_sleep": 0.015}
 
 
+@pytest.fixture(scope="module")
+def frameworks():
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}  # as torchrun sets it
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, preloaded.__file__], env=environment, **pipes) as process:
+        yield process
+
+
+@pytest.fixture
+def train(frameworks, tmp_path, tmp_path_factory):
+    """What a command prints. `orders` are the hook's, by variable."""
+
+    def run(command, **orders):
+        log = tmp_path_factory.mktemp("log") / "output"
+        job = [command, str(tmp_path), str(log), {name: json.dumps(order) for name, order in orders.items()}]
+        print(json.dumps(job), file=frameworks.stdin, flush=True)
+        assert frameworks.stdout.readline() == "False\n", log.read_text()
+        return log.read_text()
+
+    return run
+
+
+def loss_in(output):
+    return re.search(r"loss=(\S+)", output)[1]
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same_loss(script, tmp_path, autotune_cli):
+def test_a_tuned_job_ends_with_the_plain_runs_loss_also_when_resumed(script, tmp_path, train, autotune_cli):
+    def command(out, epochs, **more):
+        return script_command(script, tmp_path / out, epochs=epochs, size=64, batch_size=4, save_every=10, **more)
+
+    def tuned(epochs):
+        options = {"began": time.time(), "state_folder": str(tmp_path)}
+        return train(command("tuned", epochs, sample_sleep=0.02), **{LIVE_VARIABLE: options})
+
+    expected, outputs = loss_in(train(command("plain", 2))), [tuned(2)]
+    if script == "ddp":
+        launched = autotune_cli("run", "--", *command("by torchrun", 2, sample_sleep=0.02))
+        assert launched.returncode == 0, launched.stderr
+        outputs.append(launched.stdout + launched.stderr)
+    for said in outputs:
+        assert (loss_in(said), "starting and stopping" in said) == (expected, True)
+        assert (said.count("where the job's"), "your settings:" in said) == (1, False)
+    assert loss_in(tuned(3)) == loss_in(train(command("plain", 3)))
+    assert not processes_in(tmp_path)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same_loss(script, tmp_path, train):
     out, short = tmp_path / "out", {"size": 256, "save_every": 20}
-    expected = loss_in(
-        subprocess.run(script_command(script, out, **short), cwd=tmp_path, capture_output=True, text=True)
-    )
+    expected = loss_in(train(script_command(script, out, **short)))
     before = snapshot(out)
 
     # It resumes from the checkpoints that are there, and would rotate or overwrite them.
-    long = {"size": 4000, "epochs": 9, "save_every": 400 if script == "plain" else 90, **SLIGHTLY_INPUT_BOUND}
+    long = {"size": 4000, "epochs": 9, "save_every": 400 if script == "plain" else 110, **SLIGHTLY_INPUT_BOUND}
     search = [sys.executable, "-m", "autotune", "search", "--out=p.yaml", "--json", "--"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(search + script_command(script, out, **long), cwd=tmp_path, **pipes) as searching:
-        if script != "plain":  # to keep the suite short, Ctrl-C follows the ceiling and two trials
-            list(islice((line for line in searching.stderr if "batches/s" in line), 4))
+        if script != "plain":  # to keep the suite short, Ctrl-C follows the ceiling, a trial and a stopped save
+            said = ""
+            while (said.count("batches/s") < 3 or "stopped launch" not in said) and (
+                line := searching.stderr.readline()
+            ):
+                said += line
             searching.send_signal(signal.SIGINT)
         output, errors = searching.communicate()
     assert searching.returncode == 0, errors
@@ -56,10 +109,10 @@ def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same
 
     shutil.rmtree(out)
     pipeline = {"num_workers": 2, "prefetch_factor": 2, "persistent_workers": True, "collation_queue_size": 1}
-    replace(profile, pipeline=pipeline).save(tmp_path / "p.yaml")
-    done = autotune_cli("run", "--profile", "p.yaml", "--", *script_command(script, out, **short))
-    assert loss_in(done) == expected
-    assert [text for text in done.stderr.splitlines() if "autotune: " in text] == [
+    fixed = {"loader": profile.loader, "pipeline": pipeline, "options": profile.options, "workload": profile.workload}
+    said = train(script_command(script, out, **short), **{PROFILE_VARIABLE: fixed})
+    assert loss_in(said) == expected
+    assert [text for text in said.splitlines() if "autotune: " in text] == [
         f"autotune: the loader at {file}:{line} uses 2 pooled workers, prefetch 2, persistent, queue 1"
     ]
 

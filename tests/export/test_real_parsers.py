@@ -1,12 +1,12 @@
-"""Exports, read by the libraries that the trainers read them with."""
+"""Exports, read by the libraries that the trainers read them with.
+
+The large ones are imported late, since every test process would carry them into each of its forks.
+"""
 
 import pytest
 import toml
 import torch
 from hydra import compose, initialize_config_dir
-from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.cli import LightningCLI
-from transformers import HfArgumentParser, Trainer, TrainingArguments
 
 from tests.export.lookalikes import LOADER, LOOKALIKES
 
@@ -15,34 +15,21 @@ with_and_without_workers = pytest.mark.parametrize("loader", [LOADER, NO_WORKERS
 pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter", "ignore:(?s).*[dD]eprecat")
 
 
-class Photos(LightningDataModule):
-    def __init__(
-        self,
-        num_workers: int = 1,
-        prefetch_factor: int | None = None,
-        pin_memory: bool = False,
-        persistent_workers: bool = False,
-    ):
-        super().__init__()
-        self.save_hyperparameters()
-
-
-class Net(LightningModule):
-    pass
-
-
 def settings_of(holder, prefix=""):
     return {key: getattr(holder, prefix + key) for key in LOADER}
 
 
 def lightning_data(arguments):
-    quiet = ["--trainer.logger=false", "--trainer.accelerator=cpu"]
-    return LightningCLI(Net, Photos, args=[*arguments, *quiet], run=False, seed_everything_default=False).datamodule
+    from tests.export.lightning_cli import datamodule
+
+    return datamodule(arguments)
 
 
 @with_and_without_workers
 @pytest.mark.parametrize("suffix", [".yaml", ".json"])
 def test_a_real_trainers_loader_shows_the_exported_values(export, config, tmp_path, monkeypatch, loader, suffix):
+    from transformers import HfArgumentParser, Trainer, TrainingArguments
+
     monkeypatch.chdir(tmp_path)
     old = {"output_dir": '"out"', "dataloader_num_workers": 2, "dataloader_prefetch_factor": 8}
     lines = [f'"{key}": {value}' for key, value in old.items()]
@@ -56,6 +43,8 @@ def test_a_real_trainers_loader_shows_the_exported_values(export, config, tmp_pa
 
 @with_and_without_workers
 def test_hugging_face_parses_the_printed_flags(export, loader):
+    from transformers import HfArgumentParser, TrainingArguments
+
     flags = export("--for", "hf-trainer", loader=loader).stdout.split()
     (arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(flags, look_for_args_file=False)
     assert settings_of(arguments, "dataloader_") == loader

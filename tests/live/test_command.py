@@ -1,7 +1,5 @@
 """`autotune run` without a profile."""
 
-import itertools
-import re
 import signal
 import subprocess
 import sys
@@ -9,10 +7,7 @@ import sys
 import pytest
 
 from autotune import load_profile
-from benchmarks.parts.commands import SCRIPTS, script_command
-from benchmarks.plan import ROOT
-from tests.commands.support import loss_in, processes_in
-from tests.live import trainers
+from tests.commands.support import processes_in
 
 SCRIPT = """import multiprocessing, os, pickle, sys, time, torch
 from torch.utils.data import DataLoader
@@ -42,27 +37,6 @@ def script(tmp_path):
         return sys.executable, "träin.py"
 
     return write
-
-
-def test_real_trainers_end_with_the_plain_runs_loss_also_when_resumed(tmp_path, autotune_cli, monkeypatch):
-    def log(side, name, epochs):
-        return (tmp_path / f"{side} {name} {epochs}.log").read_text()
-
-    def loss(*which):
-        return re.search(r"loss=(\S+)", log(*which))[1]
-
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as torchrun sets it
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    subprocess.run([sys.executable, trainers.__file__, tmp_path], cwd=tmp_path, check=True)
-    runs = list(itertools.product(SCRIPTS, (2, 3)))
-    assert {one: loss("tuned", *one) for one in runs} == {one: loss("plain", *one) for one in runs}
-    torchrun = script_command("ddp", tmp_path / "out", epochs=2, **trainers.SIZES, **trainers.SLOWNESS)
-    launched = autotune_cli("run", "--", *torchrun)
-    assert loss_in(launched) == loss("plain", "ddp", 2)
-    for said in [launched.stderr, *(log("tuned", name, 2) for name in SCRIPTS)]:
-        assert "starting and stopping" in said
-        assert (said.count("where the job's"), "your settings:" in said) == (1, False)
-    assert not processes_in(tmp_path)
 
 
 def test_out_writes_a_profile_that_show_export_and_run_take(script, tmp_path, autotune_cli):

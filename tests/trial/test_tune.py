@@ -38,7 +38,7 @@ def test_a_build_that_returns_the_wrong_thing_is_named():
 WIDE = """import time, torch
 class Wide(torch.utils.data.Dataset):
     def __len__(self): return 9999
-    def __getitem__(self, i): time.sleep(0.02); return [torch.full((100_000,), float(i)) for _ in range(60)]
+    def __getitem__(self, i): time.sleep(0.02); return [torch.full((25_000,), float(i)) for _ in range(60)]
 def build(): return torch.utils.data.DataLoader(Wide()), lambda batch: time.sleep(0.01)
 """
 
@@ -53,7 +53,7 @@ def test_with_little_shm_ram_and_few_descriptors_a_search_ends_in_a_profile_that
     (tmp_path / "wide.py").write_text(WIDE)
     use = "import autotune, wide; print(sum(1 for _ in zip(range(40), autotune.wrap(wide.build()[0], 'p.yaml'))))"
     line = (
-        "mount -t tmpfs -o size=64m tmpfs /dev/shm && ulimit -n 256 && "
+        "mount -t tmpfs -o size=16m tmpfs /dev/shm && ulimit -n 256 && "
         '"$0" -m autotune search --model wide.py:build --ram-budget 1.5GB --budget 30 --out p.yaml && "$0" -c "$1"'
     )
     done = subprocess.run(
