@@ -32,7 +32,7 @@ gpu-check:
 
 # As an install does. Launches write none, so each would compile the package again.
 bytecode: | $(BIN)/python
-	$(BIN)/python -m compileall -q autotune
+	$(BIN)/python -m compileall -q autotune benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

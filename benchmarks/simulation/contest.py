@@ -46,9 +46,8 @@ def _most_workers(costs: Costs) -> int:
 def optimum(costs: Costs) -> float:
     counts = {round(1.09**power) for power in range(80)}
     grid = [
-        Settings().updated(num_workers=count, prefetch_factor=prefetch, persistent_workers=True)
+        Settings().updated(num_workers=count, prefetch_factor=16, persistent_workers=True)  # depth is free here
         for count in counts
-        for prefetch in (2, 4, 8, 16)
         if count <= _most_workers(costs)
     ]
     return max(true_speed(costs, settings) for settings in [Settings(), *grid])

@@ -22,7 +22,7 @@ _RECHECK_SECONDS, _RECHECK_BATCHES = 1.2, 60
 _PATIENCE = {"policy": 3, "optuna": 1}
 _PATIENCE_ALONE = 8
 _MOST_TRIALS = 25
-_MOST_ASKED = 60  # of each study: proposals that are repeats, or may not run, cost no time
+_MOST_ASKED = 40  # of each study: proposals that are repeats, or may not run, cost no time
 
 Proposal = tuple[str, Settings | None]  # who, and what, unless Optuna is to choose
 
