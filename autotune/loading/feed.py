@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
@@ -14,6 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
 from autotune.dataset.changes import Snapshot
 from autotune.dataset.fetching import Ticket
 from autotune.loading import pinning
+from autotune.loading.audited import Audited
 from autotune.loading.counters import Loaded
 from autotune.loading.device import DeviceCopier
 from autotune.loading.packing import copied, points_into
@@ -67,7 +67,7 @@ class Feed:
         self._sources.start_epoch(self._base_seed)
         self._undelivered: dict[int, Ticket] = {}
         self._unsent: deque[int] = deque()
-        self._audited: dict[int, Callable[[], Loaded]] = {}
+        self._audited = state.audit and Audited(state.audit, self._sources, original.processes)
         self._asked = self._numbered = 0
         self._lost_at: int | None = None
         self._has_ended = self._is_passing_on = False
@@ -127,9 +127,8 @@ class Feed:
             raise StopIteration
         self._asked += 1
         if self._asked == 1 and self.plan.seeding == "batch":
-            _ = (
-                self._sources.seed
-            )  # it goes by the generators' states, which must be read at one point for all settings
+            # It goes by the generators' states, which must be read at one point for all settings.
+            _ = self._sources.seed
         settings = self.settings
         if settings.num_workers or not settings.collation_queue_size:
             self._sources.queue.dismiss_loading_threads()
@@ -210,7 +209,7 @@ class Feed:
         if not queue.coming:
             self._end()
         was_here = queue.coming[0].loads_here and not queue.coming[0].future
-        loaded = self._pop_audited() if self._audited else queue.pop()
+        loaded = self._pop()
         if loaded.wrote:
             self._notice_write(loaded, loaded.wrote)
         if was_here and self.settings.pin_memory:
@@ -241,48 +240,15 @@ class Feed:
         elif not audit:  # the user chose workers, and it may only be a memo of what was read
             self.state.on_doubt(finding)
 
-    def _pop_audited(self) -> Loaded:
-        audit, sources, began = self.state.audit, self._sources, time.perf_counter()
-        assert audit is not None
-        oldest = next(iter(self._undelivered))
-        # The trainer would only wait for this batch, so it may as well load it meanwhile.
-        own = self._audited[oldest]() if oldest in self._audited and self.recipe.in_order else None
-        spent = time.perf_counter() - began
-        loaded = sources.queue.pop()
-        if own_way := self._audited.pop(loaded.number, None):
-            began, has_own_workers = time.perf_counter(), self.plan.original.processes > 0
-            # The user's own workers may keep a state, which a new one lacks.
-            if sources.has_strayed or not (has_own_workers and (audit.wrote or loaded.wrote)):
-                loaded.finding = loaded.finding or audit.compare(
-                    loaded, own or own_way(), own_way, may_vary=has_own_workers
-                )
-            sources.dismiss_witness(loaded.number)
-            if self._snapshot:
-                self.state.loading_writes.update(write.path for write in self._snapshot.writes())
-            audit.spend(spent + time.perf_counter() - began)
-        return loaded
+    def _pop(self) -> Loaded:
+        if not (self._audited and self._audited.waiting):
+            return self._sources.queue.pop()
+        expected = next(iter(self._undelivered)) if self.recipe.in_order else None
+        return self._audited.pop(expected, self._put_writes_down_to_loading)
 
-    def _settings_to_audit(self, settings: Settings, number: int) -> Settings | None:
-        """What to load this batch under, if it is to be compared."""
-        audit, own = self.state.audit, self.plan.original.processes
-        is_own_count = own and settings.processes == own
-        if audit is None or not settings.batches_ahead or (is_own_count and not settings.cap_native_threads):
-            return None
-        if not self._sources.can_load_own_way:
-            return None
-        if settings.cap_native_threads and audit.owes_exact_check and not is_own_count:
-            settings = settings.updated(cap_native_threads=False)
-        is_same_worker = own and settings.processes and number % own == number % settings.processes
-        way = f"{settings.family}{', same id' if is_same_worker else ''}{', capped' * settings.cap_native_threads}"
-        # A generator or counter that was copied from the trainer gives the first batch right.
-        return settings if audit.wants(way, at_once=1 if own else 2) else None
-
-    def _begin_audit(self, number: int) -> None:
-        audit, began = self.state.audit, time.perf_counter()
-        assert audit is not None
-        if audit.is_unchanged():
-            self._audited[number] = self._sources.own_way(number, self._undelivered[number])
-        audit.spend(time.perf_counter() - began)
+    def _put_writes_down_to_loading(self) -> None:
+        if self._snapshot:
+            self.state.loading_writes.update(write.path for write in self._snapshot.writes())
 
     def _advance(self, taking: int) -> None:
         """Have as many batches on their way as the settings allow, besides the one being taken."""
@@ -303,11 +269,11 @@ class Feed:
             return self._advance(taking)
         self._catch_up()
         while len(sources.queue.coming) < ahead + taking and (number := self._next_number()) is not None:
-            audited = self._settings_to_audit(settings, number)
+            audited = self._audited and self._audited.settings_for(settings, number)
             if not sources.submit(audited or settings, number, self._undelivered[number]):
                 break
-            if audited:
-                self._begin_audit(number)
+            if self._audited and audited:
+                self._audited.begin(number, self._undelivered[number])
         if is_starting and self._may_share_draws(settings) and (finding := sources.copied_generator()):
             self._go_back(finding)
             return self._advance(taking)
@@ -428,7 +394,8 @@ class Feed:
 
     def _restart(self) -> None:
         self.close()
-        self._audited.clear()
+        if self._audited:
+            self._audited.waiting.clear()
         self._unsent = deque(sorted(self._undelivered))
 
     def _end(self) -> NoReturn:

@@ -103,6 +103,22 @@ def test_what_the_hook_cannot_see_leaves_the_files_intact(project, either_way, l
     assert re.search(r"stopped launch|changes? undone", said)
 
 
+def test_the_many_files_that_loading_makes_renames_and_removes_are_all_undone(project, either_way):
+    Path("load.py").write_text("""import os
+__name__ = "torch.utils.data._utils.fetch"
+for index in range(60):
+    open(f"data/{index}.part", "w").close()
+    os.rename(f"data/{index}.part", f"data/{index}.npy")
+    if index % 2: os.remove(f"data/{index}.npy"); open(f"data/{index - 1}.npy", "a").write("more")
+""")
+    before = files_of(project)
+    search = Search(PYTHON, "load.py").launch()
+    assert (search.ending.kind, Path("data/58.npy").read_text()) == ("finished", "more")
+    assert search.launcher.ledger.loading_write()
+    assert "30 changes undone" in search.close()
+    assert files_of(project) == before
+
+
 def test_a_path_that_the_command_names_is_protected_outside_the_folder(either_way, tmp_path):
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/table.parquet").write_bytes(b"mine")
