@@ -16,6 +16,8 @@ _WRAPPER = re.compile(r"(init|dict)?(args|kwargs|params|parameters|options|confi
 _LOADING = re.compile(r"(train|training)?(data|datasets?|datamodule|ds|dl)?(args|config|cfg|params)?|.*loaders?.*")
 _TRAINING_KEY = re.compile(r".*(batchsize|pergpu|epochs?|learningrate|datadir|dataroot|datapath)|lr|bs|batch|shuffle")
 _IS_TRAINING = re.compile(r"(is|for)?train(ing)?(mode)?")
+# Workers that are each given environments or devices play or train, and their count changes what is learnt.
+_OTHER_WORKERS_KEY = re.compile(r".*(env|gpu|cpu|resource)s?per.*worker|.*rollout.*|numenvs")
 _MOST_LISTED = 12
 
 
@@ -115,7 +117,9 @@ def _candidate(path: KeyPath, section: dict[str, Any], key: str, *, is_a_twin: b
             places.setdefault(setting, [(*path, name)])
     names = [name for step in path if not _WRAPPER.fullmatch(name := _joined(step))]
     says_loader = bool(names and _LOADING.fullmatch(names[-1])) or "loader" in _joined(key)
-    has_company = len(places) > 1 or any(_TRAINING_KEY.fullmatch(_joined(name)) for name in section)
+    keys = list(map(_joined, section))
+    trains_here = any(map(_TRAINING_KEY.fullmatch, keys)) and not any(map(_OTHER_WORKERS_KEY.fullmatch, keys))
+    has_company = len(places) > 1 or trains_here
     # An item of a list says what it is for in a value, as in `split: val`.
     labels = [section[name] for name in section if _joined(name) in ("split", "mode", "phase", "stage")]
     labels += [section.get("name")] if path and isinstance(path[-1], int) else []

@@ -119,6 +119,9 @@ def test_any_spelling_of_the_keys_is_found(case, joint):
     [
         ("my photos: {batch_size: 1, workers: 1, pin_mem: no}\ntexts: {batch_size: 1, workers: 1}\n", 2, "my photos"),
         ("scaling: {workers: 2}\n", 1, "scaling"),
+        ("ppo: {train_batch_size: 9, workers: 2, num_envs_per_worker: 5}\n", 1, "ppo"),
+        ("agent: {lr: 0.1, workers: 2, rolloutLength: 200}\n", 1, "agent"),
+        ("job: {epochs: 3, workers: 2, gpus_per_worker: 1}\n", 1, "job"),
         ("val_loader: {workers: 2}\n", 1, "val_loader"),
         ("mode: predict\ndata: {workers: 2}\n", 1, "data"),
         ("task_name: eval\ndata: {workers: 2}\n", 1, "data"),

@@ -95,7 +95,7 @@ class Search:
     def _point_to_run(self) -> None:
         measure = self._measure
         if measure.launch_seconds > _DEAR_LAUNCH_SECONDS:
-            self._say(f"a launch takes {measure.launch_seconds:.0f} s, and a search needs two or more. {NEEDS_NONE}")
+            self._say(f"a launch takes {measure.launch_seconds:.0f} s, and a search may need several. {NEEDS_NONE}")
 
     def _fell_short(self, trials: Trials, race: Race) -> bool:
         has_time = self._options.budget_seconds is None or (
