@@ -8,9 +8,9 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 demo: .venv/installed
 	$(BIN)/autotune search --model demo
 
-# Three processes: the searches in the tests mostly sleep.
+# Four processes: the searches in the tests mostly sleep.
 test: .venv/installed-dev bytecode
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal
+	$(BIN)/python -m pytest -q -n 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import functools
 import io
 import math
 import os
+import pathlib
 import re
 import stat
 import sys
@@ -141,6 +142,8 @@ def _listen() -> None:
         if _stat in able:
             able.add(noting_stat)
     os.stat = noting_stat
+    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's pathlib keeps its own reference
+        accessor.stat = noting_stat
 
 
 def note_read(path: Any) -> None:

@@ -71,7 +71,9 @@ def _unconfirmed(evidence: Mapping[str, Any]) -> Headline:
     sentence = f"Nothing was confirmed, so the profile keeps your settings: {reason}"
     best, own = (unvalidated.mapping(evidence.get(key)) for key in ("best_unconfirmed", "baseline"))
     speed, own_speed = (unvalidated.positive(one.get("batches_per_second")) for one in (best, own))
-    if speed and own_speed:
+    if doubt := unvalidated.text(evidence.get("unreliable_because")):
+        sentence += f" The speeds may not hold in the real job: {doubt}"
+    elif speed and own_speed:
         setting = unvalidated.text(best.get("setting"))
         sentence += f" The best reading, unconfirmed, was {speed / own_speed:.1f}x, with {setting}."
     return Headline("unknown", sentence)

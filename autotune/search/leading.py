@@ -74,7 +74,7 @@ def lead(
     evidence = replace(
         outcome.evidence,
         notes=[*outcome.evidence.notes, *_guards_handicap(outcome)],
-        unreliable_because=_guards_distortion(launcher),
+        unreliable_because=_guards_distortion(launcher) or outcome.evidence.unreliable_because,
         search_seconds=time.monotonic() - began,
         launches=launcher.launches,
         log=str(launcher.log) if launcher.has_output() else None,

@@ -166,6 +166,8 @@ def test_an_unreliable_search_opens_with_why_and_promises_no_gain(searched, word
     shown = words(searched(unreliable_because="loading keeps writing files."))
     assert shown.startswith("These speeds and settings may not hold in the real job: loading keeps writing files.")
     assert "as fast as yours" not in shown
+    ended = {"verdict": "unconfirmed", "ended_because": "the search was interrupted."}
+    assert "keeps writing files." in words(searched(unreliable_because="loading keeps writing files.", **ended))
 
 
 def test_a_gain_in_another_loader_is_the_headline(searched, words):

@@ -174,3 +174,26 @@ def test_a_signal_after_the_last_trial_costs_no_result_and_ends_the_next_loaders
         signal.raise_signal(signal.SIGTERM)
         with pytest.raises(AutotuneError, match="interrupted"):
             search(SimulatedMeasure(REMOTE, 0))
+
+
+@pytest.mark.parametrize("later_step", [0.001, 0.1], ids=["skipped", "slower"])
+def test_a_step_that_the_replay_changed_is_raced_in_a_fresh_launch(later_step):
+    class Wrecked(SimulatedMeasure):
+        def costs_of(self, window):
+            is_wrecked = self.launches == 1 and any(one.replay for one in self.windows[:-1])
+            return replace(super().costs_of(window), step=later_step if is_wrecked else 0.04)
+
+    measure = Wrecked(costs := replace(REMOTE, step=0.04, reading=0.1), 0)
+    outcome = search(measure, constrain=STOCK_ONLY)
+    gain = outcome.evidence.loader.gain
+    assert gain.low <= true_speed(costs, outcome.loader) / true_speed(costs, Settings()) <= gain.high
+    assert measure.launches == 2
+
+
+def test_an_answer_far_past_the_ceiling_is_not_believed():
+    def pending(window, timing):
+        return replace(timing, seconds=timing.seconds * 3) if window.replay else timing
+
+    assert search(altered()).evidence.unreliable_because is None
+    measure = altered(replace(REMOTE, reading=0.05), pending)
+    assert "leave work pending" in search(measure).evidence.unreliable_because

@@ -203,3 +203,20 @@ for batch in DataLoader(Rows(seconds=0.02), sampler=Shuffling()): step(batch)
 """)
     supervisor.launch()
     assert [line.place.what for line in supervisor.time(window(Settings(), 40)).costly_lines] == ["__getitem__"]
+
+
+def test_what_one_trial_read_ahead_is_not_read_again_by_the_next(supervise):
+    supervisor = supervise("""
+class Cached(Rows):
+    def __getitem__(self, index):
+        assert not reads[index], "read again"
+        reads[index] = 1
+        return index
+reads = torch.zeros(10**4).share_memory_()
+for batch in DataLoader(Cached(10**4)): step(batch); time.sleep(0.01)
+""")
+    supervisor.launch()
+    pooled, queue = WORKERS.updated(stock=False), Settings(collation_queue_size=2, stock=False)
+    for settings in (WORKERS, Settings(), pooled, queue, WORKERS, Settings()):
+        assert supervisor.time(window(settings, 4)).batches == 4
+    assert supervisor.launches == 1

@@ -203,15 +203,10 @@ class Ledger:
         _remove(draft)
 
     def _file_of(self, path: str, suffix: str = ".record") -> str:
-        return self.folder + os.sep + _digest(path) + suffix
+        return self.folder + os.sep + hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest()[:32] + suffix
 
     def _unique(self, label: str) -> str:
         return os.path.join(self.folder, f"{os.urandom(6).hex()}-{label}")
-
-
-@functools.lru_cache
-def _digest(path: str) -> str:
-    return hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest()[:32]
 
 
 def _read(record_file: str) -> Record | None:

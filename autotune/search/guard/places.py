@@ -91,7 +91,7 @@ def is_inside(path: str, folders: Iterable[str]) -> bool:
     return (os.path.normcase(path) + os.sep).startswith(_prefixes(*folders))
 
 
-@functools.lru_cache
+@functools.lru_cache(8)  # small, or it would pass for memory that loading keeps
 def _prefixes(*folders: str) -> tuple[str, ...]:
     return tuple(os.path.join(os.path.normcase(folder), "") for folder in folders)
 

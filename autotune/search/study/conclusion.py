@@ -17,6 +17,8 @@ from autotune.search.study.timer import Timer
 from autotune.search.study.trials import Trials
 from autotune.units import GB
 
+_IMPOSSIBLE = 1.4  # times the ceiling's speed: more than a noisy machine explains
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -57,12 +59,13 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         uncached = min(timer.period(one) for one in trials.timed() if not one.cache_ram_gb)
         first_seconds = (cold_period or uncached) * timer.epoch_batches
         cache = CacheResult(timer.cache_share(best), first_seconds, best_period * timer.epoch_batches)
-    ceiling = timer.ceiling and min(timer.ceiling.period, timer.rates.step)
+    ceiling = min(timer.ceiling.period, timer.rates.step) if timer.ceiling else None
     fastest = min(trials.timed(), key=timer.period)
     is_promising = verdict == "unconfirmed" and timer.period(fastest) * LEAST_GAIN < baseline_period
     evidence = Evidence(
         best_unconfirmed=_result(timer, fastest, timer.period(fastest), None) if is_promising else None,
         ended_because=reason if verdict == "unconfirmed" else None,
+        unreliable_because=_past_the_ceiling(best_period, ceiling) if verdict == "faster" else None,
         verdict=verdict,
         baseline=result(trials.baseline),
         loader=result(loader),
@@ -86,6 +89,15 @@ def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: f
         trials=[_row(trials, settings) for settings, readings in timer.readings.items() if readings],
     )
     return Outcome(loader, pipeline, trials.facts, evidence, timer.forecast.other_loaders)
+
+
+def _past_the_ceiling(period: float, ceiling: float | None) -> str | None:
+    if not ceiling or period * _IMPOSSIBLE > ceiling:
+        return None
+    return (
+        f"the answer ran at {1 / period:.0f} batches/s, and free data at only {1 / ceiling:.0f}. So steps differ in "
+        "cost, or leave work pending that short trials miss. `autotune run` times the whole job."
+    )
 
 
 def _epoch_seconds(timer: Timer, period: float) -> float | None:

@@ -19,6 +19,7 @@ _PRECISE_ENOUGH, _PRECISE_SHARE = math.log(1.09), 0.2  # or this share of a larg
 # An unconfirmed gain that could be this large is "too noisy to tell", not "no gain".
 _WORTH_KNOWING = 1.1
 _LARGE_GAIN = 1.25
+_CHANGED_SHARE = 0.25
 
 
 class Race:
@@ -51,14 +52,26 @@ class Race:
             began = measure.now()
             self._allow(_SLOWEST_ROUND * self._round_seconds())
             self._round(seconds, reverse=number % 2 == 0)
+            if number == 1 and is_large and self._has_step_changed(slowest):
+                self.periods = {settings: [] for settings in self._running}
+                self._allow(self.least_seconds())
+                self._launch_afresh(round_seconds)
+                continue
+            rounds = len(self.periods[trials.baseline])
             if len(self._running) > 1:
                 gains = (f"{self.against_baseline(settings).ratio:.2f}x" for settings in self._running[1:])
-                trials.say(f"confirming, round {number}: {' and '.join(gains)}")
+                trials.say(f"confirming, round {rounds}: {' and '.join(gains)}")
             self._drop_the_decided()
-            is_late = 2 * measure.now() - began > planned_end and number >= LEAST_PAIRS
+            is_late = 2 * measure.now() - began > planned_end and rounds >= LEAST_PAIRS
             if len(self._running) == 1 or (is_late and not self._may_overrun()):
                 break
         self.is_finished = True
+
+    def _has_step_changed(self, period: float) -> bool:
+        """Replayed batches can wreck a model, whose steps are then skipped."""
+        readings = self._trials.timer.readings[self._trials.baseline]
+        first, last = (one.timing.period - one.timing.wait for one in (readings[0], readings[-1]))
+        return abs(last - first) > _CHANGED_SHARE * max(first, period)
 
     def _launch_afresh(self, round_seconds: float) -> None:
         trials, measure = self._trials, self._trials.measure

@@ -15,7 +15,7 @@ from autotune.loading.tickets import END, SamplerHabits, Tickets
 
 
 class Epochs:
-    """It is each feed's sampler. What a feed took and did not deliver goes to the next."""
+    """It is each feed's sampler. What a feed took and did not deliver goes to a later one."""
 
     def __init__(self, loader: DataLoader[Any], batches_read_before: int) -> None:
         self.recipe = Recipe.of_loader(loader)
@@ -27,6 +27,7 @@ class Epochs:
         self._last_length = 0
         self.sampler = SamplerHabits()
         self.sampler_seconds = 0.0
+        self.keeps_order = True
 
     def start(self, loader: DataLoader[Any], *, is_measuring: bool) -> None:
         # A loop may end its epochs early; a stream that was restarted on the way has run longer.
@@ -64,6 +65,9 @@ class Epochs:
 
     def feed_was_closed(self) -> None:
         self._stream_was_restarted |= self.recipe.fetching.is_stream and self.position > 0
+        if self._lent and not (self.keeps_order or self.recipe.fetching.is_stream):
+            # They were read ahead, so a cache on the way would flatter the next trial.
+            self._sampled, self._lent = chain(self._sampled, self._lent), deque()
 
     @property
     def is_over(self) -> bool:

@@ -82,6 +82,7 @@ class Meter:
         recent = arrivals[1:][-2 * self.accumulation :]
         batch_seconds = (supply.clock.now() - recent[0]) / len(recent)
         self._is_measuring = True
+        supply.epochs.keeps_order = not self.trains
         watchdog.ensure_running(self._report_delivered)  # a rank that multiprocessing started skips atexit
         atexit.register(self._report_delivered)
 
