@@ -1,9 +1,11 @@
 import gc
 import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -12,6 +14,10 @@ from hypothesis import settings
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform == "linux" and sys.version_info >= (3, 14):
+    FORK_BY_DEFAULT = Path(__file__).with_name("fork_by_default")
+    runpy.run_path(str(FORK_BY_DEFAULT / "sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FORK_BY_DEFAULT), os.environ.get("PYTHONPATH")]))
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

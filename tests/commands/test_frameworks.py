@@ -33,7 +33,8 @@ SLIGHTLY_INPUT_BOUND = {"sample_sleep": 0.0005, "step_sleep": 0.015}
 
 @pytest.fixture(scope="module")
 def frameworks():
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}  # as torchrun sets it
+    folders = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": folders, "OMP_NUM_THREADS": "1"}  # as torchrun sets it
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, preloaded.__file__], env=environment, **pipes) as process:
         yield process
