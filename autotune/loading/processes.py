@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from multiprocessing import reduction
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -19,6 +18,7 @@ from autotune.loading import worker
 from autotune.loading.assignment import Assignment
 from autotune.loading.buffers import Inbox, Parcel
 from autotune.loading.counters import Loaded
+from autotune.loading.descriptors import receive_descriptor
 from autotune.loading.thread_pool import SHUTDOWN_SECONDS
 from autotune.model.findings import Finding
 
@@ -101,7 +101,7 @@ class Worker:
                 return Loaded(number, finding=Finding("worker_lost", pid=pid))
             if type(parcel := loaded.batch) is Parcel:
                 if parcel.new_bytes and handle is None:
-                    handle = reduction.recv_handle(self.connection)
+                    handle = receive_descriptor(self.connection)
                 loaded.size_bytes = len(parcel.skeleton) + sum(end - start for start, end in parcel.spans)
                 loaded.batch = self._inbox.open(parcel, handle)
         except (EOFError, ConnectionError, FileNotFoundError):

@@ -20,6 +20,7 @@ if sys.platform == "linux":
     import fcntl
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length and pid
+_CLOSE_ON_EXEC, _GET_LOCK, _SET_LOCK = 1, 36, 37  # MFD_CLOEXEC, F_OFD_GETLK and F_OFD_SETLK
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
@@ -42,9 +43,9 @@ class SharedBlock:
             self._storage = torch.UntypedStorage._new_shared(size)
 
     def _create_anonymous(self) -> bool:
-        if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        if sys.platform == "linux" and hasattr(_libc(), "memfd_create"):  # conda's Python lacks the one in `os`
             with contextlib.suppress(OSError, RuntimeError):  # a sandbox may forbid it, or have no /proc
-                descriptor = os.memfd_create("autotune")
+                descriptor = _libc().memfd_create(b"autotune", _CLOSE_ON_EXEC)
                 os.ftruncate(descriptor, self.size)
                 self._map(descriptor)
                 return True
@@ -101,7 +102,7 @@ class SharedBlock:
         first, length = start - lead, _whole_pages(lead + size)
         with contextlib.suppress(OSError), self._reopened() as own:
             # The mapping inherits this lock, also across a fork. Python's mmap would hold a descriptor for each view.
-            fcntl.fcntl(own, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, first, length, 0))
+            fcntl.fcntl(own, _SET_LOCK, _FLOCK.pack(fcntl.F_RDLCK, 0, first, length, 0))
             address = _libc().mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, own, first)
             if address != -1:
                 view = bytes_at(address + lead, size, None)
@@ -118,7 +119,7 @@ class SharedBlock:
             start, end = gaps.pop()
             if start < end:
                 asked = _FLOCK.pack(fcntl.F_WRLCK, 0, start, end - start, 0)
-                kind, _, held, length, _ = _FLOCK.unpack(fcntl.fcntl(self.descriptor, fcntl.F_OFD_GETLK, asked))
+                kind, _, held, length, _ = _FLOCK.unpack(fcntl.fcntl(self.descriptor, _GET_LOCK, asked))
                 if kind == fcntl.F_UNLCK:
                     _libc().fallocate(self.descriptor, _PUNCH_HOLE, start, end - start)
                 else:

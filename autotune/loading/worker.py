@@ -25,6 +25,7 @@ from autotune.dataset.fetching import Fetch
 from autotune.loading.assignment import Assignment
 from autotune.loading.buffers import Outbox
 from autotune.loading.counters import Loaded, other_python_threads_cpu_seconds
+from autotune.loading.descriptors import send_descriptor
 from autotune.loading.native_threads import ThreadCap
 from autotune.loading.packing import copied, points_into
 from autotune.loading.shared import SharedBlock
@@ -184,7 +185,7 @@ class _Line:
             )
         self.connection.send_bytes(message)
         if block is not None and block.descriptor is not None:
-            reduction.send_handle(self.connection, block.descriptor, None)
+            send_descriptor(self.connection, block.descriptor)
             block.close_descriptor()
 
 

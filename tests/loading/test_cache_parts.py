@@ -478,7 +478,8 @@ def test_a_dataset_that_took_hold_of_a_decoder_before_the_patch_still_pickles(fo
     open_cache(Frames(folder), 0.01)
     for decoder in (cv2.imread.__wrapped__, cv2.imread, np.load, torch.load, vision.read_image):
         assert pickle.loads(pickle.dumps(decoder)) is decoder
-    assert torch.jit.script(vision.decode_png)(vision.read_file(str(folder / "0.png"))).shape == (3, 40, 48)
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        assert torch.jit.script(vision.decode_png)(vision.read_file(str(folder / "0.png"))).shape == (3, 40, 48)
 
 
 def test_spawned_workers_share_the_cache(folder):

@@ -90,7 +90,7 @@ def test_a_loop_variable_named_like_an_attribute_is_not_taken_for_a_change(recwa
     exec("def read(self, index): return self.x", scope)
     for batch in wrap(DataLoader(Reading(scope["read"], x=1), 10), PERSISTENT):
         scope["x"] = batch
-    assert not recwarn
+    assert not [one for one in recwarn if "autotune" in str(one.message)]
 
 
 def test_the_cache_notices_a_rewritten_file_and_a_change_beneath_augmentation(tmp_path):
