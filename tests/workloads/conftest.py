@@ -27,5 +27,5 @@ def trial_process(monkeypatch, tmp_path, cache_folder):
     yield
     torch.set_num_threads(threads)
     for name in set(sys.modules) - modules:
-        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
