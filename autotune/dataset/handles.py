@@ -7,6 +7,7 @@ import os
 import socket
 import stat
 import sys
+from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
@@ -65,6 +66,32 @@ def restore_offsets(offsets: Offsets) -> None:
         # Rewinding a file that is being written would make the next write destroy the last.
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
             os.lseek(descriptor, position, os.SEEK_SET)
+
+
+@contextlib.contextmanager
+def offsets_kept() -> Iterator[None]:
+    """Around loading in forked workers, which move a shared position behind the back of this process's buffer."""
+    offsets = read_offsets()
+    try:
+        yield
+    finally:
+        restore_offsets(offsets)
+
+
+@contextlib.contextmanager
+def file_objects_rewound(fetching: Fetching) -> Iterator[None]:
+    """Around loading in this process, where a buffer would read the wrong bytes if only its descriptor went back."""
+    positions = []
+    for _, value in walk(fetching):
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(value, io.IOBase) and value.seekable() and not value.writable():
+                positions.append((value, value.tell()))
+    try:
+        yield
+    finally:
+        for file, position in positions:
+            with contextlib.suppress(OSError, ValueError):
+                file.seek(position)
 
 
 def connections(fetching: Fetching) -> dict[int, tuple[str, Any]]:

@@ -74,6 +74,15 @@ def test_a_handle_opened_on_first_use_gets_its_workers(check, stores, kind):
     assert check(Holding(*stores[kind], lazy=True), POOLED) is None
 
 
+@pytest.mark.parametrize("settings", [WORKERS, QUEUE], ids=["workers", "queue"])
+@pytest.mark.parametrize("buffer_bytes", [16, 48])
+def test_a_buffered_file_reads_the_right_bytes_after_a_check(check, stores, tmp_path, settings, buffer_bytes):
+    with (tmp_path / "raw").open("rb", buffering=buffer_bytes) as file:
+        check(Holding(lambda: file, read_byte), settings, sampler=range(8))
+        file.seek(7)
+        assert file.read() == bytes(range(7, 64))
+
+
 def test_positional_reads_and_reopening_in_worker_init_fn_are_fine(check, stores):
     opener, read = stores["file"]
     assert check(Holding(opener, lambda file, index: os.pread(file.fileno(), 1, index)[0]), WORKERS) is None

@@ -23,7 +23,7 @@ class Checker:
         self,
         recipe: Recipe,
         start_method: str | None,
-        pristine: Callable[..., AbstractContextManager[None]],
+        pristine: Callable[[], AbstractContextManager[None]],
         progress: Callable[[], None],
     ) -> None:
         self._stage = Stage(recipe, start_method, pristine, progress)

@@ -93,7 +93,8 @@ def measure_growth(stage: Stage) -> Growth | None:
     first, *others = zip(*[iter(tickets)] * _BATCHES_A_STRETCH, strict=False)
     stretches = [first, *(one for one in others for _ in range(2))]
     try:
-        with stage.untouched(), stage.feed(Settings().updated(num_workers=1), _weighing, tickets=stretches) as feed:
+        one_worker = Settings().updated(num_workers=1)
+        with stage.untouched(by_workers=True), stage.feed(one_worker, _weighing, tickets=stretches) as feed:
             kept, is_a_cache = _least_kept(feed, len(others))
     except Exception:  # a collate function may insist on whole batches
         return None

@@ -142,7 +142,7 @@ class IndexedCheck:
 
     def _time_one_batch(self, settings: Settings) -> float:
         settings = settings.updated(num_workers=min(settings.num_workers, 1))
-        with self._stage.untouched():
+        with self._stage.untouched(by_workers=bool(settings.processes)):
             instrument = _Seeded(Witness(self._fetching), None)
             with self._stage.feed(settings, instrument, tickets=[(None, self._tickets[0])]) as feed:
                 began = time.perf_counter()
@@ -163,7 +163,8 @@ class IndexedCheck:
         seeded: list[tuple[int | None, Any]] = list(enumerate(self._tickets, 1))
         free: list[tuple[int | None, Any]] = [(None, self._tickets[0])] * (_FREE_LOADS * settings.processes)
         tickets: list[Any] = []
-        with self._stage.untouched(), entropy_seeded() if settings.threads else contextlib.nullcontext():
+        untouched = self._stage.untouched(by_workers=bool(settings.processes))
+        with untouched, entropy_seeded() if settings.threads else contextlib.nullcontext():
             witness = Witness(fetching)
             turns = Turns(all_generators(fetching)) if settings.threads else None
             with self._stage.feed(settings, _Seeded(witness, turns), tickets=tickets) as feed:

@@ -72,13 +72,15 @@ class _NoWitness:
 class Stage:
     recipe: Recipe
     start_method: str | None
-    pristine: Callable[..., AbstractContextManager[None]]
+    pristine: Callable[[], AbstractContextManager[None]]
     progress: Callable[[], None]
 
     @contextlib.contextmanager
-    def untouched(self) -> Iterator[None]:
+    def untouched(self, *, by_workers: bool = False) -> Iterator[None]:
         """The dataset as it was at the start; afterwards, as the training loop left it."""
-        with self.pristine(rewinding=True), states_kept(all_generators(self.recipe.fetching)):
+        fetching = self.recipe.fetching
+        positions_kept = handles.offsets_kept() if by_workers else handles.file_objects_rewound(fetching)
+        with self.pristine(), positions_kept, states_kept(all_generators(fetching)):
             yield
 
     @contextlib.contextmanager

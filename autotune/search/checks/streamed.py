@@ -235,7 +235,7 @@ class StreamedCheck:
     ) -> list[_Pass]:
         fetching, runs = self._fetching, []
         least = _LEAST_SAMPLES * max(1, settings.processes)
-        with self._stage.untouched():
+        with self._stage.untouched(by_workers=bool(settings.processes)):
             witness = Witness(fetching)
             with self._stage.feed(settings, _Sampling(witness, seed_the_start=seed_the_start)) as feed:
                 for epoch in range(passes):

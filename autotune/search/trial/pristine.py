@@ -8,7 +8,6 @@ import torch
 
 from autotune.dataset.contents import SMALL_CONTAINER, is_library, walk
 from autotune.dataset.fetching import Fetching
-from autotune.dataset.handles import read_offsets, restore_offsets
 
 
 class Pristine:
@@ -28,16 +27,14 @@ class Pristine:
                         self._saved.append((attributes, dict(attributes)))
 
     @contextlib.contextmanager
-    def restored(self, *, rewinding: bool = False) -> Iterator[None]:
-        """Afterwards all is as before the call; with `rewinding`, the positions of open files too."""
+    def restored(self) -> Iterator[None]:
+        """Afterwards all is as before the call."""
         current = [(live, dict(live)) for live, _ in self._saved]
-        offsets = read_offsets() if rewinding else {}
         _put_back(self._saved)
         try:
             yield
         finally:
             _put_back(current)
-            restore_offsets(offsets)
 
 
 def _put_back(states: list[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
