@@ -8,17 +8,16 @@ from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from torch._utils import ExceptionWrapper
-from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
 
 from autotune.dataset.changes import Snapshot
 from autotune.dataset.fetching import Ticket
-from autotune.loading import pinning
 from autotune.loading.audited import Audited
 from autotune.loading.counters import Loaded
-from autotune.loading.device import DeviceCopier
+from autotune.loading.finishing import Finisher
 from autotune.loading.packing import copied, points_into
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
+from autotune.loading.recovery import Recovery
 from autotune.loading.seeding import draw_seed, mixed
 from autotune.loading.sources import Sources
 from autotune.loading.state import LoaderState
@@ -43,8 +42,7 @@ class Feed:
         self.settings = plan.original if plan.settings == plan.original else plan.settings
         self._pid = os.getpid()
         self._sources = Sources(recipe, plan, self.state)
-        self._gate = pinning.shared_gate() if plan.pin_needs_headroom else None
-        self._copier = DeviceCopier(plan.device) if plan.device else None
+        self._finisher = Finisher(plan)
         self._base_seed: int | None = None
         self._snapshot: Snapshot | None = None
         self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
@@ -69,7 +67,7 @@ class Feed:
         self._unsent: deque[int] = deque()
         self._audited = state.audit and Audited(state.audit, self._sources, original.processes)
         self._asked = self._numbered = 0
-        self._lost_at: int | None = None
+        self._recovery = Recovery(recipe, self.plan, state, self._sources)
         self._has_ended = self._is_passing_on = False
         self._left_at = time.perf_counter()
 
@@ -138,8 +136,7 @@ class Feed:
         try:
             loaded = self._next_checked(now)
         except Exception as error:
-            is_midway_in_a_stream = self.recipe.fetching.is_stream and self._sources.delivered
-            if self._is_passing_on or settings is self.plan.original or is_midway_in_a_stream:
+            if self._is_passing_on or settings is self.plan.original or self._recovery.is_midway_in_a_stream:
                 raise
             self._go_back(Finding("own_error", error=f"{type(error).__name__}: {error}"))
             loaded = self._next_checked(now)
@@ -152,13 +149,11 @@ class Feed:
             self._advance(0)
         elif self._sources.delivered == 1 and self.settings.batches_ahead and not self._sources.queue.coming:
             self._advance(0)  # threads had to wait for an epoch's first batch to show that it draws nothing
-        if self._copier:
-            self._copier.hand_to_trainer(loaded.batch)
+        self._finisher.hand_to_trainer(loaded.batch)
         return loaded.batch
 
     def _next_checked(self, now: float) -> Loaded:
-        if self._gate:
-            self._gate.count_step()
+        self._finisher.count_step()
         if not (self._tickets.is_settled or self.plan.original.batches_ahead):
             self._catch_up()  # it may write to the dataset, which workers must then see
         snapshot = self._snapshot
@@ -174,7 +169,7 @@ class Feed:
 
     @cached_property
     def _is_plain(self) -> bool:
-        return self.plan.original == Settings() and not (self._copier or self.recipe.fetching.is_stream)
+        return self.plan.original == Settings() and not (self.plan.device or self.recipe.fetching.is_stream)
 
     @property
     def _is_left_alone(self) -> bool:
@@ -226,7 +221,7 @@ class Feed:
                 self._end()
             return None
         is_own_way = was_here and not self.plan.original.batches_ahead
-        if loaded.error is not None and not is_own_way and self._may_reload():
+        if loaded.error is not None and not is_own_way and self._recovery.may_reload(self.settings):
             return self._reload(loaded)
         del self._undelivered[loaded.number]
         return loaded
@@ -255,7 +250,7 @@ class Feed:
         settings, sources = self._feasible(), self._sources
         # Workers start before the sampler shuffles, or they would hold on to its list of indices.
         is_starting = settings.processes > 0 and not sources.processes
-        is_finished_apart = self._copier is not None or (self._pins(settings) and settings != _INLINE_PINNED)
+        is_finished_apart = self._finisher.works_apart(settings)
         ahead = settings.batches_ahead + (is_finished_apart and not settings.collation_queue_size)
         if self.state.batches_point_back is None and settings.family == "queue":
             ahead = 0
@@ -318,39 +313,18 @@ class Feed:
         """The first batch that draws must come from the user's own workers, as they were at their start."""
         return self.plan.seeding == "exact" and bool(loaded.drew) and self._sources.has_strayed
 
-    def _pins(self, settings: Settings) -> bool:
-        return settings.pin_memory and self._can_pin
-
-    @cached_property
-    def _can_pin(self) -> bool:
-        return pinning.can_pin()
-
     def _finish(self, settings: Settings, loaded: Loaded) -> Loaded:
         try:
             if self.state.batches_point_back and settings.family == "queue":
                 loaded.batch = copied(loaded.batch)
-            if self._pins(settings):
-                pin = self._gate.pin if self._gate else pin_as_torch_does if settings.stock else pinning.pin
-                loaded.batch = pin(loaded.batch)
-            if self._copier:
-                loaded.batch = self._copier.copy(loaded.batch)
+            loaded.batch = self._finisher.finish(loaded.batch, settings)
         except Exception as error:
-            if settings == self.plan.original or not self._may_reload(for_any_error=False):
+            if settings == self.plan.original or not self._recovery.may_reload(self.settings, for_any_error=False):
                 return Loaded(loaded.number, error=error)
             return Loaded(
                 loaded.number, finding=Finding("batch_not_finished", error=f"{type(error).__name__}: {error}")
             )
         return loaded
-
-    def _may_reload(self, *, for_any_error: bool = True) -> bool:
-        """Whether the user's own settings might fare better, and would draw the same as without this detour."""
-        original = self.plan.original
-        if self.recipe.fetching.is_stream:
-            return not self._sources.delivered and self.settings != original
-        if self.settings == original and original.batches_ahead:
-            return False
-        has_lost_its_workers = original.processes and not self.settings.processes
-        return not for_any_error or has_lost_its_workers or not original.batches_ahead or self.plan.seeding != "worker"
 
     def _reload(self, failed: Loaded) -> Loaded | None:
         """The dataset's own errors must arrive as they would have. Any other is of our making."""
@@ -367,25 +341,12 @@ class Feed:
         return None
 
     def _recover(self, number: int, finding: Finding) -> None:
-        """Where the user's own workers could have met the same end, the error is torch's."""
-        original, seeding = self.plan.original, self.plan.seeding
-        is_repeatable = seeding == "batch" or (seeding == "exact" and not self._sources.has_drawn)
-        if self.state.audit and self.state.audit.wrote and not self._sources.has_strayed:
-            is_repeatable = False  # new workers would start over
-        is_curable = not original.batches_ahead or is_repeatable or finding.kind == "batch_not_finished"
-        has_timed_out = finding.kind == "worker_hung" and self.recipe.timeout_seconds
-        is_again = self._lost_at == number or (has_timed_out and self.settings == original)
-        if is_curable and not is_again and not (self.recipe.fetching.is_stream and self._sources.delivered):
-            self._lost_at = number
+        if (words := self._recovery.words_for_loss(self.settings, number, finding)) is None:
             self._go_back(finding)
             return
         self._restart()
         self._has_ended, self._is_passing_on = self.recipe.fetching.is_stream, True
-        if has_timed_out:
-            raise RuntimeError(f"DataLoader timed out after {self.recipe.timeout_seconds:g} seconds")
-        if finding.kind == "worker_lost":
-            raise RuntimeError(f"DataLoader worker (pid(s) {finding.detail('pid')}) exited unexpectedly")
-        raise RuntimeError(f"DataLoader worker failed: {finding.cause}")
+        raise RuntimeError(words)
 
     def _go_back(self, finding: Finding) -> None:
         self._restart()
@@ -403,9 +364,6 @@ class Feed:
         if not (self.plan.original.persistent_workers and self.settings.persistent_workers):
             self.close()
         raise StopIteration
-
-
-_INLINE_PINNED = Settings(pin_memory=True)
 
 
 def _raise(loaded: Loaded) -> NoReturn:

@@ -112,8 +112,7 @@ class Timing:
     disk_bytes: float = 0
     start_seconds: float = 0  # from starting workers to the window, warm-up included
     stop_seconds: float = 0
-    first_wait: float = 0  # these three are for single batches, warm-up included
-    longest_wait: float = 0  # after the first
+    first_wait: float = 0  # these two are for single batches, warm-up included
     longest_step: float = 0
     files_kept: float = 0  # descriptors that stayed open once the loader had stopped
     findings: tuple[Finding, ...] = ()  # from what the loop did meanwhile

@@ -107,7 +107,7 @@ class Supply:
     def switch(self, settings: Settings, cache_hit_share: float = 0) -> None:
         self.rest()
         self.stopwatch = Stopwatch(settings)
-        self.extremes = {"longest_wait": 0.0, "longest_step": 0.0}
+        self.extremes = {"longest_step": 0.0}
         self._left_at: float | None = None
         self.plan = Plan(settings, settings, start_method=self._start_method, instrument=self.stopwatch)
         recipe, gigabytes = self.epochs.recipe, settings.cache_ram_gb
@@ -144,8 +144,6 @@ class Supply:
         self._left_at, wait = self.clock.now(), time.perf_counter() - began
         if is_first:
             self.extremes.setdefault("first_wait", wait)
-        else:
-            self.extremes["longest_wait"] = max(self.extremes["longest_wait"], wait)
         self.waited["wait"] += wait
         self.waited["wait_cpu"] += time.thread_time() - cpu_began
         if batch is not END:

@@ -1,0 +1,44 @@
+"""What happens to a loaded batch on its way to the trainer: pinning, and the copy to a device."""
+
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
+
+from autotune.loading import pinning
+from autotune.loading.device import DeviceCopier
+from autotune.loading.plan import Plan
+from autotune.model.settings import Settings
+
+_INLINE_PINNED = Settings(pin_memory=True)
+
+
+class Finisher:
+    def __init__(self, plan: Plan) -> None:
+        self._gate = pinning.shared_gate() if plan.pin_needs_headroom else None
+        self._copier = DeviceCopier(plan.device) if plan.device else None
+
+    def works_apart(self, settings: Settings) -> bool:
+        """In a thread of its own, ahead of the trainer."""
+        return self._copier is not None or (self._pins(settings) and settings != _INLINE_PINNED)
+
+    def count_step(self) -> None:
+        if self._gate:
+            self._gate.count_step()
+
+    def finish(self, batch: Any, settings: Settings) -> Any:
+        if self._pins(settings):
+            pin = self._gate.pin if self._gate else pin_as_torch_does if settings.stock else pinning.pin
+            batch = pin(batch)
+        return self._copier.copy(batch) if self._copier else batch
+
+    def hand_to_trainer(self, batch: Any) -> None:
+        if self._copier:
+            self._copier.hand_to_trainer(batch)
+
+    def _pins(self, settings: Settings) -> bool:
+        return settings.pin_memory and self._can_pin
+
+    @cached_property
+    def _can_pin(self) -> bool:
+        return pinning.can_pin()
