@@ -103,6 +103,45 @@ def test_what_the_hook_cannot_see_leaves_the_files_intact(project, either_way, l
     assert re.search(r"stopped launch|changes? undone", said)
 
 
+LOADING = """import os, pathlib, subprocess
+__name__ = "torch.utils.data._utils.fetch"
+for index in range(20):
+    pathlib.Path(f"data/{index}.memo").touch()
+"""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "__name__ = 'loop'; subprocess.run([os.sys.executable, '-c', 'import os; os.remove(\"data/19.memo\")'])",
+        "os.mkdir('new'); open('new/a', 'w'); os.rename('new', 'newer')",
+        "os.symlink('../out/train.log', 'data/link'); os.system('echo junk > data/link')",
+        "os.remove('data/19.memo'); os.system('ln -s ../out/train.log data/19.memo; echo junk > data/19.memo')",
+        "os.system('mv data/19.memo out/config.yaml')",
+        "os.system('rm out/config.yaml'); open('out/config.yaml', 'w'); os.remove('out/config.yaml')",
+        "open('data/a', 'w'); os.rename('data/a', 'data/b'); open('data/a', 'w'); os.remove('data/b')",
+    ],
+)
+def test_the_last_files_that_loading_made_count_as_the_launchs_own(project, kernel, ending):
+    Path("load.py").write_text(LOADING + ending)
+    before = project.snapshot()
+    search = Search(PYTHON, "load.py").launch()
+    said = search.close()
+    assert (search.ending.kind, project.snapshot()) == ("finished", before), said
+
+
+@pytest.mark.parametrize(
+    "harm", ["open('data/train.csv', 'w')", "os.remove('out/last.pt')", "os.rename('data/19.memo', 'out/last.pt')"]
+)
+def test_loading_that_has_made_many_files_is_still_stopped_at_the_users(project, either_way, harm):
+    project.add({"data/train.csv": b"\0binary"})
+    Path("load.py").write_text(LOADING + harm)
+    before = project.snapshot()
+    search = Search(PYTHON, "load.py").launch()
+    search.close()
+    assert (search.ending.kind, project.snapshot()) == ("stopped", before)
+
+
 def test_the_many_files_that_loading_makes_renames_and_removes_are_all_undone(project, either_way):
     Path("load.py").write_text("""import os
 __name__ = "torch.utils.data._utils.fetch"

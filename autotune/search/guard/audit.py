@@ -48,6 +48,8 @@ def watch(policy: Policy) -> None:
             return
         if is_ours(arguments[0]) and (event not in _TWO_PATHS or is_ours(arguments[1])):
             return
+        if policy.scratch.takes(event, arguments):
+            return
         try:
             handlers[event](*arguments)
         except OSError as error:

@@ -12,8 +12,7 @@ import filelock
 
 from autotune.errors import AutotuneError
 from autotune.search.guard.ledger import UNDOING_LOCK, Ledger, Record
-from autotune.search.guard.places import Places, is_inside
-from autotune.search.guard.policy import status_of
+from autotune.search.guard.places import Places, is_inside, status_of
 from autotune.search.guard.snapshot import Snapshot
 from autotune.search.guard.undo import Attic, is_as_recorded, open_for_writing, undo
 from autotune.state import state_folder

@@ -45,6 +45,7 @@ class Ledger:
         self.folder = folder
         self._training_marker = os.path.join(folder, "training")
         self._loading_write_file = os.path.join(folder, "loading-write")
+        self.bell = os.path.join(folder, "bell")
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -78,12 +79,12 @@ class Ledger:
             filter(None, (_read(os.path.join(self.folder, name)) for name in names if name.endswith(".record")))
         )
 
-    def note_new(self, path: str, kind: Kind) -> None:
+    def note_new(self, path: str, kind: Kind, made_ns: int = 0) -> None:
         record = self.find(path)
         if not (record and record.existed) and self.was_removed(path):
             _remove(self._file_of(path, ".removed"))
         if record is None:
-            self._publish(Record(path, kind, made_ns=time.time_ns()))
+            self._publish(Record(path, kind, made_ns=made_ns or time.time_ns()))
 
     def is_temporary(self, path: str) -> bool:
         """Whether it is in something that `tempfile` made in the temp folder."""
@@ -118,6 +119,12 @@ class Ledger:
                 return os.fsdecode(file.read())
         except FileNotFoundError:
             return None
+
+    def ask_for_late_records(self) -> None:
+        """The witness holds this call until it has written them."""
+        if self.scope.is_witnessed:
+            with contextlib.suppress(OSError):
+                os.utime(self.bell)
 
     def is_own_file(self, name: object) -> bool:
         """Each record takes several writes, which the hook and the witness must pass at a glance."""

@@ -24,7 +24,8 @@ _CACHE_VARIABLES = (
     "MPLCONFIGDIR",
     "NUMBA_CACHE_DIR",
 )
-_CACHING_CODE = (
+LOADING_CODE = "torch.utils.data._utils.fetch"
+CACHING_CODE = (
     "huggingface_hub.file_download",
     "huggingface_hub._snapshot_download",
     "evaluate",
@@ -85,6 +86,13 @@ def _path_of_descriptor(descriptor: int) -> str | None:
     except OSError:
         return None
     return path if os.path.isabs(path) else None
+
+
+def status_of(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError:
+        return None
 
 
 def is_inside(path: str, folders: Iterable[str]) -> bool:
@@ -168,7 +176,7 @@ class Places:
     def cache_being_filled(self, path: str) -> list[str]:
         """A moved cache may be a general scratch disk, so only the parts that the libraries write are theirs."""
         roots = [root for root in moved_caches() if is_inside(path, [root])]
-        if not roots or not called_from(*_CACHING_CODE):
+        if not roots or not called_from(*CACHING_CODE):
             return []
         root = max(roots, key=len)
         part = os.path.join(root, path[len(root) + 1 :].split(os.sep)[0])

@@ -11,15 +11,13 @@ from typing import NoReturn
 from autotune.search.guard import names
 from autotune.search.guard.ledger import Ledger
 from autotune.search.guard.names import Purpose
-from autotune.search.guard.places import Places, called_from, is_inside, temp_folders
+from autotune.search.guard.places import LOADING_CODE, Places, called_from, is_inside, status_of, temp_folders
+from autotune.search.guard.scratch import HookScratch
 
 SMALL_TEXT_BYTES = 1_000_000
 LARGEST_COPY_BYTES = 64_000_000  # copied once a launch, in about the time of a slow step
 # These name their folders after runs and metrics, such as "accuracy_top5".
 _LOGGING_CODE = ("torch.utils.tensorboard", "tensorboard", "tensorboardX")
-_LOADING_CODE = "torch.utils.data._utils.fetch"
-# In one process. Fewer are an index or a lock file, made once.
-_MANY_LOADING_WRITES = 16
 
 
 class Policy:
@@ -28,7 +26,7 @@ class Policy:
         self._places = places
         self.stop = stop
         self._drafts: set[str] = set()
-        self._loading_writes = 0
+        self.scratch = HookScratch(ledger)
 
     def is_free(self, path: str) -> bool:
         return self._is_cache_or_allowed(path) or self.ledger.is_temporary(path)
@@ -65,11 +63,10 @@ class Policy:
             return  # a folder, device or pipe
         if self.ledger.is_temporary(path):
             return
-        self._count_if_loading(path)
+        self.scratch.count_if_loading(path)
         if status is None or self._is_own(path, status):
             self._check_new_file(path, appending)
-            if not self._is_left_to_the_witness():
-                self.ledger.note_new(path, "new file")
+            self.ledger.note_new(path, "new file")
         elif appending and self.ledger.scope.lets_add_to(path):
             return
         elif not (self._is_expendable(path, appending) and self._preserve(path, status, appending)):
@@ -109,7 +106,7 @@ class Policy:
         if status is None or self.is_free(path):
             return
         if self._is_own(path, status):
-            if not (stat.S_ISDIR(status.st_mode) or self._is_left_to_the_witness()):
+            if not stat.S_ISDIR(status.st_mode):
                 self.ledger.note_removal(path, status)
         elif not (
             (names.is_plainly_a_log(path) or self._is_programs_own(path)) and self._preserve(path, status, False)
@@ -162,17 +159,6 @@ class Policy:
             else:
                 self._check_new_file(arrival, appending=False)
                 self.ledger.note_new(arrival, "new file")
-
-    def _count_if_loading(self, path: str) -> None:
-        """Guarding a write takes about a millisecond, which then counts as the loader's."""
-        if self._loading_writes < _MANY_LOADING_WRITES and called_from(_LOADING_CODE):
-            self._loading_writes += 1
-            if self._loading_writes == _MANY_LOADING_WRITES:
-                self.ledger.note_loading_write(path)
-
-    def _is_left_to_the_witness(self) -> bool:
-        """It keeps the same records, and the kernel does not hold its own writes."""
-        return self._loading_writes == _MANY_LOADING_WRITES and self.ledger.scope.is_witnessed
 
     def _check_new_file(self, path: str, appending: bool) -> None:
         purpose = names.purpose_of_file(path, appending=appending)
@@ -231,19 +217,13 @@ class Policy:
         return True
 
     def _is_own(self, path: str, status: os.stat_result) -> bool:
+        self.ledger.ask_for_late_records()
         record = self.ledger.find(path)
         return record is not None and not record.existed and not self.ledger.was_replaced_by_another(path, status)
 
     def _is_training(self) -> bool:
         # What a dataset writes while it loads a sample is a cache, as at start-up.
-        return self.ledger.training and not called_from(_LOADING_CODE)
-
-
-def status_of(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except OSError:
-        return None
+        return self.ledger.training and not called_from(LOADING_CODE)
 
 
 def below(folder: str) -> list[str]:

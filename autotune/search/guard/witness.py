@@ -7,12 +7,14 @@ compiler's scratch file looks like a save: all that can be undone goes on, and o
 import contextlib
 import os
 import stat
+import threading
 from collections.abc import Callable
 
 from autotune.search.guard import names
 from autotune.search.guard.ledger import Kind, Ledger
-from autotune.search.guard.places import Places, lineage, resolve
-from autotune.search.guard.policy import LARGEST_COPY_BYTES, below, status_of
+from autotune.search.guard.places import Places, lineage, resolve, status_of
+from autotune.search.guard.policy import LARGEST_COPY_BYTES, below
+from autotune.search.guard.scratch import WitnessScratch
 from autotune.search.guard.seccomp import WRITING, Call
 
 # A launch that needs more backups than this is rewriting a dataset.
@@ -29,12 +31,20 @@ class Witness:
         self._places = places
         self._on_stop = on_stop
         self._backups = self._backup_bytes = 0
+        self._scratch = WitnessScratch(ledger, lambda path: not self._is_free(path) and self._can_be_made(path))
+        self._judging = threading.Lock()
 
     def may_go_on(self, call: Call) -> bool:
-        if all(map(self._ledger.is_own_file, call.paths)):
+        is_bell = call.paths == [self._ledger.bell]
+        if not is_bell and all(map(self._ledger.is_own_file, call.paths)):
             return True
         try:
-            self._judge(call)
+            with self._judging:
+                if is_bell:
+                    self._scratch.record_all()
+                elif not self._scratch.takes(call):
+                    self._scratch.record_all()
+                    self._judge(call)
         except _Stop as stop:
             self._on_stop(str(stop))
         except Exception as error:  # unanswered, every later write of the launch would hang
@@ -42,6 +52,11 @@ class Witness:
         else:
             return True
         return False
+
+    def finish(self) -> None:
+        """Once the launch is dead."""
+        with self._judging:
+            self._scratch.record_all()
 
     def on_unreadable(self, thread: int) -> None:
         with contextlib.suppress(OSError), open(f"/proc/{thread}/comm") as name:
@@ -80,8 +95,11 @@ class Witness:
             self._protect(path, "append to" if number & os.O_APPEND else "write to")
 
     def _create(self, path: str, kind: Kind) -> None:
-        if os.path.isdir(os.path.dirname(path)) and not self._places.leads_to_free(path):
+        if self._can_be_made(path):
             self._ledger.note_new(path, kind)
+
+    def _can_be_made(self, path: str) -> bool:
+        return os.path.isdir(os.path.dirname(path)) and not self._places.leads_to_free(path)
 
     def _remove(self, path: str, verb: str) -> None:
         if self._is_free(path) or (status := status_of(path)) is None:

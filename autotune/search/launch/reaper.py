@@ -53,22 +53,25 @@ def main(exit_file: str, *command: str) -> None:
             has_started.set()
         _record(exit_file, child.wait() if child else _COULD_NOT_START)
 
-    threading.Thread(target=_witness, args=(listeners, ledger, mailbox), daemon=True).start()
+    def serve() -> None:
+        seccomp.serve(listeners.get(), witness.may_go_on, witness.on_unreadable)
+
+    witness = _witness(ledger, mailbox)
+    threading.Thread(target=serve, daemon=True).start()
     threading.Thread(target=run, daemon=True).start()
     has_started.wait()
     sys.stdin.buffer.read()
     _kill_descendants()
+    witness.finish()
 
 
-def _witness(listeners: "queue.SimpleQueue[int]", ledger: Ledger, mailbox: Mailbox) -> None:
+def _witness(ledger: Ledger, mailbox: Mailbox) -> Witness:
     def stop(action: str) -> None:
         with contextlib.suppress(OSError):
             delivered = min(mailbox.all("delivered-"), default=0)
             mailbox.put(f"ending-{time.time_ns()}-kernel", Ending("stopped", action, delivered))
 
-    listener = listeners.get()
-    witness = Witness(ledger, Places(ledger.scope, [os.path.dirname(ledger.folder), mailbox.folder.parent]), stop)
-    seccomp.serve(listener, witness.may_go_on, witness.on_unreadable)
+    return Witness(ledger, Places(ledger.scope, [os.path.dirname(ledger.folder), mailbox.folder.parent]), stop)
 
 
 def _record(exit_file: str, code: int) -> None:
