@@ -1,7 +1,6 @@
 import gc
 import multiprocessing
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -10,14 +9,17 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.forked import client
+
 # Idle OpenMP threads would spin on the cores that other tests need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+SITE = Path(__file__).with_name("site")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
 if sys.platform == "linux" and sys.version_info >= (3, 14):
-    FORK_BY_DEFAULT = Path(__file__).with_name("fork_by_default")
-    runpy.run_path(str(FORK_BY_DEFAULT / "sitecustomize.py"))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FORK_BY_DEFAULT), os.environ.get("PYTHONPATH")]))
+    multiprocessing.set_start_method("fork")
+gc.disable()  # until the tests are collected
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
@@ -26,15 +28,36 @@ def pytest_collection_finish():
     """Every collection, in every forked worker too, would walk all that the tests import."""
     gc.collect()
     gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    with client.serving("torch") as address:
+        yield address
 
 
 @pytest.fixture
-def autotune_cli(tmp_path):
+def forked(request, monkeypatch):
+    """Launches then skip the import of torch. Not for what depends on a fresh interpreter, or on signals to `run`."""
+    if sys.platform == "linux":
+        monkeypatch.setenv(client.ADDRESS_VARIABLE, request.getfixturevalue("fork_server"))
+        monkeypatch.setattr("autotune.search.launch.launch.subprocess", client.SUBPROCESS)
+
+
+@pytest.fixture
+def autotune_command(request):
+    is_forked = "forked" in request.fixturenames and sys.platform == "linux"
+    return [sys.executable, *([client.__file__] if is_forked else ["-m", "autotune"])]
+
+
+@pytest.fixture
+def autotune_cli(tmp_path, autotune_command):
     """Run the real command in a scratch folder."""
 
     def run(*arguments, **options):
         options = {"cwd": tmp_path, "capture_output": True, "encoding": "utf-8", "timeout": 600, **options}
-        return subprocess.run([sys.executable, "-m", "autotune", *map(str, arguments)], **options)
+        return subprocess.run([*autotune_command, *map(str, arguments)], **options)
 
     return run
 

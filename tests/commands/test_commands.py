@@ -44,6 +44,7 @@ def script(tmp_path):
     ],
     ids=["no loader", "fails", "saves too soon", "no backward pass"],
 )
+@pytest.mark.usefixtures("forked")
 def test_a_script_that_cannot_be_tuned_gets_the_reason_and_nothing_is_written(
     script, autotune_cli, tmp_path, body, words
 ):
@@ -54,11 +55,12 @@ def test_a_script_that_cannot_be_tuned_gets_the_reason_and_nothing_is_written(
     assert os.listdir(tmp_path) == ["train.py"]
 
 
-def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_cli, tmp_path):
+@pytest.mark.usefixtures("forked")
+def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_command, tmp_path):
     command = script(
         "for n, b in enumerate(DataLoader(range(999))):\n step(b)\n if n == 15: torch.save(weight, 'last.pt')"
     )
-    search = [sys.executable, "-m", "autotune", "search", "--out=p.yaml", "--", *command]
+    search = [*autotune_command, "search", "--out=p.yaml", "--", *command]
     with subprocess.Popen(search, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
         before_the_ceiling = "".join(takewhile(lambda line: "ceiling (" not in line, searching.stderr))
         searching.send_signal(signal.SIGINT)
@@ -77,13 +79,14 @@ def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_cl
     ],
     ids=["a file a sample", "a line a sample", "allowed", "once"],
 )
-def test_a_search_that_timed_the_guard_says_so(script, tmp_path, write, options, warns):
+@pytest.mark.usefixtures("forked")
+def test_a_search_that_timed_the_guard_says_so(script, autotune_command, tmp_path, write, options, warns):
     (tmp_path / "memo").mkdir()
     command = script(
         f"class Data:\n def __len__(self): return 9999\n def __getitem__(self, index): {write}; return index\n"
         "for batch in DataLoader(Data(), 2): step(batch)"
     )
-    search = [sys.executable, "-m", "autotune", "search", "--out=p.yaml", *options, "--", *command]
+    search = [*autotune_command, "search", "--out=p.yaml", *options, "--", *command]
     with subprocess.Popen(search, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
         next(line for line in searching.stderr if "ceiling" in line)
         searching.send_signal(signal.SIGINT)
@@ -132,6 +135,7 @@ def test_stopping_autotune_leaves_no_process_and_no_checkpoint(tmp_path, number)
         assert b"the last run's" in snapshot(tmp_path / "state").values()
 
 
+@pytest.mark.usefixtures("forked")
 def test_every_epoch_of_a_search_is_whole_and_accumulation_is_timed_in_whole_steps(script, autotune_cli, tmp_path):
     command = script("""
 class Slow(torch.utils.data.Dataset):

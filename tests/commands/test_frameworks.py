@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import dropwhile
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,8 @@ import pytest
 from autotune import load_profile
 from autotune.hook_environment import LIVE_VARIABLE, PROFILE_VARIABLE
 from benchmarks.parts.commands import SCRIPTS, script_command
-from benchmarks.plan import ROOT
-from tests.commands import preloaded
 from tests.commands.support import processes_in, snapshot
+from tests.forked import client
 
 TRAINING_LOADER_LINES = {
     "plain": "train_loader = ",
@@ -33,11 +33,20 @@ SLIGHTLY_INPUT_BOUND = {"sample_sleep": 0.0005, "step_sleep": 0.015}
 
 @pytest.fixture(scope="module")
 def frameworks():
-    folders = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": folders, "OMP_NUM_THREADS": "1"}  # as torchrun sets it
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, preloaded.__file__], env=environment, **pipes) as process:
-        yield process
+    libraries = "hydra", "lightning", "transformers.trainer", "torch._dynamo"
+    with client.serving(*libraries, OMP_NUM_THREADS="1") as address:  # as torchrun sets it
+        yield address
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def two_ranks():
+    """What torchrun would tell them."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    return [shared | {"RANK": one, "LOCAL_RANK": one} for one in "01"]
 
 
 @pytest.fixture
@@ -46,9 +55,13 @@ def train(frameworks, tmp_path, tmp_path_factory):
 
     def run(command, **orders):
         log = tmp_path_factory.mktemp("log") / "output"
-        job = [command, str(tmp_path), str(log), {name: json.dumps(order) for name, order in orders.items()}]
-        print(json.dumps(job), file=frameworks.stdin, flush=True)
-        assert frameworks.stdout.readline() == "False\n", log.read_text()
+        environment = os.environ | {name: json.dumps(order) for name, order in orders.items()}
+        script = [sys.executable, *dropwhile(lambda word: not word.endswith(".py"), command)]
+        with log.open("ab") as output:
+            options = {"stdout": output, "stderr": subprocess.STDOUT, "cwd": tmp_path, "address": frameworks}
+            ranks = two_ranks() if "torch.distributed.run" in command else [{}]
+            processes = [client.Forked(script, environment | rank, **options) for rank in ranks]
+        assert {process.wait() for process in processes} == {0}, log.read_text()
         return log.read_text()
 
     return run
@@ -119,10 +132,7 @@ def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same
 
 
 def test_two_nodes_agree_through_relaunches_and_write_one_profile(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    nodes = []
+    port, nodes = free_port(), []
     for rank in range(2):
         command = script_command("ddp", tmp_path / "out", size=8000, save_every=300, **SLIGHTLY_INPUT_BOUND)
         command[3:5] = ["--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]

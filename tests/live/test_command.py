@@ -39,6 +39,7 @@ def script(tmp_path):
     return write
 
 
+@pytest.mark.usefixtures("forked")
 def test_out_writes_a_profile_that_show_export_and_run_take(script, tmp_path, autotune_cli):
     command = script(f"list(validation); {EPOCH}; sys.exit(7)")
     done = autotune_cli("run", "--out", "found/p.yaml", "--", *command)
@@ -52,6 +53,7 @@ def test_out_writes_a_profile_that_show_export_and_run_take(script, tmp_path, au
     assert "träin.py:10 uses" in autotune_cli("run", "--profile", "found/p.yaml", "--", *command).stderr
 
 
+@pytest.mark.usefixtures("forked")
 def test_watch_changes_nothing_and_a_pickled_loader_needs_no_autotune(script, autotune_cli):
     body = """import itertools; from torchdata.stateful_dataloader import StatefulDataLoader
     list(StatefulDataLoader(range(8)))
@@ -108,6 +110,7 @@ def test_a_job_that_ends_before_its_workers_have_started_is_told_so(script, auto
     assert not processes_in(tmp_path)
 
 
+@pytest.mark.usefixtures("forked")
 def test_loaders_that_we_cannot_tune_train_as_they_would(script, autotune_cli, tmp_path):
     (tmp_path / "p.yaml").write_text("format: 1\nloader: {num_workers: 2}")
     borrowing = """from torch.utils.data.dataloader import _SingleProcessDataLoaderIter as Iterator
@@ -134,6 +137,7 @@ def test_bad_options_are_refused_before_the_job_starts(script, autotune_cli, opt
     assert (done.returncode, done.stdout, words in done.stderr) == (code, "", True)
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_loader_that_an_installed_trainer_makes_is_named_from_its_package(tmp_path, autotune_cli):
     package = tmp_path / "env" / "site-packages" / "trainer"
     package.mkdir(parents=True)

@@ -44,6 +44,7 @@ def window(settings=WORKERS, batches=12, **details):
     return Window(settings=settings, warm=2, batches=batches, **details)
 
 
+@pytest.mark.usefixtures("forked")
 def test_loaders_that_take_turns_are_each_found_and_the_first_answer_holds_while_the_second_is_searched(supervise):
     supervisor = supervise("""
 main, extra = DataLoader(Rows(9001, 0.02)), DataLoader(Rows(9002, 0.001))
@@ -60,6 +61,7 @@ for turn in itertools.count(): step(next(sources[turn % 2]))
     assert (facts.summary["samples"], facts.other_loaders[0].settings) == (9002, WORKERS)
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_validation_loader_that_is_hours_away_is_sized_and_can_be_searched(supervise):
     supervisor = supervise("""
 train, held_out = DataLoader(Rows()), DataLoader(Rows(5000, width=250_000), num_workers=1, prefetch_factor=16)
@@ -78,6 +80,7 @@ while True:
     assert supervisor.launch().summary["samples"] == 5000
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_job_with_no_backward_pass_is_searched_until_training_turns_out_to_follow(supervise):
     supervisor = supervise("""
 for batch in DataLoader(Rows(400)): time.sleep(0.006)
@@ -90,6 +93,7 @@ for batch in DataLoader(Rows(9000)): step(batch)
     assert supervisor.launch().summary["samples"] == 9000
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_job_with_no_backward_pass_begins_each_launch_with_its_first_sample(supervise):
     supervisor = supervise("""
 for expected, index in enumerate(DataLoader(range(10**6), None)):
@@ -101,6 +105,7 @@ for expected, index in enumerate(DataLoader(range(10**6), None)):
     assert not supervisor.launch().trains
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_short_loop_that_updates_its_weights_by_hand_is_found_at_once(supervise):
     facts = supervise("for batch in DataLoader(Rows(12)): step(batch)").launch()
     assert (facts.trains, facts.accumulation) == (True, 1)
@@ -127,6 +132,7 @@ for batch in loader: compiled(batch); loader.state_dict()
     ],
     ids=["in mid-epoch", "between epochs"],
 )
+@pytest.mark.usefixtures("forked")
 def test_what_the_loop_writes_to_its_dataset_is_named(supervise, loop, scope):
     supervisor = supervise(f"rows = Rows(40)\nloader = DataLoader(rows)\nwhile True:\n {loop}")
     supervisor.launch()
@@ -134,6 +140,7 @@ def test_what_the_loop_writes_to_its_dataset_is_named(supervise, loop, scope):
     assert (finding.scope, "scale" in finding.cause) == (scope, True)
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_loop_that_keeps_its_batches_is_forecast_to_run_out_of_files(supervise):
     supervisor = supervise("for batch in itertools.cycle(DataLoader(Rows(5000))): step(batch)")
     facts = supervisor.launch()
@@ -143,6 +150,7 @@ def test_a_loop_that_keeps_its_batches_is_forecast_to_run_out_of_files(supervise
     assert forecast.veto(WORKERS).kind == "loop_keeps_batches"
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_new_iterator_for_each_batch_is_seen_as_epochs_of_one_and_a_long_step_is_no_hang(supervise, monkeypatch):
     monkeypatch.setattr("autotune.search.launch.supervisor._LEAST_PATIENCE_SECONDS", 1.5)
     supervisor = supervise("""
@@ -176,6 +184,7 @@ while True:
     assert "17 batches instead of 16 on rank 1" in supervisor.check(WORKERS, Settings()).veto.cause
 
 
+@pytest.mark.usefixtures("forked")
 def test_torchs_workers_are_timed_with_their_collector_at_work_and_the_costly_line_is_named(supervise):
     supervisor = supervise("""
 import gc
@@ -192,6 +201,7 @@ for batch in DataLoader(Probing()): step(batch)
     assert (stock.full_collections > 0, pooled.full_collections) == (True, 0)
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_shuffle_that_is_paid_once_in_a_long_epoch_is_not_blamed_for_a_short_trial(supervise):
     supervisor = supervise("""
 class Shuffling:
@@ -205,6 +215,7 @@ for batch in DataLoader(Rows(seconds=0.02), sampler=Shuffling()): step(batch)
     assert [line.place.what for line in supervisor.time(window(Settings(), 40)).costly_lines] == ["__getitem__"]
 
 
+@pytest.mark.usefixtures("forked")
 def test_what_one_trial_read_ahead_is_not_read_again_by_the_next(supervise):
     supervisor = supervise("""
 class Cached(Rows):

@@ -36,6 +36,7 @@ def window(workers, batches=12, **details):
     return Window(settings=Settings().updated(num_workers=workers), warm=2, batches=batches, **details)
 
 
+@pytest.mark.usefixtures("forked")
 def test_many_trials_share_a_launch_and_a_replay_survives_a_step_that_edits_its_batch(supervise):
     supervisor = supervise("fragile")
     timings = [supervisor.time(one) for one in (window(0), window(0, replay=True), window(1))]
@@ -48,6 +49,7 @@ def test_many_trials_share_a_launch_and_a_replay_survives_a_step_that_edits_its_
     assert supervisor.launches == 1
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_process(supervise, launchers):
     before = set(psutil.Process().children(recursive=True))
     supervisor = supervise("fragile")
@@ -62,6 +64,7 @@ def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_proc
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.usefixtures("forked")
 def test_workers_that_in_process_loading_has_spoilt_get_a_clean_launch(supervise):
     supervisor = supervise("opens_a_global")
     assert (supervisor.time(window(1)).batches, supervisor.launches) == (12, 2)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import autotune
 
 
+@pytest.mark.usefixtures("forked")
 def test_tune_never_trains_the_callers_model_and_its_profile_delivers_the_right_data(tmp_path):
     class Unsharded(IterableDataset):  # local, as in a notebook
         def __iter__(self):
