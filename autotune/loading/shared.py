@@ -35,12 +35,17 @@ class SharedBlock:
         self.size = size
         self.descriptor: int | None = None
         self._storage: Any
+        storages: Any = torch.UntypedStorage
         if isinstance(handle, torch.Tensor):
             self._storage = handle.untyped_storage()
+        elif isinstance(handle, tuple):
+            descriptor = handle[0].detach()
+            self._storage = storages._new_shared_fd_cpu(descriptor, size)
+            os.close(descriptor)
         elif handle is not None:
             self._map(handle if isinstance(handle, int) else handle.detach())
         elif not self._create_anonymous():
-            self._storage = torch.UntypedStorage._new_shared(size)
+            self._storage = storages._new_using_fd_cpu(size) if sys.platform == "linux" else storages._new_shared(size)
 
     def _create_anonymous(self) -> bool:
         if sys.platform == "linux" and hasattr(_libc(), "memfd_create"):  # conda's Python lacks the one in `os`
@@ -66,6 +71,8 @@ class SharedBlock:
         """What one other process passes to the constructor. Send it through multiprocessing."""
         if sys.platform != "win32" and self.descriptor is not None:
             return reduction.DupFd(self.descriptor)
+        if sys.platform == "linux":  # torch would move it from under our views if the script changed sharing strategy
+            return (reduction.DupFd(self._storage._get_shared_fd()),)
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage)
 
     def close_descriptor(self) -> None:

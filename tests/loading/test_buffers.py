@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from collections import namedtuple
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from autotune import Profile, wrap
+from autotune.loading.shared import SharedBlock
 from tests.datasets import LARGE, Large, Numbers, Pair, assert_same, pipeline
 
 POOLED = pipeline(2, persistent_workers=True)
@@ -250,3 +252,16 @@ sys.stdin.read()"""
     assert len(workers) == 2
     assert any("memfd:autotune" in line for line in mapped)
     assert all(line.endswith("(deleted)") for line in mapped if "/dev/shm/" in line)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has one sharing strategy")
+@pytest.mark.parametrize("strategies", [("file_descriptor", "file_system"), ("file_system", "file_descriptor")])
+def test_without_anonymous_files_a_block_survives_a_change_of_sharing_strategy(monkeypatch, strategies):
+    monkeypatch.setattr(SharedBlock, "_create_anonymous", lambda _: False)
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategies[0])
+    block = SharedBlock(4096)
+    address = block._storage.data_ptr()
+    torch.multiprocessing.set_sharing_strategy(strategies[1])
+    twin = SharedBlock(4096, ForkingPickler.loads(ForkingPickler.dumps(block.handle())))
+    twin.write(5, b"x")
+    assert (block._storage.data_ptr(), block.view()[5:6]) == (address, b"x")
