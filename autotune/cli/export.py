@@ -15,10 +15,12 @@ from autotune.export.keypath import parse_path
 from autotune.export.known.frameworks import PYTORCH, UNDESCRIBED
 from autotune.export.plan import NAMEABLE_SETTINGS
 from autotune.export.snippet import snippet_for
+from autotune.model.settings import Settings
 from autotune.probe.machine import probe_machine
 from autotune.profile.file import load_profile
-from autotune.profile.model import Profile
+from autotune.profile.model import Profile, other_loaders
 from autotune.profile.staleness import warn_if_other_machine
+from autotune.report.unvalidated import text
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -71,6 +73,9 @@ def export(profile_path: str, trainer: Trainer | None, config_path: str | None, 
     profile = load_profile(profile_path)
     if profile.machine:
         warn_if_other_machine(profile, probe_machine().to_dict())
+    for other in other_loaders(profile).values():
+        place, settings = text(other.workload.get("loader")), Settings().overlaid(other.loader, None).describe()
+        click.echo(f"Warning: This leaves out the loader at {place or 'another place'}. Give it {settings}.", err=True)
     if config_path is None:
         _print_snippet(profile, profile_path, trainer or trainer_of(profile.workload) or PYTORCH)
         return

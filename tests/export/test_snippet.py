@@ -26,6 +26,12 @@ def test_every_trainer_has_something_to_paste_with_and_without_workers(export, n
     assert "true" not in export("--for", name, loader={"num_workers": 0, "pin_memory": False}).stdout.lower()
 
 
+def test_a_further_loaders_settings_are_told_but_not_mixed_in(export):
+    validation = {"loader": {"num_workers": 3}, "workload": {"loader": "train.py:9"}}
+    done = export(workload={"other_loaders": {"validation": validation}})
+    assert (done.stdout, "loader at train.py:9. Give it 3 workers" in done.stderr) == (PYTHON + "\n", True)
+
+
 def test_the_default_is_the_trainer_that_was_searched_for_or_else_pytorch(export):
     assert export().stdout == PYTHON + "\n"
     assert export(workload={"trainer": "ultralytics"}).stdout == "workers=6\n"
