@@ -18,7 +18,10 @@ _TRAINING_KEY = re.compile(r".*(batchsize|pergpu|epochs?|learningrate|datadir|da
 _IS_TRAINING = re.compile(r"(is|for)?train(ing)?(mode)?")
 # Workers that are each given environments or devices play or train, and their count changes what is learnt.
 _OTHER_WORKERS_KEY = re.compile(r".*(env|gpu|cpu|resource)s?per.*worker|.*rollout.*|numenvs")
+_CLUSTER = re.compile(r"ray|dask|spark|cluster|scaling(config)?")
+_CLASS_KEYS = ("target", "classpath", "class", "type")
 _MOST_LISTED = 12
+_IF_READ = "If your code does read one beside the batch size, add its line to the command:"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ def training_places(config: Config) -> Places:
         return training[0].places
     if not found:
         raise AutotuneError(_no_keys(config))
+    if all(one.is_for_other_work for one in found) and (guesses := _guesses(config)):
+        raise AutotuneError(
+            f"its worker counts are for other work than training. {_IF_READ}\n{guesses}\n"
+            f"Or, to change one of those anyway:\n{as_options(found)}"
+        )
     cause = "several places in it could be" if training else "no place in it is clearly"
     raise AutotuneError(
         f"{cause} the training loader's. Add the right line to the command:\n{as_options(training or found)}"
@@ -116,10 +124,13 @@ def _candidate(path: KeyPath, section: dict[str, Any], key: str, *, is_a_twin: b
         if setting and is_plain(name) and not isinstance(section[name], dict | list) and not is_shared:
             places.setdefault(setting, [(*path, name)])
     names = [name for step in path if not _WRAPPER.fullmatch(name := _joined(step))]
-    says_loader = bool(names and _LOADING.fullmatch(names[-1])) or "loader" in _joined(key)
-    keys = list(map(_joined, section))
-    trains_here = any(map(_TRAINING_KEY.fullmatch, keys)) and not any(map(_OTHER_WORKERS_KEY.fullmatch, keys))
-    has_company = len(places) > 1 or trains_here
+    section_name, keys = names[-1] if names else "", list(map(_joined, section))
+    is_certain = len(places) > 1 or "loader" in section_name + _joined(key)
+    has_other_workers = _CLUSTER.fullmatch(section_name) or any(map(_OTHER_WORKERS_KEY.fullmatch, keys))
+    # A dataset's own workers fill its cache, as MONAI's do.
+    is_a_dataset = any(_joined(name) in _CLASS_KEYS and str(section[name]).endswith("Dataset") for name in section)
+    is_named_for_data = bool(section_name and _LOADING.fullmatch(section_name)) and not is_a_dataset
+    is_likely = (is_named_for_data or any(map(_TRAINING_KEY.fullmatch, keys))) and not has_other_workers
     # An item of a list says what it is for in a value, as in `split: val`.
     labels = [section[name] for name in section if _joined(name) in ("split", "mode", "phase", "stage")]
     labels += [section.get("name")] if path and isinstance(path[-1], int) else []
@@ -128,7 +139,7 @@ def _candidate(path: KeyPath, section: dict[str, Any], key: str, *, is_a_twin: b
     return Candidate(
         places={"num_workers": places["num_workers"]} if is_for_other_work(key) else places,
         is_for_other_work=is_other,
-        is_a_loaders=is_plain(key) and (says_loader or has_company),
+        is_a_loaders=is_plain(key) and (is_certain or is_likely),
     )
 
 
@@ -140,14 +151,26 @@ def _no_keys(config: Config) -> str:
     parts = ["it has no key for a worker count, and a new one might never be read."]
     if bases := [key for key in config if _joined(key) in ("defaults", "base", "extends", "include", "includes")]:
         parts.append(f"It builds on other files (`{bases[0]}`): export into the one that holds the loader's keys.")
+    if guesses := _guesses(config):
+        return f"{' '.join(parts)} {_IF_READ}\n{guesses}"
+    return f"{' '.join(parts)} If your code does read one, add --key num_workers=PATH, or name its trainer with --for."
+
+
+def _guesses(config: Config) -> str:
+    """Where a worker count would stand, if the trainer has a default for it."""
     guesses = [
         f"  {_options({'num_workers': [(*path, 'num_workers')]})}"
         for path, section in sections_in(config)
         if any(_joined(key).endswith("batchsize") for key in section)
-        and not ("num_workers" in section or any(map(is_for_other_work, path)))
+        and not ("num_workers" in section or any(map(is_for_other_work, path)) or _is_twin_of_training(config, path))
     ]
-    if guesses:
-        parts.append("If your code does read one beside the batch size, add its line to the command:")
-    else:
-        parts.append("If your code does read one, add --key num_workers=PATH, or name its trainer with --for.")
-    return "\n".join([" ".join(parts), *guesses[:_MOST_LISTED]])
+    return "\n".join(guesses[:_MOST_LISTED])
+
+
+def referring_to(path: KeyPath, config: Config) -> Iterator[KeyPath]:
+    """In OmegaConf's form, or HyperPyYAML's."""
+    name = show_path(path)
+    for above, section in sections_in(config):
+        for key, value in section.items():
+            if not isinstance(value, dict) and any(form in str(value) for form in ("${" + name + "}", f"<{name}>")):
+                yield (*above, key)

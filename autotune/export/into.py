@@ -10,7 +10,7 @@ from autotune.errors import AutotuneError
 from autotune.export import advice
 from autotune.export.config_file import ConfigFile
 from autotune.export.description import Places, Trainer
-from autotune.export.discovery import as_options, candidates_in, sections_in
+from autotune.export.discovery import as_options, candidates_in, referring_to
 from autotune.export.formats.document import Document
 from autotune.export.keypath import MISSING, show_path, value_at
 from autotune.export.known.frameworks import PYTORCH, UNDESCRIBED
@@ -98,17 +98,10 @@ def _file_notes(trainer: Trainer, before: Document, after: Document, plan: Plan,
         if isinstance(old, str) and "${" in old:
             yield f"`{name}` was the expression {old!r} and is now a fixed value."
         if old != plan.changes[path]:
-            yield from (f"`{one}` refers to `{name}` and will follow it." for one in _referring_to(name, after))
+            for follower in referring_to(path, after.config):
+                yield f"`{show_path(follower)}` refers to `{name}` and will follow it."
     if before.format == "YAML" and _aliases(after.text) < _aliases(before.text):
         yield "An edited value was shared through a YAML anchor. Its other users keep the old value."
-
-
-def _referring_to(name: str, document: Document) -> Iterator[str]:
-    """In OmegaConf's form, or HyperPyYAML's."""
-    for path, section in sections_in(document.config):
-        for key, value in section.items():
-            if not isinstance(value, dict) and any(form in str(value) for form in ("${" + name + "}", f"<{name}>")):
-                yield show_path((*path, key))
 
 
 def _aliases(text: str) -> int:

@@ -10,7 +10,7 @@ _SETTINGS = {
     "num_workers": re.compile(r"(num|n)workers?|workers?(count|num)|workers"),
 }
 # What may stand beside the setting's own words in the name of a loader's key.
-_PLAIN = "(num|number|of|n|max|use|data|dataset|loader|loading|dl|train|training|per|gpu|device|process)*"
+_PLAIN = "(num|number|of|n|max|use|data|dataset|loader|loading|dl|train|training|per(gpu|device|process))*"
 _OTHER_WORK = re.compile(
     r"val|valid|validation|validate|dev|eval\w*|test|testing|predict\w*|infer\w*|serve|server|serving|preprocess\w*"
 )

@@ -8,7 +8,7 @@ from autotune.errors import AutotuneError
 from autotune.export.advice import spell
 from autotune.export.answer import cache_answer, cache_budget_gb, loader_answer, number_in
 from autotune.export.description import Config, Places, Trainer, Values
-from autotune.export.discovery import as_options, candidates_in, sections_in
+from autotune.export.discovery import as_options, candidates_in, referring_to, sections_in
 from autotune.export.key_names import is_for_other_work, is_plain, setting_of
 from autotune.export.keypath import MISSING, KeyPath, settable_path, show_path, value_at
 from autotune.export.known.frameworks import PYTORCH
@@ -141,16 +141,22 @@ def _in_the_files_type(trainer: Trainer, is_named: bool, value: Any, old: Any) -
 def _refuse_leftovers(trainer: Trainer, config: Config, places: Places) -> None:
     """torch raises at zero workers if a key that we were not told about still asks for prefetch or persistence."""
     unplaced = [setting for setting in _NEED_WORKERS if setting in trainer.keys and setting not in places]
+    placed = [path for paths in places.values() for path in paths]
+    placed += [one for path in placed for one in referring_to(path, config)]
     ours = places.get("num_workers", [])
+    followers = [one for path in ours for one in referring_to(path, config) if setting_of(one[-1]) == "num_workers"]
     counts = [one.places["num_workers"][0] for one in candidates_in(config)]
-    around_ours = {path[:end] for path in ours for end in range(len(path))}
+    around_ours = {path[:end] for path in ours + followers for end in range(len(path))}
     of_other_loaders = {path[:-1] for path in counts} - around_ours
     for above, section in sections_in(config) if ours else ():
         is_anothers = any(above[:end] in of_other_loaders for end in range(len(above) + 1))
         if above not in around_ours and (is_anothers or any(map(is_for_other_work, above))):
             continue
         for key, value in section.items():
-            if (setting := setting_of(key)) in unplaced and is_plain(key) and spell(value) not in _SWITCHED_OFF:
+            setting = setting_of(key)
+            is_a_followers = any(one[:-1] == above for one in followers) and (*above, key) not in placed
+            is_left = setting in unplaced or (setting in _NEED_WORKERS and is_a_followers)
+            if is_left and is_plain(key) and spell(value) not in _SWITCHED_OFF:
                 raise AutotuneError(
                     f"the profile uses no workers, and torch then refuses `{show_path((*above, key))}`. "
                     f"Add a --key for {setting} with that path, so that it is switched off too."

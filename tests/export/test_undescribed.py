@@ -83,6 +83,13 @@ EDITED = {
 +workers: 6
 +pin_memory: true
 """),
+    "beside keys that only begin or end like a loader's": Lookalike("", ".yaml", """
+ data:
+-  num_workers: 1
++  num_workers: 6
+   num_gpu_workers: 1
+   pin_memory_device: cuda
+"""),
     "a count for each split": Lookalike("", ".yaml", """
  data:
 -  num_workers: {train: 1, val: 1}
@@ -122,6 +129,10 @@ def test_any_spelling_of_the_keys_is_found(case, joint):
         ("ppo: {train_batch_size: 9, workers: 2, num_envs_per_worker: 5}\n", 1, "ppo"),
         ("agent: {lr: 0.1, workers: 2, rolloutLength: 200}\n", 1, "agent"),
         ("job: {epochs: 3, workers: 2, gpus_per_worker: 1}\n", 1, "job"),
+        ("training: {workers: 2, resources_per_worker: {GPU: 1}}\n", 1, "training"),
+        ("ray: {workers: 2, use_gpu: true, batch_size: 3}\n", 1, "ray"),
+        ("dataset: {_target_: monai.data.CacheDataset, workers: 2}\n", 1, "dataset"),
+        ("data: {type: SmartCacheDataset, workers: 2}\n", 1, "data"),
         ("val_loader: {workers: 2}\n", 1, "val_loader"),
         ("mode: predict\ndata: {workers: 2}\n", 1, "data"),
         ("task_name: eval\ndata: {workers: 2}\n", 1, "data"),
@@ -139,6 +150,18 @@ def test_an_unclear_file_is_refused_with_options_that_work_when_pasted(export, c
     assert (result.exit_code, path.read_text(), len(lines)) == (1, text, count)
     assert export("--into", path, *shlex.split(lines[0])).exit_code == 0
     assert yaml.safe_load(path.read_text())[first]["workers"] == 6
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dev_loader: {batch_size: 1, num_workers: 1}\ntrain: {batch_size: 1}\n",
+        "train: {batch_size: 1, preprocessing_num_workers: 9}\n",
+    ],
+)
+def test_the_training_section_is_offered_before_the_counts_of_other_work(export, config, text):
+    lines = export("--into", config(text)).output.splitlines()
+    assert next(line for line in lines if line.startswith("  --key")) == "  --key num_workers=train.num_workers"
 
 
 CHAT = "model_name_or_path: tiny\nfinetuning_type: lora\ntemplate: plain\n"
@@ -180,12 +203,21 @@ def test_a_key_that_follows_the_edited_one_is_named(export, config, reference):
     assert "`val.workers` refers to `train.workers`" in export("--into", path).output
 
 
+FOLLOWED = "train: {workers: 2, prefetch_factor: 2}\nval: {workers: '${train.workers}', prefetch_factor: "
+
+
 @pytest.mark.parametrize(
     ("text", "refused"),
     [
         ("data:\n  PersistentWorkers: true\n  train: {num_workers: 2}\n", "data.PersistentWorkers"),
         ("data: {num_workers: 2, kwargs: {prefetch_factor: 2}}\n", "data.kwargs.prefetch_factor"),
         ("data: {num_workers: 2}\nloader_kwargs: {prefetch_factor: 2}\n", "loader_kwargs.prefetch_factor"),
+        (
+            "train: {workers: 2}\nval: {workers: '${train.workers}', persistent_workers: true}\n",
+            "val.persistent_workers",
+        ),
+        (f"{FOLLOWED}2}}\n", "val.prefetch_factor"),
+        (f"{FOLLOWED}'${{train.prefetch_factor}}'}}\n", None),
         ("data: {num_workers: 2}\nval: {prefetch_factor: 2}\n", None),
         ("data: {num_workers: 2}\nrender: {workers: 2, kwargs: {prefetch_factor: 2}}\n", None),
     ],
