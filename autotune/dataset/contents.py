@@ -136,6 +136,8 @@ def members(value: Any) -> dict[Any, Any]:
 
 
 def path_of(path: str, holder: Any, key: Any) -> str:
+    if holder is os.environ:
+        return path
     return f"{path}[{key!r}]" if is_container(holder) else f"{path}.{key}".strip(".")
 
 

@@ -190,15 +190,15 @@ class RewrittenFiles:
 
     def __init__(self) -> None:
         self.found: str | None = None
-        self._written: set[str] = set()
+        self.written: set[str] = set()
         sys.addaudithook(self._notice)
 
     def _notice(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
             path = os.fsdecode(arguments[0])
-            if path in self._written and str(os.getpid()) not in path and path != os.devnull:
+            if path in self.written and str(os.getpid()) not in path and path != os.devnull:
                 self.found = f"the file {path}"
-            self._written = self._written | {path} if len(self._written) < _MOST_FILES_REMEMBERED else {path}
+            self.written = self.written | {path} if len(self.written) < _MOST_FILES_REMEMBERED else {path}
 
 
 rewritten_files = functools.cache(RewrittenFiles)

@@ -225,6 +225,57 @@ def test_persistence_that_would_freeze_the_epoch_is_vetoed(check):
     assert check(Curriculum(), PERSISTENT, own=PERSISTENT).scope == "persistence"
 
 
+class Converting(Numbers):
+    """Never reads its files back, so no comparison could catch a collision."""
+
+    def __init__(self, file_for):
+        super().__init__(64)
+        self.file_for = file_for
+
+    def __getitem__(self, index):
+        if path := self.file_for(index):
+            path.write_text(str(index))
+        return index
+
+
+@pytest.mark.parametrize("own", [None, WORKERS.updated(num_workers=1)])
+@pytest.mark.parametrize(
+    ("name_for", "is_shared"),
+    [
+        (lambda index: "sample.wav", True),
+        (lambda index: index % 3 == 0 and "converted.wav", True),
+        (lambda index: f"{index}.wav", False),
+        (lambda index: f"{get_worker_info() and get_worker_info().id}.wav", False),
+    ],
+    ids=["for all samples", "for some", "one a sample", "one a worker"],
+)
+def test_a_scratch_file_rules_out_workers_only_if_they_share_it(check, tmp_path, name_for, is_shared, own):
+    veto = check(Converting(lambda index: (name := name_for(index)) and tmp_path / name), WORKERS, own=own)
+    assert (veto and (veto.kind, veto.scope)) == (("shared_scratch_file", "processes") if is_shared else None)
+
+
+class Counting(Numbers):
+    loads = 0
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return self.loads
+
+
+def test_two_workers_are_compared_with_the_users_one(check):
+    assert check(Counting(), WORKERS, own=WORKERS.updated(num_workers=1)).scope == "processes"
+
+
+class ErraticLater(SharedEpoch):
+    def __getitem__(self, index):
+        return index + self.shared * (os.getpid() if get_worker_info() else 0)
+
+
+def test_data_that_goes_wrong_differently_each_time_is_not_blamed_on_persistence(check):
+    for veto in check(ErraticLater(), PERSISTENT), check(ErraticLater(), POOLED):
+        assert (veto.kind, veto.scope) == ("differs_in_workers", "processes")
+
+
 def test_a_method_that_the_loop_may_never_call_is_no_evidence(check):
     assert check(Resampled(), PERSISTENT) is None
 

@@ -73,6 +73,11 @@ def test_a_stream_that_repeats_in_its_workers_is_vetoed(check, records, augmente
     assert (veto.scope, veto.undecided, "repeat" in veto.cause) == ("this_many", False, True)
 
 
+@pytest.mark.parametrize("shuffle", [shuffled, lambda: unseeded_shuffle(range(64))])
+def test_a_stream_that_is_split_after_its_shuffle_is_not_told_to_split(check, shuffle):
+    assert check(Stream(lambda me, workers: list(shuffle())[me::workers]), WORKERS).kind == "shares_overlap"
+
+
 def test_one_worker_or_the_queue_cannot_repeat_anything(check):
     stream = Stream(lambda me, workers: range(60))
     assert check(stream, WORKERS.updated(num_workers=1)) is None

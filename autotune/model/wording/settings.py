@@ -15,6 +15,11 @@ KINDS = {
         "Open it on first use inside __getitem__ or __iter__, so that each worker has its own.",
         "processes",
     ),
+    "shared_scratch_file": Kind(
+        "loading overwrites {path} for one batch after another, so workers can read each other's data",
+        "Give each sample a file of its own, as tempfile does.",
+        "processes",
+    ),
     "bound_to_thread": Kind(
         "the {handle} is bound to the thread that opened it",
         "Open one for each thread with threading.local; SQLite also takes check_same_thread=False.",
@@ -42,7 +47,7 @@ KINDS = {
     ),
     "differs_in_workers": Kind(
         "workers gave other data than your settings do for the same indices and seeds",
-        "Make a sample depend only on its index, not on the worker, earlier samples or an inherited handle.",
+        "Make a sample depend only on its index, not on the worker, earlier samples, or a shared handle or file.",
         "processes",
     ),
     "fails_without_workers": Kind(
@@ -92,6 +97,11 @@ KINDS = {
     # Sharding a stream
     "unsharded": Kind(
         "the stream is not sharded between workers, so they repeat each other's samples", _SHARD_IT, "this_many"
+    ),
+    "shares_overlap": Kind(
+        "the workers' shares of the stream overlap, so they repeat some samples and lose others",
+        "Split by get_worker_info().id before any shuffle, or shuffle with a seed that all workers share.",
+        "this_many",
     ),
     "shards_repeat": Kind(
         "the stream has only {shards} shards, and further workers repeat their samples",

@@ -1,10 +1,14 @@
 """Checking a map-style dataset: the same indices under the same seeds must give the same batches."""
 
 import contextlib
+import os
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from autotune.dataset import handles
 from autotune.dataset.digest import Digest, digest
@@ -33,6 +37,7 @@ class _Run:
     passes: list[list[Digest]] = field(default_factory=list)
     free: dict[int, list[tuple[Digest, Notes]]] = field(default_factory=dict)
     shared: list[str] = field(default_factory=list)
+    overwrites: set[tuple[str, int, int, str]] = field(default_factory=set)  # file, worker, epoch and ticket
     draws: bool = False
     bound: str | None = None
 
@@ -57,9 +62,12 @@ class _Seeded:
             if seed is not None:
                 seed_all(generators, seed)
             before = marks(global_generators())
+            if files := get_worker_info() and handles.rewritten_files():
+                files.written = set()
             with contextlib.nullcontext() if seed is None else entropy_seeded():
                 batch = load(ticket)
             notes = self._witness.notes(fetching)
+            notes.overwrote = frozenset(files.written if files else ()) - {os.devnull}
             if seed is None:
                 notes.draws = marks(global_generators()) != before
                 notes.generators = {one.name: one.mark() for one in all_generators(fetching)}
@@ -84,19 +92,20 @@ class IndexedCheck:
         self._choose_tickets(settings)
         if not settings.processes:
             return None
-        run = self._reference(settings, 0)
+        run = self._reference(_with_company(settings), 0)
         if run.shared and settings.processes > 1:
             return Finding("shared_handle", handle=run.shared[0])
         if (settings.processes > 1 or not settings.persistent_workers) and (veto := _copied_generator(run)):
             return veto
         if settings.persistent_workers and not _changes(run) and epochs.has_epoch_setter(self._fetching):
             restarting = settings.updated(persistent_workers=False)
-            if _changes(self._reference(restarting, 0)):
+            if _changes(self._reference(_with_company(restarting), 0)):
                 return other_epochs(settings, self._fetching)
         return None
 
     def compare(self, settings: Settings, reference: Settings) -> Finding | None:
         self._choose_tickets(reference)
+        settings = _with_company(settings)
         expected = self._reference(reference, 0)
         run = self._run(settings)
         if run.shared:
@@ -105,19 +114,21 @@ class IndexedCheck:
             return Finding("bound_to_thread", handle=run.bound)
         if veto := _copied_generator(run):
             return veto
+        if (path := _scratch_file(run)) and reference.processes < 2:
+            return Finding("shared_scratch_file", path=path)
         if run.passes == expected.passes:
             return None
         random_fields = _differing(expected, self._reference(reference, 1), range(2))
-        if _differing(expected, run, range(1)) - random_fields:
+        if _differing(expected, run, range(2)) - random_fields:
+            again = self._run(settings)
+            # A missed epoch gives the same wrong data every time. A race does not, and any workers may lose it.
+            if settings.processes and _differing(run, again, range(2)) - random_fields:
+                return Finding("differs_in_workers")
+            if not _differing(expected, run, range(1)) - random_fields and (settings.processes or reference.processes):
+                return other_epochs(settings, self._fetching)
             # A turn that was taken from a slow thread can mix up the seeds; a real race shows every time.
-            if not settings.threads or _differing(expected, self._run(settings), range(2)) - random_fields:
+            if not settings.threads or _differing(expected, again, range(2)) - random_fields:
                 return other_data(settings)
-        elif _differing(expected, run, range(1, 2)) - random_fields:
-            return (
-                other_epochs(settings, self._fetching)
-                if settings.processes or reference.processes
-                else other_data(settings)
-            )
         if random_fields and settings.threads:
             return Finding("unseedable")
         if random_fields:
@@ -157,8 +168,7 @@ class IndexedCheck:
         return runs[number]
 
     def _run(self, settings: Settings) -> _Run:
-        # Two workers show every kind of sharing.
-        settings = settings.updated(num_workers=2 if settings.num_workers else 0, prefetch_factor=2)
+        settings = settings.updated(num_workers=min(settings.num_workers, 2), prefetch_factor=2)
         fetching, run = self._fetching, _Run()
         seeded: list[tuple[int | None, Any]] = list(enumerate(self._tickets, 1))
         free: list[tuple[int | None, Any]] = [(None, self._tickets[0])] * (_FREE_LOADS * settings.processes)
@@ -174,11 +184,12 @@ class IndexedCheck:
                     epochs.set_epoch(fetching, epoch)
                     feed.start_epoch()
                     digests = {}
-                    for seed, _ in orders:
+                    for seed, ticket in orders:
                         batch, notes = feed.take()
                         self._stage.progress()
                         self.draws_randomly |= notes.draws
                         run.shared += notes.shared + (witness.moved_files() if settings.processes else [])
+                        run.overwrites |= {(path, notes.worker, epoch, repr(ticket)) for path in notes.overwrote}
                         if seed is None:
                             run.free.setdefault(notes.worker, []).append((digest(batch), notes))
                         else:
@@ -190,6 +201,18 @@ class IndexedCheck:
                         run.bound = bound
                         return run
         return run
+
+
+def _with_company(settings: Settings) -> Settings:
+    """Two workers show every kind of sharing."""
+    return settings.updated(num_workers=2) if settings.num_workers else settings
+
+
+def _scratch_file(run: _Run) -> str | None:
+    """One that several workers overwrite for different batches. A short comparison rarely sees them collide."""
+    batches = Counter(write[:3] for write in run.overwrites)
+    writers = Counter(path for path, _ in {write[:2] for write in run.overwrites})
+    return min((path for (path, _, _), count in batches.items() if count > 1 and writers[path] > 1), default=None)
 
 
 def _changes(run: _Run) -> bool:

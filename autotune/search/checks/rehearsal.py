@@ -34,6 +34,7 @@ class Notes:
     draws: bool = False
     generators: dict[str, bytes] = field(default_factory=dict)
     shared: list[str] = field(default_factory=list)
+    overwrote: frozenset[str] = frozenset()  # files
 
 
 class Witness:

@@ -212,7 +212,7 @@ class StreamedCheck:
         if len(kept) == len(theirs) or (is_random and any(len(theirs[name]) >= telling for name in kept)):
             return None
         if self._has_repeats(run, whole):
-            return Finding("unsharded")
+            return Finding("shares_overlap")
         return Finding("random_samples") if is_random else Finding("differs_in_workers", "this_many")
 
     def _identities(self, samples: list[Digest]) -> list[tuple[str, ...]]:

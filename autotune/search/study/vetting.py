@@ -19,7 +19,7 @@ class Vetting:
         self._facts = facts
         self._options = options
         self._timer = timer
-        self._checked: dict[Settings, Finding | None] = {}
+        self._checked: dict[tuple[Settings, Settings], Finding | None] = {}
         self.vetoes = Vetoes()
         self.skipped: dict[Settings, Finding] = {}  # by the memory forecast
         self.unchecked: list[str] = []
@@ -52,11 +52,13 @@ class Vetting:
     def verify(self, settings: Settings, baseline: Settings, reject: Callable[[Settings, Finding], None]) -> bool:
         """Run the data checks for this kind of setting, once."""
         kind, reference = self._kind_of(settings), self._kind_of(baseline)
-        if kind not in self._checked:
-            self._checked[kind] = None if kind == reference else self._check(kind, reference)
-            if veto := self._checked[kind]:
+        if baseline.num_workers == 1 and settings.num_workers != 1:  # one worker shares nothing, so proves nothing
+            reference = reference.updated(num_workers=1)
+        if (pair := (kind, reference)) not in self._checked:
+            self._checked[pair] = None if kind == reference else self._check(kind, reference)
+            if veto := self._checked[pair]:
                 reject(settings, veto)
-        return self._checked[kind] is None
+        return self._checked[pair] is None
 
     def _kind_of(self, settings: Settings) -> Settings:
         # How a stream is split depends on the exact count; for a map-style dataset two workers stand for any.
