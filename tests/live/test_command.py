@@ -40,6 +40,13 @@ def script(tmp_path):
 
 
 @pytest.mark.usefixtures("forked")
+def test_loaders_that_one_line_made_get_names_of_their_own(script, autotune_cli):
+    command = script("for size in 8, 6: list(DataLoader(torch.utils.data.Subset(Slow(), range(size)), 2))")
+    said = autotune_cli("run", "--watch", "--", *command).stderr
+    assert ("loader at träin.py:12: " in said, "loader at träin.py:12 (no. 2): " in said) == (True, True)
+
+
+@pytest.mark.usefixtures("forked")
 def test_out_writes_a_profile_that_show_export_and_run_take(script, tmp_path, autotune_cli):
     command = script(f"list(validation); {EPOCH}; sys.exit(7)")
     done = autotune_cli("run", "--out", "found/p.yaml", "--", *command)

@@ -7,6 +7,7 @@ import optuna
 import pytest
 
 from autotune.errors import AutotuneError
+from autotune.model.costly_lines import CostlyLine, Place
 from autotune.model.findings import Finding
 from autotune.model.measure import OtherLoader
 from autotune.model.settings import Settings
@@ -35,6 +36,20 @@ def test_optuna_is_told_only_what_was_measured_and_each_trial_names_its_proposer
     told = [1 / trial.value for study in studies for trial in study.trials if trial.value is not None]
     assert len(told) >= len(rows)
     assert all(any(row.slowest * 0.999 <= speed <= row.fastest * 1.001 for row in rows) for speed in told)
+
+
+@pytest.mark.parametrize(("where", "is_named"), [("torch/storage.py:4", False), ("data.py:4", True)])
+def test_what_torch_does_only_in_a_trials_workers_is_not_named_as_the_jobs_cost(where, is_named):
+    lines = (CostlyLine(Place("send", where), 0.5, 0),)
+    measure = altered(change=lambda window, timing: replace(timing, costly_lines=lines * window.settings.processes))
+    assert bool(search(measure).evidence.costly_lines) == is_named
+
+
+def test_the_users_one_worker_does_not_vouch_for_several():
+    measure = SimulatedMeasure(REMOTE, 0, own=(own := Settings().updated(num_workers=1)))
+    measure.veto_for = lambda settings: Finding("shared_handle", handle="a zip") if settings.processes > 1 else None
+    outcome = search(measure, constrain=STOCK_ONLY)
+    assert outcome.loader.num_workers <= own.num_workers
 
 
 def test_optuna_alone_finds_most_of_the_gain():

@@ -164,6 +164,8 @@ class Job:
             key = (*identity, "cached") if self.options.cache else identity
             file = remembered.file_for(self.options.state_folder, script, key, self.options.exact, ranks_here())
             name = f"the loader at {origin}" if origin and origin.places else f"the loader of {about['dataset']}"
+            if namesakes := sum(one.name.partition(" (no. ")[0] == name for one in self._tuners.values()):
+                name += f" (no. {namesakes + 1})"
             tuner = self._tuners[identity] = Tuner(name, own, self.options, self.timeline, self._footprint, file)
             tuner.only_timed, tuner.on_news = why, self._write_profile
             tuner.described = about | ({"loader": str(origin), "loader_id": origins.id_of(origin)} if origin else {})

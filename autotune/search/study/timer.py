@@ -199,7 +199,11 @@ class Timer:
                 timing = self._measure.time(window := plan())
             except LaunchTooShort:
                 continue
-            self.costly_lines = self.costly_lines or timing.costly_lines  # later ones mix in other settings
+            # Later ones mix in other settings, where torch's code for sending a batch can stand out.
+            is_later = any(self.readings.values())
+            self.costly_lines = self.costly_lines or tuple(
+                line for line in timing.costly_lines if not (is_later and line.place.where.startswith("torch/"))
+            )
             self.findings |= dict.fromkeys(timing.findings)
             usual_step = max(self.rates.step, self._facts.batch_seconds) * self._facts.accumulation
             if timing.longest_step > max(_PAUSE_SECONDS, _PAUSE_STEPS * usual_step) and pauses < _MOST_PAUSES:
