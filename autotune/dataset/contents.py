@@ -154,7 +154,8 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         for name, member in vars(value).items() if not is_installed(value.__module__) else ():
             function = getattr(member, "fget", None) if type(member) is property else member
             function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
-            if type(function) is types.FunctionType and name != "__init__":
+            # From Python 3.14, annotations are a function that holds the class's dict, which pickling writes to.
+            if type(function) is types.FunctionType and name not in ("__init__", "__annotate_func__"):
                 yield from _reached_by(function)
     else:
         yield from ((base.__name__, base) for base in kind.__mro__ if not is_library(base.__module__))
