@@ -12,8 +12,11 @@ import lmdb
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset, get_worker_info
+from torch.utils.data import DataLoader, Subset, get_worker_info
 
+from autotune.loading.recipe import Recipe
+from autotune.search.checks.checker import Checker
+from autotune.search.trial.pristine import Pristine
 from tests.checks.kinds import CACHE, PERSISTENT, POOLED, QUEUE, THREADS, WORKERS
 from tests.datasets import Augmented, Curriculum, Numbers
 
@@ -252,6 +255,12 @@ class Converting(Numbers):
 def test_a_scratch_file_rules_out_workers_only_if_they_share_it(check, tmp_path, name_for, is_shared, own):
     veto = check(Converting(lambda index: (name := name_for(index)) and tmp_path / name), WORKERS, own=own)
     assert (veto and (veto.kind, veto.scope)) == (("shared_scratch_file", "processes") if is_shared else None)
+
+
+def test_a_scratch_file_that_the_users_own_workers_share_is_reported(tmp_path):
+    recipe = Recipe.of_loader(DataLoader(Converting(lambda index: tmp_path / "sample.wav"), 4))
+    check = Checker(recipe, None, Pristine(recipe.fetching).restored, lambda: None).check(WORKERS, WORKERS)
+    assert (check.veto, any("sample.wav" in sentence for sentence in check.unchecked)) == (None, True)
 
 
 class Counting(Numbers):

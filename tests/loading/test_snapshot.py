@@ -1,3 +1,4 @@
+import os
 import pickle
 from dataclasses import dataclass
 
@@ -27,3 +28,15 @@ def test_what_python_itself_notes_on_an_annotated_class_is_no_write(monkeypatch)
     pickle.dumps((Annotated(), Sample(0), Annotated.__annotations__))
     monkeypatch.setattr(Annotated, "size", 5)
     assert [write.path for write in snapshot.writes()] == ["Annotated.size"]
+
+
+class Staged(Annotated):
+    def __getitem__(self, index):
+        return os.environ.get("STAGE")
+
+
+def test_a_write_to_the_environment_is_named_without_its_private_parts(monkeypatch):
+    snapshot = loading_snapshot(Recipe.of_loader(DataLoader(Staged())).fetching)
+    monkeypatch.setenv("STAGE", "2")
+    [write] = snapshot.writes()
+    assert (write.path.startswith("os.environ"), "_data" in write.path) == (True, False)

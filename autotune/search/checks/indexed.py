@@ -95,6 +95,8 @@ class IndexedCheck:
         run = self._reference(_with_company(settings), 0)
         if run.shared and settings.processes > 1:
             return Finding("shared_handle", handle=run.shared[0])
+        if settings.processes > 1 and (path := _scratch_file(run)):  # no fault if it is never read back
+            self.unchecked.append(f"Your own workers all overwrite {path}. If they read it back, samples get mixed up.")
         if (settings.processes > 1 or not settings.persistent_workers) and (veto := _copied_generator(run)):
             return veto
         if settings.persistent_workers and not _changes(run) and epochs.has_epoch_setter(self._fetching):
