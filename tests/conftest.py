@@ -74,7 +74,8 @@ def private_state_folder(tmp_path_factory):
 def own_standby():
     """A loader that outlived its test would keep the next test's idle threads and workers alive."""
     if processes := sys.modules.get("autotune.loading.processes"):
-        processes.Standby._current = None
+        for kind in (processes.Standby, *processes.Standby.__subclasses__()):
+            kind._current = None
 
 
 # Workers that are not forked then start in milliseconds.

@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from autotune.dataset import contents
-from autotune.dataset.contents import CLOSED, MISSING, SCALARS, SMALL_CONTAINER, attributes_of, members
+from autotune.dataset.contents import CLOSED, MEMO, MISSING, SCALARS, SMALL_CONTAINER, attributes_of, members
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import generator_in
 from autotune.dataset.raw import bytes_at, extent, is_array, is_dense
@@ -175,6 +175,8 @@ def _parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Iterator[_P
             1 + memoryview(value).nbytes / _BYTES_A_MICROSECOND,
             is_shared=hasattr(value, "_wrapper"),
         )
+    elif kind is MEMO:
+        yield _Part(path, _Clearings(value), 1)
     elif issubclass(kind, set):
         yield _Part(path, value.__len__, 1)
         yield _Part(path, partial(frozenset, value), 1 + len(value) / 20)
@@ -186,6 +188,25 @@ def _parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Iterator[_P
         yield from _pieces(path, value, checksum)
     elif kind is not tuple and not (kind is types.FunctionType and not vars(value)):
         yield _Part(path, partial(members, value), 2 + len(members(value)) / 10, value)
+
+
+class _Clearings:
+    """Counts how often a `functools` cache has lost what it kept. Filling it is no change."""
+
+    def __init__(self, memo: Any) -> None:
+        self._memo = memo
+        self._misses, self._results = 0, list[Any]()
+        self._count = 0
+
+    def __call__(self) -> int:
+        info = self._memo.cache_info()
+        if info.maxsize is not None and info.currsize >= info.maxsize and info.misses > self._misses:
+            self._results = []  # it drops old entries by itself
+        results = contents.kept_by(self._memo) if info.currsize <= SMALL_CONTAINER else []
+        is_kept = not results or set(map(id, self._results)) <= set(map(id, results))
+        self._count += info.misses < self._misses or not is_kept
+        self._misses, self._results = info.misses, results
+        return self._count
 
 
 def _pieces(path: str, container: Any, checksum: Callable[[Any], int]) -> Iterator[_Part]:

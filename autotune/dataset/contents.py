@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import gc
 import io
 import logging
 import os
@@ -36,6 +37,7 @@ class Opaque:
 CLOSED = (*SCALARS, Opaque, PurePath, logging.Logger, io.IOBase, DataLoader, torch.optim.Optimizer)
 _LIBRARIES = {"torch", "torchvision", "numpy", "datasets", "transformers", "pandas", "PIL", "h5py", "autotune"}
 MISSING = object()
+MEMO = type(functools.cache(int))
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Remainder(list[Any]):
 
 
 def is_library(module_name: str | None) -> bool:
-    top = (module_name or "builtins").partition(".")[0]
+    top = str(module_name or "builtins").partition(".")[0]
     return top in _LIBRARIES or (top in sys.stdlib_module_names and top != "__main__")
 
 
@@ -65,14 +67,14 @@ def attributes_of(value: Any) -> dict[str, Any]:
     attributes: dict[str, Any] = {}
     with contextlib.suppress(AttributeError, TypeError):
         attributes.update(object.__getattribute__(value, "__dict__"))
-    for slot in _slots(type(value)):  # type: ignore[arg-type]
+    for slot in slots_of(type(value)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):
             attributes[slot.__name__] = slot.__get__(value)
     return attributes
 
 
 @functools.lru_cache(1024)
-def _slots(kind: type) -> list[types.MemberDescriptorType]:
+def slots_of(kind: type) -> list[types.MemberDescriptorType]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
@@ -108,6 +110,13 @@ def held_iterator(roots: Mapping[str, Any], closed: tuple[type, ...]) -> str | N
     return next(
         (path for path, value in held if hasattr(type(value), "__next__") and not isinstance(value, CLOSED)), None
     )
+
+
+def kept_by(memo: Any) -> list[Any]:
+    """Return the results that a `functools` cache holds, among other objects of its own."""
+    held = [one for one in gc.get_referents(memo) if one is not vars(memo)]
+    table: dict[Any, Any] = next((one for one in reversed(held) if type(one) is dict), {})
+    return [one for one in held if one is not table] + list(table.values())
 
 
 def is_container(value: Any) -> bool:
@@ -237,3 +246,12 @@ def _operands(code: types.CodeType, operation: str) -> tuple[str, ...]:
 def names_used(code: types.CodeType) -> list[str]:
     inner = (names_used(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return [*code.co_names, *(name for names in inner for name in names)]
+
+
+def assign(holder: Any, key: Any, value: Any) -> None:
+    owner = holder.owner if type(holder) is Attributes else holder
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        if isinstance(owner, dict):
+            owner.pop(key) if value is MISSING else owner.update({key: value})
+        else:
+            delattr(owner, key) if value is MISSING else setattr(owner, key, value)

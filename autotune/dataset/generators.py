@@ -4,31 +4,18 @@ import contextlib
 import ctypes
 import pickle
 import random
+import struct
 import sys
-import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import Sampler
 
-from autotune.dataset.contents import names_used, reach, walk
+from autotune.dataset.contents import walk
 from autotune.dataset.fetching import Fetching
 
-_DRAWING = {
-    "bernoulli",
-    "choice",
-    "choices",
-    "dropout",
-    "gauss",
-    "multinomial",
-    "normal",
-    "sample",
-    "shuffle",
-    "uniform",
-}
 _TWISTER_BYTES = 624 * 4 + 4  # its words and its position
 
 
@@ -43,6 +30,8 @@ class Generator:
     # `put` take up to 100, but may leave out a normal deviate that is kept for the next call.
     mark: Callable[[], bytes]
     rewind: Callable[[bytes], Any]
+    # Whether a mark is of a state that nothing has drawn from since it was seeded, where that shows.
+    is_just_seeded: Callable[[bytes], bool] = lambda mark: False
 
 
 def global_generators() -> list[Generator]:
@@ -53,9 +42,7 @@ def global_generators() -> list[Generator]:
 
 
 def private_generators(fetching: Fetching) -> list[Generator]:
-    numpy = sys.modules.get("numpy")
-    shared = (random._inst, torch.default_generator, numpy and numpy.random.mtrand._rand)
-    held = ((path, value) for path, value in walk(fetching) if not any(value is one for one in shared))
+    held = ((path, value) for path, value in walk(fetching) if not is_global(value))
     return [generator for path, value in held if (generator := generator_in(path, value))]
 
 
@@ -63,11 +50,13 @@ def all_generators(fetching: Fetching) -> list[Generator]:
     return global_generators() + private_generators(fetching)
 
 
-def could_draw(fetching: Fetching) -> bool:
-    """Whether its code so much as mentions random numbers, as when a broken sample is swapped for another."""
-    codes = (value for _, value in reach(fetching.roots, (Sampler,)) if type(value) is types.CodeType)
-    names = {name.lower().strip("_") for code in codes for name in names_used(code)}
-    return bool(names & _DRAWING or any("rand" in name for name in names) or private_generators(fetching))
+def is_global(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return (
+        value is random._inst
+        or value is torch.default_generator
+        or (numpy is not None and value is numpy.random.mtrand._rand)
+    )
 
 
 def generator_in(name: str, value: Any) -> Generator | None:
@@ -84,7 +73,9 @@ def generator_in(name: str, value: Any) -> Generator | None:
 def _of_python(name: str, generator: random.Random) -> Generator:
     # The C structure holds nothing but the twister.
     raw = _raw(id(generator) + object.__basicsize__, _TWISTER_BYTES)
-    return Generator(name, generator.getstate, generator.setstate, generator.seed, generator.random, *raw)
+    return Generator(
+        name, generator.getstate, generator.setstate, generator.seed, generator.random, *raw, _is_new_pythons
+    )
 
 
 def _of_torch(name: str, generator: torch.Generator) -> Generator:
@@ -96,7 +87,9 @@ def _of_torch(name: str, generator: torch.Generator) -> Generator:
         generator.set_state(torch.frombuffer(bytearray(marked), dtype=torch.uint8))
 
     draw = partial(torch.rand, 1, generator=generator, device=generator.device)
-    return Generator(name, generator.get_state, generator.set_state, generator.manual_seed, draw, mark, rewind)
+    return Generator(
+        name, generator.get_state, generator.set_state, generator.manual_seed, draw, mark, rewind, _is_new_torchs
+    )
 
 
 def _of_numpy(name: str, generator: Any) -> Generator:
@@ -107,10 +100,22 @@ def _of_numpy(name: str, generator: Any) -> Generator:
     if is_twister:
         raw = _raw(bits.ctypes.state_address, _TWISTER_BYTES)
     if is_twister and hasattr(generator, "set_state"):
-        return Generator(
-            name, generator.get_state, generator.set_state, lambda n: generator.seed(n % 2**32), generator.random, *raw
-        )
+        ways = generator.get_state, generator.set_state, lambda seed: generator.seed(seed % 2**32), generator.random
+        return Generator(name, *ways, *raw, _is_new_numpys)
     return Generator(name, get, put, lambda seed: put(type(bits)(seed).state), generator.random, *raw)
+
+
+def _is_new_pythons(mark: bytes) -> bool:
+    return struct.unpack_from("iI", mark) == (624, 0x80000000)
+
+
+def _is_new_numpys(mark: bytes) -> bool:
+    first, second = struct.unpack_from("II", mark)
+    return bool(second == (1812433253 * (first ^ first >> 30) + 1) % 2**32)  # the twister's own way to spread a seed
+
+
+def _is_new_torchs(mark: bytes) -> bool:
+    return len(mark) > 24 and struct.unpack_from("iiQ", mark, 8) == (1, 1, 0)  # words left, seeded, next word
 
 
 def _raw(address: int, size: int) -> tuple[Callable[[], bytes], Callable[[bytes], Any]]:

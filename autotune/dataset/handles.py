@@ -7,7 +7,7 @@ import os
 import socket
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
@@ -204,26 +204,10 @@ class RewrittenFiles:
 rewritten_files = functools.cache(RewrittenFiles)
 
 
-def unshareable(fetching: Fetching) -> str | None:
-    """A handle that forked workers cannot be given safely."""
-    for path, value in walk(fetching):
-        if kind := _connection_kind(value):
-            return f"the {kind} in {path}"
-        if isinstance(value, io.IOBase):
-            with contextlib.suppress(OSError, ValueError):
-                if value.fileno() > 2 and (value.writable() or sys.platform != "linux"):
-                    return f"the open file in {path}"
-    return None
-
-
-def open_descriptors() -> set[str]:
-    return set() if sys.platform == "win32" else set(os.listdir("/dev/fd"))
-
-
-def files_behind(fetching: Fetching) -> set[str]:
-    """The paths of the memory maps, open files and databases that the dataset holds."""
+def files_behind(values: Iterable[Any]) -> set[str]:
+    """The paths of the memory maps, open files and databases among them."""
     paths: list[Any] = []
-    for _, value in walk(fetching):
+    for value in values:
         kind = _connection_kind(value) or ""
         with contextlib.suppress(Exception):  # each library has its own error for a closed handle
             if type(value).__name__ == "memmap":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
+from operator import methodcaller
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -23,34 +24,47 @@ from autotune.dataset.generators import all_generators, global_generators, marks
 from autotune.dataset.handles import let_go_of_the_trainers, rewritten_files, unshare_files
 from autotune.loading.cache import Cache, DryRun, through_cache
 from autotune.loading.counters import Loaded, load
-from autotune.loading.seeding import EpochSeed, load_noting_draws, load_seeded, mixed
+from autotune.loading.seeding import EpochSeed, load_noting_draws, mixed
 
 
 @dataclass(kw_only=True)
 class Assignment:
+    """A worker under fixed settings, which is seeded as torch seeds its own."""
+
     worker: int
     workers: int
     fetching: Fetching
     user_init: Callable[[int], None] | None
-    instrument: Callable[[Fetching], Fetch]
+    instrument: Callable[[Fetching], Fetch] = methodcaller("start")
     cache: Cache | DryRun | None
     seed: EpochSeed
     is_forked: bool
     # The user's own loader has no workers.
     stands_in_for_trainer: bool
     # The user's own loader has no such worker, so their seeding may not allow for it.
-    is_unforeseen: bool
-    is_watched: bool = False  # for what loading writes to the dataset
-    first_batch_may_write: bool = True  # such as a handle that it opens
+    is_unforeseen: bool = False
     foreign_pipes: list[int] = field(default_factory=list)
     ranks_and_rank: tuple[int, int] = field(default_factory=_get_distributed_settings)
 
     def begin(self, own_socket: int) -> None:
-        dataset, seed = self.fetching.dataset, self.seed
-        if self.is_forked and (self.is_unforeseen or self.is_watched):
+        if self.is_forked and (self.is_unforeseen or self.stands_in_for_trainer):
             unshare_files(also_writable=self.stands_in_for_trainer)
         if self.is_forked and self.stands_in_for_trainer:
             let_go_of_the_trainers(self.foreign_pipes, own_socket)
+        seeded_by_init = self.become_torchs_worker()
+        if self.is_unforeseen:
+            self._seed_apart(seeded_by_init)
+        self._generators = all_generators(self.fetching)
+        self._first_states = {one.name: mixed(one.mark()) for one in self._generators}
+        self._snapshot = loading_snapshot(self.fetching) if self.stands_in_for_trainer else None
+        self._files = rewritten_files() if self.stands_in_for_trainer else None
+        self._is_first_batch = True
+        if self._files:
+            self._files.found = None
+
+    def become_torchs_worker(self) -> frozenset[str]:
+        """Return the global generators that `worker_init_fn` has seeded or used."""
+        dataset, seed = self.fetching.dataset, self.seed
         self._surroundings = None if self.is_forked else _code_state(self.fetching, self.user_init)
         seed.seed_like_torch(self.worker)
         patches.set_worker_info(
@@ -63,14 +77,7 @@ class Assignment:
             _sharding_worker_init_fn(self.user_init, *self.ranks_and_rank, self.worker)
         elif self.user_init:
             self.user_init(self.worker)
-        if self.is_unforeseen:
-            self._seed_apart(moved(shared, before))
-        self._generators = all_generators(self.fetching)
-        self._first_states = {one.name: mixed(one.mark()) for one in self._generators}
-        self._snapshot = loading_snapshot(self.fetching) if self.is_watched else None
-        self._files = rewritten_files() if self.is_watched else None
-        if self._files:
-            self._files.found = None
+        return moved(shared, before)
 
     def _seed_apart(self, seeded_by_init: frozenset[str]) -> None:
         """A `worker_init_fn` may hold the old count or a constant, and a copied generator is the same everywhere."""
@@ -86,20 +93,17 @@ class Assignment:
     def start_epoch(self) -> Fetch:
         return self.instrument(through_cache(self.fetching, self.cache))
 
-    def load(self, fetch: Fetch, number: int, ticket: Ticket, seed: EpochSeed | None, is_sampled: bool) -> Loaded:
-        """With a `seed`, the batch's draws depend on nothing but that and its number."""
-        plain = partial(load, fetch, number, ticket, is_sampled)
-        loaded = (
-            load_seeded(plain, self._generators, seed, number) if seed else load_noting_draws(plain, self._generators)
-        )
+    def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Any, is_sampled: bool) -> Loaded:
+        """`order` is for subclasses."""
+        loaded = load_noting_draws(partial(load, fetch, number, ticket, is_sampled), self._generators)
         if self._first_states:
             loaded.first_states = {name: self._first_states[name] for name in loaded.drew}
             self._first_states = {}
         writes = [one for one in self._snapshot.writes() if not one.is_shared] if self._snapshot else []
-        if self.first_batch_may_write:
+        if self._is_first_batch:  # it may open a handle
             writes = [one for one in writes if self.fetching.is_stream and type(one.old) in (int, float)]
         loaded.wrote = writes[0].path if writes else self._files.found if self._files else None
-        self.first_batch_may_write = False
+        self._is_first_batch = False
         return loaded
 
     def left_no_trace(self) -> bool:
@@ -110,19 +114,25 @@ class Assignment:
         stream = io.BytesIO()
         pickler = ForkingPickler(stream)
         if self.stands_in_for_trainer:
-            pickler = _CopyingPickler(stream)
+            pickler = CopyingPickler(stream)
             pickler.copies = copies
         pickler.dump(self)
         return stream.getvalue()
 
 
-class _CopyingPickler(ForkingPickler):
+class OnDevice(Exception):
+    """A tensor would have travelled by its handle, which has been reported to zero it in the trainer."""
+
+
+class CopyingPickler(ForkingPickler):
     """Torch would move the trainer's tensors into shared memory, and so cut them off from arrays that view them."""
 
     copies: dict[int, Any]  # by address; one serves all workers
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.UntypedStorage or value.device.type != "cpu" or value.is_shared():
+        if isinstance(value, torch.Tensor | torch.UntypedStorage) and value.device.type != "cpu":
+            raise OnDevice(f"the dataset or the collate function holds a tensor on the {value.device.type} device")
+        if type(value) is not torch.UntypedStorage or value.is_shared():
             return NotImplemented
         if value._cdata not in self.copies:
             self.copies[value._cdata] = value.clone()

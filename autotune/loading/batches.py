@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from autotune.dataset.contents import attributes_of
+from autotune.dataset.raw import extent
 
 # A batch may refer to these, but their tensors are not part of it.
 _OPAQUE = (str, bytes, int, float, type, enum.Enum, types.ModuleType, types.FunctionType, torch.nn.Module, Dataset)
@@ -77,6 +78,17 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
 
     map_tensors(batch, note)
     return found
+
+
+def shared_storages(tensors: list[torch.Tensor]) -> set[int]:
+    """Return the ids of the storages in which two of these tensors overlap."""
+    spans = sorted((span.start, span.stop, one.untyped_storage()._cdata) for one in tensors if (span := extent(one)))
+    shared, furthest = set(), (0, 0)
+    for start, stop, storage in spans:
+        if start < furthest[0]:
+            shared |= {storage, furthest[1]}
+        furthest = max(furthest, (stop, storage))
+    return shared
 
 
 def _rebuilt(value: Any, visit: Callable[[Any], Any], *, always: bool) -> Any:

@@ -117,9 +117,8 @@ class Cache(Opaque):
 class DryRun(Opaque):
     """In a cache's place: it keeps nothing, and leaves a survey with a few of each process's batches."""
 
-    def __init__(self, *, at_any_speed: bool = False, after_batches: int = 0) -> None:
+    def __init__(self, *, at_any_speed: bool = False) -> None:
         self._at_any_speed = at_any_speed
-        self._to_pass = after_batches
         self._last_seconds = 0.0
         self._surveyed = 0
 
@@ -128,8 +127,7 @@ class DryRun(Opaque):
 
     def load(self, fetch: Fetch, ticket: Ticket, count: int) -> Any:
         is_wanted = self._last_seconds > _LEAST_SURVEYED_SECONDS and self._surveyed < _SURVEYED_IN_EACH_PROCESS
-        self._to_pass -= 1
-        if self._to_pass >= 0 or not (is_wanted or self._at_any_speed):
+        if not (is_wanted or self._at_any_speed):
             began = time.perf_counter()
             batch = fetch(ticket)
             self._last_seconds = time.perf_counter() - began

@@ -138,7 +138,9 @@ class CachedDataset(Dataset[Any]):
         with files_read() as stamps:
             samples = load(indices)
             if books.held_files is None or store.stored < _CHECKED_FIRST:  # by now it has opened them
-                books.held_files = files_behind(Fetching(self.dataset, True, default_collate, False))
+                books.held_files = files_behind(
+                    one for _, one in walk(Fetching(self.dataset, True, default_collate, False))
+                )
             for path in books.held_files:
                 note_read(path)
         if len(books.held_files) > _MOST_HELD_FILES:

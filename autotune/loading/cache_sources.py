@@ -8,7 +8,6 @@ import math
 import os
 import pathlib
 import re
-import stat
 import sys
 import threading
 import time
@@ -23,6 +22,7 @@ from torch.utils.data import Sampler
 from autotune.dataset.changes import Snapshot
 from autotune.dataset.contents import Opaque
 from autotune.model.findings import Finding
+from autotune.stamps import TICK_SECONDS, Stamp, is_settled, stamp_of
 
 # Reading some 10 GB of arrays. A dataset that holds more has little use for a second copy.
 _MOST_SECONDS = 10.0
@@ -30,13 +30,9 @@ _SHARE_OF_TIME = 0.02
 # Workers may count in a shared value; the cache's spot checks cover those.
 _NOT_FOLLOWED = (Sampler, ctypes._SimpleCData)
 
-# A file system's clock ticks, and two writes within a tick leave the same time: a jiffy, or up to two whole seconds.
-_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.02
 # By then the kernel has written a mapped page back, so that the next write to it changes the file's time again.
 _WRITE_BACK_SECONDS = 120
 
-# Device, inode, size, and the times of the last write and of the last change of any kind.
-Stamp = tuple[int, int, int, int, int]
 Stamps = list[tuple[str, Stamp | None]]
 
 _READING_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect"))
@@ -150,23 +146,7 @@ def note_read(path: Any) -> None:
     if (stamps := getattr(_recording, "stamps", None)) is not None and isinstance(path, str | bytes | os.PathLike):
         name = os.path.abspath(os.fsdecode(path))
         if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
-            stamps.append((name, _stamp(name)))
-
-
-def _stamp(file: Any) -> Stamp | None:
-    try:
-        status = _stat(file)
-    except (OSError, ValueError):
-        return None
-    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
-        return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _is_settled(stamp: Stamp) -> bool:
-    """Whether any later write would change it."""
-    changed, now = max(stamp[3:]) if sys.platform == "win32" else stamp[4], time.time_ns()
-    return abs(now - changed) > 1e9 * (_TICK_SECONDS if changed % 10**7 else _COARSE_TICK_SECONDS)
+            stamps.append((name, stamp_of(name)))
 
 
 def identity(source: Any) -> Stamp | None:
@@ -175,9 +155,9 @@ def identity(source: Any) -> Stamp | None:
         source = None if raw.closed else raw.fileno()
     elif not isinstance(source, str | os.PathLike):
         return None
-    stamp = None if source is None else _stamp(source)
+    stamp = None if source is None else stamp_of(source)
     # Some mounts of remote storage number no files, and files that the kernel makes up have no size.
-    return stamp if stamp and stamp[1] and stamp[2] and _is_settled(stamp) else None
+    return stamp if stamp and stamp[1] and stamp[2] and is_settled(stamp) else None
 
 
 def may_change_unseen(source: Any) -> bool:
@@ -195,7 +175,7 @@ class _MappedFiles:
     _inodes: frozenset[int] = frozenset()
 
     def since(self, changed_ns: int) -> frozenset[int]:
-        if self._read_at <= changed_ns + _TICK_SECONDS * 1e9:
+        if self._read_at <= changed_ns + TICK_SECONDS * 1e9:
             self._read_at, maps = time.time_ns(), b""
             for pid in (os.getpid(), os.getppid()):
                 with contextlib.suppress(OSError):
@@ -208,4 +188,4 @@ _mapped_files = _MappedFiles()
 
 
 def changed_file(stamps: Stamps) -> str | None:
-    return next((path for path, stamp in stamps if _stamp(path) != stamp), None)
+    return next((path for path, stamp in stamps if stamp_of(path) != stamp), None)

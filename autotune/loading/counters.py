@@ -3,8 +3,11 @@
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NoReturn
+
+from torch._utils import ExceptionWrapper
 
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.loading.cache_estimate import Survey, take_left
@@ -32,6 +35,8 @@ class Loaded:
     first_states: dict[str, int] | None = None  # with a worker's first batch: where those generators stood
     wrote: str | None = None  # a path in the worker's copy of the dataset
     finding: Finding | None = None  # why its batch cannot be trusted
+    owed_finish: "Callable[[Loaded], Loaded] | None" = None  # pinning or copying, left to the trainer
+    report: Any = None  # of a guess: what it assumed, and what it would have done
 
 
 def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) -> Loaded:
@@ -47,6 +52,15 @@ def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) ->
     loaded.fetch_seconds = loaded.seconds
     loaded.survey = take_left()
     return loaded
+
+
+def raise_error_of(loaded: Loaded) -> NoReturn:
+    try:
+        if isinstance(loaded.error, ExceptionWrapper):
+            loaded.error.reraise()
+        raise loaded.error
+    finally:
+        loaded.error = None  # its traceback holds `loaded`, and a cycle would keep workers alive
 
 
 def load_untimed(fetch: Fetch, number: int, ticket: Ticket) -> Loaded:

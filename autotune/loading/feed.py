@@ -1,4 +1,4 @@
-"""Epochs of batches: one stream of tickets, loaded under settings that can change between any two batches."""
+"""Epochs of batches under the fixed settings of a profile or a trial."""
 
 import contextlib
 import os
@@ -7,12 +7,9 @@ from collections import deque
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
-from torch._utils import ExceptionWrapper
-
 from autotune.dataset.changes import Snapshot
 from autotune.dataset.fetching import Ticket
-from autotune.loading.audited import Audited
-from autotune.loading.counters import Loaded
+from autotune.loading.counters import Loaded, raise_error_of
 from autotune.loading.finishing import Finisher
 from autotune.loading.packing import copied, points_into
 from autotune.loading.plan import Plan
@@ -32,7 +29,7 @@ _SNAPSHOT_SECONDS, _SNAPSHOT_SHARE = 0.01, 0.005
 class Feed:
     """Uses the sampler and the seed generator exactly as the user's own settings would, whatever the plan's are.
 
-    A batch that is not known to be right is loaded again under those settings, which then hold until `retune`.
+    A batch that is not known to be right is loaded again under those settings, which then hold.
     """
 
     def __init__(self, recipe: Recipe, plan: Plan, state: LoaderState | None = None) -> None:
@@ -46,7 +43,6 @@ class Feed:
         self._base_seed: int | None = None
         self._snapshot: Snapshot | None = None
         self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
-        self.last_surveying = 0.0  # of those seconds
 
     def start_epoch(self) -> None:
         recipe, original, state = self.recipe, self.plan.original, self.state
@@ -65,23 +61,10 @@ class Feed:
         self._sources.start_epoch(self._base_seed)
         self._undelivered: dict[int, Ticket] = {}
         self._unsent: deque[int] = deque()
-        self._audited = state.audit and Audited(state.audit, self._sources, original.processes)
         self._asked = self._numbered = 0
         self._recovery = Recovery(recipe, self.plan, state, self._sources)
         self._has_ended = self._is_passing_on = False
         self._left_at = time.perf_counter()
-
-    def retune(self, settings: Settings) -> None:
-        """From the next batch on. No batch is lost, repeated or loaded twice. A stream keeps its workers."""
-        # A draw in the trainer could not be taken back.
-        must_stay_apart = self.plan.seeding == "exact" and self.plan.original.processes and not settings.processes
-        if self.recipe.fetching.is_stream or must_stay_apart:
-            settings = settings.updated(num_workers=self.settings.num_workers, worker_kind=self.settings.worker_kind)
-        self.settings = self.plan.original if settings == self.plan.original else settings
-
-    def is_ready_for(self, settings: Settings) -> bool:
-        """If not, it gets ready while the job goes on."""
-        return self._sources.warm_up(settings)
 
     def begin(self) -> None:
         """Start loading before the first batch is asked for."""
@@ -99,22 +82,6 @@ class Feed:
             self._left_at = time.perf_counter()
             self.state.counters.wait_seconds += self._left_at - began
 
-    @property
-    def may_go_unmeasured(self) -> bool:
-        is_alone = self.settings is self.plan.original and self._is_left_alone
-        return is_alone and self.plan.seeding == "batch" and self._tickets.is_on_time and not self._has_ended
-
-    def take_unmeasured(self) -> Any:
-        """The batch that `take` would give, left out of the counters."""
-        self._asked += 1
-        if self._has_ended or (ticket := self._tickets.next_on_time()) is END:
-            self._end()
-        self._numbered += 1
-        loaded = self._sources.load_unmeasured(self._numbered - 1, ticket)
-        if loaded.error is not None:
-            _raise(loaded)
-        return loaded.batch
-
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._sources.close()
@@ -124,9 +91,6 @@ class Feed:
         if self._has_ended:
             raise StopIteration
         self._asked += 1
-        if self._asked == 1 and self.plan.seeding == "batch":
-            # It goes by the generators' states, which must be read at one point for all settings.
-            _ = self._sources.seed
         settings = self.settings
         if settings.num_workers or not settings.collation_queue_size:
             self._sources.queue.dismiss_loading_threads()
@@ -147,8 +111,6 @@ class Feed:
                 with contextlib.suppress(Exception):  # whatever its own pickling raises
                     loaded.batch, self.state.batches_point_back = copied(loaded.batch), True
             self._advance(0)
-        elif self._sources.delivered == 1 and self.settings.batches_ahead and not self._sources.queue.coming:
-            self._advance(0)  # threads had to wait for an epoch's first batch to show that it draws nothing
         self._finisher.hand_to_trainer(loaded.batch)
         return loaded.batch
 
@@ -193,9 +155,8 @@ class Feed:
         if lines := self.state.lines:
             lines.loading.count(loaded.fetch_seconds, loaded.samples, self.settings.num_workers or 1)
         self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
-        self.last_surveying = loaded.survey.own_seconds if loaded.survey else 0
         if loaded.error is not None:
-            _raise(loaded)
+            raise_error_of(loaded)
 
     def _next(self) -> Loaded | None:
         """None if it must be asked again."""
@@ -204,14 +165,11 @@ class Feed:
         if not queue.coming:
             self._end()
         was_here = queue.coming[0].loads_here and not queue.coming[0].future
-        loaded = self._pop()
+        loaded = queue.pop()
         if loaded.wrote:
             self._notice_write(loaded, loaded.wrote)
         if was_here and self.settings.pin_memory:
             loaded = self._finish(self.settings, loaded) if loaded.error is None else loaded
-        if self._is_exact_no_longer(loaded):
-            self.state.drawn_from |= loaded.drew
-            loaded.finding = Finding("draws_under_exact", generator=min(loaded.drew))
         if loaded.finding:
             self._recover(loaded.number, loaded.finding)
             return None
@@ -227,27 +185,15 @@ class Feed:
         return loaded
 
     def _notice_write(self, loaded: Loaded, path: str) -> None:
-        finding, audit = Finding("loading_writes", path=path), self.state.audit
-        if audit:
-            audit.wrote = path
-        if self._sources.has_strayed and (audit or (self.recipe.fetching.is_stream and not self._sources.delivered)):
+        finding = Finding("loading_writes", path=path)
+        if self._sources.has_strayed and self.recipe.fetching.is_stream and not self._sources.delivered:
             loaded.finding = finding
-        elif not audit:  # the user chose workers, and it may only be a memo of what was read
+        else:  # the user chose workers, and it may only be a memo of what was read
             self.state.on_doubt(finding)
-
-    def _pop(self) -> Loaded:
-        if not (self._audited and self._audited.waiting):
-            return self._sources.queue.pop()
-        expected = next(iter(self._undelivered)) if self.recipe.in_order else None
-        return self._audited.pop(expected, self._put_writes_down_to_loading)
-
-    def _put_writes_down_to_loading(self) -> None:
-        if self._snapshot:
-            self.state.loading_writes.update(write.path for write in self._snapshot.writes())
 
     def _advance(self, taking: int) -> None:
         """Have as many batches on their way as the settings allow, besides the one being taken."""
-        settings, sources = self._feasible(), self._sources
+        settings, sources = self.settings, self._sources
         # Workers start before the sampler shuffles, or they would hold on to its list of indices.
         is_starting = settings.processes > 0 and not sources.processes
         is_finished_apart = self._finisher.works_apart(settings)
@@ -264,11 +210,8 @@ class Feed:
             return self._advance(taking)
         self._catch_up()
         while len(sources.queue.coming) < ahead + taking and (number := self._next_number()) is not None:
-            audited = self._audited and self._audited.settings_for(settings, number)
-            if not sources.submit(audited or settings, number, self._undelivered[number]):
+            if not sources.submit(settings, number, self._undelivered[number]):
                 break
-            if self._audited and audited:
-                self._audited.begin(number, self._undelivered[number])
         if is_starting and self._may_share_draws(settings) and (finding := sources.copied_generator()):
             self._go_back(finding)
             return self._advance(taking)
@@ -282,12 +225,6 @@ class Feed:
         self._is_passing_on = True  # the sampler's errors are the user's
         self._tickets.catch_up(self._asked + self.plan.original.batches_ahead)
         self._is_passing_on = False
-
-    def _feasible(self) -> Settings:
-        settings = self.settings
-        if settings.batches_ahead and not settings.processes and not self._sources.may_load_in_threads():
-            return settings.updated(num_workers=0, collation_queue_size=0)
-        return settings
 
     def _next_number(self) -> int | None:
         if self._unsent:
@@ -308,10 +245,6 @@ class Feed:
 
     def _may_share_draws(self, settings: Settings) -> bool:
         return self.recipe.fetching.is_stream and settings.processes != self.plan.original.processes
-
-    def _is_exact_no_longer(self, loaded: Loaded) -> bool:
-        """The first batch that draws must come from the user's own workers, as they were at their start."""
-        return self.plan.seeding == "exact" and bool(loaded.drew) and self._sources.has_strayed
 
     def _finish(self, settings: Settings, loaded: Loaded) -> Loaded:
         try:
@@ -355,8 +288,6 @@ class Feed:
 
     def _restart(self) -> None:
         self.close()
-        if self._audited:
-            self._audited.waiting.clear()
         self._unsent = deque(sorted(self._undelivered))
 
     def _end(self) -> NoReturn:
@@ -364,12 +295,3 @@ class Feed:
         if not (self.plan.original.persistent_workers and self.settings.persistent_workers):
             self.close()
         raise StopIteration
-
-
-def _raise(loaded: Loaded) -> NoReturn:
-    try:
-        if isinstance(loaded.error, ExceptionWrapper):
-            loaded.error.reraise()
-        raise loaded.error
-    finally:
-        loaded.error = None  # its traceback holds `loaded`, and a cycle would keep workers alive

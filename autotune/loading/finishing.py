@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
 
-from autotune.loading import pinning
+from autotune.loading import captures, pinning
 from autotune.loading.device import DeviceCopier
 from autotune.loading.plan import Plan
 from autotune.model.settings import Settings
@@ -16,11 +16,15 @@ _INLINE_PINNED = Settings(pin_memory=True)
 class Finisher:
     def __init__(self, plan: Plan) -> None:
         self._gate = pinning.shared_gate() if plan.pin_needs_headroom else None
+        self._pins_like_torch = plan.pins_like_torch
         self._copier = DeviceCopier(plan.device) if plan.device else None
 
     def works_apart(self, settings: Settings) -> bool:
         """In a thread of its own, ahead of the trainer."""
-        return self._copier is not None or (self._pins(settings) and settings != _INLINE_PINNED)
+        is_apart = self._copier is not None or (self._pins(settings) and settings != _INLINE_PINNED)
+        if is_apart:
+            captures.follow()
+        return is_apart
 
     def count_step(self) -> None:
         if self._gate:
@@ -28,9 +32,13 @@ class Finisher:
 
     def finish(self, batch: Any, settings: Settings) -> Any:
         if self._pins(settings):
-            pin = self._gate.pin if self._gate else pin_as_torch_does if settings.stock else pinning.pin
-            batch = pin(batch)
+            batch = self._pinned(batch, settings)
         return self._copier.copy(batch) if self._copier else batch
+
+    def _pinned(self, batch: Any, settings: Settings) -> Any:
+        if self._gate:
+            return self._gate.pin(batch)
+        return pin_as_torch_does(batch) if settings.stock or self._pins_like_torch else pinning.pin(batch)
 
     def hand_to_trainer(self, batch: Any) -> None:
         if self._copier:

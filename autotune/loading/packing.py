@@ -13,9 +13,12 @@ from torch.utils.data import Dataset, default_collate
 from autotune.dataset.contents import SCALARS, reach, walk
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.raw import bytes_at, extent, is_array, is_dense
+from autotune.loading.batches import shared_storages
 
 # What torch's own allocator gives, and its vector kernels prefer.
 ALIGNMENT = 64
+# Beyond this, two views are of the dataset's own tensor, which must not travel with every batch.
+_MOST_BYTES_A_VIEWED_BYTE = 1024
 
 Span = tuple[int, int]
 
@@ -48,12 +51,19 @@ def pack(value: Any, *, for_one_reader: bool) -> Packed:
 
     Nothing else goes torch's way, which moves a storage into shared memory and frees the bytes that we point at.
     """
+    packed, tensors = _packed(value, for_one_reader, set())
+    if len(tensors) > 1 and (shared := shared_storages(tensors)):
+        packed, _ = _packed(value, for_one_reader, shared)
+    return packed
+
+
+def _packed(value: Any, for_one_reader: bool, shared: set[int]) -> tuple[Packed, list[torch.Tensor]]:
     stream = io.BytesIO()
     buffers: list[memoryview] = []
     pickler = _Pickler(stream, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
-    pickler.for_one_reader = for_one_reader
+    pickler.for_one_reader, pickler.wholes, pickler.tensors = for_one_reader, dict.fromkeys(shared), []
     pickler.dump(value)
-    return Packed(stream.getvalue(), buffers)
+    return Packed(stream.getvalue(), buffers), pickler.tensors
 
 
 def unpack(skeleton: bytes, buffers: Iterable[Any]) -> Any:
@@ -82,6 +92,20 @@ def points_into(batch: Any, fetching: Fetching) -> bool:
 
 class _Pickler(pickle.Pickler):
     for_one_reader: bool
+    tensors: list[torch.Tensor]
+    # Storages that travel whole and once, so that an edit of one view still reaches the other.
+    wholes: dict[int, torch.Tensor | None]
+
+    def _reduce_plain(self, tensor: torch.Tensor) -> Any:
+        storage = tensor.untyped_storage()
+        self.tensors.append(tensor)
+        is_affordable = storage.nbytes() <= _MOST_BYTES_A_VIEWED_BYTE * len(extent(tensor))
+        if storage._cdata not in self.wholes or tensor is self.wholes[storage._cdata] or not is_affordable:
+            return _reduce_tensor(tensor)
+        if self.wholes[storage._cdata] is None:
+            self.wholes[storage._cdata] = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return _view, (self.wholes[storage._cdata], tensor.dtype, *layout)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -92,7 +116,7 @@ class _Pickler(pickle.Pickler):
                 return reduce_tensor(value)
             if kind.__reduce_ex__ is torch.Tensor.__reduce_ex__ and _is_plain(value):
                 if kind is torch.Tensor and not vars(value):
-                    return _reduce_tensor(value)
+                    return self._reduce_plain(value)
                 return _subclassed, (value.as_subclass(torch.Tensor), kind, vars(value))
         elif is_array(value) and kind.__module__ == "numpy" and not (value.flags.writeable and value.flags.forc):
             # Only contiguous arrays leave the pickle, and a read-only one would arrive read-only.
@@ -121,6 +145,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         count = min(reach, count)
     memory = bytes_at(tensor.data_ptr(), count * tensor.element_size(), tensor)
     return _tensor, (pickle.PickleBuffer(memory), tensor.dtype, shape, tensor.stride())
+
+
+def _view(whole: torch.Tensor, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(whole.untyped_storage(), offset, shape, stride)
 
 
 def _empty_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import methodcaller
-from typing import Literal
 
 import torch
 
@@ -17,13 +16,12 @@ class Plan:
     settings: Settings
     # The user's own settings: what the feed must behave like, and what it goes back to.
     original: Settings
-    # By worker, as torch does; by batch, so that draws do not depend on the settings; or exactly as the original
-    # settings do, by going back to them when a batch draws.
-    seeding: Literal["worker", "batch", "exact"] = "worker"
     start_method: str | None = None
     device: torch.device | None = None
     # Pin only once the first steps have shown free VRAM.
     pin_needs_headroom: bool = False
+    # Where the user pinned, their batches must stay as torch's function makes them.
+    pins_like_torch: bool = False
     cache: Cache | DryRun | None = None
     # Trials watch the fetching through this, in whichever process or thread does it.
     instrument: Callable[[Fetching], Fetch] = methodcaller("start")

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from autotune.loading import captures
 from autotune.loading.counters import Loaded
 from autotune.loading.pinning import training_cuda_device
 from autotune.loading.processes import Standby
@@ -69,7 +70,8 @@ class Prefetcher:
         loaded = self.coming[0].get()  # left in place if Ctrl-C comes meanwhile
         if self.coming.popleft().future is (self._last and self._last[1]):
             self._last = None
-        return loaded
+        finish, loaded.owed_finish = loaded.owed_finish, None
+        return finish(loaded) if finish else loaded
 
     def cancel(self) -> list[Future[Loaded]]:
         """Drop all batches. Returns those that are being worked on."""
@@ -95,4 +97,10 @@ def _finished(earlier: Future[Loaded] | None, get: Callable[[], Loaded], finish:
     if earlier is not None:
         wait([earlier])
     loaded = get()
-    return loaded if loaded.error or loaded.finding else finish(loaded)
+    if loaded.error or loaded.finding:
+        return loaded
+    with captures.unless_capturing() as is_clear:
+        if is_clear:
+            return finish(loaded)
+    loaded.owed_finish = finish
+    return loaded

@@ -18,9 +18,14 @@ from autotune.loading import worker
 from autotune.loading.assignment import Assignment
 from autotune.loading.buffers import Inbox, Parcel
 from autotune.loading.counters import Loaded
+from autotune.loading.deadlocks import sleeping_for_good
 from autotune.loading.descriptors import receive_descriptor
 from autotune.loading.thread_pool import SHUTDOWN_SECONDS
 from autotune.model.findings import Finding
+
+# Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
+SPARE_BUFFERS = 8
+_DEADLOCK_LOOK_SECONDS = 0.05
 
 
 class _Sealed:
@@ -36,13 +41,16 @@ class _Sealed:
 class Worker:
     """One thread sends, and one at a time receives."""
 
-    def __init__(self, method: str, assignment: Assignment | None, copies: dict[int, Any]) -> None:
+    def __init__(
+        self, method: str, assignment: Assignment | None, copies: dict[int, Any], name: str | None = None
+    ) -> None:
         """Without an assignment, it does its imports and is then as if released."""
         context: Any = multiprocessing.get_context(method)
+        self.minds_deadlocks = False
         self.started_under = surroundings(method)
         self.connection, theirs = context.Pipe()
         sealed = assignment if method == "fork" or assignment is None else _Sealed(partial(assignment.pickled, copies))
-        self.process = context.Process(target=worker.serve, args=(theirs, sealed), daemon=True)
+        self.process = context.Process(target=worker.serve, args=(theirs, sealed), daemon=True, name=name)
         with theirs:
             self.process.start()
         self._begin()
@@ -88,7 +96,12 @@ class Worker:
         number, pid = self.owed[0], self.process.pid
         if self.is_lost or self.is_reusable is not None:
             return Loaded(number, finding=Finding("worker_lost", pid=pid))
-        ready = wait([self.connection, self.process.sentinel], timeout_seconds)
+        if self.minds_deadlocks and timeout_seconds and self._is_deadlocked_within(timeout_seconds):
+            self.is_lost = True
+            return Loaded(number, finding=Finding("fork_deadlocks"))
+        ready = wait(
+            [self.connection, self.process.sentinel], 0 if self.minds_deadlocks and timeout_seconds else timeout_seconds
+        )
         self.is_lost = True  # until the whole reply has been read
         if not ready:
             return Loaded(number, finding=Finding("worker_hung", pid=pid, seconds=timeout_seconds))
@@ -105,12 +118,25 @@ class Worker:
                 loaded.size_bytes = len(parcel.skeleton) + sum(end - start for start, end in parcel.spans)
                 loaded.batch = self._inbox.open(parcel, handle)
         except (EOFError, ConnectionError, FileNotFoundError):
-            return Loaded(number, finding=Finding("worker_lost", pid=pid))
+            self.process.join(_DEADLOCK_LOOK_SECONDS)
+            return Loaded(number, finding=Finding("worker_lost", pid=pid, exit_code=self.process.exitcode))
         except Exception as error:  # out of descriptors, or a batch that does not unpickle
             return Loaded(number, finding=Finding("batch_not_received", error=f"{type(error).__name__}: {error}"))
         self.is_lost = False
         self.is_exhausted |= getattr(loaded.error, "exc_type", None) is StopIteration
         return loaded  # type: ignore[no-any-return]
+
+    def _is_deadlocked_within(self, seconds: float) -> bool:
+        """Wait that long for a reply, unless the worker is seen twice to wait for a thread that it does not have."""
+        deadline, earlier = time.monotonic() + seconds, None
+        while (
+            not wait([self.connection, self.process.sentinel], _DEADLOCK_LOOK_SECONDS) and time.monotonic() < deadline
+        ):
+            now = sleeping_for_good(self.process.pid)
+            if now and now == earlier:
+                return True
+            earlier = now
+        return False
 
 
 def surroundings(method: str) -> tuple[object, ...]:
@@ -140,6 +166,7 @@ class Standby:
     """
 
     _current: "weakref.ref[Standby] | None" = None
+    process_name: str | None = None
 
     def __init__(self) -> None:
         self.pid = os.getpid()
@@ -150,7 +177,7 @@ class Standby:
     def warm_up(self, method: str, count: int) -> bool:
         """Whether that many are ready. Those that are missing start, and nobody waits for them."""
         while len(self.workers) < count:
-            self.workers.insert(0, Worker(method, None, {}))
+            self.workers.insert(0, Worker(method, None, {}, self.process_name))
         return all(one.has_spoken for one in self.workers)
 
     @classmethod
@@ -171,7 +198,7 @@ def _dismiss(workers: list[Worker], threads: dict[Any, Any], pid: int) -> None:
 class Workers:
     """One epoch's workers, or several epochs' where the user's own persist."""
 
-    def __init__(self, method: str, *, in_order: bool) -> None:
+    def __init__(self, method: str, *, in_order: bool, minds_deadlocks: bool = False) -> None:
         self.standby: Standby | None = None  # where warm processes come from, and go
         self.active: list[Worker] = []
         self.timeout_seconds: float | None = None
@@ -179,14 +206,16 @@ class Workers:
         self._dismissed: list[Worker] = []
         self._method = method
         self._in_order = in_order
-        self._copies: list[dict[int, Any]] = []
+        self._minds_deadlocks = minds_deadlocks
+        self._copies: dict[int, Any] = {}  # they must live until the workers have mapped them
         self._turn = 0
 
     def add(self, assignments: list[Assignment]) -> None:
-        copies: dict[int, Any] = {}
-        self._copies.append(copies)  # they must live until the workers have mapped them
+        name = self.standby.process_name if self.standby else None
         for assignment in assignments:
-            self.active.append(self._warm(assignment, copies) or Worker(self._method, assignment, copies))
+            one = self._warm(assignment, self._copies) or Worker(self._method, assignment, self._copies, name)
+            one.minds_deadlocks = self._minds_deadlocks and self._method == "fork"
+            self.active.append(one)
 
     def _warm(self, assignment: Assignment, copies: dict[int, Any]) -> Worker | None:
         while self.standby and self.standby.workers:
@@ -228,7 +257,7 @@ class Workers:
         self,
         number: int,
         ticket: Ticket,
-        seed: Any,
+        order: Any,
         most_buffers: int,
         *,
         is_stream: bool,
@@ -248,7 +277,7 @@ class Workers:
         else:
             chosen = open_ones[number % len(open_ones)]
         try:
-            task = worker.Task(number, pickle.dumps(ticket), seed, most_buffers, caps_threads, is_sampled)
+            task = worker.Task(number, pickle.dumps(ticket), order, most_buffers, caps_threads, is_sampled)
         except Exception as error:  # whatever its own pickling raises
             return partial(Loaded, number, error=error)
         chosen.owed.append(number)
@@ -264,8 +293,8 @@ class Workers:
         ready = (one for one in owing if one.connection.poll() or not one.process.is_alive())
         return next(ready, owing[0]).receive(0)
 
-    def close(self, after_stopping: Callable[[], None]) -> None:
-        """`after_stopping` waits for any thread that is still receiving."""
+    def close(self, after_stopping: Callable[[], None], *, kills: bool = False) -> None:
+        """`after_stopping` waits for any thread that is still receiving. With `kills`, no batch is finished."""
         ending = [*self._leaving, *self._dismissed]
         for one in self.active:
             if self.standby and not one.is_lost:
@@ -273,5 +302,7 @@ class Workers:
                 self.standby.workers.append(one)
             else:
                 ending.append(one)
+        for one in ending:
+            one.is_lost |= kills
         self.active, self._leaving, self._dismissed = [], [], []
         end(ending, after_stopping)

@@ -27,16 +27,12 @@ class Recovery:
         if settings == original and original.batches_ahead:
             return False
         has_lost_its_workers = original.processes and not settings.processes
-        draws_the_same = has_lost_its_workers or not original.batches_ahead or self._plan.seeding != "worker"
-        return bool(not for_any_error or draws_the_same)
+        return bool(not for_any_error or has_lost_its_workers or not original.batches_ahead)
 
     def words_for_loss(self, settings: Settings, number: int, finding: Finding) -> str | None:
         """Torch's, where the user's own workers could have met the same end. None allows this batch one more try."""
-        original, seeding, audit = self._plan.original, self._plan.seeding, self._state.audit
-        is_repeatable = seeding == "batch" or (seeding == "exact" and not self._sources.has_drawn)
-        if audit and audit.wrote and not self._sources.has_strayed:
-            is_repeatable = False  # new workers would start over
-        is_curable = not original.batches_ahead or is_repeatable or finding.kind == "batch_not_finished"
+        original = self._plan.original
+        is_curable = not original.batches_ahead or finding.kind == "batch_not_finished"
         has_timed_out = finding.kind == "worker_hung" and self._recipe.timeout_seconds
         is_again = self._lost_at == number or (has_timed_out and settings == original)
         if is_curable and not is_again and not self.is_midway_in_a_stream:

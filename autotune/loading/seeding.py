@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils.data._utils.worker import _generate_state
 
-from autotune.dataset.generators import Generator, marks, moved, states_kept
+from autotune.dataset.generators import Generator, marks, moved
 from autotune.loading.counters import Loaded
 
 _REMEMBERED_EPOCHS = 256
@@ -69,37 +69,8 @@ def seed_for_the_trainer(base: int, shared: list[Generator], private: list[Gener
     return EpochSeed(base, rank(), salts | {one.name: mixed(one.mark()) for one in private})
 
 
-def load_seeded(load: Callable[[], Loaded], generators: list[Generator], seed: EpochSeed, number: int) -> Loaded:
-    for one in generators:
-        seed.seed(one, number)
-    return load_noting_draws(load, generators)
-
-
 def load_noting_draws(load: Callable[[], Loaded], generators: list[Generator]) -> Loaded:
     before = marks(generators)
     loaded = load()
     loaded.drew = moved(generators, before)
     return loaded
-
-
-def load_apart(
-    load: Callable[[], Loaded], generators: list[Generator], likely: set[str], seed: EpochSeed, number: int
-) -> Loaded:
-    """As `load_seeded`, in the trainer, whose own draws go on as if nothing had been loaded.
-
-    Keeping all generators takes a quarter of a millisecond, so only the `likely` ones are seeded. A batch that
-    draws from another is loaded again.
-    """
-    others = [one for one in generators if one.name not in likely] if likely else generators
-    before = marks(others)
-    if likely:
-        with states_kept(seeded := [one for one in generators if one.name in likely]):
-            loaded = load_seeded(load, seeded, seed, number)
-    else:
-        loaded = load()
-    if marks(others) == before:
-        return loaded
-    for one, mark in zip(others, before, strict=True):
-        one.rewind(mark)
-    with states_kept(generators):
-        return load_seeded(load, generators, seed, number)

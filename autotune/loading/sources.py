@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, TimeoutError
@@ -10,40 +9,22 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from autotune.dataset.fetching import Fetch, Ticket
-from autotune.dataset.generators import (
-    TORCHS,
-    Generator,
-    could_draw,
-    global_generators,
-    private_generators,
-    states_kept,
-)
-from autotune.dataset.handles import foreign_pipes, unshareable
-from autotune.dataset.lazy import as_before_first_use
+from autotune.dataset.generators import TORCHS, Generator, global_generators, private_generators
+from autotune.dataset.handles import foreign_pipes
 from autotune.loading.assignment import Assignment
 from autotune.loading.cache import through_cache
-from autotune.loading.counters import Loaded, load, load_alone, load_untimed
+from autotune.loading.counters import Loaded, load, load_alone
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
 from autotune.loading.prefetcher import Coming, Prefetcher
-from autotune.loading.processes import Workers
+from autotune.loading.processes import SPARE_BUFFERS, Workers
 from autotune.loading.recipe import Recipe
-from autotune.loading.seeding import (
-    EpochSeed,
-    has_ranks,
-    load_apart,
-    load_noting_draws,
-    mixed,
-    rank,
-    seed_for_the_trainer,
-)
+from autotune.loading.seeding import EpochSeed, has_ranks, mixed, rank, seed_for_the_trainer
 from autotune.loading.state import LoaderState
 from autotune.loading.thread_pool import ThreadPool
 from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 
-# Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
-_SPARE_BUFFERS = 8
 # Reading every thread's clock takes some microseconds, which would show against faster batches.
 _LEAST_SECONDS_FOR_ALL_CLOCKS = 0.002
 
@@ -60,9 +41,8 @@ class Sources:
         self._threads: tuple[int, ThreadPool] | None = None
         self._fetch: Fetch | None = None
         self._seed: EpochSeed | None = None
-        self.has_strayed = self.has_drawn = False  # from the user's own workers, and in any
+        self.has_strayed = False  # from the user's own workers
         self._moved_on: set[str] = set()
-        self._witnesses: dict[int, Workers] = {}
 
     @cached_property
     def _private(self) -> list[Generator]:
@@ -71,10 +51,6 @@ class Sources:
     @cached_property
     def _generators(self) -> list[Generator]:
         return global_generators() + self._private
-
-    @cached_property
-    def _could_draw(self) -> bool:
-        return could_draw(self._recipe.fetching)
 
     @property
     def processes(self) -> int:
@@ -101,23 +77,6 @@ class Sources:
                 self._seed = seed_for_the_trainer(self._base_seed, global_generators(), self._private)
         return self._seed
 
-    def may_load_in_threads(self) -> bool:
-        """A thread shares the trainer's generators, so no seed can reach its draws."""
-        if self._plan.seeding == "worker":
-            return True
-        return self.delivered > 0 and not self._state.drawn_from and not self._could_draw
-
-    def warm_up(self, settings: Settings) -> bool:
-        """Whether workers for `settings` can start at once. Spawned ones first spend seconds on imports."""
-        own, missing = self._plan.original.processes, settings.processes - self.processes
-        if self._method == "fork" or missing <= 0 or settings.processes == own or (not own and unguarded_script()):
-            return True
-        return self._state.standby.warm_up(self._method, missing + bool(own))  # and a witness
-
-    @property
-    def can_load_own_way(self) -> bool:
-        return self._method == "fork" or not self._plan.original.processes or bool(self._state.standby.workers)
-
     def prepare(self, settings: Settings) -> Finding | None:
         """Start and retire workers to match. Those that retire deliver first."""
         if self._workers:
@@ -128,13 +87,12 @@ class Sources:
         if self._workers and settings.processes:
             # Persistence that we add means warm processes, never an old copy of the dataset.
             is_added = settings.persistent_workers and not self._plan.original.persistent_workers
-            is_warm = is_added or (self._state.audit is not None and self.has_strayed)
-            self._workers.standby = self._state.standby if is_warm and self._method != "fork" else None
+            self._workers.standby = self._state.standby if is_added and self._method != "fork" else None
         if self._workers is None or settings.processes == self.processes:
             return None
         with self._starting():
             # Under torch's seeding, a worker's place among the others is part of what it was given.
-            self._workers.keep_only(0 if self._plan.seeding == "worker" else settings.processes)
+            self._workers.keep_only(0)
             return self._add_workers(self._workers, settings) if settings.processes > self.processes else None
 
     def _add_workers(self, workers: Workers, settings: Settings) -> Finding | None:
@@ -144,12 +102,9 @@ class Sources:
         self.queue.wait_until_idle()  # a fork would copy whatever lock the dataset holds
         count = settings.processes - self.processes
         try:
-            with as_before_first_use(recipe.fetching, self._state.first_uses):
-                if self._state.audit and not original.processes and (handle := unshareable(recipe.fetching)):
-                    return Finding("shared_handle", handle=handle)
-                pipes = foreign_pipes(recipe.fetching) if self._method == "fork" and not original.processes else []
-                numbers = range(self.processes, settings.processes)
-                workers.add([replace(self._assignment(settings, one), foreign_pipes=pipes) for one in numbers])
+            pipes = foreign_pipes(recipe.fetching) if self._method == "fork" and not original.processes else []
+            numbers = range(self.processes, settings.processes)
+            workers.add([replace(self._assignment(settings, one), foreign_pipes=pipes) for one in numbers])
         except Exception as error:
             if settings == original or getattr(multiprocessing.current_process(), "_inheriting", False):
                 raise
@@ -158,12 +113,12 @@ class Sources:
         return None
 
     def _assignment(self, settings: Settings, worker: int) -> Assignment:
-        original, recipe, state = self._plan.original, self._recipe, self._state
+        original, recipe = self._plan.original, self._recipe
         is_unforeseen = settings.processes != original.processes or (
             original.persistent_workers and not settings.persistent_workers
         )
         seed = self.seed
-        if self.delivered and self._plan.seeding == "worker":
+        if self.delivered:
             seed, is_unforeseen = replace(seed, base=mixed(seed.base, self.delivered)), True
         elif recipe.fetching.is_stream and not original.processes and has_ranks():
             # Ranks may split one shuffle between them, so equal states must stay equal.
@@ -172,54 +127,24 @@ class Sources:
             worker=worker,
             workers=settings.processes,
             fetching=recipe.fetching,
-            # The plain run of a loader without workers never calls it.
-            user_init=recipe.worker_init_fn if original.processes or not state.audit else None,
+            user_init=recipe.worker_init_fn,
             instrument=self._plan.instrument,
             cache=self._plan.cache,
             seed=seed,
             is_forked=self._method == "fork",
             stands_in_for_trainer=not original.processes,
-            is_unforeseen=is_unforeseen and (self._plan.seeding == "worker" or not original.processes),
-            is_watched=state.audit is not None or not original.processes,
-            first_batch_may_write=bool(original.processes or state.loading_writes or not state.audit),
+            is_unforeseen=is_unforeseen,
         )
-
-    def own_way(self, number: int, ticket: Ticket) -> Callable[[], Loaded]:
-        """What to call for this batch as the user's own settings load it. Their kind of worker starts on it now."""
-        original = self._plan.original
-        if not original.processes:
-            return partial(self._load_when_alone, number, ticket)
-        witness = Workers(self._method, in_order=True)
-        self._witnesses[number] = witness
-        witness.standby = None if self._method == "fork" else self._state.standby
-        witness.timeout_seconds = self._state.patience_seconds
-        witness.add([self._assignment(original, number % original.processes)])
-        seed = self.seed if self._plan.seeding == "batch" else None
-        waiting = [witness.submit(number, ticket, seed, 0, is_stream=False)]
-        return lambda: (waiting.pop() if waiting else witness.submit(number, ticket, seed, 0, is_stream=False))()  # type: ignore[misc]
-
-    def _load_when_alone(self, number: int, ticket: Ticket) -> Loaded:
-        self.queue.wait_until_idle()
-        if self._plan.seeding == "batch":
-            return self.load_here(number, ticket)
-        with states_kept(self._generators if threading.current_thread() is threading.main_thread() else []):
-            return self.load_here(number, ticket)
-
-    def dismiss_witness(self, number: int) -> None:
-        if witness := self._witnesses.pop(number, None):
-            witness.close(lambda: None)
 
     def submit(self, settings: Settings, number: int, ticket: Ticket) -> bool:
         """False once a stream has ended in every worker."""
         if settings.processes and self._workers:
-            patience = None if settings == self._plan.original else self._state.patience_seconds
-            self._workers.timeout_seconds = self._recipe.timeout_seconds or patience
-            buffers = (settings.prefetch_factor or 0) + settings.collation_queue_size + _SPARE_BUFFERS
-            seed = self.seed if self._plan.seeding == "batch" else None
+            self._workers.timeout_seconds = self._recipe.timeout_seconds or None
+            buffers = (settings.prefetch_factor or 0) + settings.collation_queue_size + SPARE_BUFFERS
             get = self._workers.submit(
                 number,
                 ticket,
-                seed,
+                None,
                 0 if settings.stock else buffers,
                 is_stream=self._is_stream,
                 caps_threads=settings.cap_native_threads,
@@ -260,21 +185,7 @@ class Sources:
         """In the thread that trains."""
         counters = self._state.counters
         is_slow = counters.load_seconds >= _LEAST_SECONDS_FOR_ALL_CLOCKS * counters.batches
-        plain, seeding = self._loading(load_alone if is_slow else load, number, ticket), self._plan.seeding
-        if seeding != "batch" or self._is_stream:
-            loaded = plain() if seeding == "worker" else load_noting_draws(plain, self._generators)
-            self._state.drawn_from |= loaded.drew
-            loaded.drew = frozenset()  # these draws were the trainer's own
-            return loaded
-        likely = self._state.drawn_from if self._state.counters.batches else {one.name for one in self._generators}
-        return load_apart(plain, self._generators, likely, self.seed, number)
-
-    def load_unmeasured(self, number: int, ticket: Ticket) -> Loaded:
-        """As `load_here` and `note_delivery`, under seeding by batch."""
-        plain = partial(load_untimed, self._fetch or self.fetch_here(), number, ticket)
-        loaded = load_apart(plain, self._generators, self._state.drawn_from, self._seed or self.seed, number)
-        self.note_delivery(loaded.drew)
-        return loaded
+        return self._loading(load_alone if is_slow else load, number, ticket)()
 
     def note_delivery(self, drew: frozenset[str]) -> None:
         """Without workers these generators would have moved. One draw an epoch keeps the next from repeating it."""
@@ -282,7 +193,6 @@ class Sources:
         if not drew:
             return
         self._state.drawn_from |= drew
-        self.has_drawn = True
         if not self._plan.original.processes and not drew <= self._moved_on:
             for one in self._generators:
                 is_moved_by_torch = one is TORCHS and self._recipe.generator is None
@@ -308,8 +218,6 @@ class Sources:
 
     def close(self) -> None:
         running, self.has_strayed, self._fetch = self.queue.cancel(), False, None
-        for number in list(self._witnesses):
-            self.dismiss_witness(number)
         workers, threads, self._workers, self._threads = self._workers, self._threads, None, None
         if workers:
             with self._starting():

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from autotune.dataset.lazy import FirstUse
-from autotune.loading.audit import Audit
 from autotune.loading.cache_estimate import Survey
 from autotune.loading.counters import Counters
 from autotune.loading.line_profile import LineProfile
@@ -16,7 +15,7 @@ from autotune.model.findings import Finding
 @dataclass
 class LoaderState:
     # Told when the feed goes back to the user's own settings, or holds to their pace.
-    on_setback: Callable[[Finding], None] = lambda finding: None
+    on_setback: Callable[[Any], None] = lambda finding: None
     # Told what may differ from the user's own loader, where the feed goes on all the same.
     on_doubt: Callable[[Finding], None] = lambda finding: None
     counters: Counters = field(default_factory=Counters)
@@ -29,10 +28,6 @@ class LoaderState:
     batches_point_back: bool | None = None
     # After this long, a worker that the user did not ask for counts as hung.
     patience_seconds: float | None = None
-    # What to take back while workers start.
-    first_uses: list[FirstUse] = field(default_factory=list)
-    # None where the user chose the settings, and so has vouched for them.
-    audit: Audit | None = None
     # None where nobody asks which lines take the time.
     lines: LineProfile | None = None
     standby: Standby = field(default_factory=Standby.shared)

@@ -10,10 +10,9 @@ import torch
 from torch.utils import data
 
 from autotune.dataset.changes import Snapshot, Write
-from autotune.dataset.contents import SCALARS, held_iterator
+from autotune.dataset.contents import SCALARS, assign, held_iterator
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import Generator, generator_in, global_generators, marks, moved
-from autotune.dataset.lazy import assign
 from autotune.loading.line_profile import LineProfile
 from autotune.model.findings import Finding
 
@@ -105,15 +104,6 @@ class Tickets:
         if not (self._ready or self._has_ended) and is_known:
             self._pull_early(None if self.is_settled else dataset)
         return self._ready.popleft() if self._ready else END
-
-    @property
-    def is_on_time(self) -> bool:
-        return self.is_settled and not (self._ready or self._early or self._has_ended)
-
-    def next_on_time(self) -> Ticket:
-        """The short way, while `is_on_time`."""
-        self._due += 1
-        return next(self._iterator, END)
 
     def _pull(self) -> None:
         stage, self._stage = self._stage, self._lines.later_tickets if self._lines else None

@@ -41,7 +41,7 @@ NEXT_EPOCH, RELEASE, STOP = "next epoch", "release", "stop"
 class Task:
     number: int
     ticket: bytes
-    seed: Any
+    order: Any  # for the assignment
     most_buffers: int  # 0 leaves the hand-over to torch
     caps_threads: bool
     is_sampled: bool
@@ -87,7 +87,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
                 _keep_freed_memory()
             cap.set(order.caps_threads)
             ticket, block = pickle.loads(order.ticket), None
-            loaded = assignment.load(fetch, order.number, ticket, order.seed, order.is_sampled)
+            loaded = assignment.load(fetch, order.number, ticket, order.order, order.is_sampled)
             if loaded.error:
                 raise loaded.error
             if line.is_pooled:

@@ -173,7 +173,7 @@ class Controller:
 
     def _next_trial(self, reading: Reading, allowed: Allowed, room: Room) -> Settings | None:
         if remembered := self._remembered:
-            settings = room.trimmed(remembered.settings, self.kept)
+            settings = room.trimmed(remembered.settings, self.kept, allowed.worker_step)
             is_untried = settings not in self._history and (reading.is_starved or settings.pin_memory)
             if is_untried and allowed.permits(settings) and room.fits(settings, self.kept):
                 return settings

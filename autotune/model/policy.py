@@ -8,7 +8,7 @@ from autotune.model.reading import LEAST_CURABLE_SECONDS, Reading
 from autotune.model.settings import Settings
 
 # Waiting on storage needs no core, so even a small machine may want many.
-_MOST_WORKERS_ON_FEW_CORES = 64
+MOST_WORKERS_ON_FEW_CORES = 64
 # One step goes at most this far, since storage may serve many readers worse than few.
 _GROWTH, _FIRST_STEP_WORKERS = 4, 16
 # Workers that only just keep up never refill their queues after a slow batch.
@@ -29,6 +29,7 @@ class Allowed:
     own: Settings
     least_workers: int = 0
     most_workers: float = math.inf
+    worker_step: int = 1  # each of the user's own workers needs as many stand-ins as the others
     queue: bool = True
     threads: bool = False
     prefetch: bool = True
@@ -48,6 +49,7 @@ class Allowed:
             is_placed
             and self.hand_over
             and (self.capping or not settings.cap_native_threads)
+            and not settings.processes % self.worker_step
             and self.least_workers <= settings.processes <= self.most_workers
             and (self.prefetch or settings.batches_ahead == own.batches_ahead)
             and (self.pinning or settings.pin_memory <= own.pin_memory)
@@ -65,6 +67,8 @@ class Room:
     cores: float
     spare_bytes: float = math.inf
     spare_files: float = math.inf
+    spare_workers: float = math.inf
+    fork_bytes: float = 0  # the old versions of what the trainer rewrites, which workers forked together keep
     worker_bytes: float = 0
     batch_bytes: float = 0
 
@@ -76,15 +80,18 @@ class Room:
     def fits(self, settings: Settings, present: Settings) -> bool:
         more_files = FILES_PER_WORKER * (settings.processes - present.processes)
         more_bytes = self.bytes_for(settings) - self.bytes_for(present)
-        return more_bytes <= max(0, self.spare_bytes) and more_files <= max(0, self.spare_files)
+        more_workers = settings.processes - present.processes
+        more_bytes += self.fork_bytes if more_workers > 0 else 0
+        spares = (more_bytes, self.spare_bytes), (more_files, self.spare_files), (more_workers, self.spare_workers)
+        return all(more <= max(0, spare) for more, spare in spares)
 
-    def trimmed(self, settings: Settings, present: Settings) -> Settings:
-        """The nearest that fits, if fewer workers or less prefetch will do."""
+    def trimmed(self, settings: Settings, present: Settings, step: int = 1) -> Settings:
+        """The nearest that fits, if fewer workers or less prefetch will do. Workers go `step` at a time."""
         while not self.fits(settings, present):
             if (settings.prefetch_factor or 0) > 2:
                 settings = settings.updated(prefetch_factor=max(2, (settings.prefetch_factor or 0) // 2))
-            elif settings.num_workers > 1:
-                settings = settings.updated(num_workers=settings.num_workers - 1)
+            elif settings.num_workers > step:
+                settings = settings.updated(num_workers=settings.num_workers - step)
             else:
                 break
         return settings
@@ -94,7 +101,7 @@ def propose(history: Sequence[Reading], allowed: Allowed, room: Room) -> Setting
     """`history` ends with the settings in use. None if nothing that is untried looks better."""
     present, tried = history[-1].settings, {reading.settings for reading in history}
     for idea in _Ideas(history, allowed, room):
-        settings = room.trimmed(idea, present)
+        settings = room.trimmed(idea, present, allowed.worker_step)
         if settings not in tried and allowed.permits(settings) and room.fits(settings, present):
             return settings
     return None
@@ -216,7 +223,7 @@ class _Ideas:
             math.ceil(load * (_HEADROOM + self._spread / 2) / self._step),
             math.ceil(load / max(self._cpu_floor, 1e-9) - 0.25),
             max(_GROWTH * present.num_workers, _FIRST_STEP_WORKERS, math.ceil(self._room.cores)),
-            max(_MOST_WORKERS_ON_FEW_CORES, 2 * self._room.cores),
+            max(MOST_WORKERS_ON_FEW_CORES, 2 * self._room.cores),
             allowed.epoch_batches,
         )
         if allowed.forks and not allowed.own.persistent_workers and math.isfinite(allowed.epoch_batches):
@@ -241,6 +248,9 @@ class _Ideas:
 
     def _workers(self, count: int, kind: str = "process") -> Settings:
         allowed, present, prefetch = self._allowed, self._now.settings, self._now.settings.prefetch_factor or 2
+        step = allowed.worker_step
+        count += -count % step
+        count -= step if count > max(step, allowed.most_workers) else 0
         # Batches arrive in order, so those behind the slowest must cover for it.
         needed = min(_DEEPEST_PREFETCH, 2 * self._slowest / max(count * self._step, self._load))
         while allowed.prefetch and self._has_outliers and prefetch < needed:

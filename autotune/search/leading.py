@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from autotune import seccomp
 from autotune.errors import AutotuneError
 from autotune.export.catalog import find_trainer
 from autotune.model.memory import Resources
@@ -15,7 +16,6 @@ from autotune.probe.machine import Machine
 from autotune.profile.model import Profile
 from autotune.profile.validation import PIN_CHOICES
 from autotune.report.progress import Progress
-from autotune.search.guard import seccomp
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.study.options import Options

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from autotune import seccomp
 from autotune.errors import AutotuneError
-from autotune.search.guard import seccomp, snapshot
+from autotune.search.guard import snapshot
 from autotune.search.launch.launch import LaunchEnded, Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.target import command_target

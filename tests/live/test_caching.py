@@ -13,6 +13,7 @@ from autotune.job.live import footprint, job
 from autotune.loading.cache_estimate import Surveyor
 from autotune.model.reading import Reading, Window
 from autotune.units import MB
+from tests.guess.forcing import forced, workers
 
 FILES = 24
 
@@ -91,15 +92,23 @@ def test_near_the_ram_budget_the_cache_gives_memory_back(new_job, folder, monkey
     assert len(train(lambda: loader, 1)) == FILES / 4
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(folder, monkeypatch, workers):
-    monkeypatch.setattr("autotune.loading.cache._LEAST_SURVEYED_SECONDS", 0)
-    loader = wrap(DataLoader(Crops(folder), 2, shuffle=True, num_workers=workers))
+def starve(loader):
+    """Return its tuner, after an epoch that kept the job waiting."""
     train(lambda: loader, 1)
     (tuner,) = job.current()._tuners.values()
-    survey = tuner.vetting.state.survey
-    assert not survey.samples  # the first batches are the measure of any gain
-    train(lambda: loader, 1)
+    tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, starved=0.08, load=0.08)
+    return tuner
+
+
+@pytest.mark.parametrize("own", [0, 2])
+def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(folder, monkeypatch, own):
+    monkeypatch.setattr("autotune.loading.cache._LEAST_SURVEYED_SECONDS", 0)
+    loader = wrap(DataLoader(Crops(folder), 2, shuffle=True, num_workers=own))
+    with forced(workers(2)):
+        tuner = starve(loader)
+        survey = tuner.known.state.survey
+        assert not survey.samples  # the first batches are the measure of any gain
+        train(lambda: loader, 1)
     assert survey.saved_seconds > 0
     survey.seconds, survey.saved_seconds = 1, 0.9
     tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, starved=0.08, load=0.08)
@@ -114,6 +123,6 @@ def test_what_the_estimate_costs_is_not_counted_as_the_loaders_own_time(folder, 
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(hours))
     monkeypatch.setattr(Surveyor, "_put", lambda *_: hours.append(hour))
     monkeypatch.setattr(Window, "add", lambda _, *seconds: told.extend(seconds))
-    train(lambda: wrap(DataLoader(Crops(folder), 1)), 1)
-    assert hours
-    assert max(told) < hour
+    tuner = starve(loader := wrap(DataLoader(Crops(folder), 1, num_workers=1)))
+    train(lambda: loader, 1)
+    assert tuner.known.state.survey.own_seconds > hour > max(told)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 class Slow:
     def __len__(self): return 120
     def __getitem__(self, index):
-        time.sleep(0.02); os.path.isdir("pids") and open(f"pids/{{os.getpid()}}", "w"); return index
+        time.sleep(0.02); return index
 
 def main():
     train_loader = DataLoader(Slow(), 2, shuffle=True)
@@ -91,20 +91,30 @@ def test_ctrl_c_gives_the_report_and_leaves_no_process(script, tmp_path):
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_workers_that_are_not_forked_need_a_main_guard(script, autotune_cli, tmp_path, method):
-    # One worker is enough for this step, and the mention of `random` rules the queue out.
     body = f"""multiprocessing.set_start_method("{method}")
     sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
-    loader = DataLoader(Slow(), None, sampler=range(12), collate_fn=never_random)
+    loader = DataLoader(Slow(), None, sampler=range(12), collate_fn=draws)
     while True:
         print([batch for batch in loader if not time.sleep(0.04)] == list(range(12)))
-        if not os.path.isdir("pids") or len(os.listdir("pids")) > 1: break
+        tuners = sys.modules["autotune.job.live.job"].current()._tuners.values()
+        if len(sys.argv) == 1 or any(one.controller.kept.processes for one in tuners): break
 
-def never_random(sample): return sample if sample >= 0 else torch.rand(1)"""
+def draws(sample): return sample + 0 * torch.rand(1).item()  # which rules the queue out"""
     unguarded = autotune_cli("run", "--", *script(body, "main()"))
     assert (unguarded.stdout, "no main guard" in unguarded.stderr) == ("True\n", True)
-    (tmp_path / "pids").mkdir()
-    guarded = autotune_cli("run", "--", *script(body))
-    assert (set(guarded.stdout.split()), "your settings:" in guarded.stderr) == ({"True"}, False)
+    guarded = autotune_cli("run", "--", *script(body, f"print('imported'); \n{GUARD}"), "until it has workers")
+    assert (set(guarded.stdout.split()[1:]), "your settings:" in guarded.stderr) == ({"True"}, False)
+
+
+def test_a_script_that_writes_as_it_is_imported_gets_no_spawned_workers(script, autotune_cli, tmp_path):
+    body = """multiprocessing.set_start_method("spawn")
+    sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
+    print("begun", file=LOG, flush=True)
+    while not any(one.known.evidence.limits.get("workers") for one in JOB.current()._tuners.values()):
+        for batch in train_loader: time.sleep(0.002)"""
+    ending = f'LOG, JOB = open("log", "w"), sys.modules["autotune.job.live.job"]\n{GUARD}'
+    done = autotune_cli("run", "--", *script(body, ending), timeout=120)
+    assert ((tmp_path / "log").read_text(), "importing the script writes" in done.stderr) == ("begun\n", True)
 
 
 def test_a_job_that_ends_before_its_workers_have_started_is_told_so(script, autotune_cli, tmp_path):

@@ -15,7 +15,6 @@ import sqlite3
 import subprocess
 import threading
 import time
-from multiprocessing import connection
 
 import h5py
 import numpy as np
@@ -31,6 +30,7 @@ from autotune.loading import pinning
 from autotune.loading.line_profile import LineProfile
 from autotune.model.settings import Settings
 from tests.datasets import Numbers, Sharded, assert_same, next_draws, seed_everything
+from tests.guess.forcing import forced
 
 SIZE = 60
 BLOWS = int(os.environ.get("BLOWS", 15))
@@ -107,12 +107,12 @@ def test_brief_batches_that_go_unmeasured_keep_their_order_draws_and_errors(new_
     new_job(fresh=True)
     clock.load, clock.step = 0, 0.0015
     assert run() == with_workers
-    assert the_tuner().vetting.state.counters.batches < the_tuner().stopwatch.batches == 2 * 1297
+    assert the_tuner().known.state.counters.batches < the_tuner().stopwatch.batches == 2 * 1297
     new_job(fresh=True)
     clock.load, clock.delivery, clock.step = 0.0012, 0.0015, 0.01  # workers are tried, and lose
     assert run() == with_workers
     assert the_tuner().worker_starts
-    assert the_tuner().vetting.state.counters.batches < the_tuner().stopwatch.batches
+    assert the_tuner().known.state.counters.batches < the_tuner().stopwatch.batches
 
 
 @pytest.mark.parametrize("step", [0.003, 0.01])
@@ -120,7 +120,7 @@ def test_a_short_wait_that_no_trial_cured_is_seldom_measured_for_the_rest_of_the
     clock.load, clock.delivery, clock.step = 0.0012, 0.0015, step
     batches = iter(wrap(DataLoader(Slow(lambda _, index: index, 4000), None)))
     assert list(itertools.islice(batches, 3000)) == list(range(3000))
-    counters = the_tuner().vetting.state.counters
+    counters = the_tuner().known.state.counters
     assert counters.worker_starts
     for worker in multiprocessing.active_children():
         worker.join(30)
@@ -156,41 +156,42 @@ def count_later(self, index):
     return self.calls
 
 
-def by_worker(_, index):
-    return get_worker_info().id if get_worker_info() else 0
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loading_that_counts_its_calls_stays_in_one_process(workers):
+    assert_like_plain(lambda: DataLoader(Slow(count, calls=0), 2, num_workers=workers))
+    assert the_tuner().controller.settings.processes <= 1
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(
-    ("read", "cause"), [(count, "writes to dataset.calls"), (by_worker, "came out otherwise")], ids=["count", "id"]
-)
-def test_loading_that_depends_on_where_it_runs_keeps_the_users_settings(read, cause, workers):
-    assert_like_plain(lambda: DataLoader(Slow(read, calls=0), 2, num_workers=workers))
-    assert cause in the_tuner().why_it_waits().cause
+def test_loading_sees_the_worker_that_it_would_have(workers):
+    def read(*_):
+        return (info.id, info.num_workers) if (info := get_worker_info()) else (-1, 0)
+
+    assert_like_plain(lambda: DataLoader(Slow(read), 2, num_workers=workers))
+    assert the_tuner().controller.kept.processes > 1
 
 
 def test_loading_that_begins_to_write_later_is_caught_at_that_batch(capsys):
     assert_like_plain(lambda: DataLoader(Slow(count_later, calls=0), 2))
-    assert "back to your settings: loading writes to dataset.calls" in capsys.readouterr().err
+    assert "back to your settings: loading reads dataset.calls" in capsys.readouterr().err
 
 
-def test_a_loop_that_writes_to_its_dataset_is_followed_at_once(capsys):
+def test_a_loop_that_writes_to_its_dataset_is_followed_at_once_and_keeps_its_workers():
     def run(change):
         dataset = Slow(lambda self, _: self.level, level=0)
         return train(change(DataLoader(dataset, 2)), each_step=lambda step: setattr(dataset, "level", step // 20))
 
     assert_same(run(wrap), run(lambda loader: loader))
-    assert "dataset.level changed" in capsys.readouterr().err
+    assert the_tuner().controller.kept.processes
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_added_workers_never_see_a_change_that_the_users_own_would_miss(monkeypatch, persistent):
+def test_added_workers_never_see_a_change_that_the_users_own_would_miss(persistent):
     def run(change):
         dataset = Slow(lambda self, _: self.level, level=0)
         loader = change(DataLoader(dataset, 2, num_workers=1, persistent_workers=persistent))
         return train(loader, each_step=lambda step: setattr(dataset, "level", step // 20))
 
-    monkeypatch.setattr("autotune.loading.audit.Audit.wants", lambda *_, **__: True)
     assert_same(run(wrap), run(lambda loader: loader))
 
 
@@ -231,20 +232,22 @@ def test_a_handle_that_is_opened_on_first_use_is_opened_again_by_each_worker(tmp
     assert the_tuner().controller.kept.processes
 
 
-def assert_kept_to_one_thread(read, held):
-    train(wrap(DataLoader(Slow(read, held=held), 2)), epochs=1)
-    assert (the_tuner().worker_starts, the_tuner().why_it_waits().kind) == (0, "shared_handle")
-    assert the_tuner().vetting.state.audit.count == 0
+def test_what_loading_adds_to_a_database_that_was_opened_before_is_all_there():
+    database = sqlite3.connect(":memory:")
+    database.execute("create table seen (i)")
 
+    def read(self, index):
+        return index < 40 or self.held.execute("insert into seen values (?)", [index]).rowcount
 
-def test_a_connection_that_was_opened_before_is_not_shared():
-    assert_kept_to_one_thread(lambda s, i: s.held.execute("select ?", [i]).fetchone(), sqlite3.connect(":memory:"))
+    train(wrap(DataLoader(Slow(read, held=database), 2)), epochs=1)
+    assert [index for (index,) in database.execute("select i from seen")] == list(range(40, SIZE))
 
 
 @pytest.mark.parametrize(("opener", "mode", "mark"), [(open, "w", "."), (open, "ab", b"."), (gzip.open, "wt", ".")])
 def test_a_log_that_was_opened_before_gets_one_entry_for_each_sample(tmp_path, opener, mode, mark):
     with opener(tmp_path / "log", mode) as log:
-        assert_kept_to_one_thread(lambda s, _: s.held.write(mark), log)
+        train(wrap(DataLoader(Slow(lambda s, _: s.held.write(mark), held=log), 2)), epochs=1)
+    assert bool(the_tuner().controller.kept.processes) == (opener is open)
     with opener(tmp_path / "log", "rt") as log:
         assert log.read() == SIZE * "."
 
@@ -305,10 +308,12 @@ def test_an_endless_sampler_that_shuffles_again_keeps_its_turn_at_the_generator(
     assert_same(run(wrap), run(lambda loader: loader))
 
 
-def test_a_new_batch_size_in_mid_epoch_is_named(capsys):
-    loader = wrap(DataLoader(Slow(length=200), 2))
-    train(loader, 1, lambda step: setattr(loader.batch_sampler, "batch_size", 2 + step // 20))
-    assert "batch_sampler.batch_size changed" in capsys.readouterr().err
+def test_a_new_batch_size_in_mid_epoch_applies_when_it_would_have():
+    def run(change):
+        loader = change(DataLoader(Slow(length=200), 2))
+        return train(loader, 1, lambda step: setattr(loader.batch_sampler, "batch_size", 2 + step // 20))
+
+    assert_same(run(wrap), run(lambda loader: loader))
 
 
 def test_a_stream_is_only_timed():
@@ -337,30 +342,25 @@ def test_the_datasets_own_error_arrives_at_its_batch():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_kills_and_hangs_lose_no_batch(monkeypatch, workers):
-    def wait(ends, seconds):
-        """Our patience ends at once with a worker that has been stopped, and never with a slow one."""
-        while not (ready := connection.wait(ends, 0.01)) and seconds != 0:
-            if any(one.is_alive() and one.sentinel in ends for one in stopped):
-                break
-        return ready
-
-    stopped = []
-    monkeypatch.setattr("autotune.loading.processes.wait", wait)
-    monkeypatch.setattr("autotune.loading.processes.SHUTDOWN_SECONDS", 0.2)
-    monkeypatch.setattr(tuner.Tuner, "_conclude", lambda _: None)
+def test_added_workers_that_are_killed_or_hang_lose_no_batch(monkeypatch, workers):
+    monkeypatch.setattr(tuner, "_LEAST_PATIENCE_SECONDS", 1)
     seen, blows, length = [], 0, 12 * BLOWS + 20
-    for batch in wrap(DataLoader(Slow(length=length), None, num_workers=workers)):
-        seen.append(batch)
-        if batch % 12 == 5:
-            the_tuner().controller.impose(Settings(stock=False).updated(num_workers=2, prefetch_factor=1))
-        elif batch % 12 == 8 and blows < BLOWS:
-            feeds = [one for one in multiprocessing.active_children() if one.is_alive()]
-            victim = max(feeds, key=lambda one: int(one.name.rpartition("-")[2]))
-            os.kill(victim.pid, signal.SIGKILL if blows % 5 else signal.SIGSTOP)
-            stopped += [] if blows % 5 else [victim]
-            blows += 1
+    batches = iter(wrap(DataLoader(Slow(length=length), None, num_workers=workers)))
+    own = set(multiprocessing.active_children())
+    with forced(Settings(stock=False).updated(num_workers=2, prefetch_factor=1)):
+        for batch in batches:
+            seen.append(batch)
+            the_tuner()._cap = None
+            if batch >= 12 * blows + 8 and blows < BLOWS and (added := set(multiprocessing.active_children()) - own):
+                os.kill(added.pop().pid, signal.SIGKILL if blows % 5 else signal.SIGSTOP)
+                blows += 1
     assert (seen, blows) == (list(range(length)), BLOWS)
+
+
+def test_the_death_of_one_of_the_users_own_workers_is_torchs_error():
+    batches = iter(wrap(DataLoader(Slow(lambda _, index: index < 1 or os._exit(1)), None, num_workers=1)))
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(batches)
 
 
 def test_an_error_in_the_tuner_ends_only_the_tuning(monkeypatch, capsys):

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
-from autotune.loading.audit import Audit
+from autotune.guess.evidence import Evidence
 from autotune.loading.state import LoaderState
 from autotune.model.settings import Settings
 from autotune.model.worker_lines import stock_worker_advice
@@ -111,20 +111,22 @@ def off_when_capped(error, kind):
     return lambda _: {"x": kind([1 + error * (threads()[0] == 1), 2]), "home": os.environ.get("HOME")}
 
 
-def audited(collate, workers):
-    findings = []
-    state = LoaderState(on_setback=findings.append, audit=Audit(lambda: True))
-    batches = list(epoch(DataLoader(Numbers(6), num_workers=workers, collate_fn=collate), CAPPED, state))
-    return [one.kind for one in findings], state.audit.has_rounded, batches
+def rehearsed(collate, workers, settings=CAPPED):
+    findings, evidence = [], Evidence()
+    loader = DataLoader(Numbers(8), num_workers=workers, collate_fn=collate)
+    batches = list(epoch(loader, settings, LoaderState(on_setback=findings.append), evidence=evidence))
+    return [one.kind for one in findings], evidence.has_rounded, batches
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
 def test_a_cap_may_change_the_last_bits_and_no_more(kind, workers):
-    assert audited(off_when_capped(1e-6, kind), workers)[:2] == ([], True)
-    findings, _, batches = audited(off_when_capped(0.01, kind), workers)
+    assert rehearsed(off_when_capped(1e-6, kind), workers)[:2] == ([], True)
+    findings, _, batches = rehearsed(off_when_capped(0.01, kind), workers)
     assert (findings, {float(batch["x"][0]) for batch in batches}) == (["cap_changes_batches"], {1})
 
 
 def test_a_small_difference_that_is_not_the_caps_doing_is_still_found():
-    assert audited(lambda _: torch.tensor([1 + 1e-6 * bool(get_worker_info())]), 0)[0] == ["differs_from_own_way"]
+    trainer = os.getpid()
+    findings = rehearsed(lambda _: torch.tensor([1 + 1e-6 * (os.getpid() != trainer)]), 0, FREE)[0]
+    assert findings == ["differs_from_own_way"]

@@ -19,8 +19,6 @@ from autotune.units import GB
 # Memory is taken only as a cache fills, and given back if several of them together take too much.
 _SHARE_OF_SPARE_RAM = 0.75
 _SURVEYED_SAMPLES = 128
-# Gains are counted from a loader's first batches, which a survey would slow by more than it can measure.
-_UNSURVEYED_BATCHES = 12
 _NOTABLE_SHARE = 0.1  # of all the waiting
 _LEAST_GAIN = 1.2
 # These are left as the user or a profile set them up.
@@ -42,8 +40,10 @@ class Caches:
             return self._cache_of(tuner, dataset)
         if tuner not in self._could_keep_samples:
             self._could_keep_samples[tuner] = tuner.length is not None and not why_samples_vary(dataset)
-        is_wanted = tuner.vetting.state.survey.samples < _SURVEYED_SAMPLES
-        return DryRun(after_batches=_UNSURVEYED_BATCHES - tuner.stopwatch.batches) if is_wanted else None
+        # A survey patches libraries, so it runs only in workers, and only for a loader that has kept the job waiting.
+        latest = tuner.controller.latest
+        is_wanted = latest and latest.is_starved and tuner.known.state.survey.samples < _SURVEYED_SAMPLES
+        return DryRun() if is_wanted else None
 
     def while_only_timed(self, tuner: Tuner, loader: Any = None) -> contextlib.AbstractContextManager[None]:
         """For torch's own iterator. The workers that it forks meanwhile go on using the cache."""
@@ -89,15 +89,18 @@ class Caches:
                 yield f"  For {tuner.name}, {words}"
 
     def _prospect(self, tuner: Tuner) -> str | None:
-        latest, vetting, samples = tuner.controller.latest, tuner.vetting, tuner.described.get("samples")
+        latest, known, samples = tuner.controller.latest, tuner.known, tuner.described.get("samples")
         if not (latest and latest.is_starved and latest.load and samples and tuner.length):
             return None
-        survey = vetting.state.survey
+        survey = known.state.survey
         share, size = survey.saved_share, survey.needed_bytes(samples)
-        is_whole = self._could_keep_samples[tuner] and not vetting.state.drawn_from and vetting.batch_bytes > 0
+        is_whole = self._could_keep_samples[tuner] and not known.state.drawn_from and known.evidence.batch_bytes > 0
         if is_whole:
-            cost = hit_seconds(tuner.described["batch_size"] or 1, vetting.batch_bytes)
-            share, size = 1 - cost / latest.load, vetting.batch_bytes * samples // (tuner.described["batch_size"] or 1)
+            cost = hit_seconds(tuner.described["batch_size"] or 1, known.evidence.batch_bytes)
+            share, size = (
+                1 - cost / latest.load,
+                known.evidence.batch_bytes * samples // (tuner.described["batch_size"] or 1),
+            )
         gain = latest.period / max(latest.period - latest.starved, latest.period * (1 - share), 1e-9)
         return prospect(size, is_whole, share, gain) if gain >= _LEAST_GAIN else None
 

@@ -14,7 +14,7 @@ import torch
 
 from autotune.loading.seeding import has_ranks
 from autotune.model.findings import Finding
-from autotune.model.policy import Room
+from autotune.model.policy import MOST_WORKERS_ON_FEW_CORES, Room
 from autotune.probe.allocation import read_allocation
 from autotune.probe.share import available_ram_bytes, open_file_limit, proc_sizes, usable_cores
 from autotune.units import GB, MB
@@ -40,7 +40,17 @@ def ranks_here() -> int:
 
 
 class Footprint:
-    def __init__(self, ram_budget_bytes: int | None, cached_bytes: Callable[[], int] = int) -> None:
+    """One budget for all the loaders of this process."""
+
+    def __init__(
+        self,
+        ram_budget_bytes: int | None,
+        cached_bytes: Callable[[], int] = int,
+        added_workers: Callable[[], int] = int,
+    ) -> None:
+        self._added_workers = added_workers
+        self._priced_until = 0.0
+        self._rewritten_bytes: float | None = None
         self.due = 0.0
         self._polled_at = -math.inf
         self._budget, self._cached_bytes = ram_budget_bytes, cached_bytes
@@ -52,13 +62,34 @@ class Footprint:
     def room(self, batch_bytes: float, *, forks: bool) -> Room:
         if time.perf_counter() > self._polled_at + _GAP_SECONDS:
             self.poll()
+        self._price_workers()
+        cores = usable_cores() / ranks_here()
         return Room(
-            cores=usable_cores() / ranks_here(),
+            cores=cores,
+            spare_workers=max(MOST_WORKERS_ON_FEW_CORES, 2 * cores) - self._added_workers(),
+            fork_bytes=self._fork_bytes() if forks else 0,
             spare_bytes=self._spare_bytes,
             spare_files=self._spare_files,
             worker_bytes=max(self._worker_bytes, _FORKED_WORKER_BYTES if forks else _SPAWNED_WORKER_BYTES),
             batch_bytes=batch_bytes,
         )
+
+    def _price_workers(self) -> None:
+        """From the pages that each has made its own, such as by filling a cache. Counting them takes milliseconds."""
+        began, children = time.perf_counter(), multiprocessing.active_children()
+        if began < self._priced_until or not (children and self._added_workers()):
+            return
+        oldest = min(children, key=lambda child: child.pid or 0)
+        self._worker_bytes = max(_resident_bytes(oldest)[1], _resident_bytes(children[-1])[1])
+        # Since the last fork, only a write has given the trainer a page of its own.
+        self._rewritten_bytes = max(self._rewritten_bytes or 0, _resident_bytes(None)[1])
+        self._priced_until = began + (time.perf_counter() - began) / _SHARE_OF_JOB
+
+    def _fork_bytes(self) -> float:
+        """Until a fork has shown how much the trainer rewrites, that may be all it has, as under CPU offloading."""
+        if self._rewritten_bytes is not None:
+            return self._rewritten_bytes
+        return proc_sizes("self/status").get("RssAnon", 0)
 
     def postpone(self, now: float) -> None:
         self.due = now + _GAP_SECONDS

@@ -2,16 +2,16 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from autotune.job.iterator import FeedIterator
-from autotune.job.live.tuner import Tuner
-from autotune.job.live.vetting import Vetting
-from autotune.loading.feed import Feed
+from autotune.guess.feed import CheckedFeed
+from autotune.job.iterator import LoaderIterator
+from autotune.job.live.tuner import Knowledge, Tuner
 from autotune.model.reading import LEAST_CURABLE_SECONDS
 
 _MAIN_THREAD = threading.main_thread()
@@ -21,20 +21,30 @@ _BRIEF_WAIT_SECONDS, _BRIEF_PERIOD_SECONDS, _UNMEASURED_BATCHES = 0.002, 0.05, 1
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-class TunedIterator(FeedIterator):
+class TunedIterator(LoaderIterator):
+    """Asks the tuner for the settings of each batch, and tells it how long the batch took."""
+
     def __init__(
-        self, loader: DataLoader[Any], feed: Feed, tuner: Tuner, vetting: Vetting, mind_limits: Callable[[float], None]
+        self,
+        loader: DataLoader[Any],
+        feed: CheckedFeed,
+        tuner: Tuner,
+        known: Knowledge,
+        mind_limits: Callable[[float], None],
     ) -> None:
-        self._tuner, self._vetting, self._mind_limits = tuner, vetting, mind_limits
-        self._starts = vetting.state.counters.worker_starts, vetting.state.counters.start_seconds
-        if tuner.own.processes:
-            snapshot = tuner.guarded(vetting.note_workers_start, feed.recipe.fetching)
-            self._snapshot = snapshot  # it holds the dataset, so it must go when this does
-        super().__init__(loader, feed)
+        self._feed, self._tuner, self._known, self._mind_limits = feed, tuner, known, mind_limits
+        self._starts = known.state.counters.worker_starts, known.state.counters.start_seconds
+        # Also runs at interpreter exit, before daemon threads could be cut off inside torch.
+        self._shutdown_workers = weakref.finalize(self, feed.close)
+        super().__init__(loader)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._unmeasured = 0
         super()._reset(loader, first_iter)
+        self._known.evidence.is_exact |= (
+            torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+        )
+        self._feed.start_epoch()
 
     def __next__(self) -> Any:
         if not self._unmeasured or threading.get_ident() != _MAIN_THREAD.ident or _is_profiling():
@@ -51,22 +61,20 @@ class TunedIterator(FeedIterator):
 
     def _next_measured(self) -> Any:
         self._unmeasured = 0
-        tuner, feed, vetting = self._tuner, self._feed, self._vetting
+        tuner, feed, evidence = self._tuner, self._feed, self._known.evidence
         asked, has_batch = tuner.stopwatch.ask(), False
+        is_traced = evidence.is_on_probation and not tuner.own.processes  # which slows it
         try:
             self._mind_limits(asked)
-            if feed.plan.seeding == "batch" and not tuner.own.processes and threading.get_ident() != _MAIN_THREAD.ident:
-                # Seeding the global generators from here would disturb the thread that trains.
-                feed.plan.seeding, vetting.is_exact = "exact", True
-            if (wanted := tuner.settings_for(vetting)) is not feed.settings and wanted != feed.settings:
+            # Seeding the global generators from here would disturb the thread that trains.
+            evidence.is_exact |= not tuner.own.processes and threading.get_ident() != _MAIN_THREAD.ident
+            if (wanted := tuner.settings_for(self._known)) is not feed.settings and wanted != feed.settings:
                 is_ready = tuner.guarded(feed.is_ready_for, wanted)
                 tuner.held_at = None if is_ready else feed.settings
                 feed.retune(tuner.held_at or wanted)
             else:
                 tuner.held_at = None
-            if vetting.is_watching:
-                batch = vetting.watch(feed.recipe.fetching, feed.take, tuner.guarded)
-            elif _is_profiling():  # only then is torch's label worth its 20 microseconds
+            if _is_profiling():  # only then is torch's label worth its 20 microseconds
                 with torch.autograd.profiler.record_function(self._profile_name):
                     batch = feed.take()
             else:
@@ -77,13 +85,13 @@ class TunedIterator(FeedIterator):
                 self._unmeasured = _UNMEASURED_BATCHES
             return batch
         finally:
-            if (counters := vetting.state.counters).start_seconds != self._starts[1]:
+            if (counters := self._known.state.counters).start_seconds != self._starts[1]:
                 self._count_starts(counters.worker_starts, counters.start_seconds)
-            tuner.stopwatch.leave(asked, has_batch=has_batch)
+            tuner.stopwatch.leave(asked, has_batch=has_batch, is_measured=not is_traced)
 
     def _is_brief(self, asked: float) -> bool:
         latest = self._tuner.controller.latest
-        if not (self._tuner.controller.is_settled and latest) or self._vetting.is_watching:
+        if not (self._tuner.controller.is_settled and latest) or self._known.evidence.is_on_probation:
             return False
         is_as_usual = time.perf_counter() - asked < max(LEAST_CURABLE_SECONDS, 2 * latest.wait)
         return is_as_usual and latest.wait < _BRIEF_WAIT_SECONDS and latest.period < _BRIEF_PERIOD_SECONDS

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from dataclasses import astuple
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from autotune import patches
 from autotune.dataset.summary import summarize
 from autotune.errors import AutotuneError
+from autotune.guess.feed import CheckedFeed
 from autotune.job import origins, record
 from autotune.job.fixed import FixedRecord
 from autotune.job.live import remembered
@@ -30,7 +32,6 @@ from autotune.job.live.tuner import Tuner
 from autotune.job.support import why_unchangeable
 from autotune.job.watching import is_inside_loading, say, watch_loaders
 from autotune.loading.cache import patch_libraries
-from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.tickets import is_torchs_own
@@ -39,6 +40,8 @@ from autotune.model.settings import Settings
 
 _TUNER = "_autotune_tuner"
 _MOST_TUNERS = 200
+# One line may make the loaders of training, validation and a few tests. Beyond that, it makes one that changes.
+_MOST_LENGTHS = 8
 # Workers deliver what they owe before they go.
 _SHEDDING_SECONDS = 0.5
 _options: Options | None = None
@@ -122,13 +125,16 @@ def _timed_next(torchs_way: Any, iterator: Any) -> Any:
 
 
 class Job:
+    """The tuners of this process, and the limits that they share."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.timeline = Timeline()
         self.starting = threading.local()
         self.caches = Caches(are_wanted=options.cache)
-        self._footprint = Footprint(options.ram_budget_bytes, lambda: self.caches.held_bytes)
+        self._footprint = Footprint(options.ram_budget_bytes, lambda: self.caches.held_bytes, self._added_workers)
         self._tuners: dict[tuple[object, ...], Tuner] = {}
+        self._kinds: dict[tuple[object, ...], list[Tuner]] = {}
         # Unlike atexit, this also runs in a rank that multiprocessing has started.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
 
@@ -157,8 +163,10 @@ class Job:
         if is_known and not isinstance(loader.dataset, IterableDataset) and is_torchs_own(loader._index_sampler):
             about = summarize(loader)
         identity = (origin and origin.key, *about.values(), astuple(own), why and why.kind)
-        if (tuner := self._tuners.get(identity)) is None:
+        kind = (*identity[:1], about["dataset"], about["batch_size"], *identity[-2:])  # whatever its length
+        if (tuner := self._tuners.get(identity) or self._tuner_at_another_length(kind, loader.dataset)) is None:
             if len(self._tuners) >= _MOST_TUNERS:
+                say(f"the job has over {_MOST_TUNERS} different loaders, and further ones are left as they are")
                 return None
             script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or ".")
             key = (*identity, "cached") if self.options.cache else identity
@@ -170,8 +178,20 @@ class Job:
             tuner.only_timed, tuner.on_news = why, self._write_profile
             tuner.described = about | ({"loader": str(origin), "loader_id": origins.id_of(origin)} if origin else {})
             tuner.trains = is_known and origins.looks_like_training(loader)
-            tuner.length = about.get("batches_per_epoch")
+            self._kinds.setdefault(kind, []).append(tuner)
+        tuner.described |= about
+        tuner.length = about.get("batches_per_epoch")
+        with contextlib.suppress(TypeError):
+            tuner.source = weakref.ref(loader.dataset)
         return tuner
+
+    def _tuner_at_another_length(self, kind: tuple[object, ...], dataset: Any) -> Tuner | None:
+        """A dataset that grows is still the same one, also where the loop builds it anew each time."""
+        tuners = self._kinds.get(kind, [])
+        same = next((one for one in tuners if one.source() is dataset), None)
+        if same or len(tuners) < _MOST_LENGTHS:
+            return same
+        return tuners[-1]
 
     def _why_only_timed(self, loader: Any) -> Finding | None:
         if self.options.watch:
@@ -187,22 +207,25 @@ class Job:
 
     def iterator(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> TunedIterator | None:
         prepared = tuner.guarded(self._prepare, loader, tuner, device)
-        return prepared and TunedIterator(loader, prepared, tuner, tuner.vetting, self._mind_limits)
+        return prepared and TunedIterator(loader, prepared, tuner, tuner.known, self._mind_limits)
 
-    def _prepare(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> Feed:
+    def _prepare(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> CheckedFeed:
         recipe = Recipe.of_loader(loader)
         tuner.start_method = recipe.start_method(None)
-        vetting = tuner.vet(loader.dataset)
-        vetting.is_exact |= self.options.exact
-        seeding = "exact" if vetting.is_exact else "batch"
-        settings = tuner.settings_for(vetting)
-        if not tuner.forks and settings.processes > max(tuner.own.processes, len(vetting.state.standby.workers)):
-            settings = tuner.own  # until more are ready
-        elif tuner.held_at and not vetting.is_watching:
-            settings = tuner.held_at
+        known = tuner.learn(loader.dataset)
+        known.evidence.is_exact |= self.options.exact
         cache = self.caches.for_an_epoch(tuner, loader.dataset)
-        plan = Plan(settings, tuner.own, seeding, device=device, cache=cache)  # type: ignore[arg-type]
-        return Feed(recipe, plan, vetting.state)
+        plan = Plan(
+            tuner.settings_for(known), tuner.own, device=device, pins_like_torch=tuner.own.pin_memory, cache=cache
+        )
+        feed = CheckedFeed(recipe, plan, known.state, known.evidence, tuner.guarded)
+        if not feed.is_ready_for(plan.settings):
+            feed.retune(tuner.held_at or tuner.own)
+        return feed
+
+    def _added_workers(self) -> int:
+        """Return those that run, and those that will when their loader is next read."""
+        return sum(one.added_workers for one in self._tuners.values())
 
     def _mind_limits(self, now: float) -> None:
         if now < self._footprint.due:
@@ -236,7 +259,7 @@ class Job:
         with contextlib.suppress(Exception):  # the job's exit code and its last words are its own
             for tuner in tuners:
                 tuner.save()
-                if tuner.vetting.state.drawn_from and not tuner.vetting.is_exact:
+                if tuner.known.is_seeded:
                     tuner.say_it_is_seeded()
             self._write_profile()
             say(

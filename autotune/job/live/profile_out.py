@@ -22,7 +22,7 @@ def write_profile(options: Options, tuner: Tuner) -> None:
     stock, advice = own, [f"It still waits: {why}"] if why else []
     if found.processes:
         stock = found.updated(collation_queue_size=0, stock=True)
-        counters = tuner.vetting.state.counters
+        counters = tuner.known.state.counters
         rate = counters.full_collections / max(1, counters.batches)
         advice += stock_worker_advice(cap_native_threads=found.cap_native_threads, full_collections_per_batch=rate)
     if lines := tuner.lines.costliest():

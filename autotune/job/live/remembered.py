@@ -32,9 +32,21 @@ def recall(file: Path, own: Settings) -> Remembered | None:
     return None
 
 
-def remember(file: Path, found: Remembered) -> None:
+def has_deadlocked(file: Path) -> bool:
+    """Whether a forked worker did in an earlier run."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        return json.loads(file.read_bytes())["fork_deadlocks"] is True
+    return False
+
+
+def remember(file: Path, found: Remembered, *, has_deadlocked: bool = False) -> None:
     """Of jobs that write at once, the last wins."""
     pipeline = None if found.settings.stock else found.settings.section()
     with contextlib.suppress(AutotuneError):
-        content = {"format": _FORMAT, "pipeline": pipeline, "seconds_a_batch": found.period}
+        content = {
+            "format": _FORMAT,
+            "pipeline": pipeline,
+            "seconds_a_batch": found.period,
+            "fork_deadlocks": has_deadlocked,
+        }
         write_atomically(file, json.dumps(content).encode())

@@ -4,17 +4,19 @@ import math
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from autotune.guess.evidence import EVERYTHING, Evidence
+from autotune.guess.feed import ABOUT_THE_COUNT
+from autotune.guess.guessers import GuessersStandby
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.options import Options
 from autotune.job.live.timeline import Stopwatch, Timeline
-from autotune.job.live.vetting import EVERYTHING, Aspect, Vetting
 from autotune.job.record import Once
 from autotune.job.watching import say, say_from_any_rank
 from autotune.loading import pinning
@@ -22,6 +24,7 @@ from autotune.loading.line_profile import LineProfile
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
+from autotune.loading.state import LoaderState
 from autotune.model.controller import Change, Controller, Remembered
 from autotune.model.findings import Finding
 from autotune.model.policy import Allowed, Room, cores_are_full
@@ -40,17 +43,23 @@ _SUDDEN_SLOWDOWN = 3
 # A job's first batches can be slower than its later ones would have been.
 _FEW_BATCHES = 10
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
-_ABOUT_THE_COUNT = ("worker_lost", "worker_hung", "batch_not_received")
-_ASPECTS: dict[str, tuple[Aspect, ...]] = {
-    "batch_not_finished": ("pinning",),
-    "vram_is_full": ("pinning",),
-    "steps_slowed": ("pinning",),
-    "cap_changes_batches": ("capping",),
-    "draws_under_exact": ("count", "threads"),
-}
+
+
+@dataclass
+class Knowledge:
+    """What is known of one dataset of a loader."""
+
+    state: LoaderState
+    evidence: Evidence
+
+    @property
+    def is_seeded(self) -> bool:
+        return bool(self.state.drawn_from) and not self.evidence.is_exact
 
 
 class Tuner:
+    """Chooses one loader's settings. Its feed sees to it that no choice changes what the job gets."""
+
     def __init__(
         self, name: str, own: Settings, options: Options, timeline: Timeline, footprint: Footprint, file: Path
     ) -> None:
@@ -64,7 +73,8 @@ class Tuner:
         self.last_load, self.last_surveying = (0.0, 0.0, 0.0), 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._on_batch)
-        self.vetting = Vetting(own)
+        self.known = Knowledge(LoaderState(), Evidence())  # of the dataset that was last used
+        self.source: Callable[[], Any] = lambda: None  # that dataset
         self.lines = LineProfile()
         self.controller = Controller(
             own, None if options.fresh else remembered.recall(file, own), has_peers=has_ranks()
@@ -74,7 +84,9 @@ class Tuner:
         self.held_at: Settings | None = None  # while workers get ready for the next settings
         self.is_on_first_rank = rank() == 0
         self._options, self._timeline, self._footprint, self._file = options, timeline, footprint, file
-        self._vettings: dict[int, Vetting] = {}
+        self._known: dict[int, Knowledge] = {}
+        if not options.fresh and remembered.has_deadlocked(file):
+            self.known.evidence.hold(Finding("fork_deadlocks"), ["workers"])
         self._cap: tuple[int, float, Finding] | None = None  # most workers, until when, and why
         self._caps = 0
         self._unguarded: Finding | None = None
@@ -103,18 +115,19 @@ class Tuner:
         self.has_failed = True
         self._tell(Finding("own_error", error=f"{type(error).__name__}: {error}"), "back to your settings")
 
-    def vet(self, dataset: Any) -> Vetting:
-        """A loader that is made anew may come with a dataset that nothing has checked."""
-        if (vetting := self._vettings.get(id(dataset))) is None:
-            vetting = Vetting(self.own)
-            vetting.limits |= self.vetting.limits
-            vetting.state.on_setback, vetting.state.lines = self._on_setback, self.lines
+    def learn(self, dataset: Any) -> Knowledge:
+        """A loader that is made anew may come with a dataset that nothing has been seen of."""
+        if (known := self._known.get(id(dataset))) is None:
+            earlier = self.known.evidence
+            holds = {aspect: hold for aspect, hold in earlier.holds.items() if hold.until_batch == math.inf}
+            evidence = Evidence(holds=holds, standby=earlier.standby)
+            known = Knowledge(LoaderState(on_setback=self._on_setback, lines=self.lines), evidence)
             if hasattr(type(dataset), "__weakref__"):
-                self._vettings[id(dataset)] = vetting
-                weakref.finalize(dataset, self._vettings.pop, id(dataset), None).atexit = False
-        self.vetting = vetting
+                self._known[id(dataset)] = known
+                weakref.finalize(dataset, self._known.pop, id(dataset), None).atexit = False
+        self.known = known
         self._set_patience()
-        return vetting
+        return known
 
     def start_epoch(self) -> None:
         position = self.stopwatch.position
@@ -122,14 +135,14 @@ class Tuner:
         self._short_epochs = [] if is_whole or not position else [*self._short_epochs[-1:], position]
         self.stopwatch.start_epoch(last_was_whole=is_whole)
 
-    def settings_for(self, vetting: Vetting) -> Settings:
-        """For the next batch."""
+    def settings_for(self, known: Knowledge) -> Settings:
+        """Return the settings that the next batch should load with."""
         settings = self.controller.settings
+        is_in_doubt = known is not self.known or known.evidence.holds
         if settings is not self.own and (
-            self.has_failed or vetting.is_watching or vetting.limits is not self.vetting.limits
+            self.has_failed or (is_in_doubt and not self._allowed(known).permits(settings))
         ):
-            is_fine = not (self.has_failed or vetting.is_watching) and self._allowed(vetting).permits(settings)
-            settings = settings if is_fine else self.own
+            settings = self.own
         return settings if self._may_pin or not settings.pin_memory else replace(settings, pin_memory=False)
 
     def _on_batch(self, wait: float, starved: float, step: float, is_first: bool) -> None:
@@ -146,12 +159,11 @@ class Tuner:
             self.guarded(self._conclude)
 
     def _conclude(self) -> None:
-        controller, vetting = self.controller, self.vetting
-        if vetting.is_watching and not self.only_timed:
+        controller, known = self.controller, self.known
+        if known.evidence.is_on_probation and not self.only_timed:
             return
-        vetting.update()
         self._look_for_main_guard()
-        allowed, window = self._allowed(vetting), controller.window
+        allowed, window = self._allowed(known), controller.window
         before, self._clocks = self._clocks, self._read_clocks()
         other_cores = (self._clocks[1] - before[1] - self._own_worker_cpu) / (self._clocks[0] - before[0])
         self._own_worker_cpu = 0
@@ -162,10 +174,8 @@ class Tuner:
         has_cause = reading.is_starved or reading.has_busy_pools or allowed.pinning or not window.settings.stock
         may_move = has_cause and not self.only_timed
         change = controller.conclude(reading, allowed, self.room() if may_move else _NO_ROOM)
-        if self.own.processes and controller.settings.processes > window.settings.processes:
-            vetting.workers_are_current()
-        if not self._allowed(vetting).permits(controller.settings):
-            is_kept_fine = self._allowed(vetting).permits(controller.kept)
+        if not self._allowed(known).permits(controller.settings):
+            is_kept_fine = self._allowed(known).permits(controller.kept)
             controller.impose(controller.kept if is_kept_fine else self.own)
         may_train = self.trains or torch.is_grad_enabled()
         self.stopwatch.watches_the_step = may_train and self.is_on_first_rank and self._is_fed
@@ -175,9 +185,9 @@ class Tuner:
         self._mind_vram(reading)
         if change:
             say(f"{self.name} {_wording(change, self.own)}")
-        if vetting.state.drawn_from and not vetting.is_exact:
+        if known.is_seeded:
             self.say_it_is_seeded()
-        if controller.kept.cap_native_threads and vetting.state.audit and vetting.state.audit.has_rounded:
+        if controller.kept.cap_native_threads and known.evidence.has_rounded:
             say(f"{self.name} gives other last bits with native threads capped (--exact keeps the plain run's)")
         if (change or controller.is_settled) and controller.kept != self._saved:
             self.save()
@@ -197,36 +207,50 @@ class Tuner:
 
     def save(self) -> None:
         controller = self.controller
-        if controller.latest and not (self.only_timed or self.has_failed) and self.is_on_first_rank:
+        reading, hold = controller.latest or controller.first, self.known.evidence.limits.get("workers")
+        if reading and not (self.only_timed or self.has_failed) and self.is_on_first_rank:
             self._saved = controller.kept
-            remembered.remember(self._file, Remembered(controller.kept, controller.latest.period))
+            has_deadlocked = hold is not None and hold.kind == "fork_deadlocks"
+            remembered.remember(self._file, Remembered(controller.kept, reading.period), has_deadlocked=has_deadlocked)
 
     def room(self) -> Room:
-        return self._footprint.room(self.vetting.batch_bytes, forks=self.forks)
+        return self._footprint.room(self.known.evidence.batch_bytes, forks=self.forks)
+
+    @property
+    def added_workers(self) -> int:
+        """The user's own stay when others take over from them."""
+        processes = max(self.controller.settings.processes, self.controller.kept.processes)
+        return 0 if processes == self.own.processes else processes
 
     def _read_clocks(self) -> tuple[float, float]:
         return time.perf_counter(), time.process_time() + self._timeline.worker_cpu_seconds
 
-    def _allowed(self, vetting: Vetting) -> Allowed:
-        own, limits = self.own, dict.fromkeys(EVERYTHING) if self.only_timed else vetting.limits
+    def _allowed(self, known: Knowledge) -> Allowed:
+        own, evidence = self.own, known.evidence
+        limits = dict.fromkeys(EVERYTHING) if self.only_timed else evidence.limits
         cap = self._cap[0] if self._cap and time.perf_counter() < self._cap[1] else math.inf
+        cap = min(cap, 1 if "several" in limits else math.inf)
+        draws = bool(known.state.drawn_from)
+        is_held = bool("workers" in limits or self._unguarded or (draws and evidence.is_exact))
+        # A thread shares the trainer's generators, so no seed can reach its draws.
+        may_use_threads = not (own.processes or draws or "threads" in limits)
         # Twice cut short, as by a limit on batches, is how long its epochs are.
         short = max(*self._short_epochs, self.stopwatch.position) if len(self._short_epochs) == 2 else math.inf
         start_seconds = _FORK_SECONDS if self.forks else _SPAWN_SECONDS
         if self.forks and self.worker_starts:
             start_seconds = self.start_seconds / self.worker_starts
-        is_worth_pinning = self._may_pin and vetting.batch_bytes >= _LEAST_PINNED_BYTES and "pinning" not in limits
+        is_worth_pinning = self._may_pin and evidence.batch_bytes >= _LEAST_PINNED_BYTES and "pinning" not in limits
         return Allowed(
             own=own,
-            least_workers=own.processes if "count" in limits or own.persistent_workers else min(1, own.processes),
-            most_workers=own.processes if "count" in limits or self._unguarded else cap,
-            queue="threads" not in limits and cap > 0,
-            threads=self._options.threads and "threads" not in limits,
-            prefetch=not (own.processes and "prefetch" in limits),
+            least_workers=own.processes,
+            most_workers=own.processes if is_held else max(cap, own.processes),
+            worker_step=max(1, own.processes),
+            queue=may_use_threads and cap > 0,
+            threads=self._options.threads and may_use_threads,
+            prefetch=not (own.processes and is_held),
             hand_over=not set(limits) >= set(EVERYTHING),
             pinning=is_worth_pinning and pinning.training_cuda_device() is not None and not self._vram_objection(),
-            # What holds the count also keeps a new worker from checking a batch.
-            capping=not (vetting.is_exact or "capping" in limits or "count" in limits),
+            capping=not (evidence.is_exact or "capping" in limits or is_held),
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
             forks=self.forks,
@@ -234,22 +258,17 @@ class Tuner:
 
     def _set_patience(self) -> None:
         seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO * self._slowest_load)
-        self.vetting.state.patience_seconds = seconds + (0 if self.forks else _IMPORT_PATIENCE_SECONDS)
+        self.known.state.patience_seconds = seconds + (0 if self.forks else _IMPORT_PATIENCE_SECONDS)
 
-    def _on_setback(self, finding: Finding) -> None:
-        """The feed is back under the user's settings."""
-        running = self.controller.settings
-        if finding.kind in _ABOUT_THE_COUNT:
-            self._cap_workers(max(self.own.processes, running.processes // 2), finding)
-        elif finding.scope == "processes" or (finding.kind == "fails_elsewhere" and running.processes):
-            self.vetting.limit(finding, *(EVERYTHING if self.own.processes else ("count",)))
-        elif finding.kind == "fails_elsewhere":
-            self.vetting.limit(finding, "threads")
-        else:
-            self.vetting.limit(finding, *_ASPECTS.get(finding.kind, EVERYTHING))
-        if running != self.own or finding.kind in _ABOUT_THE_COUNT:
+    def _on_setback(self, finding: Finding | None) -> None:
+        """The feed is back under the user's settings. Without a finding, that needs no word."""
+        if finding and finding.kind in ABOUT_THE_COUNT:
+            self._cap_workers(self.controller.settings.processes // 2, finding)
+        if finding:
             self._tell(finding, "back to your settings")
-            self.controller.impose(self.own)
+        self.controller.impose(self.own)
+        if finding and finding.kind == "fork_deadlocks":
+            self.save()
 
     def _cap_workers(self, most: int, finding: Finding) -> None:
         self._cap = most, time.perf_counter() + _FIRST_CAP_SECONDS * 2 ** min(self._caps, 10), finding
@@ -265,9 +284,9 @@ class Tuner:
         if not self.has_added:
             return
         count = own.processes + max(0, running.processes - own.processes) // 2
-        count = min(count, running.processes)
+        count = min(count - count % max(1, own.processes), running.processes)
         self._cap_workers(count, shortage)
-        end(self.vetting.state.standby.workers)
+        end(GuessersStandby.shared().workers)
         fewer = running.updated(num_workers=count, prefetch_factor=min(2, running.prefetch_factor or 2))
         self.controller.impose(settings := fewer if count > own.processes else own.updated(num_workers=count))
         self._tell(shortage, f"down to {settings.describe()}")
@@ -307,11 +326,15 @@ class Tuner:
         latest = self.controller.latest
         capped = self._cap[2] if self._cap and time.perf_counter() < self._cap[1] else None
         is_full = latest and latest.load and cores_are_full(latest, self.room().cores)
-        limit = next(filter(None, self.vetting.limits.values()), self._unguarded)
-        if latest and latest.has_busy_pools and self.vetting.is_exact:
+        evidence, drawn_from = self.known.evidence, self.known.state.drawn_from
+        limit = next(filter(None, evidence.limits.values()), self._unguarded)
+        if evidence.is_exact and drawn_from:
+            limit = limit or Finding("draws_under_exact", generator=min(drawn_from))
+        if latest and latest.has_busy_pools and evidence.is_exact:
             limit = limit or Finding("cap_under_exact")
         starting = Finding("workers_still_starting") if self.held_at else None
-        return self.only_timed or limit or capped or starting or (Finding("cores_are_full") if is_full else None)
+        full = Finding("cores_are_full") if is_full else None
+        return self.only_timed or limit or capped or starting or evidence.last_miss or full
 
 
 def _wording(change: Change, own: Settings) -> str:

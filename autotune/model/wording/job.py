@@ -110,6 +110,54 @@ KINDS = {
     "has_a_profile": Kind("it follows a profile", "Leave the profile out of wrap() to have it tuned."),
     "batches_on_device": Kind("its batches are already on the {device} device", "Move them there in the step."),
     "holds_a_position": Kind("the dataset reads on from {path}", "Make a sample depend on its index alone."),
+    "holds_device_tensor": Kind(
+        "loading can reach {path}, which is on an accelerator and must not go to a worker",
+        "Give the dataset and the collate function only what they need, on the CPU.",
+    ),
+    "too_large_to_watch": Kind(
+        "{path} is too large to check for changes before each batch",
+        'Open a memory map with mode="r", or set num_workers yourself.',
+    ),
+    "loading_has_effect": Kind(
+        "loading {what}, which must happen once and in turn",
+        "Do that in the loop or beforehand, or set num_workers yourself if it may happen early and side by side.",
+    ),
+    "loading_keeps_state": Kind(
+        "loading reads {path} as earlier batches left it, so one process must load them all",
+        "Make a sample depend on its index alone.",
+    ),
+    "loading_is_collective": Kind(
+        "loading calls a collective of torch.distributed, which all ranks must do in turn", "Call it in the loop."
+    ),
+    "batch_is_the_datasets": Kind(
+        "its batches hold the dataset's own {path}, which a worker could only copy", "Return a copy from __getitem__."
+    ),
+    "init_has_effect": Kind(
+        "worker_init_fn {what}, so it must run only in your own workers", "Raise num_workers yourself."
+    ),
+    "import_has_effect": Kind(
+        "importing the script writes a file or starts a program, which every spawned worker would repeat",
+        'Move that under `if __name__ == "__main__":`.',
+    ),
+    "fork_deadlocks": Kind(
+        "a forked worker waits for a thread, pool or queue that only the trainer has",
+        "Set num_workers yourself, so that workers start before the first batch.",
+    ),
+    "sampler_unforeseen": Kind(
+        "the sampler's indices depend on what happens during the epoch, so batches cannot be loaded ahead",
+        "Give it a generator of its own, and change it only between epochs.",
+    ),
+    "draws_unforeseen": Kind(
+        "the loop sets {generator} before each batch, so the draws cannot be made ahead",
+        "Seed inside __getitem__, from the index.",
+    ),
+    "draws_natively": Kind(
+        "loading draws from {generator}, whose state a worker cannot take over",
+        "Draw from torch's, NumPy's or Python's generators.",
+    ),
+    "runs_new_code": Kind(
+        "loading keeps taking branches that a thread may not take early", "Set num_workers yourself."
+    ),
     "newer_than_workers": Kind(
         "{path} has changed since your workers started, and new ones would see that",
         "Change the dataset between epochs, with workers that do not persist.",
@@ -129,7 +177,8 @@ KINDS = {
         "the workers that were to be tried had not finished their imports", "A longer job will try them."
     ),
     "draws_under_exact": Kind(
-        "the dataset draws from {generator}, and other workers would draw differently", "Drop --exact to allow that."
+        "the dataset draws from {generator}, and other workers would draw differently",
+        "That is allowed without --exact, unless the script asks torch for deterministic algorithms.",
     ),
     # What could help a step that is the limit
     "float32_without_tf32": Kind(

@@ -14,7 +14,7 @@ from autotune.search.guard.ledger import Ledger
 from autotune.search.guard.places import CACHING_CODE, LOADING_CODE, called_from, resolve, status_of
 
 if TYPE_CHECKING:
-    from autotune.search.guard.seccomp import Call
+    from autotune.seccomp import Call
 
 # In one process. Fewer are an index or a lock file, made once.
 _MANY_LOADING_WRITES = 16

@@ -15,7 +15,7 @@ from autotune.search.guard.ledger import Kind, Ledger
 from autotune.search.guard.places import Places, lineage, resolve, status_of
 from autotune.search.guard.policy import LARGEST_COPY_BYTES, below
 from autotune.search.guard.scratch import WitnessScratch
-from autotune.search.guard.seccomp import WRITING, Call
+from autotune.seccomp import WRITING, Call
 
 # A launch that needs more backups than this is rewriting a dataset.
 _MOST_BACKUPS, _MOST_BACKUP_BYTES = 2000, 1_000_000_000

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from autotune import seccomp
 from autotune.model.settings import Settings
-from autotune.search.guard import seccomp, signals
+from autotune.search.guard import signals
 from autotune.search.guard.journal import Journal, new_journal_dir
 from autotune.search.guard.ledger import Ledger
 from autotune.search.guard.places import Scope

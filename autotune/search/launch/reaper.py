@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from autotune.search.guard import seccomp
+from autotune import seccomp
 from autotune.search.guard.ledger import Ledger
 from autotune.search.guard.places import Places
 from autotune.search.guard.signals import FATAL

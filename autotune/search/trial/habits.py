@@ -1,25 +1,29 @@
-"""What loading and the training loop are seen to do to the dataset, by the live tuner's own checks."""
+"""What loading and the training loop are seen to do to the dataset."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import Sampler
+
 from autotune.dataset.changes import loading_snapshot
+from autotune.dataset.contents import held_iterator
 from autotune.dataset.fetching import Fetching
-from autotune.job.live.vetting import Vetting
+from autotune.loading.batches import tensors_in
 from autotune.model.findings import Finding
 from autotune.model.settings import Settings
 
 # Writes add up between looks, so fast loops need few.
 _LOOKING_SHARE = 0.005
-# The rehearsals judge handles and randomness more finely than a live run can.
-_LIMITS = ("loading_writes", "batches_on_device", "holds_a_position")
+# The first may open handles. What the second writes, every batch will.
+_WATCHED_BATCHES = 2
 
 
 class Habits:
     def __init__(self, fetching: Fetching, own: Settings) -> None:
         self._fetching, self._own = fetching, own
-        self._vetting = Vetting(own)
+        self._watched = _WATCHED_BATCHES if own.processes else 0  # the user's own workers watch themselves
+        self._limit: Finding | None = None
         self._snapshot = loading_snapshot(fetching)
         self._look_at = 0.0
         self._is_loop_alone = False
@@ -31,8 +35,7 @@ class Habits:
 
     @property
     def limits(self) -> tuple[Finding, ...]:
-        kinds = _LIMITS[:2] if self._fetching.is_stream else _LIMITS  # any stream may hold its iterator
-        return tuple({one.scoped("ahead") for one in self._vetting.limits.values() if one and one.kind in kinds})
+        return (self._limit.scoped("ahead"),) if self._limit else ()
 
     def take(self, take: Callable[[], Any], settings: Settings, *, is_first: bool) -> Any:
         """`is_first` since an epoch or a feed began, when loading may open handles or start a stream."""
@@ -40,9 +43,9 @@ class Habits:
             self.look_within_epoch()
         self._is_loop_alone = bool(settings.processes or not self._own.batches_ahead)
         try:
-            if self._vetting.is_watching:
+            if self._watched < _WATCHED_BATCHES:
                 is_first = True
-                return self._vetting.watch(self._fetching, take, lambda action, *given: action(*given))
+                return self._watch(take)
             return take()
         except StopIteration:
             is_first = True
@@ -50,6 +53,20 @@ class Habits:
         finally:
             if is_first:
                 self._snapshot.writes()
+
+    def _watch(self, take: Callable[[], Any]) -> Any:
+        before = loading_snapshot(self._fetching)
+        batch = take()
+        self._watched += 1
+        if device := next((one.device for one in tensors_in(batch) if not one.is_cpu), None):
+            self._limit = self._limit or Finding("batches_on_device", device=device.type)
+        if self._watched < _WATCHED_BATCHES:
+            return batch
+        if path := next((write.path for write in before.writes() if not write.is_shared), None):
+            self._limit = self._limit or Finding("loading_writes", path=path)
+        if not self._fetching.is_stream and (path := held_iterator(self._fetching.roots, (Sampler,))):
+            self._limit = self._limit or Finding("holds_a_position", path=path)
+        return batch
 
     def look_within_epoch(self) -> None:
         if not (path := self._written()) or self.limits:

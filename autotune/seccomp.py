@@ -1,10 +1,11 @@
 """Having Linux hold each call that would change a file until we have seen it, in whatever program makes it.
 
-A filter binds one thread and all that it starts. Reads never leave the kernel.
+A filter binds one thread and all that it starts. Unless it asks for them, reads never leave the kernel.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import struct
@@ -16,13 +17,13 @@ from typing import Literal, NamedTuple
 OFF_VARIABLE = "AUTOTUNE_NO_SECCOMP"
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
-Action = Literal["open", "truncate", "remove", "rename", "mkdir", "create", "link", "chmod", "date"]
+Action = Literal["open", "truncate", "remove", "rename", "mkdir", "create", "link", "chmod", "date", "stat", "socket"]
 
 
 class Call(NamedTuple):
     action: Action
     paths: list[str]  # absolute, with links not yet followed
-    number: int  # open's flags, or chmod's mode
+    number: int  # open's flags, chmod's mode, or a socket's type
 
 
 # Each call's number on x86-64 and on ARM64, and its arguments: d a folder's descriptor, p a path, n a number, s a
@@ -52,6 +53,18 @@ _CALLS: list[tuple[int, int | None, Action, str]] = [
     (452, 452, "chmod", "dpn"),
     (280, 88, "date", "dp"),
 ]
+# Held only for a filter that asks for reads. The number is a socket's type, or stat's flags.
+_READING_CALLS: list[tuple[int, int | None, Action, str]] = [
+    (4, None, "stat", "p"),
+    (6, None, "stat", "p"),  # lstat
+    (21, None, "stat", "p"),  # access
+    (262, 79, "stat", "dp-n"),
+    (332, 291, "stat", "dpn"),
+    (269, 48, "stat", "dp"),
+    (439, 439, "stat", "dp"),
+    (41, 198, "socket", "-n"),
+]
+_EMPTY_PATH, _UNIX_OR_NETLINK = 0x1000, 0x11  # AT_EMPTY_PATH; bits that no family of the internet has
 # The column above, seccomp's own number, and the kernel's name for the architecture.
 _MACHINES = {"x86_64": (0, 317, 0xC000003E), "aarch64": (1, 277, 0xC00000B7)}
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -87,15 +100,12 @@ def is_available() -> bool:
     return bool(listeners)
 
 
-def filter_this_thread() -> int:
+def filter_this_thread(*, with_reads: bool = False) -> int:
     """Returns the descriptor to `serve`, from a thread that this one did not start."""
     _, seccomp, architecture = _MACHINES[os.uname().machine]
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
-    for number, (action, layout) in _calls_here().items():
-        verdict = [(_RETURN, 0, 0, _NOTIFY)]
-        if action == "open" and "n" in layout:
-            flags = (_LOAD, 0, 0, 16 + 8 * layout.index("n"))
-            verdict = [flags, (_IF_ANY_BIT, 0, 1, WRITING), *verdict, (_RETURN, 0, 0, _ALLOW)]
+    for number, (action, layout) in _calls_here(with_reads).items():
+        verdict = _verdict(action, layout, with_reads)
         program += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
@@ -110,33 +120,54 @@ def filter_this_thread() -> int:
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def _verdict(action: Action, layout: str, with_reads: bool) -> list[tuple[int, int, int, int]]:
+    """The part of a filter that decides on one call."""
+    hold, allow = (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)
+    if "n" not in layout:
+        return [hold]
+    load_flags = (_LOAD, 0, 0, 16 + 8 * layout.index("n"))
+    if action == "open" and not with_reads:
+        return [load_flags, (_IF_ANY_BIT, 0, 1, WRITING), hold, allow]
+    if action == "stat":
+        return [load_flags, (_IF_ANY_BIT, 0, 1, _EMPTY_PATH), allow, hold]
+    if action == "socket":
+        return [(_LOAD, 0, 0, 16), (_IF_ANY_BIT, 0, 1, _UNIX_OR_NETLINK), allow, hold]
+    return [hold]
+
+
 def serve(listener: int, may_go_on: Callable[[Call], bool], on_unreadable: Callable[[int], None]) -> None:
     """Answer for good. A call that may not go on stays held until its process is killed."""
+    while True:
+        answer_one(listener, lambda call: 0 if may_go_on(call) else None, on_unreadable)
+
+
+def answer_one(listener: int, judge: Callable[[Call], int | None], on_unreadable: Callable[[int], None]) -> None:
+    """`judge` gives 0 to let the call go on, the error that it is to fail with, or None to leave it held."""
     import fcntl
 
-    calls = _calls_here()
-    while True:
-        message = bytearray(80)
-        try:
-            fcntl.ioctl(listener, _RECEIVE, message)
-        except OSError:  # the caller was killed meanwhile
-            continue
-        ticket, thread, _, number, _, _, *arguments = struct.unpack("QIIiIQ6Q", message)
-        call = None
-        try:
-            call = _read_call(thread, *calls[number], arguments)
-        except PermissionError:
-            on_unreadable(thread)
-        except (OSError, OverflowError, struct.error):  # killed, or a bad address that the kernel will refuse
-            pass
-        if call is None or may_go_on(call):
-            with contextlib.suppress(OSError):
-                fcntl.ioctl(listener, _SEND, struct.pack("QqiI", ticket, 0, 0, _CONTINUE))
+    message = bytearray(80)
+    try:
+        fcntl.ioctl(listener, _RECEIVE, message)
+    except OSError:  # the caller was killed meanwhile
+        return
+    ticket, thread, _, number, _, _, *arguments = struct.unpack("QIIiIQ6Q", message)
+    call = None
+    try:
+        call = _read_call(thread, *_calls_here(True)[number], arguments)
+    except PermissionError:
+        on_unreadable(thread)
+    except (OSError, OverflowError, struct.error):  # killed, or a bad address that the kernel will refuse
+        pass
+    if (error := 0 if call is None else judge(call)) is not None:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(listener, _SEND, struct.pack("QqiI", ticket, 0, -error, 0 if error else _CONTINUE))
 
 
-def _calls_here() -> dict[int, tuple[Action, str]]:
+@functools.cache
+def _calls_here(with_reads: bool) -> dict[int, tuple[Action, str]]:
     column = _MACHINES[os.uname().machine][0]
-    return {number: (row[2], row[3]) for row in _CALLS if (number := row[:2][column]) is not None}
+    rows = _CALLS + _READING_CALLS if with_reads else _CALLS
+    return {number: (row[2], row[3]) for row in rows if (number := row[:2][column]) is not None}
 
 
 def _read_call(thread: int, action: Action, layout: str, arguments: list[int]) -> Call | None:
@@ -162,6 +193,8 @@ def _read_call(thread: int, action: Action, layout: str, arguments: list[int]) -
 
 
 def _as_seen_by(process: str, path: str) -> str:
+    if not path.startswith(("/dev/", "/proc/")):
+        return path
     for stream, descriptor in (("stdin", 0), ("stdout", 1), ("stderr", 2)):
         if path == f"/dev/{stream}":
             return f"{process}/fd/{descriptor}"

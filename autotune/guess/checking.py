@@ -1,0 +1,136 @@
+"""Whether a guess is what the plain run would have loaded now, and if so, making happen what loading it did."""
+
+import sys
+
+from autotune.dataset.digest import digest
+from autotune.dataset.fetching import Ticket
+from autotune.dataset.handles import files_behind
+from autotune.guess import writes
+from autotune.guess.evidence import Slot
+from autotune.guess.own import InOwnWorkers, InTrainer
+from autotune.guess.report import Report
+from autotune.guess.sandbox.judge import Seen, has_changed
+from autotune.guess.sandbox.output import PLAIN_FILES, writable_files
+from autotune.guess.state import parts
+from autotune.guess.state.baseline import Baseline, surroundings
+from autotune.guess.state.records import Records
+from autotune.loading.counters import Loaded
+from autotune.model.findings import Finding
+from autotune.stamps import stamp_of
+
+_MOST_HELD_FILES = 128  # each is looked at before every batch
+
+
+def why_no_workers(baseline: Baseline, *, is_forked: bool) -> Finding | None:
+    """Return what no check could make safe."""
+    reach = baseline.reach
+    if reach.on_device:
+        return Finding("holds_device_tensor", path=reach.on_device)
+    if baseline.unwatched:
+        return Finding("too_large_to_watch", path=baseline.unwatched)
+    for path, handle in reach.handles.items():
+        is_encoder = bool(writable_files([handle])) and type(handle) not in PLAIN_FILES
+        shares_position = is_forked and sys.platform != "linux" and hasattr(handle, "fileno")
+        if is_encoder or shares_position or _buffers_writes(handle):
+            return Finding("shared_handle", handle=f"the open file in {path}")
+    return None
+
+
+def _buffers_writes(handle: object) -> bool:
+    """What the loop writes to such a file does not show in its stamp."""
+    if not type(handle).__module__.startswith("h5py.h5") or not getattr(handle, "valid", False):
+        return False
+    h5py = sys.modules["h5py"]
+    is_in_a_file = isinstance(handle, h5py.h5f.FileID | h5py.h5g.GroupID | h5py.h5d.DatasetID)
+    return is_in_a_file and bool(h5py.h5i.get_file_id(handle).get_intent() & h5py.h5f.ACC_RDWR)
+
+
+class Checker:
+    """For one start of the guessers."""
+
+    def __init__(self, own: InTrainer | InOwnWorkers, baseline: Baseline) -> None:
+        self._own = own
+        self._baseline = baseline
+        self._reach = reach = baseline.reach
+        self._records = Records(reach)
+        self._surroundings = surroundings()
+        self._files = writable_files(reach.handles.values())
+        held = files_behind([*reach.handles.values(), *(part.holder for part in reach.of_type(parts.Namespace))])
+        self._held: dict[str, Seen] = {path: stamp_of(path) for path in sorted(held)[:_MOST_HELD_FILES]}
+        self._assigned: set[Slot] = set()
+
+    def why_stale(self) -> Finding | None:
+        """Return what has changed since the guessers started. The user's own workers would see only what is shared."""
+        if file := next((path for path, seen in self._held.items() if has_changed(path, seen)), None):
+            return Finding("dataset_changed", path=file)
+        if isinstance(self._own, InOwnWorkers):
+            changes = [change for part in self._baseline.shared for change in part.changes()]
+        elif (now := surroundings()) != self._surroundings:
+            return Finding("dataset_changed", path=next(key for key in now if now[key] != self._surroundings[key]))
+        else:
+            changes = self._baseline.changes()
+        return Finding("dataset_changed", path=changes[0].path) if changes else None
+
+    def why_wrong(self, guess: Loaded, ticket: Ticket, *, is_in_turn: bool) -> Finding | None:
+        """`is_in_turn` says that one guesser has loaded every batch."""
+        report: Report | None = guess.report
+        if report is None and (guess.finding or guess.error):
+            return guess.finding or failure_of(guess)
+        if report is None or report.ticket != digest(ticket):
+            return Finding("sampler_unforeseen")
+        if finding := guess.finding or self.why_draws_differ(guess):
+            return finding
+        if file := next((path for path, seen in report.files.items() if has_changed(path, seen)), None):
+            return Finding("dataset_changed", path=file)
+        if isinstance(self._own, InTrainer):
+            now = self._records.fingerprints(report.records)
+            if edited := next((record for record, mark in report.records.items() if now[record] != mark), None):
+                return Finding("dataset_changed", path=edited[0])
+        return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
+
+    def why_draws_differ(self, guess: Loaded) -> Finding | None:
+        own, used = self._own, guess.report.seeds
+        for name in sorted(guess.drew):
+            if own.evidence.is_exact:
+                return Finding("draws_under_exact", generator=name)
+            if isinstance(own, InTrainer) and (used.get(name) is None or used[name] != own.seeds.get(name)):
+                return Finding("draws_unforeseen", generator=name)
+        return None
+
+    def _why_writes_differ(self, report: Report, is_in_turn: bool) -> Finding | None:
+        is_replayed = isinstance(self._own, InTrainer)
+        if not is_in_turn and (read := report.read_first & self._assigned):
+            return Finding("loading_keeps_state", path=".".join(min(read)))
+        for write in report.writes:
+            part = self._reach.parts.get(write.slot[0])
+            if write.kind == "real" or (is_replayed and write.kind != "handle" and part is None):
+                return Finding("loading_writes", path=write.path)
+            if write.kind == "in turn" and not is_in_turn:
+                return Finding("loading_keeps_state", path=write.path)
+            if is_replayed and part and write.kind != "handle" and writes.conflicts(write, part):
+                return Finding("loading_keeps_state", path=write.path)
+        return None
+
+    def accept(self, guess: Loaded) -> None:
+        """Do what loading this batch in the plain run would have done."""
+        report: Report = guess.report
+        self._assigned |= {write.slot for write in report.writes if write.kind == "scratch"}
+        if report.keeps_what_it_read and len(self._held) < _MOST_HELD_FILES:
+            self._held |= report.files
+        if isinstance(self._own, InTrainer):
+            self._own.draws.move_on(guess.drew)
+            replayed = [(one, self._reach.parts[one.slot[0]]) for one in report.writes if one.kind != "handle"]
+            for write, part in replayed:
+                writes.replay(write, part)
+            self._baseline.accept({part for _, part in replayed})
+
+    def replay_output(self, guess: Loaded) -> None:
+        """The script's own handlers run here, so their errors are the script's."""
+        for event in guess.report.events:
+            event.replay(self._files)
+
+
+def failure_of(guess: Loaded) -> Finding:
+    error = guess.error
+    text = str(getattr(error, "exc_msg", None) or f"{type(error).__name__}: {error}")
+    return Finding("fails_elsewhere", error=text.strip().splitlines()[-1])

@@ -1,0 +1,91 @@
+"""What is known of how one dataset loads, and what that rules out. It outlives epochs, and holds no dataset."""
+
+import math
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from autotune.guess.sandbox.judge import Rules
+from autotune.guess.state.code import Recording
+from autotune.model.findings import Finding
+
+# "several" is more than one worker, and "threads" covers the queue.
+Aspect = Literal["workers", "several", "threads", "pinning", "capping"]
+EVERYTHING: tuple[Aspect, ...] = ("workers", "threads", "pinning")
+Slot = tuple[str, Any]  # a part's path, and a key in it
+
+# The first may open handles. What the second does, most batches will.
+PROBATION_BATCHES = 2
+# Guessing stops after this many starts in a row that ended early, until the loader has run as long again.
+_MOST_STRIKES, _LEAST_HELD_BATCHES = 3, 200
+
+
+class Miss(Exception):
+    """A guess is wrong, or none can be made. With `is_final`, trying again soon would be of no use."""
+
+    def __init__(self, finding: Finding | None, *, is_final: bool = False) -> None:
+        self.finding = finding
+        self.is_final = is_final
+
+
+class Hold(NamedTuple):
+    """Why an aspect stays as the user set it. None where that is nobody's fault, and needs no word."""
+
+    finding: Finding | None
+    until_batch: float
+
+
+@dataclass
+class Evidence:
+    """Guesses may be made on this, and within these holds."""
+
+    is_exact: bool = False  # the plain run's own draws must stay
+    batches: int = 0
+    batch_bytes: int = 0
+    recording: Recording = field(default_factory=Recording)
+    # The steps of batches that changed and drew nothing. A thread may take only these.
+    harmless: Recording = field(default_factory=Recording)
+    has_own_generators: bool = False
+    has_started_threads: bool = False
+    # Handles that the first batch opened, with what was there before. A worker opens its own.
+    first_uses: dict[Slot, Any] = field(default_factory=dict)
+    # What each process assigns once, for itself.
+    local: set[Slot] = field(default_factory=set)
+    # Attributes that batches assign. A worker watches whether it reads them first.
+    assigned: set[Slot] = field(default_factory=set)
+    scratch_folders: set[str] = field(default_factory=set)
+    removed: list[str] = field(default_factory=list)  # by the last batch that was observed
+    rehearsed: set[bool] = field(default_factory=set)  # with native threads capped, or not
+    has_rounded: bool = False
+    last_miss: Finding | None = None
+    holds: dict[Aspect, Hold] = field(default_factory=dict)
+    standby: object = None  # keeps warm workers and threads alive between epochs
+    _strikes: int = 0
+
+    @property
+    def is_on_probation(self) -> bool:
+        return self.batches < PROBATION_BATCHES
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(tempfile.gettempdir(), frozenset(self.scratch_folders))
+
+    @property
+    def limits(self) -> dict[Aspect, Finding | None]:
+        return {aspect: hold.finding for aspect, hold in self.holds.items() if self.batches < hold.until_batch}
+
+    def hold(self, finding: Finding | None, aspects: Iterable[Aspect], *, for_good: bool = True) -> None:
+        until = math.inf if for_good else self.batches + max(self.batches, _LEAST_HELD_BATCHES)
+        for aspect in aspects:
+            earlier = self.holds.get(aspect)
+            if earlier is None or earlier.until_batch < until or not earlier.finding:
+                self.holds[aspect] = Hold(finding, max(until, earlier.until_batch if earlier else 0))
+
+    def count_strike(self) -> int | None:
+        """A start has ended early. Return how many batches to wait before the next, or None if that is too many."""
+        self._strikes += 1
+        return self._strikes - 1 if self._strikes < _MOST_STRIKES else None
+
+    def forgive(self) -> None:
+        self._strikes = 0

@@ -1,0 +1,349 @@
+"""Epochs of batches under settings that can change at any time. Each is the plain run's, or a guess that passed."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from autotune.dataset.fetching import Ticket
+from autotune.guess import rehearsal
+from autotune.guess.checking import Checker, failure_of, why_no_workers
+from autotune.guess.evidence import EVERYTHING, Aspect, Evidence, Miss
+from autotune.guess.guessers import Guessers, GuessersStandby, start_method_for_guessers
+from autotune.guess.own import InOwnWorkers, InTrainer
+from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
+from autotune.guess.sandbox import importing
+from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
+from autotune.guess.state.reach import Reach
+from autotune.guess.thread import is_fit_for_a_thread
+from autotune.loading.counters import Loaded, raise_error_of
+from autotune.loading.main_guard import unguarded_script
+from autotune.loading.plan import Plan
+from autotune.loading.prefetcher import Prefetcher
+from autotune.loading.recipe import Recipe
+from autotune.loading.state import LoaderState
+from autotune.loading.tickets import END
+from autotune.model.findings import Finding
+from autotune.model.settings import Settings
+
+# Guessers that deliver fewer batches than this, and one for each worker, did not pay for their start.
+_LEAST_USEFUL_BATCHES = 4
+# Trying again could only fail again.
+_FOR_GOOD = (
+    *("differs_from_own_way", "cap_changes_batches", "fork_deadlocks", "holds_device_tensor", "init_has_effect"),
+    *("import_has_effect", "workers_cannot_start", "batch_not_finished", "draws_under_exact", "draws_natively"),
+    "own_error",
+)
+_OWN_STATE = ("loading_writes", "loading_keeps_state")
+ABOUT_THE_COUNT = ("worker_lost", "worker_hung", "batch_not_received")
+_ASPECTS: dict[str, tuple[Aspect, ...]] = {
+    "cap_changes_batches": ("capping",),
+    "batch_not_finished": ("pinning",),
+    "dataset_changed": ("workers", "threads"),
+    "sampler_unforeseen": ("workers", "threads"),
+    "own_error": EVERYTHING,
+}
+
+
+class CheckedFeed:
+    """A batch whose guess is wrong is loaded as the user set it up, and the guessers start anew from that state."""
+
+    def __init__(
+        self, recipe: Recipe, plan: Plan, state: LoaderState, evidence: Evidence, guarded: Callable[..., Any]
+    ) -> None:
+        self.recipe = recipe
+        self.plan = plan
+        self.state = state
+        self.settings = plan.settings
+        self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
+        self.last_surveying = 0.0  # of those seconds
+        self._evidence = evidence
+        way = InOwnWorkers if plan.original.processes else InTrainer
+        self._own: InTrainer | InOwnWorkers = way(recipe, plan, state, evidence, guarded)
+        self._standby = evidence.standby = GuessersStandby.shared()
+        self._guessers: Guessers | None = None
+        self._pid = os.getpid()
+
+    def start_epoch(self) -> None:
+        self._stop_guessing()
+        self._own.start_epoch()
+        self._has_ended, self._resumes_at = False, 0
+        if isinstance(self._own, InOwnWorkers) and not self._wants_guesses():
+            self._own.send(self.settings)
+
+    def retune(self, settings: Settings) -> None:
+        """From the next batch on."""
+        if settings.family != self.settings.family:
+            self._stop_guessing()
+            Prefetcher(self._standby).dismiss_loading_threads()
+        self.settings, self._resumes_at = settings, 0
+
+    def is_ready_for(self, settings: Settings) -> bool:
+        """If not, it gets ready while the job goes on. Spawned workers first spend seconds on imports."""
+        if self._own.method == "fork" or not settings.processes or not self._needs_guessers(settings):
+            return True
+        if isinstance(self._own, InTrainer) and unguarded_script():
+            return True
+        running = self.settings.processes if self._guessers else 0
+        return self._standby.warm_up(start_method_for_guessers(self._own), settings.processes - running)
+
+    def take(self) -> Any:
+        began = time.perf_counter()
+        try:
+            return self._take()
+        finally:
+            self.state.counters.wait_seconds += time.perf_counter() - began
+
+    @property
+    def may_go_unmeasured(self) -> bool:
+        return self.settings == self.plan.original == Settings() and not (self.plan.device or self._has_ended)
+
+    def take_unmeasured(self) -> Any:
+        """Return the batch that `take` would, but leave it out of the counters."""
+        assert isinstance(self._own, InTrainer)
+        if self._has_ended or (loaded := self._own.load_next_untimed()) is None:
+            self._end()
+        self._evidence.batches += 1
+        self.state.drawn_from |= loaded.drew
+        if loaded.error is not None:
+            raise_error_of(loaded)
+        return loaded.batch
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._stop_guessing()
+            self._own.close()
+
+    def _take(self) -> Any:
+        if self._has_ended or (ticket := self._own.advance()) is END:
+            self._end()
+        self._own.finisher.count_step()
+        if self._wants_guesses():
+            loaded = self._guessed_or_real(ticket)
+        else:
+            self._stop_guessing()
+            loaded = self._real(ticket, is_observed=self._evidence.is_on_probation)
+        self._count(loaded)
+        if loaded.error is not None:
+            raise_error_of(loaded)
+        self._own.finisher.hand_to_trainer(loaded.batch)
+        return loaded.batch
+
+    def _needs_guessers(self, settings: Settings) -> bool:
+        own = self.plan.original
+        if not own.processes:
+            return settings.batches_ahead > 0
+        is_as_own = (settings.num_workers, settings.prefetch_factor) == (own.num_workers, own.prefetch_factor)
+        return settings.cap_native_threads or not is_as_own
+
+    def _wants_guesses(self) -> bool:
+        is_paused = self._evidence.is_on_probation or self._own.number + 1 < self._resumes_at
+        return self._needs_guessers(self.settings) and not is_paused
+
+    def _real(self, ticket: Ticket, *, is_observed: bool) -> Loaded:
+        own = self._own
+        if isinstance(own, InOwnWorkers):
+            own.send(self.settings, own.number if self._wants_guesses() else float("inf"))
+            loaded = own.receive()
+        else:
+            loaded = own.load(ticket, is_observed=is_observed)
+        if loaded.error is None and self._evidence.is_on_probation:
+            own.guarded(look_at_batch, loaded.batch, self._evidence)
+        if loaded.error is None and isinstance(own, InTrainer):
+            own.finish(loaded, self.settings)
+        return loaded
+
+    def _guessed_or_real(self, ticket: Ticket) -> Loaded:
+        settings = self.settings
+        if settings.processes and settings.cap_native_threads not in self._evidence.rehearsed:
+            return self._rehearse(ticket)
+        guess = None
+        with self._minding_misses():
+            guess = self._checked_guess(ticket)
+        if guess:
+            self._checker.replay_output(guess)
+            return guess
+        return self._real(ticket, is_observed=True)
+
+    def _checked_guess(self, ticket: Ticket) -> Loaded | None:
+        """None if the user's own workers already have this batch."""
+        own, settings = self._own, self.settings
+        if self._guessers is None:
+            self._start_guessing()
+        elif finding := self._checker.why_stale():
+            raise Miss(finding)
+        assert self._guessers is not None
+        if settings.processes > self._guessers.most_workers > 0:
+            self._mind_own_workers_state()
+        self._guessers.top_up(settings, ticket)
+        if own.number < self._guessers.first:
+            return None
+        guess = self._guessers.pop()
+        self._learn_from(guess)
+        if finding := self._checker.why_wrong(guess, ticket, is_in_turn=self._guessers.most_workers <= 1):
+            raise Miss(finding)
+        self._checker.accept(guess)
+        if isinstance(own, InOwnWorkers):
+            own.skip(own.number)
+        return guess
+
+    def _start_guessing(self) -> None:
+        own = self._own
+        if isinstance(own, InOwnWorkers):
+            self._mind_own_workers_state()
+            assert own.baseline is not None
+            baseline, first = own.baseline, own.first_unsent
+        else:
+            baseline, first = self._baseline_now(own), own.number
+        if self.settings.processes and (finding := why_no_workers(baseline, is_forked=own.method == "fork")):
+            raise Miss(finding, is_final=True)
+        self._checker = Checker(own, baseline)
+        self._guessers, self._known = Guessers(own, baseline, first, self._standby), self._knowledge()
+
+    def _baseline_now(self, own: InTrainer) -> Baseline:
+        reach = Reach(self.recipe.fetching.roots, self._evidence.recording)
+        if not self.settings.processes:
+            baseline = Baseline(reach, MOST_BYTES_FOR_A_THREAD)
+            if baseline.unwatched or not (
+                own.indices.is_harmless and is_fit_for_a_thread(reach, self._evidence.harmless)
+            ):
+                raise Miss(None, is_final=True)
+            return baseline
+        if own.method != "fork" and (script := unguarded_script()):
+            raise Miss(Finding("script_would_run_again", script=script, method=own.method), is_final=True)
+        return Baseline(reach, MOST_COPIED_BYTES, is_for_forks=own.method == "fork")
+
+    def _mind_own_workers_state(self) -> None:
+        """A worker that starts now must get the dataset that the user's own have."""
+        if not isinstance(own := self._own, InOwnWorkers):
+            return
+        if own.baseline is None or not self.recipe.in_order:
+            raise Miss(None, is_final=True)
+        if path := own.changed_since_start():
+            raise Miss(Finding("newer_than_workers", path=path), is_final=True)
+
+    def _rehearse(self, ticket: Ticket) -> Loaded:
+        """Return the real batch."""
+        own, is_begun = self._own, False
+        self._stop_guessing()
+        with self._minding_misses():
+            self._start_guessing()
+            assert self._guessers is not None
+            self._guessers.first = own.number
+            self._guessers.guess_twice(self.settings, ticket)
+            is_begun = True
+        real = self._real(ticket, is_observed=True)
+        with self._minding_misses():
+            if is_begun and real.error is None:
+                self._judge_rehearsal(real)
+            self._stop_guessing()
+        return real
+
+    def _judge_rehearsal(self, real: Loaded) -> None:
+        own, evidence, guessers = self._own, self._evidence, self._guessers
+        assert guessers is not None
+        guesses = []
+        for _ in range(2):
+            guesses.append(guess := guessers.pop())
+            if guess.finding or guess.error:
+                raise Miss(guess.finding or failure_of(guess))
+            if finding := self._checker.why_draws_differ(guess):
+                raise Miss(finding)
+        observation = own.last_observation if isinstance(own, InTrainer) else None
+        written = {change.slot for change in observation.changes} if observation else set()
+        rehearsal.learn_what_is_local(guesses[0], guesses[1], written, evidence)
+        for guess in guesses:
+            self._learn_from(guess)
+        if self._knowledge() != self._known:  # a worker would now watch more, so this has shown too little
+            return
+        if finding := rehearsal.why_differs(
+            real, guesses[0], guesses[1], evidence, has_entropy=guessers.baseline.reach.has_entropy
+        ):
+            raise Miss(finding)
+        evidence.rehearsed.add(guesses[0].is_capped)
+
+    def _learn_from(self, guess: Loaded) -> None:
+        if guess.report:
+            assigned = {
+                write.slot for write in guess.report.writes if write.is_of_an_attribute and write.kind != "handle"
+            }
+            self._evidence.assigned |= assigned - self._evidence.local
+
+    def _knowledge(self) -> tuple[int, ...]:
+        return len(self._evidence.assigned), len(self._evidence.local)
+
+    def _minding_misses(self) -> contextlib.AbstractContextManager[None]:
+        return _Catching(self._on_miss)
+
+    def _on_miss(self, miss: Miss) -> None:
+        evidence, finding, guessers = self._evidence, miss.finding, self._guessers
+        if finding and finding.kind == "worker_lost" and finding.detail("exit_code") == importing.EXIT_CODE:
+            finding = Finding("import_has_effect")
+        is_early = guessers is None or self._own.number - guessers.first < _LEAST_USEFUL_BATCHES + guessers.most_workers
+        has_learnt = guessers is not None and self._knowledge() != self._known
+        had_several = guessers is not None and guessers.most_workers > 1
+        self._stop_guessing(has_failed=True)
+        evidence.last_miss, kind = finding or evidence.last_miss, finding.kind if finding else ""
+        # What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
+        is_for_good = kind in _FOR_GOOD or (isinstance(self._own, InOwnWorkers) and kind in _OWN_STATE)
+        if not (miss.is_final or is_for_good or kind in ABOUT_THE_COUNT):
+            if not is_early:
+                evidence.forgive()
+            pause = 0 if has_learnt or not is_early else evidence.count_strike()
+            if pause is not None:
+                self._resumes_at = self._own.number + 2 + 2 * pause
+                return
+        aspects: tuple[Aspect, ...] = ("workers",) if self.settings.processes else ("threads",)
+        if kind == "loading_keeps_state" and had_several and isinstance(self._own, InTrainer):
+            aspects = ("several",)
+        if kind not in ABOUT_THE_COUNT:
+            evidence.hold(finding, _ASPECTS.get(kind, aspects), for_good=is_for_good)
+        evidence.forgive()
+        self.settings = self.plan.original.updated(
+            pin_memory=self.settings.pin_memory and self.plan.original.pin_memory
+        )
+        self.state.on_setback(finding)
+
+    def _stop_guessing(self, *, has_failed: bool = False) -> None:
+        guessers, self._guessers = self._guessers, None
+        if guessers:
+            guessers.close()
+            del self._checker
+            if not has_failed and self._own.number - guessers.first >= _LEAST_USEFUL_BATCHES:
+                self._evidence.forgive()
+                self._evidence.last_miss = None
+
+    def _count(self, loaded: Loaded) -> None:
+        state = self.state
+        self._evidence.batches += 1
+        state.drawn_from |= loaded.drew
+        state.counters.count(loaded)
+        if loaded.survey:
+            state.survey.add(loaded.survey)
+        if state.lines:
+            state.lines.loading.count(loaded.fetch_seconds, loaded.samples, self.settings.num_workers or 1)
+        self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
+        self.last_surveying = loaded.survey.own_seconds if loaded.survey else 0
+
+    def _end(self) -> NoReturn:
+        self._has_ended = True
+        self._stop_guessing()
+        if not self.plan.original.persistent_workers:
+            self.close()
+        raise StopIteration
+
+
+class _Catching(contextlib.AbstractContextManager[None]):
+    """Around guessing, in which no code of the user's runs for real. Any error there is a miss."""
+
+    def __init__(self, on_miss: Callable[[Miss], None]) -> None:
+        self._on_miss = on_miss
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not isinstance(error, Miss):
+            error = Miss(Finding("own_error", error=f"{type(error).__name__}: {error}"))
+        self._on_miss(error)
+        return True

@@ -1,0 +1,227 @@
+"""The workers or threads that guess, from their start until a guess is wrong or the epoch ends."""
+
+import functools
+import os
+import weakref
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from autotune import seccomp
+from autotune.dataset.fetching import Ticket
+from autotune.guess.evidence import Miss
+from autotune.guess.indices import Forecast
+from autotune.guess.own import InOwnWorkers, InTrainer
+from autotune.guess.report import Order
+from autotune.guess.sandbox import importing, isolation
+from autotune.guess.sandbox.monitor import Address, Monitor
+from autotune.guess.state.baseline import Baseline
+from autotune.guess.thread import ThreadGuesser
+from autotune.guess.worker import Guesser
+from autotune.loading.counters import Loaded
+from autotune.loading.prefetcher import Coming, Prefetcher
+from autotune.loading.processes import SPARE_BUFFERS, Standby, Workers
+from autotune.loading.seeding import EpochSeed
+from autotune.loading.thread_pool import ThreadPool
+from autotune.loading.tickets import END
+from autotune.model.findings import Finding
+from autotune.model.settings import Settings
+
+# A monitor answers some 15,000 calls a second.
+_WORKERS_A_MONITOR = 8
+
+
+class GuessersStandby(Standby):
+    """Apart from the others, since a process that has guessed can never write to a file again."""
+
+    _current: "weakref.ref[Standby] | None" = None
+    process_name = importing.GuardedName("autotune")
+
+
+def start_method_for_guessers(own: InTrainer | InOwnWorkers) -> str:
+    """A fork server that we started would import the script where nothing guards it."""
+    if own.method != "forkserver":
+        return own.method
+    from multiprocessing import forkserver
+
+    return own.method if forkserver._forkserver._forkserver_pid else "spawn"  # type: ignore[attr-defined]
+
+
+class Guessers:
+    """Keeps guesses on their way, in the order of their batches."""
+
+    def __init__(self, own: InTrainer | InOwnWorkers, baseline: Baseline, first: int, standby: Standby) -> None:
+        self.baseline = baseline
+        self.first = self._next = first
+        self.most_workers = 0
+        self._own = own
+        self._standby = standby
+        self._queue = Prefetcher(standby)
+        self._forecast = own.indices.forecast()
+        self._workers: Workers | None = None
+        self._threads: tuple[int, ThreadPool] | None = None
+        self._has_ended = False
+
+    def top_up(self, settings: Settings, ticket: Ticket) -> None:
+        """`ticket` is that of the batch which is due."""
+        own = self._own
+        self._start_workers(settings.processes)
+        while self._next <= own.number + settings.batches_ahead and not self._has_ended:
+            self._submit(settings, self._next, ticket)
+            self._next += 1
+        if settings.collation_queue_size or own.finisher.works_apart(settings):
+            depth = max(1, settings.collation_queue_size) + 1
+            self._queue.advance(depth, partial(self._finished, settings), may_load=True)
+
+    def guess_twice(self, settings: Settings, ticket: Ticket) -> None:
+        """Have one worker load the first batch, and the same again."""
+        own_count = max(1, self._own.plan.original.processes)
+        self._start_workers(1, first_id=self.first % own_count)
+        for is_repeat in (False, True):
+            self._send(settings, self.first, ticket, replace(self._own.order_for(self.first), is_repeat=is_repeat))
+
+    def pop(self) -> Loaded:
+        """Return the next guess. Past what the forecast knew, it has no report."""
+        return self._queue.pop() if self._queue.coming else Loaded(self._own.number)
+
+    def _submit(self, settings: Settings, number: int, due: Ticket) -> None:
+        own = self._own
+        order, ticket = own.order_for(number), None
+        if isinstance(own, InOwnWorkers) and number in own.tickets:
+            ticket = own.tickets[number]
+        elif number == own.number:
+            ticket = due
+        elif own.indices.is_harmless:
+            ticket = self._forecast.ticket(number)
+        else:
+            order = replace(order, has_ticket=False)
+        if ticket is END:
+            self._has_ended = True
+        elif settings.processes:
+            self._send(settings, number, ticket, order)
+        else:
+            self._submit_to_a_thread(settings, number, ticket)
+
+    def _send(self, settings: Settings, number: int, ticket: Ticket, order: Order) -> None:
+        assert self._workers is not None
+        self._workers.timeout_seconds = self._own.state.patience_seconds
+        get = self._workers.submit(
+            number,
+            ticket,
+            order,
+            (settings.prefetch_factor or 0) + settings.collation_queue_size + SPARE_BUFFERS,
+            is_stream=False,
+            caps_threads=settings.cap_native_threads,
+            is_sampled=self._own.wants_samples(),
+        )
+        assert get is not None
+        self._queue.coming.append(Coming(get))
+
+    def _submit_to_a_thread(self, settings: Settings, number: int, ticket: Ticket) -> None:
+        guess = partial(self._in_thread.load, number, ticket, self._own.wants_samples(), settings.pin_memory)
+        if not settings.threads:
+            self._queue.coming.append(Coming(guess, loads_here=True))
+            return
+        if self._threads is None or self._threads[0] != settings.threads:
+            if self._threads:
+                self._threads[1].close()
+            self._threads = settings.threads, ThreadPool(settings.threads, "worker", torch_threads=1)
+        job = self._threads[1].submit(guess)
+        self._queue.coming.append(Coming(job.result, job=job))
+
+    @functools.cached_property
+    def _in_thread(self) -> ThreadGuesser:
+        own = self._own
+        assert isinstance(own, InTrainer)
+        return ThreadGuesser(own.fetch, self.baseline, own.evidence.harmless, own.evidence.rules, _monitor_for(0))
+
+    def _finished(self, settings: Settings, loaded: Loaded) -> Loaded:
+        if loaded.report is None or loaded.report.ticket is None:
+            return loaded
+        if not (loaded.report.may_be_pinned or self._own.plan.original.pin_memory):
+            settings = settings.updated(pin_memory=False)
+        try:
+            loaded.batch = self._own.finisher.finish(loaded.batch, settings)
+        except Exception as error:
+            loaded.finding = Finding("batch_not_finished", error=f"{type(error).__name__}: {error}")
+        return loaded
+
+    def _start_workers(self, count: int, first_id: int = 0) -> None:
+        """Or retire some, which deliver first."""
+        if count and self._workers is None:
+            method = start_method_for_guessers(self._own)
+            self._workers = Workers(method, in_order=True, minds_deadlocks=True)
+            self._workers.standby = None if method == "fork" else self._standby
+        if (workers := self._workers) is None:
+            return
+        workers.tidy()
+        if (present := len(workers.active)) == count:
+            return
+        self.most_workers = max(self.most_workers, count)
+        with self._own.starting_workers(max(0, count - present)):
+            workers.keep_only(count)
+            monitors = {lane: _monitor_for(lane) for lane in range(present, count)}
+            for lane, monitor in monitors.items():
+                self._add(workers, self._assignment(first_id + lane, monitor))
+
+    def _add(self, workers: Workers, assignment: Guesser) -> None:
+        try:
+            workers.add([assignment])
+        except Exception as error:  # whatever the dataset's own pickling raises
+            raise Miss(Finding("workers_cannot_start", error=f"{type(error).__name__}: {error}")) from None
+
+    def _assignment(self, lane: int, monitor: Address | None) -> Guesser:
+        own, evidence = self._own, self._own.evidence
+        is_forked = own.method == "fork"
+        forecast: Forecast | None = None if own.indices.is_harmless else own.indices.forecast(is_forked=is_forked)
+        return Guesser(
+            **self._identity(lane),
+            rules=evidence.rules,
+            monitor=monitor,
+            forecast=forecast,
+            local=evidence.local | set(evidence.first_uses),
+            assigned=evidence.assigned,
+            needs_a_new_thread=is_forked and evidence.has_started_threads,
+            baseline=self.baseline,
+            first_uses=evidence.first_uses,
+            inherited=isolation.open_descriptors() if is_forked else {},
+        )
+
+    def _identity(self, lane: int) -> dict[str, Any]:
+        own = self._own
+        if isinstance(own, InOwnWorkers):
+            return own.assignment(lane % own.plan.original.processes)
+        return {
+            "worker": lane,
+            "workers": 0,
+            "fetching": own.recipe.fetching,
+            "user_init": None,
+            "cache": own.plan.cache,
+            "seed": EpochSeed(0),
+            "is_forked": own.method == "fork",
+            "stands_in_for_trainer": True,
+        }
+
+    def close(self) -> None:
+        running = self._queue.cancel()
+        if self._workers:
+            with self._own.starting_workers():
+                # A monitor removes the temporary files of a worker that is killed.
+                self._workers.close(partial(self._queue.close, running), kills=_can_monitor())
+        else:
+            self._queue.close(running)
+        if self._threads:
+            self._threads[1].close()
+
+
+_can_monitor = functools.cache(seccomp.is_available)
+_monitors: dict[tuple[int, int], Monitor] = {}  # by the process that started each
+
+
+def _monitor_for(lane: int) -> Address | None:
+    if not _can_monitor():
+        return None
+    key = os.getpid(), lane // _WORKERS_A_MONITOR
+    if key not in _monitors or not _monitors[key].is_alive:
+        _monitors[key] = Monitor()
+    return _monitors[key].address

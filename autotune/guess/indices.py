@@ -1,0 +1,105 @@
+"""The real sampler, which advances only when the plain run's would, and copies of it that run ahead."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from autotune.dataset.fetching import Ticket
+from autotune.dataset.generators import generator_in, global_generators, marks, states_kept
+from autotune.loading.line_profile import LineProfile
+from autotune.loading.tickets import END, is_torchs_own
+
+
+class Indices:
+    """One epoch's. Only the thread that takes the batches calls this."""
+
+    def __init__(self, sampler: Iterable[Ticket], lines: LineProfile | None) -> None:
+        self.position = 0
+        self.is_harmless = is_torchs_own(sampler) or _is_over_a_list(sampler)
+        self._lines = lines
+        self._start = Start(_copied(sampler), marks(global_generators()), [])
+        self.iterator: Iterator[Ticket] = lines.sampler_start.call(iter, sampler) if lines else iter(sampler)
+
+    def next(self) -> Ticket:
+        """Return the next ticket, or END."""
+        stage = None
+        if self.position == 0:
+            self._start.at_first_ticket = marks(global_generators())
+        if self._lines:
+            stage = self._lines.later_tickets if self.position else self._lines.first_ticket
+        self.position += 1
+        return stage.call(next, self.iterator, END) if stage else next(self.iterator, END)
+
+    def next_untimed(self) -> Ticket:
+        """For any but the first."""
+        self.position += 1
+        return next(self.iterator, END)
+
+    def forecast(self, *, is_forked: bool = False) -> "Forecast":
+        """Return the tickets that are still to come. A fork has its own copy of the real iterator."""
+        return Forecast(self.iterator if is_forked else self._start, self.position)
+
+
+@dataclass
+class Start:
+    """A sampler as it was before its epoch, and the global generators' states when it could first draw."""
+
+    sampler: Any
+    at_iter: list[bytes]
+    at_first_ticket: list[bytes]
+
+    def replayed(self) -> Iterator[Ticket]:
+        """Return an iterator that has given its first ticket."""
+        generators = global_generators()
+        with states_kept(generators):
+            for one, mark in zip(generators, self.at_iter, strict=False):
+                one.rewind(mark)
+            tickets: Iterator[Ticket] = iter(_copied(self.sampler))
+            for one, mark, earlier in zip(generators, self.at_first_ticket, self.at_iter, strict=False):
+                if mark != earlier:
+                    one.rewind(mark)
+            next(tickets, None)
+        return tickets
+
+
+class Forecast:
+    """What the sampler will probably give. Unless it is harmless, only a worker may ask."""
+
+    def __init__(self, source: Iterator[Ticket] | Start, position: int) -> None:
+        self._source = source
+        self._position = position
+
+    def ticket(self, number: int) -> Ticket:
+        """Return it, or END. Numbers must rise from call to call."""
+        if isinstance(self._source, Start):
+            self._source, self._position = self._source.replayed(), 1
+        skipped, self._position = number - self._position, number + 1
+        return next(islice(self._source, skipped, None), END)
+
+
+def _is_over_a_list(sampler: Any) -> bool:
+    inner = (
+        sampler.sampler
+        if type(sampler).__module__ == "torch.utils.data.sampler" and hasattr(sampler, "sampler")
+        else sampler
+    )
+    return type(inner) in (list, tuple)
+
+
+def _copied(sampler: Any, depth: int = 0) -> Any:
+    """Return a copy with its own attributes and generators, and the same for the samplers within it."""
+    if depth > 8 or type(getattr(sampler, "__dict__", None)) is not dict:
+        return sampler
+    try:
+        twin = object.__new__(type(sampler))
+    except TypeError:  # a native type
+        return sampler
+    for name, value in vars(sampler).items():
+        if name in ("sampler", "batch_sampler", "_sampler"):
+            value = _copied(value, depth + 1)
+        elif generator_in(name, value):
+            value = copy.deepcopy(value)
+        vars(twin)[name] = value
+    return twin

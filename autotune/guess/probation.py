@@ -1,0 +1,102 @@
+"""Loading a batch as the plain run does, and seeing meanwhile what code runs and what it does."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from autotune.dataset.fetching import Fetching, Ticket
+from autotune.dataset.generators import generator_in
+from autotune.guess.evidence import EVERYTHING, Evidence
+from autotune.guess.sandbox import calls
+from autotune.guess.state import parts
+from autotune.guess.state.aliases import holds_a_handle
+from autotune.guess.state.baseline import Baseline
+from autotune.guess.state.code import Recording
+from autotune.guess.state.parts import Change
+from autotune.guess.state.reach import Reach
+from autotune.guess.state.records import Records
+from autotune.loading.batches import tensors_in
+from autotune.loading.counters import Loaded
+from autotune.model.findings import Finding
+from autotune.units import MB
+
+# A thread has no pages of its own to tell a write by, so arrays are compared with copies before each batch.
+MOST_BYTES_FOR_A_THREAD = 32 * MB
+# Every collective passes through this module, and asking for the rank does not.
+_COLLECTIVES = "torch.distributed.c10d_logger"
+
+
+class Observation:
+    """One real load. `of` must wrap the call to the dataset and nothing else of ours."""
+
+    def __init__(self, fetching: Fetching, evidence: Evidence, ticket: Ticket) -> None:
+        self._evidence = evidence
+        self.reach = Reach(fetching.roots, evidence.recording)
+        self._baseline = Baseline(self.reach, MOST_BYTES_FOR_A_THREAD if evidence.batches else MB)
+        self._records = Records(self.reach)
+        self._fingerprints = self._records.fingerprints(self._records.chosen_for(ticket, 0))
+        self._recording = Recording()
+        self._removed: list[str] = []
+        self._threads = _thread_count()
+        self.changes: list[Change] = []
+
+    def of(self, fetch: Callable[[Any], Any], ticket: Any) -> Any:
+        with calls.listening(self._on_event):
+            return self._recording.of(lambda: fetch(ticket))
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("os.remove", "os.rmdir") and (call := calls.call_for(event, arguments)):
+            self._removed += call.paths
+
+    def conclude(self, loaded: Loaded) -> None:
+        evidence, recording = self._evidence, self._recording
+        self.changes = self._baseline.changes()
+        evidence.recording.add(recording)
+        evidence.has_started_threads |= _thread_count() > self._threads
+        self._note_scratch_folders()
+        self._note_writes()
+        if _COLLECTIVES in recording.modules:
+            evidence.hold(Finding("loading_is_collective"), EVERYTHING)
+        has_written = self.changes or self._records.fingerprints(self._fingerprints) != self._fingerprints
+        is_harmless = not (has_written or loaded.drew or loaded.error or recording.has_printed)
+        if is_harmless and recording.has_all_steps and not self._baseline.unwatched:
+            evidence.harmless.add(recording)
+        elif evidence.batches == 1:
+            evidence.hold(None, ["threads"], for_good=False)
+
+    def _note_scratch_folders(self) -> None:
+        evidence = self._evidence
+        earlier, evidence.removed = evidence.removed, self._removed
+        removed = earlier + self._removed
+        if earlier and self._removed and len(set(removed)) == len(removed):
+            evidence.scratch_folders |= {os.path.dirname(path) for path in removed}
+
+    def _note_writes(self) -> None:
+        evidence = self._evidence
+        keyed = [one for one in self.changes if one.key is not None and not isinstance(one.part, parts.Numbers)]
+        handles = [one for one in keyed if one.fills_a_gap and holds_a_handle(one.new)]
+        if evidence.batches:
+            for one in keyed:  # what changes again was no first use
+                evidence.first_uses.pop(one.slot, None)
+            evidence.assigned |= {one.slot for one in keyed if one.is_of_an_attribute}
+        elif handles:
+            # With the flags that go with them, such as the process that opened one.
+            opened_in = {one.part for one in handles}
+            flags = [one for one in keyed if isinstance(one.part, parts.Namespace) and one.part in opened_in]
+            handles += [one for one in flags if not generator_in("", one.new)]
+        evidence.first_uses |= {one.slot: one.old for one in handles}
+
+
+def look_at_batch(batch: Any, evidence: Evidence) -> None:
+    tensors = tensors_in(batch)
+    evidence.batch_bytes = max(evidence.batch_bytes, sum(one.numel() * one.element_size() for one in tensors))
+    if device := next((one.device for one in tensors if not one.is_cpu), None):
+        evidence.hold(Finding("batches_on_device", device=device.type), EVERYTHING)
+
+
+def _thread_count() -> int:
+    if sys.platform == "linux":
+        return len(os.listdir("/proc/self/task"))
+    return threading.active_count()

@@ -1,0 +1,40 @@
+"""Before any guess is delivered, one worker loads a batch twice, and both are compared with the real one.
+
+That shows state which no check can read: a position in a file, a native generator, a dependence on the process.
+"""
+
+from autotune.dataset.digest import digest
+from autotune.guess.evidence import Evidence, Slot
+from autotune.loading.counters import Loaded
+from autotune.loading.rounding import fields_within_rounding
+from autotune.model.findings import Finding
+
+
+def why_differs(real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, *, has_entropy: bool) -> Finding | None:
+    expected, guessed = digest(real.batch), digest(first.batch)
+    off, unsteady = _differing(guessed, expected), _differing(guessed, digest(again.batch))
+    if has_entropy:  # these vary in the plain run too
+        off, unsteady = off - unsteady, unsteady - off
+    if first.is_capped and (rounded := off & set(fields_within_rounding(first.batch, real.batch))):
+        off -= rounded
+        evidence.has_rounded = True
+    if off and first.is_capped:
+        return Finding("cap_changes_batches", field=min(off))
+    # What it wrote explains why the second differs, and each write is checked.
+    if any(write.kind == "in turn" for write in again.report.writes) or again.report.read_first & _written(first):
+        unsteady = set()
+    return Finding("differs_from_own_way", field=min(off | unsteady)) if off | unsteady else None
+
+
+def learn_what_is_local(first: Loaded, again: Loaded, really_written: set[Slot], evidence: Evidence) -> None:
+    """An attribute that only a new process assigns, and only once, is that process's own affair."""
+    assigned = {write.slot for write in first.report.writes if write.is_of_an_attribute}
+    evidence.local |= assigned - _written(again) - really_written
+
+
+def _written(guess: Loaded) -> set[Slot]:
+    return {write.slot for write in guess.report.writes}
+
+
+def _differing(one: dict[str, str], other: dict[str, str]) -> set[str]:
+    return {path for path in one.keys() | other.keys() if one.get(path) != other.get(path)}

@@ -1,0 +1,36 @@
+"""What a guesser is told with each batch, and what it says of it."""
+
+from dataclasses import dataclass, field
+
+from autotune.dataset.digest import Digest
+from autotune.guess.draws import Seeds
+from autotune.guess.evidence import Slot
+from autotune.guess.sandbox.judge import Seen
+from autotune.guess.sandbox.output import Event
+from autotune.guess.state.records import Record
+from autotune.guess.writes import Write
+
+
+@dataclass(frozen=True)
+class Order:
+    """How to guess one batch."""
+
+    has_ticket: bool = True  # or else the worker asks its own copy of the sampler
+    seeds: Seeds = field(default_factory=dict)
+    turn: tuple[int, int] | None = None  # for seeds, in a stand-in for one of the user's workers
+    is_repeat: bool = False  # generators without a seed get other states, to show whether they matter
+
+
+@dataclass
+class Report:
+    """What a guess assumed, and what it would have done."""
+
+    ticket: Digest | None = None  # None past the sampler's end
+    seeds: Seeds = field(default_factory=dict)
+    files: dict[str, Seen] = field(default_factory=dict)
+    records: dict[Record, int] = field(default_factory=dict)  # fingerprints from before the batch
+    read_first: set[Slot] = field(default_factory=set)
+    writes: list[Write] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
+    may_be_pinned: bool = True

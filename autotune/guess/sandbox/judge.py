@@ -1,0 +1,125 @@
+"""Which of a guess's calls on files may go on. The monitor runs this too, so it needs only the standard library."""
+
+import contextlib
+import errno
+import os
+import stat
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autotune.seccomp import WRITING, Call
+from autotune.stamps import Stamp, is_settled, stamp_of
+
+# What was seen of a path. Of a folder that was not listed, only that it is one.
+Seen = Stamp | Literal["folder", "just written"] | None
+
+_NOT_DATA = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/dev/random", "/dev/zero", "/dev/tty", "/etc/")
+_CODE = (".py", ".pyc", ".so")
+_UNNAMED_FILE = getattr(os, "O_TMPFILE", -1)
+_LISTING = getattr(os, "O_DIRECTORY", 0)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Where a guess may make files of its own, which it must have removed by the end of its batch."""
+
+    temporary_folder: str  # only under names that it claims, as tempfile does
+    scratch_folders: frozenset[str] = frozenset()  # in which loading was seen to do so, under ever new names
+
+
+@dataclass
+class Account:
+    """What one batch did with files."""
+
+    read: dict[str, Seen] = field(default_factory=dict)
+    refused: str | None = None  # the first call that would have left a trace
+
+
+def look_at(path: str, *, is_listed: bool) -> Seen:
+    if not is_listed:
+        with contextlib.suppress(OSError, ValueError):
+            if stat.S_ISDIR(os.stat(path).st_mode):
+                return "folder"
+    stamp = stamp_of(path)
+    return stamp if stamp is None or is_settled(stamp) else "just written"
+
+
+def has_changed(path: str, seen: Seen) -> bool:
+    return not os.path.isdir(path) if seen == "folder" else stamp_of(path) != seen
+
+
+class Judge:
+    """One guesser's. It notes what is read, and refuses what would change a file that is not the guess's own."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.may_connect = False
+        self._account = Account()
+        self._made: dict[str, None] = {}
+
+    def error_for(self, call: Call) -> int:
+        """Return 0 to let it go on."""
+        if call.action == "socket":
+            return 0 if self.may_connect else self.refuse("opens a network connection")
+        path = call.paths[-1]
+        if call.action == "stat" or (call.action == "open" and not call.number & WRITING):
+            self._note_read(path, is_listed=call.action == "open" and bool(call.number & _LISTING))
+            return 0
+        if path == os.devnull or "/memfd:autotune" in path or self._is_own(call):
+            return 0
+        if "__pycache__" in path:
+            return errno.EACCES
+        return self._error_for_change(call, path)
+
+    def _error_for_change(self, call: Call, path: str) -> int:
+        exists = os.path.lexists(path)
+        if (call.action == "mkdir" and exists) or (call.action == "remove" and not exists):
+            self._note_read(path, is_listed=False)
+            return errno.EEXIST if exists else errno.ENOENT
+        if call.action == "open" and call.number & _UNNAMED_FILE == _UNNAMED_FILE:
+            return 0
+        if (
+            call.action == "open"
+            and exists
+            and call.number & os.O_RDWR
+            and not call.number & (os.O_TRUNC | os.O_APPEND)
+        ):
+            self._note_read(path, is_listed=False)
+            return errno.EROFS  # a database then opens it for reading
+        if not exists and call.action in ("open", "mkdir") and self._may_make(call, os.path.dirname(path)):
+            self._made[path] = None
+            return 0
+        return self.refuse(f"{'removes' if call.action == 'remove' else 'writes to'} {path}")
+
+    def _is_own(self, call: Call) -> bool:
+        if not all(path in self._made or os.path.dirname(path) in self._made for path in call.paths):
+            return False
+        self._made |= dict.fromkeys(call.paths)
+        return True
+
+    def _may_make(self, call: Call, folder: str) -> bool:
+        is_claimed = call.action == "mkdir" or bool(call.number & os.O_EXCL)
+        return folder in self.rules.scratch_folders or (is_claimed and folder == self.rules.temporary_folder)
+
+    def _note_read(self, path: str, *, is_listed: bool) -> None:
+        read = self._account.read
+        if path.startswith(_NOT_DATA) or path.endswith(_CODE) or path in self._made or "__pycache__" in path:
+            return
+        is_listed &= path not in self.rules.scratch_folders
+        if path not in read or (is_listed and read[path] == "folder"):
+            read[path] = look_at(path, is_listed=is_listed)
+
+    def refuse(self, what: str) -> int:
+        self._account.refused = self._account.refused or what
+        return errno.EPERM
+
+    def end_batch(self) -> Account:
+        """Also removes what the batch has left behind."""
+        for path in reversed(self._made):
+            self._account.read.pop(path, None)
+            if os.path.lexists(path):
+                self.refuse(f"writes to {path}")
+                with contextlib.suppress(OSError):
+                    os.rmdir(path) if os.path.isdir(path) else os.remove(path)
+        account, self._account, self._made = self._account, Account(), {}
+        return account

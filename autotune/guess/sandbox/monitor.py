@@ -1,0 +1,158 @@
+"""The process to which Linux shows a guess's calls on files before they happen, those of native code too.
+
+It is a process of its own because native code may keep the GIL while its call is held.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import re
+import select
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import weakref
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from autotune import seccomp
+from autotune.guess.sandbox.judge import Account, Judge, Rules
+
+_SET_PTRACER = 0x59616D61
+_PARENT_CHECK_SECONDS = 1.0
+_MAIN = "import sys; sys.path.append(sys.argv[1]); from autotune.guess.sandbox.monitor import main; main()"
+_THROUGH_PROC = re.compile(r"/proc/\d+/(cwd|fd/\d+)")
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a monitor listens."""
+
+    name: bytes
+    pid: int
+
+
+class Monitor:
+    """The trainer's side. The process ends with this object, or with the trainer."""
+
+    def __init__(self) -> None:
+        assert sys.platform == "linux"
+        with socket.socket(socket.AF_UNIX) as server:
+            server.bind(name := b"\0autotune-" + os.urandom(12).hex().encode())
+            server.listen(128)
+            command = [sys.executable, "-I", "-S", "-B", "-c", _MAIN, str(Path(__file__).parents[3])]
+            quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            self._process = subprocess.Popen(command, stdin=server.fileno(), cwd="/", start_new_session=True, **quiet)
+        self.address = Address(name, self._process.pid)
+        weakref.finalize(self, _end, self._process, os.getpid())
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+
+def _end(process: "subprocess.Popen[bytes]", pid: int) -> None:
+    if os.getpid() == pid:
+        process.kill()
+        process.wait()
+
+
+class Channel:
+    """A guesser's side. It binds the thread that makes it, and all that this thread starts, for good."""
+
+    def __init__(self, address: Address) -> None:
+        assert sys.platform == "linux"
+        ctypes.CDLL(None).prctl(_SET_PTRACER, *map(ctypes.c_ulong, (address.pid, 0, 0, 0)))
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(None)
+            link.connect(address.name)
+            if not link.recv(1):
+                raise PermissionError("the monitor may not read this process's calls")
+            listener = seccomp.filter_this_thread(with_reads=True)
+            socket.send_fds(link, [b"l"], [listener])
+            os.close(listener)
+            self._connection = Connection(link.detach())
+
+    def ask(self, order: Rules | str) -> Account:
+        """Rules start the judging, and "rest" ends it. "connect" allows sockets, and "end" ends a batch."""
+        self._connection.send(order)
+        account: Account = pickle.loads(self._connection.recv_bytes())
+        return account
+
+
+def main() -> None:
+    parent, server = os.getppid(), socket.socket(fileno=0)
+    while os.getppid() == parent:
+        if select.select([server], [], [], _PARENT_CHECK_SECONDS)[0]:
+            threading.Thread(target=_serve, args=(server.accept()[0],), daemon=True).start()
+
+
+def _serve(link: socket.socket) -> None:
+    assert sys.platform == "linux"
+    with link, contextlib.suppress(OSError, EOFError, IndexError):
+        pid, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user == os.geteuid():
+            os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+            link.send(b"y")
+            listener = socket.recv_fds(link, 1, 1)[1][0]
+            with Connection(link.detach()) as connection, contextlib.closing(_Client(listener)) as client:
+                client.serve(connection)
+
+
+class _Client:
+    """One guesser, as the monitor sees it."""
+
+    def __init__(self, listener: int) -> None:
+        self._listener = listener
+        self._judge: Judge | None = None
+
+    def serve(self, connection: Any) -> None:
+        assert sys.platform == "linux"
+        poll = select.poll()
+        for descriptor in (self._listener, connection.fileno()):
+            poll.register(descriptor, select.POLLIN)
+        while True:
+            for descriptor, events in poll.poll():
+                if descriptor != self._listener:
+                    connection.send(self._obey(connection.recv()))
+                elif events & select.POLLIN:
+                    seccomp.answer_one(self._listener, self._error_for, self._on_unreadable)
+                else:
+                    return
+
+    def _obey(self, order: Rules | str) -> Account:
+        judge = self._judge
+        if isinstance(order, Rules):
+            self._judge = Judge(order)
+        elif judge and order == "connect":
+            judge.may_connect = True
+        elif judge:
+            self._judge = None if order == "rest" else judge
+            return judge.end_batch()
+        return Account()
+
+    def _error_for(self, call: seccomp.Call) -> int:
+        if self._judge is None:
+            return 0
+        return self._judge.error_for(call._replace(paths=list(map(_resolved, call.paths))))
+
+    def _on_unreadable(self, _thread: int) -> None:
+        if self._judge:
+            self._judge.refuse("runs a program whose calls cannot be read")
+
+    def close(self) -> None:
+        if self._judge:
+            self._judge.end_batch()
+        os.close(self._listener)
+
+
+def _resolved(path: str) -> str:
+    if start := _THROUGH_PROC.match(path):
+        with contextlib.suppress(OSError):
+            path = os.readlink(start[0]) + path[start.end() :]
+    return path if ".." in path else os.path.normpath(path)

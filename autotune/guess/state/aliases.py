@@ -1,0 +1,80 @@
+"""Whether a value holds objects or memory that something else keeps too. A copy of it would lose that tie."""
+
+import bisect
+import io
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from autotune.dataset.contents import SCALARS
+from autotune.dataset.generators import generator_in
+from autotune.dataset.raw import extent, is_array
+from autotune.guess.state import natives, parts
+from autotune.guess.state.reach import Reach
+from autotune.guess.state.records import members_of
+
+
+class Owned:
+    """The objects and the memory that loading keeps."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._paths = {id(part.holder): path for path, part in reach.parts.items()}
+        spans = sorted(
+            (span.start, span.stop, part.path) for part in reach.of_type(parts.Numbers) if (span := part.span)
+        )
+        self._starts = [start for start, _, _ in spans]
+        self._furthest: list[tuple[int, str]] = list(accumulate(((stop, path) for _, stop, path in spans), max))
+
+    def shared_with(self, value: Any, others: dict[str, list[Any]]) -> str | None:
+        """Return the path of what `value` shares. `others` has further values that loading keeps, by path."""
+        kept = [(one, path) for path, values in others.items() for one in mutable_parts(values) if one is not values]
+        paths = {id(one): path for one, path in kept}
+        spans = [(span, path) for one, path in kept if (span := extent(one))]
+        for part in mutable_parts(value):
+            if path := self._paths.get(id(part)) or paths.get(id(part)):
+                return path
+            if span := extent(part):
+                at = bisect.bisect_left(self._starts, span.stop)
+                if at and self._furthest[at - 1][0] > span.start:
+                    return self._furthest[at - 1][1]
+                if path := next((path for one, path in spans if one.start < span.stop and span.start < one.stop), None):
+                    return path
+        return None
+
+
+def mutable_parts(value: Any) -> Iterator[Any]:
+    """Yield it and all within it, as far as they can be edited in place."""
+    waiting, seen = [value], set()
+    while waiting:
+        one = waiting.pop()
+        if id(one) in seen or natives.is_constant(one) or (callable(one) and not isinstance(one, torch.nn.Module)):
+            continue
+        seen.add(id(one))
+        if not isinstance(one, tuple | frozenset):
+            yield one
+        if not is_array(one):
+            waiting += _unless_scalars(members_of(one))
+
+
+def _unless_scalars(values: list[Any]) -> Iterable[Any]:
+    return () if set(map(type, values)).issubset(SCALARS) else values
+
+
+def holds_a_handle(value: Any) -> bool:
+    """Whether it has an open file, a connection or another native object within it."""
+    return any(_is_handle(one) for one in mutable_parts(value))
+
+
+def _is_handle(value: Any) -> bool:
+    if isinstance(value, list | dict | set | bytearray | deque | torch.Tensor) or generator_in("", value):
+        return False
+    if is_array(value):
+        return type(value).__name__ == "memmap"
+    return isinstance(value, io.IOBase) or natives.is_native(type(value))
+
+
+def holds_a_generator(value: Any) -> bool:
+    return any(generator_in("", one) for one in mutable_parts(value))

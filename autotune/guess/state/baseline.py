@@ -1,0 +1,134 @@
+"""What loading can read, as it was at one moment, and what has changed since."""
+
+import operator
+import os
+import warnings
+from itertools import repeat
+from typing import Any
+
+import torch
+
+from autotune.dataset.contents import MISSING
+from autotune.guess.state import parts
+from autotune.guess.state.memory import Copy, Pages, can_watch_pages, shared_mappings
+from autotune.guess.state.parts import Change, Part
+from autotune.guess.state.reach import Reach
+from autotune.units import MB
+
+# Comparing this much takes about as long as asking the kernel for its pages.
+_LEAST_PAGED_BYTES = 2 * MB
+# Where there are no pages to go by. Comparing more before each batch would take longer than most steps.
+MOST_COPIED_BYTES = 256 * MB
+
+
+class Baseline:
+    """Small dicts, lists and namespaces are compared all at once, at the speed of C. A difference is looked into."""
+
+    def __init__(self, reach: Reach, most_copied_bytes: int, *, is_for_forks: bool = False) -> None:
+        """With `is_for_forks`, a forked worker must live from now on, and large arrays need no copy."""
+        self.reach = reach
+        self.shared: list[Part] = []  # with other processes
+        self.unwatched = self._choose_ways(most_copied_bytes, is_for_forks)  # an array that is too large
+        self._restless: set[Part] = set()
+        self.mark()
+
+    def _choose_ways(self, most_bytes: int, is_for_forks: bool) -> str | None:
+        sized = sorted(((part.span, part) for part in self.reach.of_type(parts.Numbers)), key=lambda one: len(one[0]))
+        has_large = bool(sized) and len(sized[-1][0]) >= _LEAST_PAGED_BYTES
+        may_page = has_large and is_for_forks and can_watch_pages()
+        mappings = shared_mappings() if sized else []
+        unwatched = None
+        for span, part in sized:
+            shared = next((one for one in mappings if span.start in one.span), None)
+            self.shared += [part] if shared else []
+            if shared and not shared.is_writable:
+                part.way = None
+            elif may_page and not shared and len(span) >= _LEAST_PAGED_BYTES and not _is_pinned(part.holder):
+                part.way = Pages
+            elif len(span) <= most_bytes:
+                part.way, most_bytes = Copy, most_bytes - len(span)
+            else:
+                part.way, unwatched = None, part.path
+        return unwatched
+
+    def mark(self) -> None:
+        for part in self.reach.parts.values():
+            part.mark()
+        self.regroup()
+
+    def accept(self, changed: set[Part]) -> None:
+        """Take the present state of these for the baseline."""
+        for part in changed:
+            part.mark()
+        if not changed <= self._restless:
+            self._restless |= changed
+            self.regroup()
+
+    def regroup(self) -> None:
+        self._alone: list[Part] = []
+        self._grouped: list[Part] = []
+        self._dicts, self._lists, self._sized = _Slots(), _Slots(), _Slots()
+        for part in self.reach.parts.values():
+            (self._grouped if part not in self._restless and self._join(part) else self._alone).append(part)
+
+    def _join(self, part: Part) -> bool:
+        if isinstance(part, parts.Namespace):
+            self._dicts.add(part.namespace, part.copy)
+            if part.wanted != ():
+                self._sized.add(part.namespace, {None: len(part.namespace)})
+            return True
+        if not isinstance(part, parts.Entries | parts.Items) or len(part.copy) > parts.LARGE:
+            return False
+        if type(part.holder) is dict:
+            self._dicts.add(part.holder, part.copy)
+        elif type(part.holder) is list:
+            self._lists.add(part.holder, dict(enumerate(part.copy)))
+        else:
+            return False
+        self._sized.add(part.holder, {None: len(part.copy)})
+        return True
+
+    def changes(self) -> list[Change]:
+        """Any thread may call this."""
+        looked_into = self._alone if self._group_is_same() else self._alone + self._grouped
+        return [change for part in looked_into for change in part.changes()]
+
+    def _group_is_same(self) -> bool:
+        dicts, lists = self._dicts, self._lists
+        return (
+            list(map(len, self._sized.holders)) == self._sized.values
+            and all(map(operator.is_, map(dict.get, dicts.holders, dicts.keys, repeat(MISSING)), dicts.values))
+            and all(map(operator.is_, map(operator.getitem, lists.holders, lists.keys), lists.values))
+        )
+
+
+class _Slots:
+    """Many containers' keys and values, side by side."""
+
+    def __init__(self) -> None:
+        self.holders: list[Any] = []
+        self.keys: list[Any] = []
+        self.values: list[Any] = []
+
+    def add(self, holder: Any, content: dict[Any, Any]) -> None:
+        self.holders += [holder] * len(content)
+        self.keys += content
+        self.values += content.values()
+
+
+def _is_pinned(numbers: Any) -> bool:
+    """A fork does not share such pages."""
+    return isinstance(numbers, torch.Tensor) and torch.cuda.is_initialized() and numbers.is_pinned()
+
+
+def surroundings() -> dict[str, Any]:
+    """Return what any code can read without naming it, by what to call it."""
+    return {
+        "the environment": dict(os.environ._data),  # type: ignore[attr-defined]
+        "the working folder": os.getcwd(),
+        "the warning filters": list(warnings.filters),
+        "torch's grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "torch's autocast": torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        "torch's default type": torch.get_default_dtype(),
+        "torch's modes": torch._C._len_torch_function_stack(),
+    }

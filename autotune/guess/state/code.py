@@ -1,0 +1,218 @@
+"""The code that loading runs: recording it, and reading from it which names it uses and how."""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any, Literal, TypeVar
+
+from autotune.dataset.contents import is_library
+
+T = TypeVar("T")
+Tracer = Callable[[FrameType, str, Any], Any]
+Step = tuple[int, int]  # a code object's id, and the offset of an instruction in it
+Use = Literal["adds", "looks up", "reads all"]
+
+# What runs beneath these is not the dataset's doing: a first import, or the script's own log handlers.
+_NOT_LOADING = frozenset(("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", "_py_warnings"))
+# Tracing takes 0.2 microseconds an instruction. Loading that runs more Python than this gains nothing from a thread.
+_MOST_STEPS = 50_000
+_OUTPUT = frozenset(("print", "stdout", "stderr", "write", "warn"))
+_GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+
+
+@dataclass
+class Recording:
+    """What ran while some batches were loaded."""
+
+    codes: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)  # by id, with their globals
+    steps: set[Step] = field(default_factory=set)  # outside the common libraries
+    has_all_steps: bool = True
+    has_logged: bool = False
+
+    def of(self, load: Callable[[], T]) -> T:
+        """Call `load`, and be filled meanwhile."""
+        tracer = _Tracer(self.steps.add, self._note_call)
+        try:
+            return tracer.run(load)
+        finally:
+            self.has_all_steps &= tracer.count <= _MOST_STEPS
+
+    def _note_call(self, frame: FrameType, is_loading: bool) -> None:
+        if is_loading:
+            self.codes[id(frame.f_code)] = frame.f_code, frame.f_globals
+        else:
+            self.has_logged |= frame.f_code.co_name in ("handle", "_showwarnmsg")
+
+    def add(self, other: "Recording") -> None:
+        self.codes |= other.codes
+        self.steps |= other.steps
+
+    @property
+    def modules(self) -> set[str]:
+        return {str(namespace.get("__name__")) for _, namespace in self.codes.values()}
+
+    @property
+    def has_printed(self) -> bool:
+        """Whether it logged, warned or wrote to a stream."""
+        if self.has_logged:
+            return True
+        stepped = {identity for identity, _ in self.steps}
+        return any(
+            one.opname in _NAMED_LOADS and one.argval in _OUTPUT and (identity, one.offset) in self.steps
+            for identity in stepped & self.codes.keys()
+            for one in _instructions(self.codes[identity][0])
+        )
+
+
+class NewCode(BaseException):
+    """Ends a load that is about to run an instruction that was not recorded. `except Exception` lets it pass."""
+
+
+def within(recording: Recording, load: Callable[[], T]) -> T:
+    """Call `load`, which may take only the steps that were recorded."""
+
+    def check(step: Step) -> None:
+        if step not in recording.steps:
+            raise NewCode
+
+    def check_call(frame: FrameType, is_loading: bool) -> None:
+        if not is_loading and frame.f_code.co_name in ("handle", "_showwarnmsg"):
+            raise NewCode
+
+    tracer = _Tracer(check, check_call)
+    result = tracer.run(load)
+    if tracer.count > _MOST_STEPS:
+        raise NewCode
+    return result
+
+
+class _Tracer:
+    """Tells of each call, and of each instruction outside the common libraries, in the thread that runs it."""
+
+    def __init__(self, on_step: Callable[[Step], None], on_call: Callable[[FrameType, bool], None]) -> None:
+        self.count = 0
+        self._on_step = on_step
+        self._on_call = on_call
+        self._is_loading = True
+
+    def run(self, load: Callable[[], T]) -> T:
+        earlier = sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 traces none unless some frame asked before
+        sys.settrace(self._call)
+        try:
+            return load()
+        finally:
+            sys.settrace(earlier)
+
+    def _call(self, frame: FrameType, _event: str, _argument: Any) -> Tracer | None:
+        module = frame.f_globals.get("__name__")
+        if self._is_loading and module in _NOT_LOADING:
+            self._is_loading, frame.f_trace_lines = False, False
+            self._on_call(frame, False)
+            return self._until_return
+        self._on_call(frame, self._is_loading)
+        if not self._is_loading or _is_library(module) or self.count > _MOST_STEPS:
+            return None
+        frame.f_trace = self._step  # from Python 3.13, the next line works only after this one
+        frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        return self._step
+
+    def _step(self, frame: FrameType, event: str, _argument: Any) -> Tracer:
+        if event == "opcode":
+            self.count += 1
+            frame.f_trace_opcodes = self.count <= _MOST_STEPS
+            self._on_step((id(frame.f_code), frame.f_lasti))
+        return self._step
+
+    def _until_return(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:
+        self._is_loading = event == "return"
+        return self._until_return
+
+
+_is_library = functools.cache(is_library)
+
+
+@functools.lru_cache(8192)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """Yield it, and the functions and comprehensions within it."""
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from with_inner(constant)
+
+
+@functools.lru_cache(8192)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Return the attributes and globals that it can name, also in strings."""
+    names: list[str] = []
+    for one in with_inner(code):
+        names += one.co_names
+        names += [constant for constant in one.co_consts if type(constant) is str and constant.isidentifier()]
+    return tuple(dict.fromkeys(names))
+
+
+@functools.lru_cache(8192)
+def globals_in(code: CodeType) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_operands(code, _GLOBAL_OPERATIONS)))
+
+
+@functools.lru_cache(8192)
+def imports_in(code: CodeType) -> tuple[str, ...]:
+    return tuple(_operands(code, ("IMPORT_NAME",)))
+
+
+def _operands(code: CodeType, operations: tuple[str, ...]) -> Iterator[str]:
+    """Faster than `dis` by ten times, which counts over the hundreds of functions of a library."""
+    wanted = {dis.opmap[name] for name in operations}
+    shifted = dis.opmap["LOAD_GLOBAL"] if sys.version_info >= (3, 11) else None
+    for one in with_inner(code):
+        raw, extension = one.co_code, 0
+        for operation, low in zip(raw[::2], raw[1::2], strict=True):
+            operand, extension = extension | low, 0
+            if operation == dis.EXTENDED_ARG:
+                extension = operand << 8
+            elif operation == dis.opmap["IMPORT_NAME"] and operation in wanted:
+                yield from (step.argval for step in _instructions(one) if step.opname == "IMPORT_NAME")
+            elif operation in wanted:
+                yield one.co_names[operand >> (operation == shifted)]
+
+
+def uses_of(name: str, code: CodeType) -> Iterator[Use]:
+    """Yield what it does with the container that goes by this name, each time that it takes hold of it."""
+    for one in with_inner(code):
+        if name not in one.co_names + one.co_freevars + one.co_cellvars:
+            continue
+        for step, following in pairwise(_instructions(one)):
+            if step.opname in _NAMED_LOADS and step.argval == name:
+                yield _use(following)
+
+
+def _use(following: dis.Instruction) -> Use:
+    if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if following.argval in ("append", "extend", "add"):
+            return "adds"
+        return "looks up" if following.argval in ("get", "setdefault") else "reads all"
+    is_key_next = following.opname.startswith("LOAD_")
+    return "looks up" if is_key_next or following.opname == "CONTAINS_OP" or "NONE" in following.opname else "reads all"
+
+
+def catches_everything(code: CodeType) -> bool:
+    """Whether it has a bare `except`, or the like, in which `NewCode` would run code that was never checked."""
+    if "BaseException" in names_in(code):
+        return True
+    for one in with_inner(code):
+        steps = _instructions(one)
+        handlers = {step.argval for step in steps if step.opname == "SETUP_FINALLY"}  # Python 3.10
+        for earlier, step in pairwise(steps):
+            if step.opname == "POP_TOP" and (earlier.opname == "PUSH_EXC_INFO" or step.offset in handlers):
+                return True
+    return False

@@ -1,0 +1,163 @@
+"""Objects whose state lies outside Python's containers, and how to read it where that can be done."""
+
+import array
+import collections
+import ctypes
+import datetime
+import decimal
+import enum
+import functools
+import gc
+import io
+import logging
+import mmap
+import re
+import struct
+import sys
+import threading
+import types
+import typing
+import weakref
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from autotune.dataset.contents import SCALARS, Opaque
+from autotune.dataset.raw import is_array
+
+_CONSTANTS = (
+    *(*SCALARS, complex, range, slice, PurePath, enum.Enum, re.Pattern, struct.Struct, decimal.Decimal),
+    *(
+        datetime.date,
+        datetime.time,
+        datetime.timedelta,
+        datetime.tzinfo,
+        types.CodeType,
+        type(...),
+        type(NotImplemented),
+    ),
+    *(types.GenericAlias, types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, Opaque, logging.Handler),
+)
+# The types of these modules hold nothing that loading or the loop changes.
+_CONSTANT_MODULES = frozenset(("typing", "_abc", "operator", "pyarrow.lib", "numpy.dtypes", "torch._ops", "__future__"))
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_PLAIN_BASES = (types.SimpleNamespace, threading.local, typing.Generic)
+_IS_HEAP_TYPE = 1 << 9
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    if type(kind.__module__) is not str:  # Cython's functions
+        return True
+    if issubclass(kind, _CONSTANTS) or kind is object or kind.__module__ in _CONSTANT_MODULES:
+        return True
+    if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.generic | numpy.dtype | numpy.ufunc):
+        return True
+    return bool((pandas := sys.modules.get("pandas")) and issubclass(kind, getattr(pandas, "Index", ())))
+
+
+def is_native(kind: Any) -> bool:
+    """Whether its instances hold more than their attributes."""
+    return _is_native(kind)
+
+
+@functools.lru_cache(4096)
+def _is_native(kind: type) -> bool:
+    bases = [base for base in kind.__mro__[:-1] if base not in _PLAIN_BASES]
+    return any(not base.__flags__ & _IS_HEAP_TYPE or _has_native_methods(base) for base in bases)
+
+
+def _has_native_methods(kind: type) -> bool:
+    descriptors = (types.MethodDescriptorType, types.WrapperDescriptorType)
+    return any(type(one) in descriptors and one.__objclass__ is kind for one in vars(kind).values())
+
+
+def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
+    """Return how to list what this object holds, if it keeps that elsewhere than in attributes."""
+    kind = type(value)
+    if (pandas := sys.modules.get("pandas")) and issubclass(kind, pandas.DataFrame | pandas.Series):
+        return _columns
+    if issubclass(kind, weakref.ref):
+        return lambda reference: [weakref.ref.__call__(reference)]
+    if issubclass(kind, collections.deque):
+        return list
+    is_iterator = (
+        hasattr(kind, "__next__") and is_native(kind) and not issubclass(kind, io.IOBase | types.GeneratorType)
+    )
+    return gc.get_referents if is_iterator or kind.__module__ == "_queue" else None
+
+
+def _columns(table: Any) -> list[Any]:
+    """The rest of a table is pandas' own caches."""
+    manager = table._mgr
+    return [manager, *manager.axes, *(block.values for block in manager.blocks)]
+
+
+def reader_of(value: Any) -> Callable[[Any], Any] | None:
+    """Return how to read state that no pointer shows."""
+    kind = type(value)
+    if issubclass(kind, logging.Logger):
+        return lambda logger: (logger.getEffectiveLevel(), logger.disabled, logger.manager.disable)
+    if issubclass(kind, io.StringIO | io.BytesIO):
+        return _memory_file
+    if issubclass(kind, collections.OrderedDict):
+        return list
+    if kind is types.GeneratorType:
+        return _position
+    if kind.__module__ == "_multiprocessing":
+        return lambda semaphore: semaphore._get_value()
+    if kind.__module__ == "sqlite3":
+        return lambda handle: getattr(handle, "connection", handle).total_changes
+    if kind.__module__ in ("_hashlib", "_blake2", "_sha3", "_md5"):
+        return lambda checksum: checksum.digest()
+    if kind.__module__ in ("builtins", "itertools", "collections") and hasattr(kind, "__next__"):
+        return lambda one: ctypes.string_at(id(one) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
+    return None
+
+
+def _memory_file(file: io.StringIO | io.BytesIO) -> Any:
+    return file.getvalue() if isinstance(file, io.StringIO) else file.getbuffer().nbytes
+
+
+def _position(generator: Any) -> Any:
+    """Its loop's own iterator is among its referents."""
+    held = [one for one in gc.get_referents(generator) if hasattr(type(one), "__next__")]
+    if (frame := generator.gi_frame) is None:
+        return None
+    readers = [(reader_of(one), one) for one in held]
+    return frame.f_lasti, list(map(id, frame.f_locals.values())), [read(one) for read, one in readers if read]
+
+
+def is_buffer(value: Any) -> bool:
+    if not issubclass(
+        type(value),
+        bytearray | array.array | ctypes.Array | ctypes._SimpleCData | ctypes.Structure | mmap.mmap | memoryview,
+    ):
+        return False
+    try:
+        with memoryview(value) as view:
+            return not view.readonly and view.c_contiguous
+    except ValueError:  # closed
+        return False
+
+
+def span_of_buffer(value: Any) -> range:
+    try:
+        with memoryview(value) as view:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(view))
+            return range(start, start + view.nbytes)
+    except ValueError:  # empty, or closed
+        return range(0)
+
+
+def can_be_written(numbers: Any) -> bool:
+    """Whether this process can write to an array's memory, through it or through what it is a view of."""
+    while is_array(numbers) and not numbers.flags.writeable:
+        if numbers.base is None:
+            return True  # its owner may lift the flag
+        numbers = numbers.base
+    return is_array(numbers) or isinstance(numbers, torch.Tensor) or is_buffer(numbers)

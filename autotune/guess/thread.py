@@ -1,0 +1,98 @@
+"""Guessing in a thread of the trainer. It shares all memory, so it may take only steps seen to be harmless."""
+
+import gc
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from autotune.dataset.digest import digest
+from autotune.dataset.fetching import Fetch, Ticket
+from autotune.guess.draws import NativeGenerators
+from autotune.guess.report import Report
+from autotune.guess.sandbox import calls
+from autotune.guess.sandbox.judge import Rules
+from autotune.guess.sandbox.monitor import Address
+from autotune.guess.state import parts
+from autotune.guess.state.aliases import Owned
+from autotune.guess.state.baseline import Baseline
+from autotune.guess.state.code import NewCode, Recording, catches_everything, within
+from autotune.guess.state.reach import Reach
+from autotune.guess.state.records import Records
+from autotune.loading.counters import Loaded, load
+from autotune.model.findings import Finding
+
+
+class _OwnTools(threading.local):
+    """What each thread sets up once."""
+
+    guard: calls.CallGuard | None = None
+    natives: NativeGenerators
+
+
+_tools = _OwnTools()
+
+
+def is_fit_for_a_thread(reach: Reach, harmless: Recording) -> bool:
+    """The loop or another loader may use a handle at the same time, and each thread has its own thread-locals."""
+    has_locals = any(isinstance(part.holder, threading.local) and part.keys for part in reach.of_type(parts.Namespace))
+    is_unstoppable = any(
+        catches_everything(code) for identity, code in reach.codes.items() if identity in harmless.codes
+    )
+    return bool(harmless.codes) and not (reach.handles or reach.on_device or has_locals or is_unstoppable)
+
+
+@dataclass
+class ThreadGuesser:
+    """Any number of threads may call `load`."""
+
+    fetch: Fetch
+    baseline: Baseline
+    harmless: Recording
+    rules: Rules
+    monitor: Address | None
+
+    def __post_init__(self) -> None:
+        self._records, self._owned = Records(self.baseline.reach), Owned(self.baseline.reach)
+
+    def load(self, number: int, ticket: Ticket, is_sampled: bool, wants_pinning: bool) -> Loaded:
+        report = Report(digest(ticket))
+        report.records = self._records.fingerprints(self._records.chosen_for(ticket, number))
+        # The loop may change something, and change it back before this batch is due.
+        if changes := self.baseline.changes():
+            return Loaded(number, finding=Finding("dataset_changed", path=changes[0].path), report=report)
+        loaded = self._load_guarded(partial(load, self._fetch_within, number, ticket, is_sampled), number, report)
+        loaded.report = report
+        if changes := self.baseline.changes():
+            loaded.finding = Finding("dataset_changed", path=changes[0].path)
+        if wants_pinning:
+            kept = {"": [self._records.get(record) for record in report.records]}
+            report.may_be_pinned = not self._owned.shared_with(loaded.batch, kept)
+        return loaded
+
+    def _fetch_within(self, ticket: Ticket) -> object:
+        return within(self.harmless, lambda: self.fetch(ticket))
+
+    def _load_guarded(self, plain: Callable[[], Loaded], number: int, report: Report) -> Loaded:
+        if _tools.guard is None:
+            _tools.guard, _tools.natives = calls.CallGuard(self.monitor), NativeGenerators(is_alone=False)
+        guard, was_collecting = _tools.guard, gc.isenabled()
+        guard.start(self.rules)
+        gc.disable()  # or the loop's finalizers might run here, and be refused
+        try:
+            with calls.listening(guard.on_event):
+                loaded = plain()
+        except NewCode:
+            loaded = Loaded(number, finding=Finding("runs_new_code"))
+        finally:
+            account = guard.end_batch(rests=True)
+            if was_collecting:
+                gc.enable()
+        report.files = account.read
+        if account.refused:
+            loaded.finding = Finding("loading_has_effect", what=account.refused)
+        elif native := _tools.natives.drawn_from():
+            loaded.finding = Finding("draws_natively", generator=native)
+        elif loaded.error is not None:
+            loaded = Loaded(number, finding=Finding("fails_elsewhere", error=type(loaded.error).__name__))
+        return loaded

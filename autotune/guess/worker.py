@@ -1,0 +1,246 @@
+"""Inside the workers of a checked loader: the user's own, and those that guess."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from autotune.dataset.contents import MISSING
+from autotune.dataset.digest import digest
+from autotune.dataset.fetching import Fetch, Ticket
+from autotune.dataset.generators import global_generators, states_kept
+from autotune.guess import shipping
+from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
+from autotune.guess.evidence import Slot
+from autotune.guess.indices import Forecast
+from autotune.guess.report import Order, Report
+from autotune.guess.sandbox import calls, isolation
+from autotune.guess.sandbox.judge import Rules
+from autotune.guess.sandbox.monitor import Address
+from autotune.guess.sandbox.output import Recorder, writable_files
+from autotune.guess.state import parts
+from autotune.guess.state.aliases import Owned, mutable_parts
+from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
+from autotune.guess.state.parts import Change
+from autotune.guess.state.reach import Reach
+from autotune.guess.state.records import Records
+from autotune.guess.writes import AttributeWatch, Sorter
+from autotune.loading.assignment import Assignment
+from autotune.loading.cache import DryRun, patch_libraries
+from autotune.loading.counters import Loaded, load
+from autotune.loading.thread_pool import ThreadPool
+from autotune.loading.tickets import END
+from autotune.model.findings import Finding
+from autotune.units import MB
+
+# What a stand-in for one of the user's workers writes to its arrays would never have reached the trainer.
+_MOST_BYTES_OF_A_COPY = 8 * MB
+
+
+@dataclass(kw_only=True)
+class OwnWorker(Assignment):
+    """One of the user's own workers. It is torch's, but for the seeds of each batch."""
+
+    def begin(self, own_socket: int) -> None:
+        self.become_torchs_worker()
+        self._generators = global_generators() + Reach(self.fetching.roots).generators
+        self._draws = WorkerDraws(self._generators)
+
+    def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
+        seeds = self._draws.seeds(order.turn) if order.turn else {}
+        return load_seeded(partial(load, fetch, number, ticket, is_sampled), self._generators, seeds)
+
+
+@dataclass(kw_only=True)
+class Guesser(Assignment):
+    """A worker that we added. It leaves no trace, and reports what its batches assumed and would have done."""
+
+    rules: Rules
+    monitor: Address | None
+    forecast: Forecast | None
+    local: set[Slot]
+    assigned: set[Slot]
+    needs_a_new_thread: bool
+    # A fork has the trainer's baseline and descriptors. Any other worker is sent the state that it must have.
+    baseline: Baseline | None = None
+    first_uses: dict[Slot, Any] = field(default_factory=dict)
+    inherited: isolation.Descriptors = field(default_factory=dict)
+    shipment: shipping.Shipment | None = None
+
+    def pickled(self, copies: dict[int, Any]) -> bytes:
+        assert self.baseline is not None
+        if not self.stands_in_for_trainer:  # the user's own workers go by their imports
+            return shipping.pickled(dataclasses.replace(self, baseline=None), copies)
+        with first_uses_undone(self.baseline.reach, self.first_uses):
+            shipment = shipping.Shipment.of(self.baseline.reach, self.baseline.reach.recording)
+            return shipping.pickled(dataclasses.replace(self, baseline=None, first_uses={}, shipment=shipment), copies)
+
+    def left_no_trace(self) -> bool:
+        """Its next assignment brings all the state that this one could have changed."""
+        return not self._is_spoilt and (self.stands_in_for_trainer or super().left_no_trace())
+
+    def begin(self, own_socket: int) -> None:
+        self._is_spoilt = False
+        calls.listen_in_all_threads(None)
+        self._recorder = _recorder()
+        if isinstance(self.cache, DryRun):  # now, or it would look like loading's doing
+            patch_libraries()
+        recording = self.shipment.install() if self.shipment else None
+        reach = self.baseline.reach if self.baseline else Reach(self.fetching.roots, recording)
+        captured = self._recorder.follow(writable_files(reach.handles.values()))
+        self._trap = isolation.Trap({one: inode for one, inode in self.inherited.items() if one not in captured})
+        self._shared = isolation.unshare_memory()
+        self._recorder.take()  # what the trainer had yet to write
+        self._guard = _guard(self.monitor)
+        self._guard.start(self.rules)
+        calls.listen_in_all_threads(self._guard.on_event)
+        isolation.forbid_devices(self._guard.refuse)
+        self._objection = None if self.stands_in_for_trainer else self._stand_in_for_own_worker()
+        self._watch_state(reach if self.stands_in_for_trainer else Reach(self.fetching.roots))
+        self._natives = NativeGenerators(is_alone=True)
+        # A library may keep its thread pool with the thread that loaded in the trainer, and a fork has no pools.
+        self._thread = ThreadPool(1, "worker", torch_threads=1) if self.needs_a_new_thread else None
+
+    def _stand_in_for_own_worker(self) -> Finding | None:
+        before = [part for part in self.baseline.reach.parts.values() if self._is_shared(part)] if self.baseline else []
+        for part in before:
+            part.mark()
+        with contextlib.suppress(PermissionError):
+            self.become_torchs_worker()
+        events, problem = self._recorder.take()
+        what = self._guard.end_batch().refused or problem
+        if events or self._trap.was_written_to():
+            what = what or "prints, logs or writes"
+        if any(part.changes() for part in before):
+            what = what or "writes to shared memory"
+        return Finding("init_has_effect", what=what) if what else None
+
+    def _is_shared(self, part: parts.Part) -> bool:
+        return isinstance(part, parts.Numbers) and any(part.span.start in span for span in self._shared)
+
+    def _watch_state(self, reach: Reach) -> None:
+        self._kept = contextlib.ExitStack()  # for good: the trainer's handles must not be closed here
+        self._kept.enter_context(first_uses_undone(reach, self.first_uses))
+        self._watches: dict[Slot, tuple[parts.Namespace, AttributeWatch]] = {}
+        for path, key in self.assigned - self.local:
+            part = reach.parts.get(path)
+            if isinstance(part, parts.Namespace) and (watch := AttributeWatch.on(type(part.holder), key)):
+                self._watches[path, key] = part, watch
+        if self.baseline and self.baseline.reach is reach:
+            self._baseline = self.baseline
+            # We and the libraries' fork handlers have been at work. What the loop changed, the trainer sees for itself.
+            self._baseline.accept({change.part for change in self._baseline.changes()})
+        else:
+            for memo in reach.of_type(parts.Memo) if self.shipment else ():
+                memo.holder.cache_clear()
+            self._baseline = Baseline(reach, MOST_COPIED_BYTES if self.stands_in_for_trainer else _MOST_BYTES_OF_A_COPY)
+        self._memos = [part.holder for part in reach.of_type(parts.Memo)]
+        self._memo_misses = sum(memo.cache_info().misses for memo in self._memos)
+        self._replaced: set[Slot] = set()
+        self._records, self._owned = Records(reach), Owned(reach)
+        self._sorter = Sorter(reach, self.local, set(self._watches), self._shared)
+        self._generators = global_generators() + reach.generators
+        self._draws = WorkerDraws(self._generators)
+
+    def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
+        if not order.has_ticket:
+            assert self.forecast is not None
+            ticket = self.forecast.ticket(number)
+            self._recorder.take()  # the real sampler prints for itself
+        if ticket is END or self._objection:
+            return Loaded(number, finding=self._objection, report=Report(digest(ticket) if self._objection else None))
+        report = Report(digest(ticket), self._draws.seeds(order.turn) if order.turn else order.seeds)
+        report.records = self._records.fingerprints(self._records.chosen_for(ticket, number))
+        for one in self._generators if order.is_repeat else ():
+            one.draw()
+        loaded = self._load(partial(load, fetch, number, ticket, is_sampled), report, keeps_states=not order.has_ticket)
+        loaded.report = report
+        loaded.finding = self._objection = self._note_effects(loaded, report, ticket)
+        if loaded.finding:
+            loaded.batch = loaded.error = None
+        return loaded
+
+    def _load(self, plain: Callable[[], Loaded], report: Report, *, keeps_states: bool) -> Loaded:
+        if thread := self._thread:
+            plain = partial(lambda call: thread.submit(call).result(), plain)
+        # The copy of the sampler may draw from the same generators.
+        with states_kept([one for one in self._generators if keeps_states and one.name in report.seeds]):
+            return load_seeded(plain, self._generators, report.seeds)
+
+    def _note_effects(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
+        report.events, problem = self._recorder.take()
+        account = self._guard.end_batch()
+        report.files = account.read
+        if what := account.refused or problem or (self._trap.was_written_to() and "writes to a pipe, socket or file"):
+            return Finding("loading_has_effect", what=what)
+        if loaded.error is not None:
+            return Finding("fails_elsewhere", error=f"{type(loaded.error).__name__}: {loaded.error}"[:200])
+        if native := self._natives.drawn_from():
+            return Finding("draws_natively", generator=native)
+        now = self._records.fingerprints(report.records)
+        if edited := next((path for (path, key), mark in report.records.items() if now[path, key] != mark), None):
+            return Finding("loading_writes", path=edited)
+        return self._note_writes(loaded, report, ticket)
+
+    def _note_writes(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
+        changes = [one for one in self._baseline.changes() if not isinstance(one.part, parts.Memo)]
+        changes += self._unseen_assignments(report, {one.slot for one in changes})
+        if stale := report.read_first & self._replaced:  # it may have been edited in place
+            return Finding("loading_writes", path=".".join(min(stale)))
+        report.writes = [self._sorter.write_for(one, ticket) for one in changes]
+        kept: dict[str, list[Any]] = {}
+        for record in report.records:
+            kept.setdefault(record[0], []).append(self._records.get(record))
+        for change, write in zip(changes, report.writes, strict=True):
+            if write.kind == "scratch" and any(True for _ in mutable_parts(change.new)):
+                self._replaced.add(change.slot)
+            elif write.kind == "addition" and self._owned.shared_with(change.new, kept):
+                write.kind = "real"
+            elif isinstance(change.part, parts.Container) and write.kind in ("memo", "in turn"):
+                kept.setdefault(change.path, []).append(change.new)
+                self._records.include(change.part)
+        misses, self._memo_misses = self._memo_misses, sum(memo.cache_info().misses for memo in self._memos)
+        report.keeps_what_it_read = misses != self._memo_misses or any(one.kind == "handle" for one in report.writes)
+        self._is_spoilt |= any(one.part.path.startswith("a default of") for one in changes)
+        self._baseline.accept({one.part for one in changes})
+        if self.stands_in_for_trainer and (path := self._owned.shared_with(loaded.batch, kept)):
+            return Finding("batch_is_the_datasets", path=path)
+        return None
+
+    def _unseen_assignments(self, report: Report, seen: set[Slot]) -> list[Change]:
+        """An attribute that got its old value again may have another in the trainer, from another worker."""
+        unseen = []
+        for slot, (part, watch) in self._watches.items():
+            if id(part.holder) in watch.read_first:
+                report.read_first.add(slot)
+            if id(part.holder) in watch.assigned and slot not in seen:
+                unseen.append(Change(part, slot[1], MISSING, part.namespace.get(slot[1], MISSING)))
+        for _, watch in self._watches.values():
+            watch.assigned.clear()
+            watch.read_first.clear()
+        return unseen
+
+
+@contextlib.contextmanager
+def first_uses_undone(reach: Reach, first_uses: dict[Slot, Any]) -> Iterator[None]:
+    """Meanwhile, the dataset is as it was before it opened its handles."""
+    with contextlib.ExitStack() as afterwards:
+        for (path, key), old in first_uses.items():
+            if (part := reach.parts.get(path)) and (present := part.get(key)) is not MISSING:
+                afterwards.callback(part.put, key, present)
+                part.put(key, old)
+        yield
+
+
+# A warm worker has several assignments, and these two cannot be taken back.
+_recorder = functools.cache(Recorder)
+_guards: list[calls.CallGuard] = []
+
+
+def _guard(monitor: Address | None) -> calls.CallGuard:
+    if not _guards:
+        _guards.append(calls.CallGuard(monitor))
+    return _guards[0]

@@ -1,0 +1,1 @@
+from tests.live.fixtures import new_job  # noqa: F401

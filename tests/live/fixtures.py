@@ -1,0 +1,49 @@
+import functools
+import time
+import types
+
+import pytest
+
+from autotune.job import watching
+from autotune.job.live import footprint, iterator, job, tuner
+from autotune.job.live.options import Options
+
+
+@pytest.fixture(autouse=True)
+def new_job(monkeypatch, tmp_path):
+    """Call it to start another job, as `autotune run` with these options would."""
+
+    def start(**options):
+        monkeypatch.setattr(job, "_job_of", functools.cache(lambda _: job.Job(settings)))
+        monkeypatch.setattr(watching, "_said", set())
+        settings = Options(began=time.time(), state_folder=str(tmp_path / "state"), **options)
+        job.install(settings, every_loader=False)
+
+    monkeypatch.setattr(job.Job, "_finish", lambda _: None)
+    start()
+    return start
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Loading and workers are real. What the tuner is told that they took is not, so it always decides alike."""
+    clock, on_batch = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0), tuner.Tuner._on_batch
+
+    def simulated(self, wait, starved, _step, is_first):
+        settings = self.controller.settings
+        native = clock.native if settings.processes and not settings.cap_native_threads else 0
+        load = clock.load + native
+        ahead = max(clock.delivery, load / max(1, settings.num_workers) - clock.step)
+        wait = ahead if settings.batches_ahead else load
+        self.last_load, self.last_surveying = (load, native + load / 50, native), 0
+        on_batch(self, wait, wait if starved else 0, clock.step, is_first)
+
+    def count_starts(self, starts, seconds):
+        self._tuner.worker_starts += starts - self._starts[0]
+        self._tuner.start_seconds, self._starts = 0.01 * self._tuner.worker_starts, (starts, seconds)
+
+    monkeypatch.setattr(tuner.Tuner, "_on_batch", simulated)
+    monkeypatch.setattr(tuner.Tuner, "_read_clocks", lambda self: (time.perf_counter(), 0))
+    monkeypatch.setattr(iterator.TunedIterator, "_count_starts", count_starts)
+    monkeypatch.setattr(footprint, "usable_cores", lambda: 2)
+    return clock
