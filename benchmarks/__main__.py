@@ -14,6 +14,7 @@ from benchmarks.parts import (
     commands,
     forecast,
     grids,
+    harmless,
     live,
     memory,
     restraint,
@@ -46,6 +47,12 @@ _PARTS = {
     "live-storage": Part(live.against_ceiling, live.SLOW_STORAGE, "the same on slow storage, against the ceiling"),
     "live-shapes": Part(live.against_hand, live.SHAPES, "the same with several loaders, against tuning by hand"),
     "live-cost": Part(live.against_plain, live.NOTHING_TO_GAIN, "the same with nothing to gain, against the plain run"),
+    "harmless": Part(
+        harmless.against_hand,
+        harmless.TRAITS,
+        "the same with a harmless trait, against workers by hand",
+        harmless.table,
+    ),
     "waste": Part(
         waste.against_cure, waste.WASTEFUL, "the same with waste in workers, against its cure", waste.cure_table
     ),

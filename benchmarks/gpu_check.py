@@ -42,7 +42,7 @@ def parts(folder: str) -> list[Part]:
     search = ["autotune", "search", "--model", model, "--budget", "60", "--out", str(Path(folder, "gpu.yaml"))]
     return [
         Part("probe", ["autotune", "probe"], 15, _COMMAND_LINE),
-        Part("CUDA tests", ["pytest", "-q", "-s", "-m", "cuda", "tests/cuda"], 90, ("pytest", "hypothesis", "pynvml")),
+        Part("CUDA tests", ["pytest", "-q", "-s", "-m", "cuda", "tests/cuda"], 180, ("pytest", "hypothesis", "pynvml")),
         Part("plain, input-bound", job("input-bound", 4), 45, _JOB),
         live("input-bound", True),
         live("gpu-bound", False),

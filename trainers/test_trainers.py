@@ -67,7 +67,7 @@ def test_run_trains_on_the_same_data_and_tunes_what_it_may(name, source, plain, 
     if trainer.kept_because:
         assert trainer.kept_because in run.output
     else:  # Whether what it tries is faster depends on the machine.
-        assert "LOADING BESIDE THE LOOP" in run.output
+        assert "starting and stopping" in run.output or " now uses " in run.output
         assert "back to your settings:" not in run.output
     if trainer.is_reseeded:
         assert {**run.result, "weights": None} == {**plain.result, "weights": None}

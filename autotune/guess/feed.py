@@ -246,6 +246,14 @@ class CheckedFeed:
         guesses = []
         for _ in range(2):
             guesses.append(guess := guessers.pop())
+            if (
+                guess.finding
+                and guess.finding.kind == "fails_elsewhere"
+                and evidence.first_uses
+                and own.method == "fork"
+            ):
+                evidence.first_uses = {}  # LMDB refuses to open twice in what it takes for one process
+                return
             if guess.finding or guess.error:
                 raise Miss(guess.finding or failure_of(guess))
             if finding := self._checker.why_draws_differ(guess):

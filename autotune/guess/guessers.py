@@ -69,7 +69,7 @@ class Guessers:
         while self._next <= own.number + settings.batches_ahead and not self._has_ended:
             self._submit(settings, self._next, ticket)
             self._next += 1
-        if settings.collation_queue_size or own.finisher.works_apart(settings):
+        if own.finisher.works_apart(settings) or settings.collation_queue_size:
             depth = max(1, settings.collation_queue_size) + 1
             self._queue.advance(depth, partial(self._finished, settings), may_load=True)
 
@@ -112,7 +112,7 @@ class Guessers:
             (settings.prefetch_factor or 0) + settings.collation_queue_size + SPARE_BUFFERS,
             is_stream=False,
             caps_threads=settings.cap_native_threads,
-            is_sampled=self._own.wants_samples(),
+            is_sampled=number > self.first and self._own.wants_samples(),  # its thread would hide a deadlock
         )
         assert get is not None
         self._queue.coming.append(Coming(get))

@@ -18,7 +18,9 @@ def sleeping_for_good(pid: int) -> list[str] | None:
         stuck = [thread for thread, call in calls.items() if call[0] == _FUTEX and call[4] == "0x0"]  # no timeout
         if len(stuck) < len(threads) - 1 or Path(f"/proc/{pid}/task/{pid}") not in stuck:
             return None
-        # The status has the count of times that a thread has gone to sleep.
-        return [(thread / "status").read_text().partition("voluntary_ctxt")[2] for thread in stuck]
+        statuses = {thread: (thread / "status").read_text() for thread in threads}
+        if not all("State:\tS" in status for status in statuses.values()):  # stopped, or in line for a core
+            return None
+        return [statuses[thread].partition("voluntary_ctxt")[2] for thread in stuck]  # how often it has gone to sleep
     except OSError:
         return None

@@ -1,10 +1,8 @@
 """What the jobs share. None of them knows of autotune. Each reads `data/` and writes `out/`, in the working folder."""
 
-import functools
 import hashlib
 import json
 import sys
-import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,15 +15,12 @@ EPOCHS = int(sys.argv[1])
 BATCH_SIZE = 8
 T = TypeVar("T")
 
-_say_once = functools.cache(print)
 _steps: list[None] = []
 register_optimizer_step_post_hook(lambda *_: _steps.append(None))
 
 
 def slowly(sample: T, count: int = 1) -> T:
     """Simulated slow storage, which leaves something to gain on any number of cores."""
-    if torch.utils.data.get_worker_info() or threading.current_thread() is not threading.main_thread():
-        _say_once("LOADING BESIDE THE LOOP", flush=True)
     time.sleep(0.015 * count)
     return sample
 

@@ -44,7 +44,7 @@ class Records:
         keys, chosen = self._keys_from(ticket), []
         for path, container in self._containers.items():
             chosen += [(path, key) for key in keys | self._in_turn(path, container, number)]
-        return [record for record in chosen if self.get(record) is not MISSING]
+        return [record for record in chosen if (entry := self.get(record)) is not MISSING and entry is not None]
 
     def get(self, record: Record) -> Any:
         path, key = record

@@ -1,0 +1,115 @@
+"""With stand-ins for a GPU: the meta device, and torch's own functions replaced. tests/cuda has the real ones."""
+
+import threading
+import types
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from autotune import wrap
+from autotune.guess import shipping
+from autotune.loading import captures, pinning
+from autotune.loading.assignment import OnDevice
+from tests.datasets import assert_same
+from tests.guess.forcing import QUEUE, forced, workers
+from tests.guess.reading import Reading
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """Pinning is a copy. The list has the thread of each."""
+    threads = []
+
+    def pin(tensor, *_):
+        threads.append(threading.current_thread())
+        return tensor.clone()
+
+    monkeypatch.setattr(pinning, "can_pin", lambda: True)
+    monkeypatch.setattr(pinning, "training_cuda_device", lambda: 0)
+    monkeypatch.setattr("autotune.job.live.tuner._LEAST_PINNED_BYTES", 0)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    return threads
+
+
+class Collator:
+    def __init__(self):
+        self.model = torch.nn.Linear(1, 1, device="meta")
+
+    def __call__(self, samples):
+        return self.model.in_features * samples[0]
+
+
+def test_a_collator_that_holds_the_model_gets_no_worker():
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(Reading(), collate_fn=Collator()))) == list(range(40))
+    assert (outcome.guessed, outcome.kinds) == (0, ["holds_device_tensor"])
+
+
+def test_a_device_tensor_that_no_walk_found_is_refused_by_the_pickler():
+    hidden = [{"row": index} for index in range(100_000)]
+    hidden[77_777]["row"] = types.SimpleNamespace(weight=torch.ones(1, device="meta"))
+    with pytest.raises(OnDevice):
+        shipping.pickled(hidden, {})
+
+
+def test_no_worker_opens_a_context_even_where_the_error_is_caught(monkeypatch, tmp_path):
+    def on_the_device(_, index):
+        try:
+            return index < 20 or torch.cuda._lazy_init() is None
+        except Exception:
+            return False
+
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    with forced(workers(2)) as outcome:
+        assert all(wrap(DataLoader(Reading(on_the_device), None)))
+    assert "uses the accelerator" in outcome.findings[0].cause
+
+
+@pytest.mark.parametrize("settings", [QUEUE, workers(2)])
+def test_no_thread_of_ours_pins_while_a_graph_is_captured(monkeypatch, pinned, settings):
+    class Graph:
+        def capture_begin(self):
+            self.first = len(pinned)
+
+        def capture_end(self):
+            self.threads = set(pinned[self.first :])
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    captures.follow.cache_clear()
+    graph = Graph()
+    with forced(settings.updated(pin_memory=True)):
+        for step, batch in enumerate(wrap(DataLoader(Reading()))):
+            assert batch == step
+            if step in (10, 30):
+                graph.capture_begin() if step == 10 else graph.capture_end()
+    captures.follow.cache_clear()
+    assert graph.threads == {threading.main_thread()} < set(pinned)
+
+
+def twice(samples):
+    tokens = torch.tensor(samples)
+    return {"inputs": tokens, "labels": tokens, "pair": (tokens + 1, 2)}
+
+
+@pytest.mark.usefixtures("pinned")
+@pytest.mark.parametrize("own_workers", [0, 1])
+def test_where_the_user_pinned_batches_are_what_torch_makes_of_them(own_workers):
+    expected = torch.utils.data._utils.pin_memory.pin_memory(twice([39]))
+    with forced(workers(2)) as outcome:
+        *_, last = wrap(DataLoader(Reading(), collate_fn=twice, pin_memory=True, num_workers=own_workers))
+    assert_same(last, expected)
+    assert outcome.guessed
+    assert (last["inputs"] is last["labels"]) == (expected["inputs"] is expected["labels"])
+
+
+@pytest.mark.parametrize("shares_with", ["another view", "the dataset"])
+def test_pinning_that_we_add_never_separates_what_shares_memory(pinned, shares_with):
+    def views(self, index):
+        row = self.rows[index] if shares_with == "the dataset" else torch.zeros(3)
+        return [row[:2], row[1:]] if shares_with == "another view" else [row]
+
+    dataset = Reading(views, rows=torch.zeros(40, 3))
+    with forced(QUEUE.updated(pin_memory=True)) as outcome:
+        list(wrap(DataLoader(dataset, None)))
+    assert (pinned, outcome.guessed > 30) == ([], True)

@@ -1,0 +1,111 @@
+"""Draws that were equal in the plain run stay equal, and those that differed stay different."""
+
+import os
+import random
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from autotune import wrap
+from tests.datasets import Augmented, assert_same, next_draws, seed_everything
+from tests.guess.forcing import forced, workers
+from tests.guess.reading import Reading
+
+
+def draws_of(loader):
+    return [value for batch in loader for part in batch[1:] for value in part.flatten().tolist()]
+
+
+def seed_by_rank(_):
+    seed_everything((torch.initial_seed() + 1000 * int(os.environ["RANK"])) % 2**32)
+
+
+@pytest.mark.parametrize(
+    ("options", "are_equal"),
+    [({}, True), ({"num_workers": 2}, True), ({"num_workers": 2, "worker_init_fn": seed_by_rank}, False)],
+)
+def test_ranks_that_tune_differently_draw_alike_just_where_they_would_have(monkeypatch, new_job, options, are_equal):
+    drawn = []
+    for rank, schedule in enumerate([{0: None, 9: workers(4)}, {0: workers(2, prefetch_factor=3)}]):
+        monkeypatch.setenv("RANK", str(rank))
+        new_job()
+        seed_everything()
+        with forced(schedule) as outcome:
+            drawn.append(draws_of(wrap(DataLoader(Augmented(60), 2, shuffle=True, **options))))
+        assert outcome.guessed
+    assert drawn[0] == drawn[1] if are_equal else set(drawn[0]).isdisjoint(drawn[1])
+
+
+def test_two_seeds_share_no_draws_though_the_loader_has_a_fixed_generator():
+    drawn = []
+    for seed in (1, 2):
+        seed_everything(seed)
+        with forced(workers(2)):
+            drawn += draws_of(wrap(DataLoader(Augmented(24), 2, generator=torch.Generator().manual_seed(0))))
+    assert len(set(drawn)) == len(drawn)
+
+
+@pytest.mark.parametrize("draws_at", [range(40), [21, 30]], ids=["always", "seldom"])
+def test_validation_that_is_seeded_before_each_pass_gets_the_same_masks(draws_at):
+    loader = wrap(DataLoader(Reading(lambda _, index: np.random.rand() if index in draws_at else 0.0, 40), 2))
+    passes = set()
+    with forced(workers(2)) as outcome:
+        for _ in range(3):
+            np.random.seed(0)
+            passes.add(tuple(torch.cat(list(loader)).tolist()))
+    assert (len(passes), outcome.guessed > 0) == (1, True)
+
+
+@pytest.mark.parametrize("way", ["seeded", "restored", "own generators"])
+def test_paired_loaders_get_the_same_crops(way):
+    def crop(self, _):
+        return self.generator.random() if way == "own generators" else torch.rand(1).item()
+
+    images, masks = (iter(wrap(DataLoader(Reading(crop, 40, generator=random.Random(3)), 2))) for _ in range(2))
+    seen = []
+    with forced(workers(2)):
+        for step in range(20):
+            torch.manual_seed(step) if way == "seeded" else torch.rand(100)
+            state, image = torch.get_rng_state(), next(images)
+            torch.set_rng_state(state)
+            assert torch.equal(image, next(masks))
+            seen += image.tolist()
+    assert len(set(seen)) == 40
+
+
+def test_a_native_generator_keeps_the_plain_runs_draws():
+    def run(change):
+        cv2.setRNGSeed(1)
+        noisy = Reading(lambda _, index: cv2.randn(np.zeros(2), 0, 1) if index > 20 else np.zeros(2), 40)
+        loader = change(DataLoader(noisy, 2))
+        return [*loader, *loader]
+
+    with forced(workers(2)) as outcome:
+        assert_same(run(wrap), run(lambda loader: loader))
+    assert outcome.kinds == ["draws_natively"]
+
+
+@pytest.mark.parametrize("own_workers", [0, 1])
+@pytest.mark.parametrize("asks", ["torch", "cudnn"])
+def test_a_job_that_asks_for_determinism_gets_the_plain_runs_draws(monkeypatch, asks, own_workers):
+    def run(change):
+        seed_everything()
+        return [(batch, next_draws()) for batch in change(DataLoader(Augmented(24), 2, num_workers=own_workers))]
+
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: asks == "torch")
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", asks == "cudnn")
+    with forced(workers(2)):
+        assert_same(run(wrap), run(lambda loader: loader))
+
+
+def test_a_generator_that_each_worker_makes_on_first_use_is_not_copied():
+    def draw(self, _):
+        self.generator = self.generator or np.random.default_rng(get_worker_info().seed)
+        return self.generator.random()
+
+    with forced(workers(4)):
+        drawn = torch.cat(list(wrap(DataLoader(Reading(draw, 80, generator=None), 2, num_workers=2)))).tolist()
+    assert len(set(drawn)) == 80

@@ -1,0 +1,195 @@
+"""Loaders that must stay as they are, wholly or in part, and the line that says why."""
+
+import json
+import multiprocessing
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, get_worker_info
+
+from autotune import seccomp, wrap
+from autotune.guess import guessers
+from autotune.job.live import footprint, job
+from autotune.model.settings import Settings
+from autotune.units import GB, MB
+from tests.guess.forcing import QUEUE, forced, workers
+from tests.guess.reading import Reading
+from tests.live.fixtures import clock  # noqa: F401
+
+EVERY = list(range(40))
+
+
+def tuners():
+    return list(job.current()._tuners.values())
+
+
+@pytest.mark.parametrize("settings", [workers(2), QUEUE])
+def test_a_collective_in_loading_runs_once_for_each_batch_in_the_trainer(tmp_path, settings):
+    def agree(samples):
+        dist.all_reduce(longest := torch.tensor(samples))
+        return int(longest)
+
+    dist.init_process_group("gloo", f"file://{tmp_path / 'meet'}", rank=0, world_size=1)
+    try:
+        with forced(settings) as outcome:
+            assert list(wrap(DataLoader(Reading(), collate_fn=agree))) == EVERY
+        assert dist.group.WORLD._get_sequence_number_for_group() == 40
+    finally:
+        dist.destroy_process_group()
+    assert (outcome.guessed, tuners()[0].worker_starts, tuners()[0].why_it_waits().kind) == (
+        0,
+        0,
+        "loading_is_collective",
+    )
+
+
+def test_items_from_a_producers_queue_are_all_delivered():
+    items = multiprocessing.Queue()
+    [items.put(index) for index in EVERY]
+    with forced(workers(2)):
+        assert list(wrap(DataLoader(Reading(lambda self, _: self.items.get(timeout=30), items=items), None))) == EVERY
+
+
+def test_a_file_that_is_read_in_order_stays_with_the_trainer(tmp_path):
+    (tmp_path / "rows").write_text("\n".join(map(str, EVERY)))
+    with open(tmp_path / "rows") as file, forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(Reading(lambda self, _: int(self.file.readline()), file=file), None))) == EVERY
+    assert outcome.kinds == ["differs_from_own_way"]
+
+
+@pytest.mark.parametrize("has_seccomp", [True, False])
+def test_a_cache_on_disk_is_written_by_the_trainer_and_then_read_by_workers(tmp_path, monkeypatch, has_seccomp):
+    def read(_, index):
+        if not (path := tmp_path / str(index // 8)).exists():
+            path.write_text(str(os.getpid()))
+        return int(path.read_text())
+
+    monkeypatch.setattr(guessers, "_can_monitor", lambda: has_seccomp and seccomp.is_available())
+    loader = wrap(DataLoader(Reading(read), None))
+    with forced(workers(2)) as outcome:
+        assert {pid for _ in range(8) for pid in loader} == {os.getpid()}
+    assert outcome.guessed > 30
+
+
+@pytest.mark.parametrize("effect", ["file", "print", "shared value"])
+def test_a_worker_init_fn_with_an_effect_runs_only_in_the_users_own_workers(tmp_path, capfd, effect):
+    def start(worker):
+        if effect == "file":
+            with open(tmp_path / "log", "a") as log:
+                log.write("started\n")
+        elif effect == "print":
+            os.write(1, b"started\n")
+        else:
+            starts[worker] += 1
+
+    starts = multiprocessing.RawArray("i", 2)
+    (tmp_path / "log").touch()
+    with forced(workers(4)) as outcome:
+        assert list(wrap(DataLoader(Reading(), None, num_workers=2, worker_init_fn=start))) == EVERY
+    assert ((tmp_path / "log").read_text() + capfd.readouterr().out).count("started") + sum(starts) == 2
+    assert effect == "shared value" or outcome.kinds == ["init_has_effect"]
+
+
+def test_added_workers_stand_in_for_the_one_whose_batch_it_is():
+    def deal(worker):
+        get_worker_info().dataset.share = 100 * worker
+
+    dataset = Reading(lambda self, index: self.share + index)
+    with forced(workers(6)) as outcome:
+        seen = list(wrap(DataLoader(dataset, None, num_workers=3, worker_init_fn=deal)))
+    assert (seen, outcome.guessed > 20) == ([100 * (index % 3) + index for index in EVERY], True)
+
+
+def test_a_pool_that_a_library_keeps_for_each_thread_does_not_hang_a_worker():
+    def read(_, index):
+        pools = library["pools"]
+        if threading.get_ident() not in pools:
+            pools[threading.get_ident()] = ThreadPoolExecutor(1)
+        return pools[threading.get_ident()].submit(int, index).result()
+
+    library = {"pools": {}}
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(Reading(read), None))) == EVERY
+    assert (outcome.findings, outcome.guessed > 30) == ([], True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.usefixtures("clock")
+def test_a_fork_that_deadlocks_is_not_tried_again_in_this_run_or_the_next(new_job, tmp_path, monkeypatch):
+    def run():
+        with ThreadPoolExecutor(1) as pool:
+            loader = wrap(DataLoader(Reading(lambda self, i: self.pool.submit(int, i).result(), pool=pool), None))
+            assert [*loader, *loader] == 2 * EVERY
+        tuners()[0].save()
+        return tuners()[0].worker_starts, tuners()[0].why_it_waits().kind
+
+    monkeypatch.setattr("autotune.job.live.tuner._LEAST_PATIENCE_SECONDS", 600)
+    runs = []
+    for _ in range(2):
+        new_job()
+        runs.append(run())
+    assert runs == [(1, "fork_deadlocks"), (0, "fork_deadlocks")]
+    assert json.loads(next((tmp_path / "state" / "runs").iterdir()).read_text())["format"] == 1
+
+
+@pytest.mark.usefixtures("clock")
+def test_all_loaders_of_a_job_share_one_limit_on_workers(monkeypatch):
+    monkeypatch.setattr(footprint, "MOST_WORKERS_ON_FEW_CORES", 7)
+    tasks = [iter(wrap(DataLoader(type(f"Task{at}", (Reading,), {})(), None))) for at in range(6)]
+    counts = [len(multiprocessing.active_children()) for _ in EVERY for task in tasks if next(task) >= 0]
+    assert 3 < max(counts) <= 7
+
+
+def test_a_workers_price_is_measured_with_the_cache_that_it_fills():
+    def fill(_, index):
+        import functools
+
+        vars(functools).setdefault("kept", []).append(b"x" * (index > 2) * 2 * MB)
+        return index
+
+    batches = iter(wrap(DataLoader(Reading(fill), None)))
+    with forced(workers(1)):
+        [next(batches) for _ in range(38)]
+        tuners()[0].controller.impose(workers(1))
+        del vars(sys.modules["functools"])["kept"]
+        assert tuners()[0].room().worker_bytes > 60 * MB
+
+
+def test_no_worker_is_forked_where_the_trainer_could_not_rewrite_its_memory(monkeypatch):
+    monkeypatch.setattr(footprint, "available_ram_bytes", lambda: 20 * GB)
+    monkeypatch.setattr(footprint, "proc_sizes", lambda _: {"RssAnon": trainers_bytes})
+    fits = []
+    for trainers_bytes in (2 * GB, 30 * GB):  # noqa: B007
+        fits.append(footprint.Footprint(None).room(0, forks=True).fits(workers(2), Settings()))
+    assert fits == [True, False]
+
+
+def test_a_dataset_that_grows_keeps_its_tuner():
+    dataset = Reading(length=4)
+    for _ in range(12):
+        dataset.length += 1
+        list(wrap(DataLoader(dataset)))
+    assert [one.length for one in tuners()] == [16]
+
+
+def test_a_dataset_that_is_made_anew_at_ever_new_lengths_never_ends_the_tuning():
+    for length in range(1, 30):
+        list(wrap(DataLoader(Reading(length=length))))
+    assert (len(tuners()), sum(one.stopwatch.batches for one in tuners())) == (8, sum(range(30)))
+
+
+def test_an_effect_in_every_batch_still_overlaps_with_the_step():
+    def count(self, index):
+        self.calls += 1
+        return self.calls
+
+    dataset = Reading(count, 400, calls=0)
+    with forced(workers(2)) as outcome:
+        for step, batch in enumerate(wrap(DataLoader(dataset, None)), 1):
+            assert batch == dataset.calls == step
+    assert outcome.guessed > 150
