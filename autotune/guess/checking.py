@@ -9,6 +9,7 @@ from autotune.guess import writes
 from autotune.guess.evidence import Slot
 from autotune.guess.own import InOwnWorkers, InTrainer
 from autotune.guess.report import Report
+from autotune.guess.sandbox import importing
 from autotune.guess.sandbox.judge import Seen, has_changed
 from autotune.guess.sandbox.output import PLAIN_FILES, writable_files
 from autotune.guess.state import parts
@@ -32,7 +33,7 @@ def why_no_workers(baseline: Baseline, *, is_forked: bool) -> Finding | None:
         is_encoder = bool(writable_files([handle])) and type(handle) not in PLAIN_FILES
         shares_position = is_forked and sys.platform != "linux" and hasattr(handle, "fileno")
         if is_encoder or shares_position or _buffers_writes(handle):
-            return Finding("shared_handle", handle=f"the open file in {path}")
+            return Finding("shared_handle", handle=f"the open file in {path.removesuffix('._id')}")
     return None
 
 
@@ -75,7 +76,7 @@ class Checker:
         """`is_in_turn` says that one guesser has loaded every batch."""
         report: Report | None = guess.report
         if report is None and (guess.finding or guess.error):
-            return guess.finding or failure_of(guess)
+            return failure_of(guess)
         if report is None or report.ticket != digest(ticket):
             return Finding("sampler_unforeseen")
         if finding := guess.finding or self.why_draws_differ(guess):
@@ -131,6 +132,11 @@ class Checker:
 
 
 def failure_of(guess: Loaded) -> Finding:
+    """Return why it has no batch."""
+    if guess.finding and guess.finding.detail("exit_code") == importing.EXIT_CODE:
+        return Finding("import_has_effect")
+    if guess.finding:
+        return guess.finding
     error = guess.error
     text = str(getattr(error, "exc_msg", None) or f"{type(error).__name__}: {error}")
     return Finding("fails_elsewhere", error=text.strip().splitlines()[-1])

@@ -17,16 +17,8 @@ Slot = tuple[str, Any]  # a part's path, and a key in it
 
 # The first may open handles. What the second does, most batches will.
 PROBATION_BATCHES = 2
-# Guessing stops after this many starts in a row that ended early, until the loader has run as long again.
-_MOST_STRIKES, _LEAST_HELD_BATCHES = 3, 200
-
-
-class Miss(Exception):
-    """A guess is wrong, or none can be made. With `is_final`, trying again soon would be of no use."""
-
-    def __init__(self, finding: Finding | None, *, is_final: bool = False) -> None:
-        self.finding = finding
-        self.is_final = is_final
+# A hold that is not for good lasts until the loader has run as long again, and at least this long.
+_LEAST_HELD_BATCHES = 200
 
 
 class Hold(NamedTuple):
@@ -58,10 +50,11 @@ class Evidence:
     removed: list[str] = field(default_factory=list)  # by the last batch that was observed
     rehearsed: set[bool] = field(default_factory=set)  # with native threads capped, or not
     has_rounded: bool = False
+    has_changed: bool = False  # in the middle of an epoch
     last_miss: Finding | None = None
     holds: dict[Aspect, Hold] = field(default_factory=dict)
     standby: object = None  # keeps warm workers and threads alive between epochs
-    _strikes: int = 0
+    strikes: int = 0  # starts of the guessers, in a row, that ended early
 
     @property
     def is_on_probation(self) -> bool:
@@ -81,11 +74,3 @@ class Evidence:
             earlier = self.holds.get(aspect)
             if earlier is None or earlier.until_batch < until or not earlier.finding:
                 self.holds[aspect] = Hold(finding, max(until, earlier.until_batch if earlier else 0))
-
-    def count_strike(self) -> int | None:
-        """A start has ended early. Return how many batches to wait before the next, or None if that is too many."""
-        self._strikes += 1
-        return self._strikes - 1 if self._strikes < _MOST_STRIKES else None
-
-    def forgive(self) -> None:
-        self._strikes = 0

@@ -3,17 +3,17 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from autotune.dataset.fetching import Ticket
-from autotune.guess import rehearsal
+from autotune.guess import misses, rehearsal
 from autotune.guess.checking import Checker, failure_of, why_no_workers
-from autotune.guess.evidence import EVERYTHING, Aspect, Evidence, Miss
+from autotune.guess.evidence import Evidence
 from autotune.guess.guessers import Guessers, GuessersStandby, start_method_for_guessers
+from autotune.guess.misses import Miss
 from autotune.guess.own import InOwnWorkers, InTrainer
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
-from autotune.guess.sandbox import importing
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.reach import Reach
 from autotune.guess.thread import is_fit_for_a_thread
@@ -26,24 +26,6 @@ from autotune.loading.state import LoaderState
 from autotune.loading.tickets import END
 from autotune.model.findings import Finding
 from autotune.model.settings import Settings
-
-# Guessers that deliver fewer batches than this, and one for each worker, did not pay for their start.
-_LEAST_USEFUL_BATCHES = 4
-# Trying again could only fail again.
-_FOR_GOOD = (
-    *("differs_from_own_way", "cap_changes_batches", "fork_deadlocks", "holds_device_tensor", "init_has_effect"),
-    *("import_has_effect", "workers_cannot_start", "batch_not_finished", "draws_under_exact", "draws_natively"),
-    "own_error",
-)
-_OWN_STATE = ("loading_writes", "loading_keeps_state")
-ABOUT_THE_COUNT = ("worker_lost", "worker_hung", "batch_not_received")
-_ASPECTS: dict[str, tuple[Aspect, ...]] = {
-    "cap_changes_batches": ("capping",),
-    "batch_not_finished": ("pinning",),
-    "dataset_changed": ("workers", "threads"),
-    "sampler_unforeseen": ("workers", "threads"),
-    "own_error": EVERYTHING,
-}
 
 
 class CheckedFeed:
@@ -255,7 +237,7 @@ class CheckedFeed:
                 evidence.first_uses = {}  # LMDB refuses to open twice in what it takes for one process
                 return
             if guess.finding or guess.error:
-                raise Miss(guess.finding or failure_of(guess))
+                raise Miss(failure_of(guess))
             if finding := self._checker.why_draws_differ(guess):
                 raise Miss(finding)
         observation = own.last_observation if isinstance(own, InTrainer) else None
@@ -281,46 +263,40 @@ class CheckedFeed:
     def _knowledge(self) -> tuple[int, ...]:
         return len(self._evidence.assigned), len(self._evidence.local)
 
-    def _minding_misses(self) -> contextlib.AbstractContextManager[None]:
-        return _Catching(self._on_miss)
+    @contextlib.contextmanager
+    def _minding_misses(self) -> Iterator[None]:
+        """Around guessing, in which no code of the user's runs for real. Any error there is a miss."""
+        try:
+            yield
+        except Miss as miss:
+            self._on_miss(miss)
+        except Exception as error:
+            self._on_miss(Miss(Finding("own_error", error=f"{type(error).__name__}: {error}")))
 
     def _on_miss(self, miss: Miss) -> None:
-        evidence, finding, guessers = self._evidence, miss.finding, self._guessers
-        if finding and finding.kind == "worker_lost" and finding.detail("exit_code") == importing.EXIT_CODE:
-            finding = Finding("import_has_effect")
-        is_early = guessers is None or self._own.number - guessers.first < _LEAST_USEFUL_BATCHES + guessers.most_workers
-        has_learnt = guessers is not None and self._knowledge() != self._known
-        had_several = guessers is not None and guessers.most_workers > 1
-        self._stop_guessing(has_failed=True)
-        evidence.last_miss, kind = finding or evidence.last_miss, finding.kind if finding else ""
-        # What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
-        is_for_good = kind in _FOR_GOOD or (isinstance(self._own, InOwnWorkers) and kind in _OWN_STATE)
-        if not (miss.is_final or is_for_good or kind in ABOUT_THE_COUNT):
-            if not is_early:
-                evidence.forgive()
-            pause = 0 if has_learnt or not is_early else evidence.count_strike()
-            if pause is not None:
-                self._resumes_at = self._own.number + 2 + 2 * pause
-                return
-        aspects: tuple[Aspect, ...] = ("workers",) if self.settings.processes else ("threads",)
-        if kind == "loading_keeps_state" and had_several and isinstance(self._own, InTrainer):
-            aspects = ("several",)
-        if kind not in ABOUT_THE_COUNT:
-            evidence.hold(finding, _ASPECTS.get(kind, aspects), for_good=is_for_good)
-        evidence.forgive()
-        self.settings = self.plan.original.updated(
-            pin_memory=self.settings.pin_memory and self.plan.original.pin_memory
+        guessers, number = self._guessers, self._own.number
+        attempt = misses.Attempt(
+            has_processes=self.settings.processes > 0,
+            has_own_workers=isinstance(self._own, InOwnWorkers),
+            workers=guessers.most_workers if guessers else 0,
+            delivered=number - guessers.first if guessers else 0,
+            has_learnt=guessers is not None and self._knowledge() != self._known,
         )
-        self.state.on_setback(finding)
+        self._stop_guessing()
+        if (pause := misses.batches_to_pause(miss, attempt, self._evidence)) is not None:
+            self._resumes_at = number + 2 + pause
+            return
+        original = self.plan.original
+        self.settings = original.updated(pin_memory=self.settings.pin_memory and original.pin_memory)
+        self.state.on_setback(miss.finding)
 
-    def _stop_guessing(self, *, has_failed: bool = False) -> None:
+    def _stop_guessing(self) -> None:
         guessers, self._guessers = self._guessers, None
         if guessers:
             guessers.close()
             del self._checker
-            if not has_failed and self._own.number - guessers.first >= _LEAST_USEFUL_BATCHES:
-                self._evidence.forgive()
-                self._evidence.last_miss = None
+            if self._own.number - guessers.first >= misses.LEAST_USEFUL_BATCHES + guessers.most_workers:
+                self._evidence.strikes, self._evidence.last_miss = 0, None
 
     def _count(self, loaded: Loaded) -> None:
         state = self.state
@@ -340,18 +316,3 @@ class CheckedFeed:
         if not self.plan.original.persistent_workers:
             self.close()
         raise StopIteration
-
-
-class _Catching(contextlib.AbstractContextManager[None]):
-    """Around guessing, in which no code of the user's runs for real. Any error there is a miss."""
-
-    def __init__(self, on_miss: Callable[[Miss], None]) -> None:
-        self._on_miss = on_miss
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        if not isinstance(error, Miss):
-            error = Miss(Finding("own_error", error=f"{type(error).__name__}: {error}"))
-        self._on_miss(error)
-        return True

@@ -9,8 +9,8 @@ from typing import Any
 
 from autotune import seccomp
 from autotune.dataset.fetching import Ticket
-from autotune.guess.evidence import Miss
 from autotune.guess.indices import Forecast
+from autotune.guess.misses import Miss
 from autotune.guess.own import InOwnWorkers, InTrainer
 from autotune.guess.report import Order
 from autotune.guess.sandbox import importing, isolation

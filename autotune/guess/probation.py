@@ -14,6 +14,7 @@ from autotune.guess.state import parts
 from autotune.guess.state.aliases import holds_a_handle
 from autotune.guess.state.baseline import Baseline
 from autotune.guess.state.code import Recording
+from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Records
@@ -34,7 +35,7 @@ class Observation:
     def __init__(self, fetching: Fetching, evidence: Evidence, ticket: Ticket) -> None:
         self._evidence = evidence
         self.reach = Reach(fetching.roots, evidence.recording)
-        self._baseline = Baseline(self.reach, MOST_BYTES_FOR_A_THREAD if evidence.batches else MB)
+        self._baseline = Baseline(self.reach, MOST_BYTES_FOR_A_THREAD if evidence.batches else MB, ignored=(Native,))
         self._records = Records(self.reach)
         self._fingerprints = self._records.fingerprints(self._records.chosen_for(ticket, 0))
         self._recording = Recording()

@@ -60,6 +60,7 @@ class Shipment:
     filters: list[Any]
     dtype: torch.dtype
     has_grad: bool
+    numpy_errors: dict[str, str] | None
 
     @classmethod
     def of(cls, reach: Reach, recording: Recording) -> "Shipment":
@@ -77,6 +78,7 @@ class Shipment:
             filters=[one for one in warnings.filters if one[2].__module__ in ("builtins", _MAIN) or one[0] == "error"],
             dtype=torch.get_default_dtype(),
             has_grad=torch.is_grad_enabled(),
+            numpy_errors=sys.modules["numpy"].geterr() if "numpy" in sys.modules else None,
         )
         for part in reach.of_type(parts.Namespace):
             shipment._add_attributes(part)
@@ -115,6 +117,8 @@ class Shipment:
         warnings.filters.extend(self.filters)  # type: ignore[attr-defined]
         torch.set_default_dtype(self.dtype)
         torch.set_grad_enabled(self.has_grad)
+        if self.numpy_errors:
+            import_module("numpy").seterr(**self.numpy_errors)
         codes = [(marshal.loads(code), _globals_of(module)[0]) for module, code in self.codes if module in sys.modules]
         return Recording({id(code): (code, namespace) for code, namespace in codes})
 

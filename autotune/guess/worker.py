@@ -24,6 +24,7 @@ from autotune.guess.sandbox.output import Recorder, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned, mutable_parts
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
+from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Records
@@ -38,6 +39,7 @@ from autotune.units import MB
 
 # What a stand-in for one of the user's workers writes to its arrays would never have reached the trainer.
 _MOST_BYTES_OF_A_COPY = 8 * MB
+_CHANGED_BY_USE = (parts.Memo, Native)
 
 
 @dataclass(kw_only=True)
@@ -132,11 +134,16 @@ class Guesser(Assignment):
         if self.baseline and self.baseline.reach is reach:
             self._baseline = self.baseline
             # We and the libraries' fork handlers have been at work. What the loop changed, the trainer sees for itself.
+            self._baseline.ignore(_CHANGED_BY_USE)
             self._baseline.accept({change.part for change in self._baseline.changes()})
         else:
             for memo in reach.of_type(parts.Memo) if self.shipment else ():
                 memo.holder.cache_clear()
-            self._baseline = Baseline(reach, MOST_COPIED_BYTES if self.stands_in_for_trainer else _MOST_BYTES_OF_A_COPY)
+            self._baseline = Baseline(
+                reach,
+                MOST_COPIED_BYTES if self.stands_in_for_trainer else _MOST_BYTES_OF_A_COPY,
+                ignored=_CHANGED_BY_USE,
+            )
         self._memos = [part.holder for part in reach.of_type(parts.Memo)]
         self._memo_misses = sum(memo.cache_info().misses for memo in self._memos)
         self._replaced: set[Slot] = set()
@@ -186,7 +193,7 @@ class Guesser(Assignment):
         return self._note_writes(loaded, report, ticket)
 
     def _note_writes(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
-        changes = [one for one in self._baseline.changes() if not isinstance(one.part, parts.Memo)]
+        changes = self._baseline.changes()
         changes += self._unseen_assignments(report, {one.slot for one in changes})
         if stale := report.read_first & self._replaced:  # it may have been edited in place
             return Finding("loading_writes", path=".".join(min(stale)))

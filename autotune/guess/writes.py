@@ -93,12 +93,12 @@ class Sorter:
         uses = self._uses[part]
         if uses == {"adds"} and not isinstance(part, parts.Entries):
             return "addition"
-        if "reads all" in uses or (isinstance(part, parts.Items) and change.old is MISSING):
-            return "in turn"
         if holds_a_generator(change.new):
             return "real"
-        if holds_a_handle(change.new):
+        if holds_a_handle(change.new) and isinstance(part, parts.Entries):
             return "handle"
+        if "reads all" in uses or (isinstance(part, parts.Items) and change.old is MISSING):
+            return "in turn"
         # A flag that one sample sets may be read for others.
         key = change.key if isinstance(part, parts.Items) else change.key[0]
         return "memo" if _is_data(change.new) or key in keys_in(ticket) else "in turn"

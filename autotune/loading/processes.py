@@ -190,6 +190,8 @@ class Standby:
 
 def _dismiss(workers: list[Worker], threads: dict[Any, Any], pid: int) -> None:
     if os.getpid() == pid:
+        for one in workers:
+            one.is_lost |= not one.has_spoken  # it is still at its imports
         end(workers)
         while threads:
             threads.popitem()[1].close()

@@ -1,11 +1,13 @@
 """Daemon threads that run jobs in the order given."""
 
 import contextlib
+import contextvars
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +45,7 @@ class ThreadPool:
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
         casts = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        job = partial(contextvars.copy_context().run, job)  # NumPy keeps its handling of errors there
         self._jobs.put((result := Future[Any](), job, torch.is_grad_enabled(), casts))
         return result
 

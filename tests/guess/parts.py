@@ -17,6 +17,9 @@ import cv2
 import numpy as np
 import pandas as pd
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from torch.utils.data import Dataset
 
 sys.path.append(str(Path(__file__).with_name("site-packages")))
@@ -123,6 +126,26 @@ class Environment(Home):
 
     def set(self, level, _):
         os.environ["A_LEVEL"] = str(level)
+
+
+class NativeObject(Home):
+    def make(self):
+        self.tokenizer = Tokenizer(WordLevel({"a": 0}, "a"))
+        self.tokenizer.pre_tokenizer = Whitespace()
+
+    def get(self, index):
+        return len(self.tokenizer.encode("a a a a a a"))
+
+    def set(self, level, _):
+        self.tokenizer.enable_truncation(1 + level)
+
+
+class ErrorHandling(Home):
+    def get(self, index):
+        return ["ignore", "raise"].index(np.geterr()["under"])
+
+    def set(self, level, _):
+        np.seterr(under=["ignore", "raise"][level % 2])
 
 
 class File(Home):
@@ -247,7 +270,7 @@ class Table(Home):
 HOMES = [
     *(Attribute, ComputedName, Global, ClassAttribute, Closure, Package, Environment, File, Marker, NativeFile),
     *(CachedFile, ClearedCache, Array, LargeArray, Tensor, LongList, LargeDict, SharedArray, Mapped, Records),
-    *(ManyRecords, Table),
+    *(ManyRecords, Table, NativeObject, ErrorHandling),
 ]
 
 

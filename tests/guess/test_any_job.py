@@ -11,6 +11,7 @@ import warnings
 from dataclasses import dataclass, replace
 
 import cv2
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -19,7 +20,7 @@ from autotune import wrap
 from autotune.guess import checking, draws, thread
 from autotune.guess.guessers import GuessersStandby
 from autotune.guess.sandbox import calls, isolation
-from autotune.guess.state import aliases, records
+from autotune.guess.state import aliases, opaque, records
 from autotune.stamps import TICK_SECONDS
 from tests.datasets import seed_everything
 from tests.guess import parts
@@ -116,6 +117,7 @@ def train(job, folder, change, method):
         path.name: sorted(path.read_bytes().split()) if job.own_workers else path.read_bytes()
         for path in folder.iterdir()
     }
+    np.seterr(under="ignore")
     return (seen, dataset.deed.left(), dataset.notes, files, output.getvalue()), drawn
 
 
@@ -214,6 +216,8 @@ TWO, LATE, AT_20 = {0: workers(2)}, frozenset({30, 31}), ((20, EVERY), (30, EVER
 # What is taken out, what stands in for it, and a job that shows it.
 CHECKS = {
     "state": (checking.Checker, "why_stale", nothing, Job(TWO, parts.Package, AT_20)),
+    "native objects": (opaque.Native, "changes", lambda _: [], Job(TWO, parts.NativeObject, AT_20)),
+    "surroundings": (checking, "surroundings", dict, Job(TWO, parts.ErrorHandling, AT_20)),
     "records": (records.Records, "chosen_for", lambda *_: [], Job(TWO, parts.ManyRecords, ((8, LATE),))),
     "files read": (checking, "has_changed", nothing, Job(TWO, parts.NativeFile, AT_20)),
     "indices": (checking, "digest", lambda _: EQUAL, Job(TWO, order="steered")),

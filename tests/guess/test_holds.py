@@ -140,9 +140,10 @@ def test_a_fork_that_deadlocks_is_not_tried_again_in_this_run_or_the_next(new_jo
 @pytest.mark.usefixtures("clock")
 def test_all_loaders_of_a_job_share_one_limit_on_workers(monkeypatch):
     monkeypatch.setattr(footprint, "MOST_WORKERS_ON_FEW_CORES", 7)
+    others = len(multiprocessing.active_children())
     tasks = [iter(wrap(DataLoader(type(f"Task{at}", (Reading,), {})(), None))) for at in range(6)]
     counts = [len(multiprocessing.active_children()) for _ in EVERY for task in tasks if next(task) >= 0]
-    assert 3 < max(counts) <= 7
+    assert 3 < max(counts) - others <= 7
 
 
 def test_a_workers_price_is_measured_with_the_cache_that_it_fills():

@@ -73,7 +73,7 @@ class Judge:
 
     def _error_for_change(self, call: Call, path: str) -> int:
         exists = os.path.lexists(path)
-        if (call.action == "mkdir" and exists) or (call.action == "remove" and not exists):
+        if (call.action == "mkdir" and exists) or (call.action in ("remove", "date", "chmod") and not exists):
             self._note_read(path, is_listed=False)
             return errno.EEXIST if exists else errno.ENOENT
         if call.action == "open" and call.number & _UNNAMED_FILE == _UNNAMED_FILE:

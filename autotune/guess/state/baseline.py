@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 import warnings
 from itertools import repeat
 from typing import Any
@@ -24,13 +25,19 @@ MOST_COPIED_BYTES = 256 * MB
 class Baseline:
     """Small dicts, lists and namespaces are compared all at once, at the speed of C. A difference is looked into."""
 
-    def __init__(self, reach: Reach, most_copied_bytes: int, *, is_for_forks: bool = False) -> None:
+    def __init__(
+        self, reach: Reach, most_copied_bytes: int, *, is_for_forks: bool = False, ignored: tuple[type, ...] = ()
+    ) -> None:
         """With `is_for_forks`, a forked worker must live from now on, and large arrays need no copy."""
         self.reach = reach
         self.shared: list[Part] = []  # with other processes
         self.unwatched = self._choose_ways(most_copied_bytes, is_for_forks)  # an array that is too large
+        self._alone: list[Part] = []
         self._restless: set[Part] = set()
-        self.mark()
+        self._parts = [part for part in reach.parts.values() if not isinstance(part, ignored)]
+        for part in self._parts:
+            part.mark()
+        self._regroup()
 
     def _choose_ways(self, most_bytes: int, is_for_forks: bool) -> str | None:
         sized = sorted(((part.span, part) for part in self.reach.of_type(parts.Numbers)), key=lambda one: len(one[0]))
@@ -51,10 +58,9 @@ class Baseline:
                 part.way, unwatched = None, part.path
         return unwatched
 
-    def mark(self) -> None:
-        for part in self.reach.parts.values():
-            part.mark()
-        self.regroup()
+    def ignore(self, kinds: tuple[type, ...]) -> None:
+        self._parts = [part for part in self._parts if not isinstance(part, kinds)]
+        self._alone = [part for part in self._alone if not isinstance(part, kinds)]
 
     def accept(self, changed: set[Part]) -> None:
         """Take the present state of these for the baseline."""
@@ -62,13 +68,13 @@ class Baseline:
             part.mark()
         if not changed <= self._restless:
             self._restless |= changed
-            self.regroup()
+            self._regroup()
 
-    def regroup(self) -> None:
-        self._alone: list[Part] = []
+    def _regroup(self) -> None:
+        self._alone = []
         self._grouped: list[Part] = []
         self._dicts, self._lists, self._sized = _Slots(), _Slots(), _Slots()
-        for part in self.reach.parts.values():
+        for part in self._parts:
             (self._grouped if part not in self._restless and self._join(part) else self._alone).append(part)
 
     def _join(self, part: Part) -> bool:
@@ -123,7 +129,10 @@ def _is_pinned(numbers: Any) -> bool:
 
 def surroundings() -> dict[str, Any]:
     """Return what any code can read without naming it, by what to call it."""
+    numpy = sys.modules.get("numpy")
     return {
+        "NumPy's handling of errors": numpy and numpy.geterr(),
+        "torch's precision": (torch.backends.mkldnn.enabled, torch.are_deterministic_algorithms_enabled()),
         "the environment": dict(os.environ._data),  # type: ignore[attr-defined]
         "the working folder": os.getcwd(),
         "the warning filters": list(warnings.filters),

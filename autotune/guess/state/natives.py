@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextvars
 import ctypes
 import datetime
 import decimal
@@ -81,6 +82,8 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
     kind = type(value)
     if (pandas := sys.modules.get("pandas")) and issubclass(kind, pandas.DataFrame | pandas.Series):
         return _columns
+    if kind is contextvars.ContextVar:
+        return lambda variable: [variable.get(None)]
     if issubclass(kind, weakref.ref):
         return lambda reference: [weakref.ref.__call__(reference)]
     if issubclass(kind, collections.deque):

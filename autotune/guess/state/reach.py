@@ -22,6 +22,7 @@ from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import natives, parts
 from autotune.guess.state.code import Recording, globals_in, imports_in, names_in
+from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Namespace, Part
 
 # Costs are in units of one pointer compared, some 40 ns. A container whose entries would cost more than the first
@@ -320,6 +321,8 @@ class Reach:
         value = place.value
         if not (place.is_librarys or value is sys.stdout or value is sys.stderr):
             self.handles[place.path] = value
+            if not _is_standard(type(value).__module__) and not isinstance(value, io.IOBase):
+                self._add(Native(place.path, value))
         if type(value).__module__ in ("_csv", "_pickle") or isinstance(value, io.IOBase):
             for held in gc.get_referents(value):  # the file beneath
                 if isinstance(held, io.IOBase | types.BuiltinFunctionType | types.MethodType):

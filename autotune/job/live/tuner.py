@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from autotune.guess.evidence import EVERYTHING, Evidence
-from autotune.guess.feed import ABOUT_THE_COUNT
 from autotune.guess.guessers import GuessersStandby
+from autotune.guess.misses import ABOUT_THE_COUNT
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.options import Options
@@ -332,7 +332,11 @@ class Tuner:
             limit = limit or Finding("draws_under_exact", generator=min(drawn_from))
         if latest and latest.has_busy_pools and evidence.is_exact:
             limit = limit or Finding("cap_under_exact")
-        starting = Finding("workers_still_starting") if self.held_at else None
+        starting = None
+        if self.held_at == self.own:
+            starting = Finding("workers_still_starting")
+        elif not (self.forks or self.worker_starts or is_full):
+            starting = Finding("workers_start_slowly", method=self.start_method)
         full = Finding("cores_are_full") if is_full else None
         return self.only_timed or limit or capped or starting or evidence.last_miss or full
 

@@ -145,7 +145,7 @@ KINDS = {
     ),
     "sampler_unforeseen": Kind(
         "the sampler's indices depend on what happens during the epoch, so batches cannot be loaded ahead",
-        "Give it a generator of its own, and change it only between epochs.",
+        "Change it only between epochs. If it draws random numbers, give it a generator of its own.",
     ),
     "draws_unforeseen": Kind(
         "the loop sets {generator} before each batch, so the draws cannot be made ahead",
@@ -176,9 +176,13 @@ KINDS = {
     "workers_still_starting": Kind(
         "the workers that were to be tried had not finished their imports", "A longer job will try them."
     ),
+    "workers_start_slowly": Kind(
+        "under {method} a worker takes seconds to start, more than this loader has yet lost",
+        "A longer job will try them.",
+    ),
     "draws_under_exact": Kind(
         "the dataset draws from {generator}, and other workers would draw differently",
-        "That is allowed without --exact, unless the script asks torch for deterministic algorithms.",
+        "Set num_workers yourself, or run without --exact and without torch's deterministic mode.",
     ),
     # What could help a step that is the limit
     "float32_without_tf32": Kind(

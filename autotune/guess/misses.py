@@ -1,0 +1,75 @@
+"""What follows a wrong guess: another try, or a hold."""
+
+from dataclasses import dataclass
+
+from autotune.guess.evidence import EVERYTHING, Aspect, Evidence
+from autotune.model.findings import Finding
+
+# Guessers that deliver fewer batches than this, and one for each worker, did not pay for their start.
+LEAST_USEFUL_BATCHES = 4
+_MOST_STRIKES = 3
+# The tuner answers these with fewer workers.
+ABOUT_THE_COUNT = ("worker_lost", "worker_hung", "batch_not_received")
+# Trying again could only fail again.
+_FOR_GOOD = (
+    *("differs_from_own_way", "cap_changes_batches", "fork_deadlocks", "holds_device_tensor", "init_has_effect"),
+    *("import_has_effect", "workers_cannot_start", "batch_not_finished", "draws_under_exact", "draws_natively"),
+    "own_error",
+)
+# What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
+_FOR_GOOD_WITH_OWN_WORKERS = ("loading_writes", "loading_keeps_state")
+_ASPECTS: dict[str, tuple[Aspect, ...]] = {
+    "cap_changes_batches": ("capping",),
+    "batch_not_finished": ("pinning",),
+    "dataset_changed": ("workers", "threads"),
+    "sampler_unforeseen": ("workers", "threads"),
+    "own_error": EVERYTHING,
+}
+
+
+class Miss(Exception):
+    """A guess is wrong, or none can be made. With `is_final`, trying again soon would be of no use."""
+
+    def __init__(self, finding: Finding | None, *, is_final: bool = False) -> None:
+        self.finding = finding
+        self.is_final = is_final
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The start of the guessers that a miss has ended."""
+
+    has_processes: bool
+    has_own_workers: bool
+    workers: int
+    delivered: int
+    has_learnt: bool  # something with which the next may do better
+
+
+def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | None:
+    """Return how many to load the user's way before the next start, or None if the loader is now held."""
+    kind = miss.finding.kind if miss.finding else ""
+    evidence.last_miss = miss.finding or evidence.last_miss
+    evidence.has_changed |= kind == "dataset_changed"
+    if kind in ABOUT_THE_COUNT:
+        return None
+    is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)
+    if not (miss.is_final or is_for_good):
+        if attempt.has_learnt or attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:
+            return 0
+        evidence.strikes += 1
+        if evidence.strikes < _MOST_STRIKES:
+            return 2 * (evidence.strikes - 1)
+    evidence.strikes = 0
+    evidence.hold(miss.finding, _aspects_against(kind, attempt), for_good=is_for_good)
+    return None
+
+
+def _aspects_against(kind: str, attempt: Attempt) -> tuple[Aspect, ...]:
+    if kind in _ASPECTS:
+        return _ASPECTS[kind]
+    if not attempt.has_processes:
+        return ("threads",)
+    if kind == "loading_keeps_state" and attempt.workers > 1 and not attempt.has_own_workers:
+        return ("several",)
+    return ("workers",)

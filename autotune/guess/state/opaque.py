@@ -1,0 +1,67 @@
+"""What can be seen of a package's native object, such as a tokenizer, which the loop may set up anew."""
+
+import contextlib
+import ctypes
+import pickle
+import time
+import types
+import zlib
+from typing import Any
+
+from autotune.dataset.contents import SCALARS
+from autotune.guess.state.parts import Change, Part
+
+# A pickle that takes longer than this is made again only as often as this share of the time allows.
+_CHEAP_SECONDS, _SHARE_OF_TIME = 0.0003, 0.01
+
+
+class Native(Part):
+    """Its own bytes and its plain properties are compared on each look, and its pickle as often as that is cheap."""
+
+    def mark(self) -> None:
+        self._names = [name for name in _properties(type(self.holder)) if self._is_plain_and_steady(name)]
+        self._due = 0.0
+        self._pickled = self._pickle()
+        self._surface = self._read_surface()
+
+    def changes(self) -> list[Change]:
+        if self._read_surface() != self._surface:
+            return [Change(self)]
+        if self._pickled is not None and time.perf_counter() >= self._due and self._pickle() != self._pickled:
+            return [Change(self)]
+        return []
+
+    def _is_plain_and_steady(self, name: str) -> bool:
+        began, value = time.perf_counter(), _get(self.holder, name)
+        is_plain = type(value) in SCALARS or (
+            type(value) is dict and all(type(one) in SCALARS for one in value.values())
+        )
+        return is_plain and time.perf_counter() - began < _CHEAP_SECONDS and value == _get(self.holder, name)
+
+    def _read_surface(self) -> tuple[bytes, list[Any]]:
+        size = type(self.holder).__basicsize__ - object.__basicsize__
+        return ctypes.string_at(id(self.holder) + object.__basicsize__, size), [
+            _get(self.holder, one) for one in self._names
+        ]
+
+    def _pickle(self) -> int | None:
+        """Only by its own methods for that. Pickle's older ways can crash on a native type."""
+        kind, began, checksum = type(self.holder), time.perf_counter(), None
+        if "__getstate__" in vars(kind) or "__reduce__" in vars(kind):
+            with contextlib.suppress(Exception):  # whatever its own pickling raises
+                checksum = zlib.crc32(pickle.dumps(self.holder, protocol=5))
+        if (seconds := time.perf_counter() - began) > _CHEAP_SECONDS:
+            self._due = began + seconds / _SHARE_OF_TIME
+        return checksum
+
+
+def _properties(kind: type) -> list[str]:
+    descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
+    return [name for name, one in vars(kind).items() if isinstance(one, descriptors) and not name.startswith("_")]
+
+
+def _get(holder: Any, name: str) -> Any:
+    try:
+        return getattr(holder, name)
+    except Exception as error:  # each library has its own error for a closed handle
+        return type(error)
