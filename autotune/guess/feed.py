@@ -275,12 +275,14 @@ class CheckedFeed:
 
     def _on_miss(self, miss: Miss) -> None:
         guessers, number = self._guessers, self._own.number
+        generator = miss.finding and miss.finding.detail("generator")
+        is_new_generator = bool(generator) and generator not in self.state.drawn_from
         attempt = misses.Attempt(
             has_processes=self.settings.processes > 0,
             has_own_workers=isinstance(self._own, InOwnWorkers),
             workers=guessers.most_workers if guessers else 0,
             delivered=number - guessers.first if guessers else 0,
-            has_learnt=guessers is not None and self._knowledge() != self._known,
+            has_learnt=is_new_generator or (guessers is not None and self._knowledge() != self._known),
         )
         self._stop_guessing()
         if (pause := misses.batches_to_pause(miss, attempt, self._evidence)) is not None:

@@ -1,6 +1,7 @@
 """The real sampler, which advances only when the plain run's would, and copies of it that run ahead."""
 
 import copy
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -17,10 +18,15 @@ class Indices:
 
     def __init__(self, sampler: Iterable[Ticket], lines: LineProfile | None) -> None:
         self.position = 0
-        self.is_harmless = is_torchs_own(sampler) or _is_over_a_list(sampler)
+        self._is_known = is_torchs_own(sampler) or _is_over_a_list(sampler)
         self._lines = lines
         self._start = Start(_copied(sampler), marks(global_generators()), [])
         self.iterator: Iterator[Ticket] = lines.sampler_start.call(iter, sampler) if lines else iter(sampler)
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether a copy may run in the trainer. It borrows the global generators from the main thread."""
+        return self._is_known and threading.current_thread() is threading.main_thread()
 
     def next(self) -> Ticket:
         """Return the next ticket, or END."""

@@ -378,6 +378,15 @@ class CountsInSharedMemory(Deed):
         return self.state.value
 
 
+class AddsNothingAtFirst(Deed):
+    def make(self):
+        return [0]
+
+    def do(self, index):
+        self.state[0] += index > 20
+        return 0
+
+
 class Groups(Deed):
     def make(self):
         return {}
@@ -503,7 +512,18 @@ class Fails(Deed):
 DEEDS = [
     *(Deed, Deed, Deed, Counts, Assigns, FallsBack, Appends, NotesInAPackage, CountsByKey, CountsInAnArray),
     *(CountsInManyRecords, CountsInSharedMemory, Groups, Memoizes, NumbersWords, SkipsRepeats, TakesFromAQueue),
-    *(ReadsOn, Prints, Logs, Warns, AppendsToAFile, WritesToAnOpenFile, WritesNatively, UsesATemporaryFile, Fails),
+    *(
+        AddsNothingAtFirst,
+        ReadsOn,
+        Prints,
+        Logs,
+        Warns,
+        AppendsToAFile,
+        WritesToAnOpenFile,
+        WritesNatively,
+        UsesATemporaryFile,
+        Fails,
+    ),
 ]
 
 

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
 from autotune import wrap
 from tests.datasets import Augmented, assert_same, next_draws, seed_everything
@@ -109,3 +109,13 @@ def test_a_generator_that_each_worker_makes_on_first_use_is_not_copied():
     with forced(workers(4)):
         drawn = torch.cat(list(wrap(DataLoader(Reading(draw, 80, generator=None), 2, num_workers=2)))).tolist()
     assert len(set(drawn)) == 80
+
+
+def test_each_of_many_joined_datasets_may_have_its_own_generator():
+    def part(seed):
+        return Reading(lambda self, _: self.own.random(), 2, own=random.Random(seed), pixels=np.zeros(50_000))
+
+    loader = wrap(DataLoader(ConcatDataset(map(part, range(40))), None))
+    with forced(workers(2)) as outcome:
+        assert len({*loader, *loader}) == 160
+    assert outcome.guessed > 70

@@ -194,3 +194,13 @@ def test_an_effect_in_every_batch_still_overlaps_with_the_step():
         for step, batch in enumerate(wrap(DataLoader(dataset, None)), 1):
             assert batch == dataset.calls == step
     assert outcome.guessed > 150
+
+
+@pytest.mark.parametrize(
+    "statement", ["self.total += index > 20", "self.counts[0] += index > 20", "self.seen.extend(range(index - 20))"]
+)
+def test_a_write_that_changes_nothing_at_first_keeps_loading_out_of_a_thread(statement):
+    exec(f"def read(self, index): {statement}; return index", scope := {})
+    with forced(QUEUE) as outcome:
+        assert list(wrap(DataLoader(Reading(scope["read"], total=0, counts=[0], seen=[]), None))) == EVERY
+    assert outcome.guessed == 0

@@ -14,7 +14,6 @@ import struct
 import subprocess
 import sys
 import threading
-import weakref
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -38,7 +37,7 @@ class Address:
 
 
 class Monitor:
-    """The trainer's side. The process ends with this object, or with the trainer."""
+    """The trainer's side. The process ends within a second of the trainer, and so can still tidy up after a guess."""
 
     def __init__(self) -> None:
         assert sys.platform == "linux"
@@ -49,17 +48,10 @@ class Monitor:
             quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             self._process = subprocess.Popen(command, stdin=server.fileno(), cwd="/", start_new_session=True, **quiet)
         self.address = Address(name, self._process.pid)
-        weakref.finalize(self, _end, self._process, os.getpid())
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
-
-
-def _end(process: "subprocess.Popen[bytes]", pid: int) -> None:
-    if os.getpid() == pid:
-        process.kill()
-        process.wait()
 
 
 class Channel:

@@ -3,7 +3,7 @@
 import dis
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -21,6 +21,8 @@ _NOT_LOADING = frozenset(("importlib._bootstrap", "_frozen_importlib", "logging"
 # Tracing takes 0.2 microseconds an instruction. Loading that runs more Python than this gains nothing from a thread.
 _MOST_STEPS = 50_000
 _OUTPUT = frozenset(("print", "stdout", "stderr", "write", "warn"))
+_EDITS = frozenset(("add", "add_", "update", "extend", "setdefault", "discard", "pop", "clear"))
+NO_MODULE = "<exec>"  # such code is the script's own
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
@@ -56,17 +58,26 @@ class Recording:
     def modules(self) -> set[str]:
         return {str(namespace.get("__name__")) for _, namespace in self.codes.values()}
 
-    @property
-    def has_printed(self) -> bool:
-        """Whether it logged, warned or wrote to a stream."""
+    def may_have_effects(self, attributes: Collection[str]) -> bool:
+        """Whether a step prints, or writes to one of these. Adding 0 to a count changes nothing only this once."""
         if self.has_logged:
             return True
-        stepped = {identity for identity, _ in self.steps}
-        return any(
-            one.opname in _NAMED_LOADS and one.argval in _OUTPUT and (identity, one.offset) in self.steps
-            for identity in stepped & self.codes.keys()
-            for one in _instructions(self.codes[identity][0])
-        )
+        for identity in {identity for identity, _ in self.steps} & self.codes.keys():
+            for earlier, step in pairwise(_instructions(self.codes[identity][0])):
+                if (identity, step.offset) in self.steps and _may_have_effect(earlier, step, attributes):
+                    return True
+        return False
+
+
+def _may_have_effect(earlier: dis.Instruction, step: dis.Instruction, attributes: Collection[str]) -> bool:
+    if step.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+        return step.argval in attributes
+    if step.opname == "STORE_SUBSCR":
+        return earlier.opname in ("SWAP", "ROT_THREE")  # as in `counts[key] += more`
+    if step.opname not in _NAMED_LOADS:
+        return False
+    is_edit = step.argval in _EDITS and earlier.opname in _NAMED_LOADS and earlier.argval in attributes
+    return is_edit or step.argval in _OUTPUT
 
 
 class NewCode(BaseException):
@@ -110,7 +121,7 @@ class _Tracer:
             sys.settrace(earlier)
 
     def _call(self, frame: FrameType, _event: str, _argument: Any) -> Tracer | None:
-        module = frame.f_globals.get("__name__")
+        module = frame.f_globals.get("__name__", NO_MODULE)
         if self._is_loading and module in _NOT_LOADING:
             self._is_loading, frame.f_trace_lines = False, False
             self._on_call(frame, False)

@@ -21,7 +21,7 @@ from autotune.dataset.contents import MEMO, MISSING, SCALARS, is_installed, is_l
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import natives, parts
-from autotune.guess.state.code import Recording, globals_in, imports_in, names_in
+from autotune.guess.state.code import NO_MODULE, Recording, globals_in, imports_in, names_in
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Namespace, Part
 
@@ -90,7 +90,7 @@ class Reach:
         self._cost = 0.0
         self._waiting = deque(_Place(path, value) for path, value in roots.items())
         for code, namespace in self._recorded.values():
-            if not is_library(namespace.get("__name__")):
+            if not is_library(namespace.get("__name__", NO_MODULE)):
                 self._code(code, namespace, 0)
         self._walk()
         for code, namespace in self._recorded.values():
@@ -164,7 +164,7 @@ class Reach:
 
     def _function(self, place: _Place) -> None:
         function = place.value
-        code, module = function.__code__, function.__globals__.get("__name__")
+        code, module = function.__code__, function.__globals__.get("__name__", NO_MODULE)
         hops = 0 if id(code) in self._recorded or not is_installed(module) else place.hops
         if hops > _MOST_HOPS:
             return
@@ -184,7 +184,7 @@ class Reach:
         self._code(code, function.__globals__, hops)
 
     def _code(self, code: types.CodeType, namespace: dict[str, Any], hops: int) -> None:
-        module = str(namespace.get("__name__"))
+        module = str(namespace.get("__name__", NO_MODULE))
         if id(code) in self._seen or module.startswith("autotune."):
             return
         self._seen[id(code)] = code
@@ -219,7 +219,7 @@ class Reach:
 
     def _globals(self, namespace: dict[str, Any]) -> Namespace:
         if id(namespace) not in self._namespaces:
-            name = str(namespace.get("__name__")).replace("__mp_main__", "__main__")
+            name = str(namespace.get("__name__", NO_MODULE)).replace("__mp_main__", "__main__")
             self._namespaces[id(namespace)] = Namespace(name, None, namespace)
         return self._namespaces[id(namespace)]
 
@@ -270,7 +270,7 @@ class Reach:
                 self._unnamed[key].append((part, is_librarys))
 
     def _module(self, module: types.ModuleType) -> None:
-        if not is_installed(vars(module).get("__name__")):
+        if not is_installed(vars(module).get("__name__", NO_MODULE)):
             self._attributes(self._globals(vars(module)), False, is_whole=False)
 
     def _class(self, kind: type) -> None:
@@ -360,7 +360,8 @@ class Reach:
     def _enter(self, place: _Place, values: Iterable[Any], size: int, items: Iterable[tuple[Any, Any]]) -> None:
         """Follow a container's entries, unless comparing them all before each batch would take too long."""
         self._cost += min(size, parts.LARGE)
-        if size > _ALWAYS_ENTERED:
+        is_of_datasets = isinstance(place.value, list) and size and isinstance(place.value[0], torch.utils.data.Dataset)
+        if size > _ALWAYS_ENTERED and not is_of_datasets:  # no index would lead to the one that a batch uses
             if isinstance(place.value, list | tuple) and type(place.value).__module__ == "builtins":
                 probed = list(place.value[:: size // _PROBED + 1])
             else:

@@ -10,6 +10,7 @@ import torch
 
 from autotune.dataset.contents import MISSING, SCALARS, attributes_of
 from autotune.dataset.fetching import Ticket
+from autotune.dataset.generators import generator_in
 from autotune.dataset.raw import bytes_at, extent, is_array
 from autotune.guess.state import natives, parts
 from autotune.guess.state.reach import Reach
@@ -112,6 +113,8 @@ def _checksum(value: Any, total: int, depth: int) -> int:
         return zlib.crc32(_spread_bytes(value), total)
     if hasattr(value, "dtype") and natives.is_constant(value):
         return zlib.crc32(repr(value).encode(), total)
+    if generator := generator_in("", value):
+        return zlib.crc32(generator.mark(), total)
     held = members_of(value) if depth < _MOST_DEPTH else []
     if set(map(type, held)).issubset(SCALARS):
         return zlib.crc32(repr(held).encode(errors="replace"), total)
