@@ -33,7 +33,7 @@ def why_no_workers(baseline: Baseline, *, is_forked: bool) -> Finding | None:
         is_encoder = bool(writable_files([handle])) and type(handle) not in PLAIN_FILES
         shares_position = is_forked and sys.platform != "linux" and hasattr(handle, "fileno")
         if is_encoder or shares_position or _buffers_writes(handle):
-            return Finding("shared_handle", handle=f"the open file in {path.removesuffix('._id')}")
+            return Finding("file_cannot_be_shared", path=path.removesuffix("._id"))
     return None
 
 

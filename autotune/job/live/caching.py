@@ -95,7 +95,7 @@ class Caches:
         survey = known.state.survey
         share, size = survey.saved_share, survey.needed_bytes(samples)
         is_whole = self._could_keep_samples[tuner] and not known.state.drawn_from and known.evidence.batch_bytes > 0
-        is_whole &= not known.evidence.has_changed
+        is_whole &= not (known.evidence.has_changed or known.evidence.last_miss)
         if is_whole:
             cost = hit_seconds(tuner.described["batch_size"] or 1, known.evidence.batch_bytes)
             share, size = (

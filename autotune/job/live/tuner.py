@@ -97,6 +97,7 @@ class Tuner:
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
+        self._told: set[str] = set()
         self._tell = Once(say_from_any_rank, name)
 
     @property
@@ -264,7 +265,8 @@ class Tuner:
         """The feed is back under the user's settings. Without a finding, that needs no word."""
         if finding and finding.kind in ABOUT_THE_COUNT:
             self._cap_workers(self.controller.settings.processes // 2, finding)
-        if finding:
+        if finding and finding.kind not in self._told:  # a later try may name another file
+            self._told.add(finding.kind)
             self._tell(finding, "back to your settings")
         self.controller.impose(self.own)
         if finding and finding.kind == "fork_deadlocks":

@@ -82,7 +82,7 @@ KINDS = {
     "batch_not_finished": Kind("a batch could not be pinned or copied ({error})", "Leave pinning off."),
     "fails_elsewhere": Kind(
         "loading failed under the new settings ({error})",
-        "It must work in any worker, and give batches that can be pickled.",
+        "It must work in a worker process too, with batches that can be pickled.",
     ),
     "loading_writes": Kind(
         "loading writes to {path}, which depends on one process loading every batch in turn",
@@ -114,6 +114,10 @@ KINDS = {
         "loading can reach {path}, which is on an accelerator and must not go to a worker",
         "Give the dataset and the collate function only what they need, on the CPU.",
     ),
+    "file_cannot_be_shared": Kind(
+        "{path} is a file that is open for writing, or whose position workers would share",
+        "Open it only for reading, and on first use. To log, write plain text.",
+    ),
     "too_large_to_watch": Kind(
         "{path} is too large to check for changes before each batch",
         'Open a memory map with mode="r", or set num_workers yourself.',
@@ -130,7 +134,7 @@ KINDS = {
         "loading calls a collective of torch.distributed, which all ranks must do in turn", "Call it in the loop."
     ),
     "batch_is_the_datasets": Kind(
-        "its batches hold the dataset's own {path}, which a worker could only copy", "Return a copy from __getitem__."
+        "its batches hold {path} itself, which a worker could only copy", "Put a copy of it into the batch."
     ),
     "init_has_effect": Kind(
         "worker_init_fn {what}, so it must run only in your own workers", "Raise num_workers yourself."
@@ -156,7 +160,8 @@ KINDS = {
         "Draw from torch's, NumPy's or Python's generators.",
     ),
     "runs_new_code": Kind(
-        "loading keeps taking branches that a thread may not take early", "Set num_workers yourself."
+        "some batches take a branch that draws or has an effect, which a thread may not do early",
+        "Move that branch out of loading.",
     ),
     "newer_than_workers": Kind(
         "{path} has changed since your workers started, and new ones would see that",
