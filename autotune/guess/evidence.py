@@ -39,7 +39,9 @@ class Evidence:
     # The steps of batches that changed and drew nothing. A thread may take only these.
     harmless: Recording = field(default_factory=Recording)
     has_own_generators: bool = False
-    has_started_threads: bool = False
+    is_slow_to_record: bool = False
+    # A library may keep its thread pool with the thread that loaded in the trainer, and a fork has no pools.
+    needs_a_new_thread: bool = False
     # Handles that the first batch opened, with what was there before. A worker opens its own.
     first_uses: dict[Slot, Any] = field(default_factory=dict)
     # What each process assigns once, for itself.

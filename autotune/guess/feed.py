@@ -123,13 +123,13 @@ class CheckedFeed:
         is_paused = self._evidence.is_on_probation or self._own.number + 1 < self._resumes_at
         return self._needs_guessers(self.settings) and not is_paused
 
-    def _real(self, ticket: Ticket, *, is_observed: bool) -> Loaded:
+    def _real(self, ticket: Ticket, *, is_observed: bool, is_recorded: bool = True) -> Loaded:
         own = self._own
         if isinstance(own, InOwnWorkers):
             own.send(self.settings, own.number if self._wants_guesses() else float("inf"))
             loaded = own.receive()
         else:
-            loaded = own.load(ticket, is_observed=is_observed)
+            loaded = own.load(ticket, is_observed=is_observed, is_recorded=is_recorded)
         if loaded.error is None and self._evidence.is_on_probation:
             own.guarded(look_at_batch, loaded.batch, self._evidence)
         if loaded.error is None and isinstance(own, InTrainer):
@@ -215,7 +215,7 @@ class CheckedFeed:
             self._guessers.first = own.number
             self._guessers.guess_twice(self.settings, ticket)
             is_begun = True
-        real = self._real(ticket, is_observed=True)
+        real = self._real(ticket, is_observed=True, is_recorded=False)
         with self._minding_misses():
             if is_begun and real.error is None:
                 self._judge_rehearsal(real)

@@ -181,7 +181,7 @@ class Guessers:
             forecast=forecast,
             local=evidence.local | set(evidence.first_uses),
             assigned=evidence.assigned,
-            needs_a_new_thread=is_forked and evidence.has_started_threads,
+            needs_a_new_thread=evidence.needs_a_new_thread,
             baseline=self.baseline,
             first_uses=evidence.first_uses,
             inherited=isolation.open_descriptors() if is_forked else {},

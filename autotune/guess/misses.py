@@ -53,6 +53,9 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     evidence.has_changed |= kind == "dataset_changed"
     if kind in ABOUT_THE_COUNT:
         return None
+    if kind == "fork_deadlocks" and not evidence.needs_a_new_thread:
+        evidence.needs_a_new_thread = True
+        return 0
     is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)
     if not (miss.is_final or is_for_good):
         if attempt.has_learnt or attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:

@@ -71,6 +71,7 @@ class InTrainer(OwnWay):
         self.fetch: Fetch = through_cache(self.recipe.fetching, cache).start()
         self.number = -1
         self.draws = TrainerDraws(global_generators())
+        self._reach: Reach | None = None
         self.last_observation: Observation | None = None
 
     def advance(self) -> Ticket:
@@ -83,9 +84,10 @@ class InTrainer(OwnWay):
         return ticket
 
     def _find_generators(self) -> None:
-        found = Reach(self.recipe.fetching.roots, self.evidence.recording).generators
-        self.evidence.has_own_generators |= bool(found)
-        self.draws.generators = global_generators() + found
+        reach = Reach(self.recipe.fetching.roots, self.evidence.recording)
+        self.evidence.has_own_generators |= bool(reach.generators)
+        self.draws.generators = global_generators() + reach.generators
+        self._reach = reach if self.evidence.batches == self.number == 0 else None  # spares the first batches a walk
 
     def _seeded_generators(self) -> set[str]:
         if self.evidence.is_exact:
@@ -97,12 +99,18 @@ class InTrainer(OwnWay):
     def order_for(self, number: int) -> Order:
         return Order(seeds=self.draws.expected(number))
 
-    def load(self, ticket: Ticket, *, is_observed: bool = False) -> Loaded:
-        if is_observed and (observation := self.guarded(Observation, self.recipe.fetching, self.evidence, ticket)):
+    def load(self, ticket: Ticket, *, is_observed: bool = False, is_recorded: bool = True) -> Loaded:
+        if is_observed and (observation := self.guarded(self._observe, ticket, is_recorded)):
             return self._load_observed(ticket, observation)
         counters = self.state.counters
         way = load_alone if counters.load_seconds >= _LEAST_SECONDS_FOR_ALL_CLOCKS * counters.batches else load
         return self.draws.load(partial(way, self.fetch, self.number, ticket, self.wants_samples()))
+
+    def _observe(self, ticket: Ticket, is_recorded: bool) -> Observation:
+        evidence = self.evidence
+        reach, self._reach = self._reach or Reach(self.recipe.fetching.roots, evidence.recording), None
+        is_recorded &= not (evidence.is_on_probation and evidence.is_slow_to_record)
+        return Observation(reach, evidence, ticket, is_recorded)
 
     def _load_observed(self, ticket: Ticket, observation: Observation) -> Loaded:
         loaded = self.draws.load(partial(load, partial(observation.of, self.fetch), self.number, ticket))

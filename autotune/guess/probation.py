@@ -1,12 +1,10 @@
 """Loading a batch as the plain run does, and seeing meanwhile what code runs and what it does."""
 
 import os
-import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
-from autotune.dataset.fetching import Fetching, Ticket
+from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import generator_in
 from autotune.guess.evidence import EVERYTHING, Evidence
 from autotune.guess.sandbox import calls
@@ -32,20 +30,20 @@ _COLLECTIVES = "torch.distributed.c10d_logger"
 class Observation:
     """One real load. `of` must wrap the call to the dataset and nothing else of ours."""
 
-    def __init__(self, fetching: Fetching, evidence: Evidence, ticket: Ticket) -> None:
+    def __init__(self, reach: Reach, evidence: Evidence, ticket: Ticket, is_recorded: bool) -> None:
+        self._is_recorded = is_recorded
         self._evidence = evidence
-        self.reach = Reach(fetching.roots, evidence.recording)
+        self.reach = reach
         self._baseline = Baseline(self.reach, MOST_BYTES_FOR_A_THREAD if evidence.batches else MB, ignored=(Native,))
         self._records = Records(self.reach)
         self._fingerprints = self._records.fingerprints(self._records.chosen_for(ticket, 0))
         self._recording = Recording()
         self._removed: list[str] = []
-        self._threads = _thread_count()
         self.changes: list[Change] = []
 
     def of(self, fetch: Callable[[Any], Any], ticket: Any) -> Any:
         with calls.listening(self._on_event):
-            return self._recording.of(lambda: fetch(ticket))
+            return self._recording.of(lambda: fetch(ticket)) if self._is_recorded else fetch(ticket)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("os.remove", "os.rmdir") and (call := calls.call_for(event, arguments)):
@@ -55,7 +53,7 @@ class Observation:
         evidence, recording = self._evidence, self._recording
         self.changes = self._baseline.changes()
         evidence.recording.add(recording)
-        evidence.has_started_threads |= _thread_count() > self._threads
+        evidence.is_slow_to_record |= not recording.has_all_steps
         self._note_scratch_folders()
         self._note_writes()
         if _COLLECTIVES in recording.modules:
@@ -63,7 +61,7 @@ class Observation:
         attributes = {key for part in self.reach.of_type(parts.Namespace) for key in part.keys}
         has_written = self.changes or self._records.fingerprints(self._fingerprints) != self._fingerprints
         is_harmless = not (has_written or loaded.drew or loaded.error or recording.may_have_effects(attributes))
-        if is_harmless and recording.has_all_steps and not self._baseline.unwatched:
+        if is_harmless and self._is_recorded and recording.has_all_steps and not self._baseline.unwatched:
             evidence.harmless.add(recording)
         elif evidence.batches == 1:
             evidence.hold(None, ["threads"], for_good=False)
@@ -96,9 +94,3 @@ def look_at_batch(batch: Any, evidence: Evidence) -> None:
     evidence.batch_bytes = max(evidence.batch_bytes, sum(one.numel() * one.element_size() for one in tensors))
     if device := next((one.device for one in tensors if not one.is_cpu), None):
         evidence.hold(Finding("batches_on_device", device=device.type), EVERYTHING)
-
-
-def _thread_count() -> int:
-    if sys.platform == "linux":
-        return len(os.listdir("/proc/self/task"))
-    return threading.active_count()

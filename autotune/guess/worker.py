@@ -103,7 +103,6 @@ class Guesser(Assignment):
         self._objection = None if self.stands_in_for_trainer else self._stand_in_for_own_worker()
         self._watch_state(reach if self.stands_in_for_trainer else Reach(self.fetching.roots))
         self._natives = NativeGenerators(is_alone=True)
-        # A library may keep its thread pool with the thread that loaded in the trainer, and a fork has no pools.
         self._thread = ThreadPool(1, "worker", torch_threads=1) if self.needs_a_new_thread else None
 
     def _stand_in_for_own_worker(self) -> Finding | None:

@@ -133,7 +133,7 @@ def test_a_fork_that_deadlocks_is_not_tried_again_in_this_run_or_the_next(new_jo
     for _ in range(2):
         new_job()
         runs.append(run())
-    assert runs == [(1, "fork_deadlocks"), (0, "fork_deadlocks")]
+    assert runs == [(2, "fork_deadlocks"), (0, "fork_deadlocks")]
     assert json.loads(next((tmp_path / "state" / "runs").iterdir()).read_text())["format"] == 1
 
 

@@ -110,6 +110,7 @@ class _Tracer:
         self._on_step = on_step
         self._on_call = on_call
         self._is_loading = True
+        self._last_called: CodeType | None = None
 
     def run(self, load: Callable[[], T]) -> T:
         earlier = sys.gettrace()
@@ -121,7 +122,9 @@ class _Tracer:
             sys.settrace(earlier)
 
     def _call(self, frame: FrameType, _event: str, _argument: Any) -> Tracer | None:
-        module = frame.f_globals.get("__name__", NO_MODULE)
+        if self.count > _MOST_STEPS and frame.f_code is self._last_called:  # a generator that goes on
+            return None
+        module, self._last_called = frame.f_globals.get("__name__", NO_MODULE), frame.f_code
         if self._is_loading and module in _NOT_LOADING:
             self._is_loading, frame.f_trace_lines = False, False
             self._on_call(frame, False)
@@ -133,11 +136,13 @@ class _Tracer:
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return self._step
 
-    def _step(self, frame: FrameType, event: str, _argument: Any) -> Tracer:
+    def _step(self, frame: FrameType, event: str, _argument: Any) -> Tracer | None:
         if event == "opcode":
             self.count += 1
-            frame.f_trace_opcodes = self.count <= _MOST_STEPS
             self._on_step((id(frame.f_code), frame.f_lasti))
+        if self.count > _MOST_STEPS:
+            frame.f_trace = None
+            return None
         return self._step
 
     def _until_return(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:

@@ -106,7 +106,7 @@ class Reach:
                 container.names.add(place.name)
 
     def _follow(self, origin: _Place, path: str, value: Any, name: str = "") -> None:
-        if type(value) not in SCALARS and value is not MISSING:
+        if type(value) not in SCALARS and value is not MISSING and not (origin.is_librarys and _is_machinery(value)):
             self._waiting.append(_Place(path, value, name, origin.hops, origin.is_librarys))
 
     def _add(self, part: Part) -> None:
@@ -207,13 +207,21 @@ class Reach:
         waiting, visited = [(part, keys)], {id(part)}
         while waiting:
             part, keys = waiting.pop()
+            is_standard, is_common, is_a_packages = (
+                _is_standard(part.path),
+                is_library(part.path),
+                is_installed(part.path),
+            )
             for key in keys:
                 value = part.namespace.get(key, MISSING)
-                if _is_standard(part.path):
+                if value is MISSING and (is_a_packages or keys is names):
+                    continue
+                is_module = isinstance(value, types.ModuleType)
+                if is_standard:
                     self.has_entropy |= _gives_entropy(value)
-                elif value is not MISSING or (not is_installed(part.path) and keys is not names):
-                    self._take(part, key, hops, is_installed(part.path))
-                if isinstance(value, types.ModuleType) and id(inner := self._globals(vars(value))) not in visited:
+                elif not (is_common and (is_module or callable(value))):  # of a common library, only its settings
+                    self._take(part, key, hops, is_a_packages)
+                if is_module and id(inner := self._globals(vars(value))) not in visited:
                     visited.add(id(inner))
                     waiting.append((inner, names))
 
@@ -394,6 +402,17 @@ def _cost_of(value: Any, depth: int = 0) -> float:
     if isinstance(value, tuple | frozenset):
         return inner
     return _COST_OF_AN_OBJECT + min(len(held), parts.LARGE) + inner
+
+
+def _is_machinery(value: Any) -> bool:
+    """Whether it is a common library's function, class or note for one thread, as its registries hold by hundreds."""
+    if type(value) in (types.FunctionType, types.BuiltinFunctionType) or issubclass(type(value), type):
+        return is_library(value.__module__) and not _gives_entropy(value)
+    return (
+        issubclass(type(value), threading.local | tuple)
+        and type(value) is not tuple
+        and is_library(type(value).__module__)
+    )
 
 
 def _is_standard(module: str) -> bool:
