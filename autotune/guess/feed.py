@@ -215,6 +215,8 @@ class CheckedFeed:
             self._guessers.first = own.number
             self._guessers.guess_twice(self.settings, ticket)
             is_begun = True
+        if isinstance(own, InOwnWorkers):
+            own.send(self.settings)  # so that they do not idle meanwhile
         real = self._real(ticket, is_observed=True, is_recorded=False)
         with self._minding_misses():
             if is_begun and real.error is None:

@@ -58,7 +58,8 @@ class Observation:
         self._note_writes()
         if _COLLECTIVES in recording.modules:
             evidence.hold(Finding("loading_is_collective"), EVERYTHING)
-        attributes = {key for part in self.reach.of_type(parts.Namespace) for key in part.keys}
+        namespaces = (part for part in self.reach.of_type(parts.Namespace) if not isinstance(part.holder, type))
+        attributes = {key for part in namespaces for key in part.keys}
         has_written = self.changes or self._records.fingerprints(self._fingerprints) != self._fingerprints
         is_harmless = not (has_written or loaded.drew or loaded.error or recording.may_have_effects(attributes))
         if is_harmless and self._is_recorded and recording.has_all_steps and not self._baseline.unwatched:

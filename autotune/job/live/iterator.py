@@ -63,7 +63,8 @@ class TunedIterator(LoaderIterator):
         self._unmeasured = 0
         tuner, feed, evidence = self._tuner, self._feed, self._known.evidence
         asked, has_batch = tuner.stopwatch.ask(), False
-        is_traced = evidence.is_on_probation and not tuner.own.processes  # which slows it
+        # Tracing slows a batch. The controller leaves out a loader's very first by itself.
+        is_traced = evidence.is_on_probation and not tuner.own.processes and tuner.stopwatch.batches > 0
         try:
             self._mind_limits(asked)
             # Seeding the global generators from here would disturb the thread that trains.

@@ -39,6 +39,7 @@ _LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO, _IMPORT_PATIENCE_SECONDS = 5.0, 20, 90
 # A cap on workers is lifted after this long, which doubles with each.
 _FIRST_CAP_SECONDS = 600.0
 _LEAST_PINNED_BYTES = 1 * MB
+_LARGE_BATCH_BYTES = 4 * MB
 _SUDDEN_SLOWDOWN = 3
 # A job's first batches can be slower than its later ones would have been.
 _FEW_BATCHES = 10
@@ -178,6 +179,7 @@ class Tuner:
         if not self._allowed(known).permits(controller.settings):
             is_kept_fine = self._allowed(known).permits(controller.kept)
             controller.impose(controller.kept if is_kept_fine else self.own)
+        self._allow_for_warm_up(window.settings)
         may_train = self.trains or torch.is_grad_enabled()
         self.stopwatch.watches_the_step = may_train and self.is_on_first_rank and self._is_fed
         if self.only_timed:
@@ -193,6 +195,13 @@ class Tuner:
         if (change or controller.is_settled) and controller.kept != self._saved:
             self.save()
             self.on_news()
+
+    def _allow_for_warm_up(self, earlier: Settings) -> None:
+        """A rehearsal, and the batches that fill a new worker's heap and buffers, say nothing of a setting."""
+        settings, evidence = self.controller.settings, self.known.evidence
+        if settings.processes > earlier.processes:
+            self.controller.window.skip += not evidence.rehearsed
+            self.controller.window.skip += settings.batches_ahead if evidence.batch_bytes >= _LARGE_BATCH_BYTES else 0
 
     def _look_for_main_guard(self) -> None:
         """Workers that are not forked are tried only after much waiting, and a short job should hear this too."""
