@@ -20,7 +20,7 @@ class Trainer(NamedTuple):
 
 
 TRAINERS = {
-    "ultralytics": Trainer(data.boxes, "loading writes to dataset.", is_reseeded=True, search="may add some"),
+    "ultralytics": Trainer(data.boxes, "deterministic mode", search="may add some"),
     "monai": Trainer(data.volumes, is_reseeded=True),
     "mmengine": Trainer(data.pictures, is_reseeded=True),
     "fastai": Trainer(data.pictures, "is not a torch DataLoader", search="refuses"),

@@ -2,6 +2,7 @@
 
 import sys
 
+from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.handles import files_behind
@@ -106,11 +107,20 @@ class Checker:
             part = self._reach.parts.get(write.slot[0])
             if write.kind == "real" or (is_replayed and write.kind != "handle" and part is None):
                 return Finding("loading_writes", path=write.path)
+            if is_replayed and part and write.kind == "handle" and self._lacks_handle(part, write.slot):
+                return Finding("loading_writes", path=write.path)
             if write.kind == "in turn" and not is_in_turn:
                 return Finding("loading_keeps_state", path=write.path)
             if is_replayed and part and write.kind != "handle" and writes.conflicts(write, part):
                 return Finding("loading_keeps_state", path=write.path)
         return None
+
+    def _lacks_handle(self, part: parts.Part, slot: Slot) -> bool:
+        """Whether the plain run would open one now that the loop may count on, such as to close it."""
+        evidence, present = self._own.evidence, part.get(slot[1])
+        if slot in evidence.local or not (present is None or present is MISSING):
+            return False
+        return slot in evidence.first_uses or not isinstance(part, parts.Container) or not part.holder
 
     def accept(self, guess: Loaded) -> None:
         """Do what loading this batch in the plain run would have done."""

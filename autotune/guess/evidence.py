@@ -39,6 +39,7 @@ class Evidence:
     # The steps of batches that changed and drew nothing. A thread may take only these.
     harmless: Recording = field(default_factory=Recording)
     has_own_generators: bool = False
+    uses_weights: bool = False  # of a model that it can reach
     is_slow_to_record: bool = False
     # A library may keep its thread pool with the thread that loaded in the trainer, and a fork has no pools.
     needs_a_new_thread: bool = False
@@ -48,6 +49,7 @@ class Evidence:
     local: set[Slot] = field(default_factory=set)
     # Attributes that batches assign. A worker watches whether it reads them first.
     assigned: set[Slot] = field(default_factory=set)
+    unforeseen: set[str] = field(default_factory=set)  # generators that a guess has drawn from without a seed
     scratch_folders: set[str] = field(default_factory=set)
     removed: list[str] = field(default_factory=list)  # by the last batch that was observed
     rehearsed: set[bool] = field(default_factory=set)  # with native threads capped, or not

@@ -14,6 +14,7 @@ from autotune.guess.guessers import Guessers, GuessersStandby, start_method_for_
 from autotune.guess.misses import Miss
 from autotune.guess.own import InOwnWorkers, InTrainer
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
+from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.reach import Reach
 from autotune.guess.thread import is_fit_for_a_thread
@@ -194,7 +195,8 @@ class CheckedFeed:
             return baseline
         if own.method != "fork" and (script := unguarded_script()):
             raise Miss(Finding("script_would_run_again", script=script, method=own.method), is_final=True)
-        return Baseline(reach, MOST_COPIED_BYTES, is_for_forks=own.method == "fork")
+        ignored = set() if self._evidence.uses_weights else weights_in(reach)
+        return Baseline(reach, MOST_COPIED_BYTES, is_for_forks=own.method == "fork", ignored=ignored)
 
     def _mind_own_workers_state(self) -> None:
         """A worker that starts now must get the dataset that the user's own have."""
@@ -278,7 +280,8 @@ class CheckedFeed:
     def _on_miss(self, miss: Miss) -> None:
         guessers, number = self._guessers, self._own.number
         generator = miss.finding and miss.finding.detail("generator")
-        is_new_generator = bool(generator) and generator not in self.state.drawn_from
+        is_new_generator = bool(generator) and generator not in self.state.drawn_from | self._evidence.unforeseen
+        self._evidence.unforeseen |= {generator} if generator else set()
         attempt = misses.Attempt(
             has_processes=self.settings.processes > 0,
             has_own_workers=isinstance(self._own, InOwnWorkers),

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from types import GeneratorType
 from typing import Any
 
 from autotune.dataset.fetching import Ticket
@@ -20,7 +21,8 @@ class Indices:
         self.position = 0
         self._is_known = is_torchs_own(sampler) or _is_over_a_list(sampler)
         self._lines = lines
-        self._start = Start(_copied(sampler), marks(global_generators()), [])
+        self._sampler = sampler
+        self._start = Start.of(sampler)
         self.iterator: Iterator[Ticket] = lines.sampler_start.call(iter, sampler) if lines else iter(sampler)
 
     @property
@@ -31,8 +33,8 @@ class Indices:
     def next(self) -> Ticket:
         """Return the next ticket, or END."""
         stage = None
-        if self.position == 0:
-            self._start.at_first_ticket = marks(global_generators())
+        if self.position == 0 and isinstance(self.iterator, GeneratorType):  # none of its code has run yet
+            self._start = Start.of(self._sampler)
         if self._lines:
             stage = self._lines.later_tickets if self.position else self._lines.first_ticket
         self.position += 1
@@ -50,22 +52,22 @@ class Indices:
 
 @dataclass
 class Start:
-    """A sampler as it was before its epoch, and the global generators' states when it could first draw."""
+    """A sampler as it was before its epoch, and the global generators' states then."""
 
     sampler: Any
-    at_iter: list[bytes]
-    at_first_ticket: list[bytes]
+    marks: list[bytes]
+
+    @classmethod
+    def of(cls, sampler: Any) -> "Start":
+        return cls(_copied(sampler), marks(global_generators()))
 
     def replayed(self) -> Iterator[Ticket]:
         """Return an iterator that has given its first ticket."""
         generators = global_generators()
         with states_kept(generators):
-            for one, mark in zip(generators, self.at_iter, strict=False):
+            for one, mark in zip(generators, self.marks, strict=False):
                 one.rewind(mark)
             tickets: Iterator[Ticket] = iter(_copied(self.sampler))
-            for one, mark, earlier in zip(generators, self.at_first_ticket, self.at_iter, strict=False):
-                if mark != earlier:
-                    one.rewind(mark)
             next(tickets, None)
         return tickets
 

@@ -17,7 +17,7 @@ _FOR_GOOD = (
     "own_error",
 )
 # What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
-_FOR_GOOD_WITH_OWN_WORKERS = ("loading_writes", "loading_keeps_state")
+_FOR_GOOD_WITH_OWN_WORKERS = ("loading_writes", "loading_keeps_state", "uses_weights")
 _ASPECTS: dict[str, tuple[Aspect, ...]] = {
     "cap_changes_batches": ("capping",),
     "batch_not_finished": ("pinning",),
@@ -55,6 +55,9 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
         return None
     if kind == "fork_deadlocks" and not evidence.needs_a_new_thread:
         evidence.needs_a_new_thread = True
+        return 0
+    if kind == "uses_weights" and not attempt.has_own_workers:
+        evidence.uses_weights = True
         return 0
     is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)
     if not (miss.is_final or is_for_good):

@@ -14,6 +14,7 @@ from autotune.guess.evidence import Evidence
 from autotune.guess.indices import Indices
 from autotune.guess.probation import Observation
 from autotune.guess.report import Order
+from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
 from autotune.guess.state.reach import Reach
 from autotune.guess.worker import OwnWorker
@@ -178,9 +179,8 @@ class InOwnWorkers(OwnWay):
     def _take_baseline(self) -> None:
         self.surroundings = surroundings()
         if "workers" not in self.evidence.limits:
-            self.baseline = Baseline(
-                Reach(self.recipe.fetching.roots), MOST_COPIED_BYTES, is_for_forks=self.method == "fork"
-            )
+            reach, is_forked = Reach(self.recipe.fetching.roots), self.method == "fork"
+            self.baseline = Baseline(reach, MOST_COPIED_BYTES, is_for_forks=is_forked, ignored=weights_in(reach))
 
     def changed_since_start(self) -> str | None:
         """Return what a worker that started now would get otherwise than these did."""

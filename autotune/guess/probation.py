@@ -34,7 +34,9 @@ class Observation:
         self._is_recorded = is_recorded
         self._evidence = evidence
         self.reach = reach
-        self._baseline = Baseline(self.reach, MOST_BYTES_FOR_A_THREAD if evidence.batches else MB, ignored=(Native,))
+        self._baseline = Baseline(
+            self.reach, MOST_BYTES_FOR_A_THREAD if evidence.batches else MB, ignored=set(reach.of_type(Native))
+        )
         self._records = Records(self.reach)
         self._fingerprints = self._records.fingerprints(self._records.chosen_for(ticket, 0))
         self._recording = Recording()

@@ -29,7 +29,7 @@ def why_differs(real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, 
 def learn_what_is_local(first: Loaded, again: Loaded, really_written: set[Slot], evidence: Evidence) -> None:
     """An attribute that only a new process assigns, and only once, is that process's own affair."""
     assigned = {write.slot for write in first.report.writes if write.is_of_an_attribute}
-    evidence.local |= assigned - _written(again) - really_written
+    evidence.local |= assigned - _written(again) - really_written - set(evidence.first_uses)
 
 
 def _written(guess: Loaded) -> set[Slot]:

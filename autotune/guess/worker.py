@@ -17,7 +17,7 @@ from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
 from autotune.guess.indices import Forecast
 from autotune.guess.report import Order, Report
-from autotune.guess.sandbox import calls, isolation
+from autotune.guess.sandbox import calls, isolation, weights
 from autotune.guess.sandbox.judge import Rules
 from autotune.guess.sandbox.monitor import Address
 from autotune.guess.sandbox.output import Recorder, writable_files
@@ -39,7 +39,6 @@ from autotune.units import MB
 
 # What a stand-in for one of the user's workers writes to its arrays would never have reached the trainer.
 _MOST_BYTES_OF_A_COPY = 8 * MB
-_CHANGED_BY_USE = (parts.Memo, Native)
 
 
 @dataclass(kw_only=True)
@@ -66,6 +65,7 @@ class Guesser(Assignment):
     local: set[Slot]
     assigned: set[Slot]
     needs_a_new_thread: bool
+    may_use_weights: bool
     # A fork has the trainer's baseline and descriptors. Any other worker is sent the state that it must have.
     baseline: Baseline | None = None
     first_uses: dict[Slot, Any] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Guesser(Assignment):
         self._thread = ThreadPool(1, "worker", torch_threads=1) if self.needs_a_new_thread else None
 
     def _stand_in_for_own_worker(self) -> Finding | None:
-        before = [part for part in self.baseline.reach.parts.values() if self._is_shared(part)] if self.baseline else []
+        before = [part for part in self.baseline.shared if self._is_shared(part)] if self.baseline else []
         for part in before:
             part.mark()
         with contextlib.suppress(PermissionError):
@@ -125,15 +125,22 @@ class Guesser(Assignment):
     def _watch_state(self, reach: Reach) -> None:
         self._kept = contextlib.ExitStack()  # for good: the trainer's handles must not be closed here
         self._kept.enter_context(first_uses_undone(reach, self.first_uses))
+        forbidden = set() if self.may_use_weights else weights.weights_in(reach)
+        unwatched = {*forbidden, *reach.of_type(parts.Memo), *reach.of_type(Native), *reach.librarys_own()}
         self._watches: dict[Slot, tuple[parts.Namespace, AttributeWatch]] = {}
         for path, key in self.assigned - self.local:
             part = reach.parts.get(path)
-            if isinstance(part, parts.Namespace) and (watch := AttributeWatch.on(type(part.holder), key)):
+            is_watched = part not in unwatched
+            if (
+                is_watched
+                and isinstance(part, parts.Namespace)
+                and (watch := AttributeWatch.on(type(part.holder), key))
+            ):
                 self._watches[path, key] = part, watch
         if self.baseline and self.baseline.reach is reach:
             self._baseline = self.baseline
             # We and the libraries' fork handlers have been at work. What the loop changed, the trainer sees for itself.
-            self._baseline.ignore(_CHANGED_BY_USE)
+            self._baseline.ignore(unwatched)
             self._baseline.accept({change.part for change in self._baseline.changes()})
         else:
             for memo in reach.of_type(parts.Memo) if self.shipment else ():
@@ -141,7 +148,7 @@ class Guesser(Assignment):
             self._baseline = Baseline(
                 reach,
                 MOST_COPIED_BYTES if self.stands_in_for_trainer else _MOST_BYTES_OF_A_COPY,
-                ignored=_CHANGED_BY_USE,
+                ignored=unwatched,
             )
         self._memos = [part.holder for part in reach.of_type(parts.Memo)]
         self._memo_misses = sum(memo.cache_info().misses for memo in self._memos)
@@ -150,6 +157,7 @@ class Guesser(Assignment):
         self._sorter = Sorter(reach, self.local, set(self._watches), self._shared)
         self._generators = global_generators() + reach.generators
         self._draws = WorkerDraws(self._generators)
+        weights.forbid(forbidden)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
         if not order.has_ticket:
@@ -182,6 +190,8 @@ class Guesser(Assignment):
         report.files = account.read
         if what := account.refused or problem or (self._trap.was_written_to() and "writes to a pipe, socket or file"):
             return Finding("loading_has_effect", what=what)
+        if weights.Forbidden.was_used:
+            return Finding("uses_weights")
         if loaded.error is not None:
             return Finding("fails_elsewhere", error=f"{type(loaded.error).__name__}: {loaded.error}"[:200])
         if native := self._natives.drawn_from():

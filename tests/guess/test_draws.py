@@ -89,14 +89,12 @@ def test_a_native_generator_keeps_the_plain_runs_draws():
 
 
 @pytest.mark.parametrize("own_workers", [0, 1])
-@pytest.mark.parametrize("asks", ["torch", "cudnn"])
-def test_a_job_that_asks_for_determinism_gets_the_plain_runs_draws(monkeypatch, asks, own_workers):
+def test_a_job_that_asks_for_determinism_gets_the_plain_runs_draws(monkeypatch, own_workers):
     def run(change):
         seed_everything()
         return [(batch, next_draws()) for batch in change(DataLoader(Augmented(24), 2, num_workers=own_workers))]
 
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: asks == "torch")
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", asks == "cudnn")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     with forced(workers(2)):
         assert_same(run(wrap), run(lambda loader: loader))
 

@@ -17,7 +17,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
+from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 from torchvision.transforms import v2
 
@@ -69,7 +71,16 @@ def logs(_, index):
     return index
 
 
+def seeds_itself(_, index):
+    torch.manual_seed(index)
+    return torch.rand(1)
+
+
 HARMLESS = {
+    "a seed for each sample": lambda: Reading(seeds_itself),
+    "a config with links to its parents": lambda: Reading(
+        lambda s, i: i * s.config.a.b, config=OmegaConf.create({"a": {"b": 2}})
+    ),
     "a memo in a dict": lambda: Reading(memo_in_a_dict, memo={}),
     "a memo in a list": lambda: Reading(memo_in_a_list, memo=[None] * SIZE),
     "a functools cache": lambda: Reading(lambda _, index: shard(index // 10)[index % 10]),
@@ -88,6 +99,47 @@ HARMLESS = {
 def test_it_keeps_its_workers(name, caplog):
     caplog.set_level(logging.DEBUG, LOG.name)
     assert_keeps(workers(3), HARMLESS[name])
+
+
+SAMPLERS = {
+    "shuffled": lambda: {"shuffle": True},
+    "with a generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "weighted": lambda: {"sampler": data.WeightedRandomSampler(range(1, SIZE), SIZE)},
+    "with replacement": lambda: {"sampler": data.RandomSampler(range(SIZE), True, generator=torch.Generator())},
+    "distributed": lambda: {"sampler": data.DistributedSampler(range(SIZE), 1, 0)},
+    "a list": lambda: {"sampler": list(range(SIZE))[::-1]},
+    "its own": lambda: {"sampler": np.arange(SIZE)[::-1]},
+}
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("own_workers", [0, 1])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_sampler_that_nothing_disturbs_is_foreseen(name, own_workers, batch_size):
+    def run(change):
+        torch.manual_seed(0)
+        loader = change(DataLoader(Reading(), batch_size, num_workers=own_workers, **SAMPLERS[name]()))
+        return [(batch, torch.rand(1)) for _ in range(2) for batch in loader]
+
+    with forced(workers(2)) as outcome:
+        assert_same(seen := run(wrap), run(lambda loader: loader))
+    assert outcome.guessed >= len(seen) - 6
+
+
+def test_a_handle_that_the_loop_closes_after_each_epoch_is_there_to_close(tmp_path):
+    def read(self, index):
+        self.file = self.file or h5py.File(tmp_path / "rows")
+        return self.file["rows"][index]
+
+    write_rows("hdf5", tmp_path / "rows")
+    time.sleep(TICK_SECONDS)
+    loader = wrap(DataLoader(Reading(read, file=None), None))
+    with forced(workers(2)) as outcome:
+        for _ in range(4):
+            assert list(loader) == list(range(SIZE))
+            loader.dataset.file.close()
+            loader.dataset.file = None
+    assert outcome.guessed > 3 * SIZE
 
 
 def test_an_attribute_whose_name_is_like_a_draws_keeps_the_queue():
@@ -211,3 +263,22 @@ before = functions()
 loader = torch.utils.data.DataLoader(range(30), collate_fn=lambda samples: time.sleep(0.02))
 [*loader, *loader]; print(before == functions())"""
     assert autotune_cli("run", "--", sys.executable, "-c", code).stdout == "True\n"
+
+
+@pytest.mark.parametrize("own_workers", [0, 1])
+@pytest.mark.parametrize("uses_it", [False, True])
+def test_a_model_that_loading_holds_matters_only_if_it_is_used(uses_it, own_workers):
+    def read(self, index):
+        return float(self.model.bias.detach()) if uses_it and index > 9 else self.model.weight.shape[0]
+
+    def run(change):
+        model, seen = torch.nn.Linear(1, 1), []
+        model.bias.data.zero_()
+        for batch in change(DataLoader(Reading(read, model=model), None, num_workers=own_workers)):
+            seen.append(batch)
+            model.bias.data += 1
+        return seen
+
+    with forced(workers(2)) as outcome:
+        assert run(wrap) == run(lambda loader: loader)
+    assert (outcome.guessed > 30) != uses_it

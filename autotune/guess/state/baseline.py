@@ -4,6 +4,7 @@ import operator
 import os
 import sys
 import warnings
+from collections.abc import Collection
 from itertools import repeat
 from typing import Any
 
@@ -26,21 +27,22 @@ class Baseline:
     """Small dicts, lists and namespaces are compared all at once, at the speed of C. A difference is looked into."""
 
     def __init__(
-        self, reach: Reach, most_copied_bytes: int, *, is_for_forks: bool = False, ignored: tuple[type, ...] = ()
+        self, reach: Reach, most_copied_bytes: int, *, is_for_forks: bool = False, ignored: Collection[Part] = ()
     ) -> None:
         """With `is_for_forks`, a forked worker must live from now on, and large arrays need no copy."""
         self.reach = reach
         self.shared: list[Part] = []  # with other processes
+        self._parts = [part for part in reach.parts.values() if part not in ignored]
         self.unwatched = self._choose_ways(most_copied_bytes, is_for_forks)  # an array that is too large
         self._alone: list[Part] = []
         self._restless: set[Part] = set()
-        self._parts = [part for part in reach.parts.values() if not isinstance(part, ignored)]
         for part in self._parts:
             part.mark()
         self._regroup()
 
     def _choose_ways(self, most_bytes: int, is_for_forks: bool) -> str | None:
-        sized = sorted(((part.span, part) for part in self.reach.of_type(parts.Numbers)), key=lambda one: len(one[0]))
+        numbers = [part for part in self._parts if isinstance(part, parts.Numbers)]
+        sized = sorted(((part.span, part) for part in numbers), key=lambda one: len(one[0]))
         has_large = bool(sized) and len(sized[-1][0]) >= _LEAST_PAGED_BYTES
         may_page = has_large and is_for_forks and can_watch_pages()
         mappings = shared_mappings() if sized else []
@@ -58,9 +60,9 @@ class Baseline:
                 part.way, unwatched = None, part.path
         return unwatched
 
-    def ignore(self, kinds: tuple[type, ...]) -> None:
-        self._parts = [part for part in self._parts if not isinstance(part, kinds)]
-        self._alone = [part for part in self._alone if not isinstance(part, kinds)]
+    def ignore(self, ignored: Collection[Part]) -> None:
+        self._parts = [part for part in self._parts if part not in ignored]
+        self._regroup()
 
     def accept(self, changed: set[Part]) -> None:
         """Take the present state of these for the baseline."""
@@ -81,7 +83,7 @@ class Baseline:
         if isinstance(part, parts.Namespace):
             self._dicts.add(part.namespace, part.copy)
             if part.wanted != ():
-                self._sized.add(part.namespace, {None: len(part.namespace)})
+                self._sized.add(part.namespace, {None: part.size})
             return True
         if not isinstance(part, parts.Entries | parts.Items) or len(part.copy) > parts.LARGE:
             return False

@@ -233,6 +233,7 @@ class Namespace(Part):
 
     def mark(self) -> None:
         self.keys |= dict.fromkeys(self._new_keys())
+        self.size = len(self.namespace)
         self.copy = {key: self.namespace.get(key, MISSING) for key in self.keys}
 
     def changes(self) -> list[Change]:

@@ -1,6 +1,5 @@
 """Finding all that loading can read: what its objects hold, and what its code can name, in any package."""
 
-import abc
 import functools
 import gc
 import io
@@ -9,7 +8,6 @@ import os
 import sys
 import threading
 import types
-import typing
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -20,18 +18,20 @@ import torch
 from autotune.dataset.contents import MEMO, MISSING, SCALARS, is_installed, is_library, kept_by, slots_of
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
-from autotune.guess.state import natives, parts
+from autotune.guess.state import kinds, natives, parts
 from autotune.guess.state.code import NO_MODULE, Recording, globals_in, imports_in, names_in
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Namespace, Part
 
-# Costs are in units of one pointer compared, some 40 ns. A container whose entries would cost more than the first
-# figure on each look is very large, as is each further one beyond the second.
+# A container whose entries would cost more than the first figure on each look, about a millisecond, is very large.
+# So is each further one beyond the second.
 _MOST_COST_OF_ONE, _MOST_COST = 25_000, 50_000
-_COST_OF_AN_OBJECT, _COST_OF_NUMBERS, _BYTES_A_UNIT = 3, 60, 400
 _ALWAYS_ENTERED, _PROBED = 16, 64
 # Into a package's functions that were not seen to run, calls are followed this far.
 _MOST_HOPS = 2
+# A package's globals can lead to thousands of objects of its own classes, such as a parser's states. The nearest count.
+_MOST_PACKAGES_OBJECTS = 300
+_PLAIN = (list, tuple, dict, set)
 _ANY_ATTRIBUTE = frozenset(("getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "deepcopy"))
 _NOT_FOR_LOADING = frozenset(
     [
@@ -52,8 +52,6 @@ _NOT_FOR_LOADING = frozenset(
         "__dir__",
     ]
 )
-_WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, functools.partialmethod)
-_EMPTY_BASES = (object, abc.ABC, typing.Generic, torch.utils.data.Dataset)
 _CELL = vars(types.CellType)["cell_contents"]
 
 
@@ -88,6 +86,7 @@ class Reach:
         self._unnamed: defaultdict[str, list[tuple[Namespace, bool]]] = defaultdict(list)
         self._names_anything = False
         self._cost = 0.0
+        self._packages_objects = 0
         self._waiting = deque(_Place(path, value) for path, value in roots.items())
         for code, namespace in self._recorded.values():
             if not is_library(namespace.get("__name__", NO_MODULE)):
@@ -106,7 +105,11 @@ class Reach:
                 container.names.add(place.name)
 
     def _follow(self, origin: _Place, path: str, value: Any, name: str = "") -> None:
-        if type(value) not in SCALARS and value is not MISSING and not (origin.is_librarys and _is_machinery(value)):
+        if (
+            type(value) not in SCALARS
+            and value is not MISSING
+            and not (origin.is_librarys and kinds.is_machinery(value))
+        ):
             self._waiting.append(_Place(path, value, name, origin.hops, origin.is_librarys))
 
     def _add(self, part: Part) -> None:
@@ -120,7 +123,7 @@ class Reach:
         if natives.is_constant(value) or value is os.environ or value is sys.modules or is_global(value):
             return
         self._seen[id(value)] = value
-        self._cost += _COST_OF_AN_OBJECT
+        self._cost += kinds.COST_OF_AN_OBJECT
         if generator := generator_in(path, value):
             self.generators.append(generator)
         elif issubclass(kind, types.ModuleType):
@@ -138,11 +141,11 @@ class Reach:
         if kind is types.FunctionType:
             self._function(place)
         elif kind in (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType):
-            self.has_entropy |= _gives_entropy(value)
+            self.has_entropy |= kinds.gives_entropy(value)
             if not isinstance(value.__self__, types.ModuleType):
                 self._follow(place, path, value.__self__)
             self._follow(place, path, getattr(value, "__func__", None))
-        elif issubclass(kind, (*_WRAPPERS, functools.partial, types.MappingProxyType)):
+        elif issubclass(kind, (*kinds.WRAPPERS, functools.partial, types.MappingProxyType)):
             for held in gc.get_referents(value):
                 self._follow(place, path, None if isinstance(held, type) and held is kind else held)
         elif kind is MEMO:
@@ -195,8 +198,8 @@ class Reach:
                 self._name_everything()
         for name in names:
             self._name(name, hops + 1)
-        if _is_standard(module):  # its globals are caches and registries
-            self.has_entropy |= any(_gives_entropy(namespace.get(name)) for name in globals_in(code))
+        if kinds.is_standard(module):  # its globals are caches and registries
+            self.has_entropy |= any(kinds.gives_entropy(namespace.get(name)) for name in globals_in(code))
             return
         self._take_paired(self._globals(namespace), globals_in(code), names, hops + 1)
         for imported in filter(None, map(sys.modules.get, imports_in(code))):
@@ -208,7 +211,7 @@ class Reach:
         while waiting:
             part, keys = waiting.pop()
             is_standard, is_common, is_a_packages = (
-                _is_standard(part.path),
+                kinds.is_standard(part.path),
                 is_library(part.path),
                 is_installed(part.path),
             )
@@ -218,7 +221,7 @@ class Reach:
                     continue
                 is_module = isinstance(value, types.ModuleType)
                 if is_standard:
-                    self.has_entropy |= _gives_entropy(value)
+                    self.has_entropy |= kinds.gives_entropy(value)
                 elif not (is_common and (is_module or callable(value))):  # of a common library, only its settings
                     self._take(part, key, hops, is_a_packages)
                 if is_module and id(inner := self._globals(vars(value))) not in visited:
@@ -256,7 +259,7 @@ class Reach:
         self._names_anything = True
         for key, waiting in list(self._unnamed.items()):
             for part, is_librarys in waiting:
-                if _is_data(part, key):
+                if kinds.is_data(part, key):
                     self._take(part, key, 1, is_librarys)
 
     def _attributes(self, part: Namespace, is_librarys: bool, *, is_whole: bool) -> None:
@@ -266,7 +269,7 @@ class Reach:
             self._add(part)
             part.wanted = None if is_whole else self._names
         for key in [key for key in part.namespace if type(key) is str]:
-            if is_whole or (self._names_anything and _is_data(part, key)):
+            if is_whole or (self._names_anything and kinds.is_data(part, key)):
                 self._take(part, key, 1, is_librarys)
             elif key in _NOT_FOR_LOADING:
                 continue
@@ -299,7 +302,7 @@ class Reach:
             self.handles[path] = value
         if natives.can_be_written(value):
             self._add(parts.Numbers(path, value))
-            self._cost += _COST_OF_NUMBERS
+            self._cost += kinds.COST_OF_NUMBERS
         if is_array(value) and value.dtype == object and value.ndim:
             self._enter(place, value.flat, value.size, enumerate(value.flat))
 
@@ -322,14 +325,15 @@ class Reach:
             self._container(place)
         elif issubclass(kind, io.IOBase) or natives.is_native(kind):
             self._handle(place)
-        if kind not in (list, tuple, dict, set):
+        self._packages_objects += place.is_librarys and kind not in _PLAIN
+        if kind not in _PLAIN and not (place.is_librarys and self._packages_objects > _MOST_PACKAGES_OBJECTS):
             self._instance(place)
 
     def _handle(self, place: _Place) -> None:
         value = place.value
         if not (place.is_librarys or value is sys.stdout or value is sys.stderr):
             self.handles[place.path] = value
-            if not _is_standard(type(value).__module__) and not isinstance(value, io.IOBase):
+            if not kinds.is_standard(type(value).__module__) and not isinstance(value, io.IOBase):
                 self._add(Native(place.path, value))
         if type(value).__module__ in ("_csv", "_pickle") or isinstance(value, io.IOBase):
             for held in gc.get_referents(value):  # the file beneath
@@ -351,7 +355,7 @@ class Reach:
             except (AttributeError, TypeError):
                 return
         if type(namespace) is dict:
-            self._attributes(Namespace(path, value, namespace), place.is_librarys, is_whole=_is_read_whole(kind))
+            self._attributes(Namespace(path, value, namespace), place.is_librarys, is_whole=kinds.is_read_whole(kind))
 
     def _container(self, place: _Place) -> None:
         path, value = place.path, place.value
@@ -374,11 +378,12 @@ class Reach:
                 probed = list(place.value[:: size // _PROBED + 1])
             else:
                 probed = list(islice(values, _PROBED))
-            cost = size * sum(map(_cost_of, probed)) / len(probed)
+            cost = size * sum(map(kinds.cost_of, probed)) / len(probed)
             if not cost and size > _MOST_COST_OF_ONE // 10:
                 return
             if cost > min(_MOST_COST_OF_ONE, _MOST_COST - self._cost):
-                self.very_large[place.path] = place.value
+                if not place.is_librarys or type(probed[0]) in _PLAIN or extent(probed[0]):
+                    self.very_large[place.path] = place.value
                 items = islice(items, 2)  # for their classes
             else:
                 self._cost += cost / 2  # or many containers would all be entered before any has counted
@@ -386,53 +391,11 @@ class Reach:
             if type(value) not in SCALARS:
                 self._follow(place, f"{place.path}[{key if type(key) in SCALARS else '...'!r}]", value)
 
+    def librarys_own(self) -> set[Part]:
+        """Return the parts in the globals of the common libraries, which keep notes there as they are used."""
+        modules = [part.path for part in self.of_type(Namespace) if part.holder is None and is_library(part.path)]
+        prefixes = tuple(f"{module}." for module in modules)
+        return {part for path, part in self.parts.items() if path in modules or path.startswith(prefixes)}
+
     def of_type(self, kind: type[Any]) -> Iterator[Any]:
         return (part for part in self.parts.values() if isinstance(part, kind))
-
-
-def _cost_of(value: Any, depth: int = 0) -> float:
-    """Return about what it costs to compare. That is nothing if it cannot change."""
-    if natives.is_constant(value) or callable(value) or depth > 4:
-        return 0
-    if isinstance(value, torch.Tensor) or is_array(value):
-        return _COST_OF_NUMBERS + len(extent(value)) / _BYTES_A_UNIT
-    held = [one for one in gc.get_referents(value) if not isinstance(one, type)]
-    probed = held[:_ALWAYS_ENTERED]
-    inner = sum(_cost_of(one, depth + 1) for one in probed) * len(held) / max(1, len(probed))
-    if isinstance(value, tuple | frozenset):
-        return inner
-    return _COST_OF_AN_OBJECT + min(len(held), parts.LARGE) + inner
-
-
-def _is_machinery(value: Any) -> bool:
-    """Whether it is a common library's function, class or note for one thread, as its registries hold by hundreds."""
-    if type(value) in (types.FunctionType, types.BuiltinFunctionType) or issubclass(type(value), type):
-        return is_library(value.__module__) and not _gives_entropy(value)
-    return (
-        issubclass(type(value), threading.local | tuple)
-        and type(value) is not tuple
-        and is_library(type(value).__module__)
-    )
-
-
-def _is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
-
-
-def _is_read_whole(kind: type) -> bool:
-    """Whether a library's code, which we do not follow, may read its attributes."""
-    return any(is_library(base.__module__) and base not in _EMPTY_BASES for base in kind.__mro__)
-
-
-def _is_data(part: Namespace, key: str) -> bool:
-    """Whether code that works out a name may mean this attribute, as opposed to a method or an import."""
-    if part.holder is not None and not isinstance(part.holder, type):
-        return True
-    value = part.namespace.get(key)
-    return not (key.startswith("_") or callable(value) or isinstance(value, (*_WRAPPERS, types.ModuleType)))
-
-
-def _gives_entropy(value: Any) -> bool:
-    if type(value) is not types.BuiltinFunctionType:
-        return False
-    return value is os.urandom or (value.__module__ == "time" and value.__name__ != "sleep")

@@ -1,9 +1,12 @@
 """The entries of very large containers. Each batch checks those that its indices lead to, and a few more in turn."""
 
+import enum
 import operator
 import zlib
+from collections import deque
 from collections.abc import Iterable
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ from autotune.guess.state import natives, parts
 from autotune.guess.state.reach import Reach
 
 _IN_TURN, _FEW = 8, 32
-_MOST_DEPTH, _MOST_PARTS, _MOST_BYTES = 6, 4096, 1 << 18
+_MOST_OBJECTS, _MOST_PARTS, _MOST_BYTES = 500, 4096, 1 << 18
 # Indices may pass through this many lists, such as a Subset's, of which this many are tried.
 _HOPS, _MOST_LOOKUPS = 2, 6
 # A prime, so that the turns spread over a container.
@@ -101,26 +104,30 @@ def _entry(container: Any, key: Any) -> Any:
 
 def fingerprint(value: Any) -> int:
     """Return a checksum of its content. Of what is large, that covers a spread of places."""
-    return _checksum(value, 0, 0)
-
-
-def _checksum(value: Any, total: int, depth: int) -> int:
-    if type(value) in SCALARS:
-        return zlib.crc32(
-            repr(value[:_MOST_BYTES] if isinstance(value, str | bytes) else value).encode(errors="replace"), total
-        )
-    if isinstance(value, torch.Tensor) or (is_array(value) and value.dtype != object):
-        return zlib.crc32(_spread_bytes(value), total)
-    if hasattr(value, "dtype") and natives.is_constant(value):
-        return zlib.crc32(repr(value).encode(), total)
-    if generator := generator_in("", value):
-        return zlib.crc32(generator.mark(), total)
-    held = members_of(value) if depth < _MOST_DEPTH else []
-    if set(map(type, held)).issubset(SCALARS):
-        return zlib.crc32(repr(held).encode(errors="replace"), total)
-    for member in held:
-        total = _checksum(member, total + 1 & 0xFFFFFFFF, depth + 1)
+    waiting, seen, total = deque([value]), set[int](), 0
+    while waiting and len(seen) < _MOST_OBJECTS:
+        one = waiting.popleft()
+        if (content := _content(one)) is None:
+            held = [] if id(one) in seen else members_of(one)
+            seen.add(id(one))
+            is_flat = set(map(type, held)).issubset(SCALARS)
+            content = repr(held if is_flat else len(held)).encode(errors="replace")
+            waiting += () if is_flat else held
+        total = zlib.crc32(content, total)
     return total
+
+
+def _content(value: Any) -> bytes | None:
+    """Return None for what is made of other objects."""
+    if isinstance(value, str | bytes):
+        return repr(value[:_MOST_BYTES]).encode(errors="replace")
+    if isinstance(value, torch.Tensor) or (is_array(value) and value.dtype != object):
+        return _spread_bytes(value)
+    if isinstance(value, (*SCALARS, PurePath, enum.Enum)) or (
+        natives.is_constant(value) and hasattr(type(value), "dtype")
+    ):
+        return repr(value).encode(errors="replace")
+    return generator.mark() if (generator := generator_in("", value)) else None
 
 
 def _spread_bytes(numbers: Any) -> bytes:

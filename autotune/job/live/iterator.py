@@ -41,9 +41,7 @@ class TunedIterator(LoaderIterator):
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._unmeasured = 0
         super()._reset(loader, first_iter)
-        self._known.evidence.is_exact |= (
-            torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
-        )
+        self._known.evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
         self._feed.start_epoch()
 
     def __next__(self) -> Any:

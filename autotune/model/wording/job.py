@@ -118,6 +118,7 @@ KINDS = {
         "{path} is a file that is open for writing, or whose position workers would share",
         "Open it only for reading, and on first use. To log, write plain text.",
     ),
+    "uses_weights": Kind("loading uses a model's weights, which change as it trains", "Raise num_workers yourself."),
     "too_large_to_watch": Kind(
         "{path} is too large to check for changes before each batch",
         'Open a memory map with mode="r", or set num_workers yourself.',
