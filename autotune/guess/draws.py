@@ -1,12 +1,13 @@
 """Random draws that do not depend on where a batch is loaded. Those that were equal stay so, and the others differ."""
 
-import contextlib
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from autotune.dataset.contents import Opaque
 from autotune.dataset.generators import Generator, marks, moved, states_kept
 from autotune.loading.counters import Loaded
 from autotune.loading.seeding import load_noting_draws, mixed
@@ -130,26 +131,53 @@ def load_seeded(load: Callable[[], Loaded], generators: list[Generator], seeds: 
     return load_noting_draws(load, generators)
 
 
-class NativeGenerators:
-    """Those whose state cannot be read. Each is seeded before a batch, and must afterwards give its first number."""
+@dataclass
+class _Probe(Opaque):
+    """A generator whose state cannot be read. It is seeded before a batch, and must then give its first number."""
 
-    def __init__(self, *, is_alone: bool) -> None:
+    name: str
+    seed: Callable[[int], Any]
+    draw: Callable[[], int]
+    was_used: bool = False
+    was_seeded: bool = False  # by the batch itself, whose draws from then on depend on nothing earlier
+
+    def __post_init__(self) -> None:
+        self.seed(_PROBE_SEED)
+        self._first = self.draw()
+        self.seed(_PROBE_SEED)
+
+    def look(self) -> None:
+        self.was_used |= not self.was_seeded and self.draw() != self._first
+
+    def seed_for_the_batch(self, seed: int) -> None:
+        self.look()
+        self.was_seeded = True
+        self.seed(seed)
+
+
+class NativeGenerators:
+    """Those of OpenCV and C, from which a guess may not draw."""
+
+    def __init__(self, *, is_alone: bool, may_seed: bool = False) -> None:
         """In a thread of the trainer, only those that each thread has for itself may be touched."""
         self._probes = _c_probes() if is_alone and sys.platform != "win32" else []
-        if (cv2 := sys.modules.get("cv2")) and hasattr(cv2, "setRNGSeed"):
-            self._probes.append(("OpenCV's generator", cv2.setRNGSeed, functools.partial(_draw_with_opencv, cv2)))
-        self._firsts = []
-        for _, seed, draw in self._probes:
-            seed(_PROBE_SEED)
-            self._firsts.append(draw())
-            seed(_PROBE_SEED)
+        cv2: Any = sys.modules.get("cv2")
+        if not hasattr(cv2, "setRNGSeed"):
+            return
+        earlier = getattr(cv2.setRNGSeed, "__self__", None)  # in a warm worker
+        seed = earlier.seed if isinstance(earlier, _Probe) else cv2.setRNGSeed
+        self._probes.append(probe := _Probe("OpenCV's generator", seed, functools.partial(_draw_with_opencv, cv2)))
+        if is_alone:
+            cv2.setRNGSeed = probe.seed_for_the_batch if may_seed else seed
 
     def drawn_from(self) -> str | None:
         """Return one that has been used since the last call."""
         used = None
-        for (name, seed, draw), first in zip(self._probes, self._firsts, strict=True):
-            used = used if draw() == first else name
-            seed(_PROBE_SEED)
+        for probe in self._probes:
+            probe.look()
+            used = probe.name if probe.was_used else used
+            probe.was_used = probe.was_seeded = False
+            probe.seed(_PROBE_SEED)
         return used
 
 
@@ -157,11 +185,8 @@ def _draw_with_opencv(cv2: Any) -> int:
     return int(cv2.randu(sys.modules["numpy"].zeros(1, "int32"), 0, 2**30)[0])
 
 
-def _c_probes() -> list[tuple[str, Callable[[int], Any], Callable[[], int]]]:
-    probes: list[tuple[str, Callable[[int], Any], Callable[[], int]]] = []
-    with contextlib.suppress(AttributeError):
-        probes += [("C's rand", _libc().srand, _libc().rand), ("C's drand48", _libc().srand48, _libc().lrand48)]
-    return probes
+def _c_probes() -> list[_Probe]:
+    return [_Probe("C's rand", _libc().srand, _libc().rand), _Probe("C's drand48", _libc().srand48, _libc().lrand48)]
 
 
 @functools.cache

@@ -131,6 +131,8 @@ class CheckedFeed:
             loaded = own.receive()
         else:
             loaded = own.load(ticket, is_observed=is_observed, is_recorded=is_recorded)
+        if loaded.error is not None:  # a guess that failed on this batch was not at fault
+            self._evidence.strikes, self._evidence.last_miss = 0, None
         if loaded.error is None and self._evidence.is_on_probation:
             own.guarded(look_at_batch, loaded.batch, self._evidence)
         if loaded.error is None and isinstance(own, InTrainer):

@@ -182,6 +182,7 @@ class Guessers:
             local=evidence.local | set(evidence.first_uses),
             assigned=evidence.assigned,
             needs_a_new_thread=evidence.needs_a_new_thread,
+            is_exact=evidence.is_exact,
             may_use_weights=evidence.uses_weights,
             baseline=self.baseline,
             first_uses=evidence.first_uses,

@@ -66,6 +66,7 @@ class Guesser(Assignment):
     assigned: set[Slot]
     needs_a_new_thread: bool
     may_use_weights: bool
+    is_exact: bool
     # A fork has the trainer's baseline and descriptors. Any other worker is sent the state that it must have.
     baseline: Baseline | None = None
     first_uses: dict[Slot, Any] = field(default_factory=dict)
@@ -101,8 +102,8 @@ class Guesser(Assignment):
         calls.listen_in_all_threads(self._guard.on_event)
         isolation.forbid_devices(self._guard.refuse)
         self._objection = None if self.stands_in_for_trainer else self._stand_in_for_own_worker()
+        self._natives = NativeGenerators(is_alone=True, may_seed=not self.is_exact)
         self._watch_state(reach if self.stands_in_for_trainer else Reach(self.fetching.roots))
-        self._natives = NativeGenerators(is_alone=True)
         self._thread = ThreadPool(1, "worker", torch_threads=1) if self.needs_a_new_thread else None
 
     def _stand_in_for_own_worker(self) -> Finding | None:

@@ -118,13 +118,19 @@ class Worker:
                 loaded.size_bytes = len(parcel.skeleton) + sum(end - start for start, end in parcel.spans)
                 loaded.batch = self._inbox.open(parcel, handle)
         except (EOFError, ConnectionError, FileNotFoundError):
-            self.process.join(_DEADLOCK_LOOK_SECONDS)
-            return Loaded(number, finding=Finding("worker_lost", pid=pid, exit_code=self.process.exitcode))
+            return Loaded(number, finding=Finding("worker_lost", pid=pid, exit_code=self._exit_code()))
         except Exception as error:  # out of descriptors, or a batch that does not unpickle
             return Loaded(number, finding=Finding("batch_not_received", error=f"{type(error).__name__}: {error}"))
         self.is_lost = False
         self.is_exhausted |= getattr(loaded.error, "exc_type", None) is StopIteration
         return loaded  # type: ignore[no-any-return]
+
+    def _exit_code(self) -> int | None:
+        """`join` would wait for good for a worker that has only closed its end of the pipes."""
+        deadline = time.monotonic() + _DEADLOCK_LOOK_SECONDS
+        while (code := self.process.exitcode) is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return code  # type: ignore[no-any-return]
 
     def _is_deadlocked_within(self, seconds: float) -> bool:
         """Wait that long for a reply, unless the worker is seen twice to wait for a thread that it does not have."""

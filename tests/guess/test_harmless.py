@@ -1,5 +1,6 @@
 """What is harmless keeps its workers."""
 
+import contextlib
 import functools
 import http.server
 import logging
@@ -11,6 +12,7 @@ import threading
 import time
 import urllib.request
 
+import cv2
 import h5py
 import lmdb
 import numpy as np
@@ -19,6 +21,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 from torchvision.transforms import v2
@@ -76,7 +80,13 @@ def seeds_itself(_, index):
     return torch.rand(1)
 
 
+def seeds_opencv(_, index):
+    cv2.setRNGSeed(index)
+    return cv2.randn(np.zeros(2), 0, 1)
+
+
 HARMLESS = {
+    "a seed for OpenCV for each sample": lambda: Reading(seeds_opencv),
     "a seed for each sample": lambda: Reading(seeds_itself),
     "a config with links to its parents": lambda: Reading(
         lambda s, i: i * s.config.a.b, config=OmegaConf.create({"a": {"b": 2}})
@@ -282,3 +292,22 @@ def test_a_model_that_loading_holds_matters_only_if_it_is_used(uses_it, own_work
     with forced(workers(2)) as outcome:
         assert run(wrap) == run(lambda loader: loader)
     assert (outcome.guessed > 30) != uses_it
+
+
+def test_a_new_token_reaches_the_very_next_batch_however_large_the_vocabulary():
+    tokenizer = Tokenizer(WordLevel({str(at): at for at in range(50_000)}, "0"))
+    seen = []
+    with forced(workers(2)):
+        for batch in wrap(DataLoader(Reading(lambda *_: tokenizer.token_to_id("new") or 0), None)):
+            seen.append(batch)
+            tokenizer.add_tokens(["new"] * (len(seen) == 20))
+    assert seen == [0] * 20 + [50_000] * 20
+
+
+def test_errors_that_the_plain_run_has_too_are_not_blamed_on_workers():
+    batches = iter(wrap(DataLoader(Reading(lambda _, index: {}[index] if index > 9 and index % 2 else index), None)))
+    with forced(workers(2)) as outcome:
+        for _ in range(SIZE):
+            with contextlib.suppress(KeyError):
+                next(batches)
+    assert outcome.findings == []

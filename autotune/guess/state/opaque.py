@@ -12,7 +12,9 @@ from autotune.dataset.contents import SCALARS
 from autotune.guess.state.parts import Change, Part
 
 # A pickle that takes longer than this is made again only as often as this share of the time allows.
-_CHEAP_SECONDS, _SHARE_OF_TIME = 0.0003, 0.01
+_CHEAP_SECONDS, _SHARE_OF_TIME = 0.001, 0.01
+# These show at once that it has grown, as a tokenizer does with new tokens.
+_SIZES = ("__len__", "get_vocab_size")
 
 
 class Native(Part):
@@ -32,11 +34,11 @@ class Native(Part):
         return []
 
     def _is_plain_and_steady(self, name: str) -> bool:
-        began, value = time.perf_counter(), _get(self.holder, name)
+        began, value = time.thread_time(), _get(self.holder, name)
         is_plain = type(value) in SCALARS or (
             type(value) is dict and all(type(one) in SCALARS for one in value.values())
         )
-        return is_plain and time.perf_counter() - began < _CHEAP_SECONDS and value == _get(self.holder, name)
+        return is_plain and time.thread_time() - began < _CHEAP_SECONDS and value == _get(self.holder, name)
 
     def _read_surface(self) -> tuple[bytes, list[Any]]:
         size = type(self.holder).__basicsize__ - object.__basicsize__
@@ -46,22 +48,23 @@ class Native(Part):
 
     def _pickle(self) -> int | None:
         """Only by its own methods for that. Pickle's older ways can crash on a native type."""
-        kind, began, checksum = type(self.holder), time.perf_counter(), None
+        kind, began, checksum = type(self.holder), time.thread_time(), None
         if "__getstate__" in vars(kind) or "__reduce__" in vars(kind):
             with contextlib.suppress(Exception):  # whatever its own pickling raises
                 checksum = zlib.crc32(pickle.dumps(self.holder, protocol=5))
-        if (seconds := time.perf_counter() - began) > _CHEAP_SECONDS:
-            self._due = began + seconds / _SHARE_OF_TIME
+        if (seconds := time.thread_time() - began) > _CHEAP_SECONDS:
+            self._due = time.perf_counter() + seconds / _SHARE_OF_TIME
         return checksum
 
 
 def _properties(kind: type) -> list[str]:
     descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
-    return [name for name, one in vars(kind).items() if isinstance(one, descriptors) and not name.startswith("_")]
+    names = [name for name, one in vars(kind).items() if isinstance(one, descriptors) and not name.startswith("_")]
+    return names + [name for name in _SIZES if hasattr(kind, name)]
 
 
 def _get(holder: Any, name: str) -> Any:
     try:
-        return getattr(holder, name)
+        return getattr(holder, name)() if name in _SIZES else getattr(holder, name)
     except Exception as error:  # each library has its own error for a closed handle
         return type(error)
