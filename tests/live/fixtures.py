@@ -4,6 +4,7 @@ import types
 
 import pytest
 
+from autotune.guess import draws
 from autotune.job import watching
 from autotune.job.live import footprint, iterator, job, tuner
 from autotune.job.live.options import Options
@@ -16,6 +17,8 @@ def new_job(monkeypatch, tmp_path):
     def start(**options):
         monkeypatch.setattr(job, "_job_of", functools.cache(lambda _: job.Job(settings)))
         monkeypatch.setattr(watching, "_said", set())
+        for memory in (draws._seeded_at, draws._seeds_taken, draws._unseeded_at):
+            memory.clear()
         settings = Options(began=time.time(), state_folder=str(tmp_path / "state"), **options)
         job.install(settings, every_loader=False)
 
