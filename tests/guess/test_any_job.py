@@ -259,3 +259,8 @@ def test_without_each_check_a_job_goes_wrong(tmp_path, new_job, monkeypatch, nam
     monkeypatch.setattr(owner, attribute, stand_in)
     with pytest.raises(AssertionError, match=r"^Job\("):
         compare(job, tmp_path / "without", new_job)
+
+
+def test_a_cache_that_is_cleared_and_filled_to_the_same_counts_is_noticed(tmp_path, new_job):
+    edits = (STEPS - 1, EVERY), (STEPS + 5, EVERY)
+    assert compare(Job(TWO, parts.ClearedCache, edits), tmp_path / "job", new_job)

@@ -96,7 +96,7 @@ class Memo(Part):
 
     def changes(self) -> list[Change]:
         info = self.holder.cache_info()
-        if info == self._info:
+        if info == self._info and info.currsize > LARGE:  # a small one may be cleared and filled to the same counts
             return []
         is_only_used = info.hits >= self._info.hits and info.misses >= self._info.misses
         if is_only_used and set(map(id, self._results)) <= set(map(id, kept_by(self.holder))):
