@@ -84,6 +84,11 @@ class Checker:
             return finding
         if file := next((path for path, seen in report.files.items() if has_changed(path, seen)), None):
             return Finding("dataset_changed", path=file)
+        if isinstance(self._own, InOwnWorkers) and report.keeps_what_it_read:
+            # The user's own workers may have kept what the file held when they started.
+            stamps = {path: seen for path, seen in report.files.items() if isinstance(seen, tuple)}
+            if file := next((path for path, stamp in stamps.items() if stamp[4] > self._own.started_ns), None):
+                return Finding("newer_than_workers", path=file)
         if isinstance(self._own, InTrainer):
             now = self._records.fingerprints(report.records)
             if edited := next((record for record, mark in report.records.items() if now[record] != mark), None):

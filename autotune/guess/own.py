@@ -164,6 +164,7 @@ class InOwnWorkers(OwnWay):
 
     def _start_workers(self) -> None:
         original, is_forked = self.plan.original, self.method == "fork"
+        self.started_ns = time.time_ns()
         self._queue = Prefetcher(self.state.standby)
         self._workers = Workers(self.method, in_order=self.recipe.in_order)
         self._workers.timeout_seconds = self.recipe.timeout_seconds or None

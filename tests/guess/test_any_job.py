@@ -264,3 +264,10 @@ def test_without_each_check_a_job_goes_wrong(tmp_path, new_job, monkeypatch, nam
 def test_a_cache_that_is_cleared_and_filled_to_the_same_counts_is_noticed(tmp_path, new_job):
     edits = (STEPS - 1, EVERY), (STEPS + 5, EVERY)
     assert compare(Job(TWO, parts.ClearedCache, edits), tmp_path / "job", new_job)
+
+
+def test_a_file_that_persistent_workers_have_cached_stays_as_they_read_it(tmp_path, new_job, monkeypatch):
+    monkeypatch.setattr("autotune.guess.sandbox.judge.is_settled", lambda _: True)
+    monkeypatch.setattr("autotune.guess.guessers._can_monitor", lambda: False)
+    job = Job({0: workers(4)}, parts.CachedFile, ((STEPS - 1, EVERY),), own_workers=2, is_persistent=True)
+    assert compare(job, tmp_path / "job", new_job)
