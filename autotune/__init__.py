@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autotune.cache.caches import cached
     from autotune.errors import AutotuneError
     from autotune.job.wrap import wrap
-    from autotune.loading.cache import cached
     from autotune.loading.device import to_device
     from autotune.profile.file import load_profile
     from autotune.profile.model import Profile
@@ -19,7 +19,7 @@ __all__ = ["AutotuneError", "Profile", "cached", "load_profile", "to_device", "t
 _HOMES = {
     "AutotuneError": "errors",
     "Profile": "profile.model",
-    "cached": "loading.cache",
+    "cached": "cache.caches",
     "load_profile": "profile.file",
     "to_device": "loading.device",
     "tune": "search.tuning",

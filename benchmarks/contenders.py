@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from autotune.export.keypath import parse_path
 from autotune.export.known.frameworks import PYTORCH, UNDESCRIBED
 from autotune.export.plan import NAMEABLE_SETTINGS
 from autotune.export.snippet import snippet_for
-from autotune.model.settings import Settings
 from autotune.probe.machine import probe_machine
 from autotune.profile.file import load_profile
 from autotune.profile.model import Profile, other_loaders
 from autotune.profile.staleness import warn_if_other_machine
 from autotune.report.unvalidated import text
+from autotune.tuning.settings import Settings
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 

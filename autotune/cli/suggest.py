@@ -4,12 +4,12 @@ import textwrap
 
 import click
 
-from autotune.model.settings import Settings
 from autotune.probe.machine import probe_machine
 from autotune.profile.destination import refuse_to_replace_other_file
 from autotune.profile.file import profile_text
 from autotune.suggest.choose import suggest_profile
 from autotune.suggest.presets import PRESETS
+from autotune.tuning.settings import Settings
 
 
 @click.command()

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 
 from autotune.export.answer import number_in
 from autotune.export.description import Config, Trainer, Values
-from autotune.model.settings import LOADER_KEYS, Settings
 from autotune.profile.model import Profile
+from autotune.tuning.settings import LOADER_KEYS, Settings
 
 _RESUME = "can disturb a resumed run: a streamed or stateful loader may repeat or skip samples."
 _SHUFFLE = "changes the order of a seeded shuffle from the second epoch on."

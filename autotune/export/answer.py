@@ -6,8 +6,8 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.export.description import Trainer
-from autotune.model.settings import TORCH_DEFAULT_PREFETCH
 from autotune.profile.model import Profile
+from autotune.tuning.settings import TORCH_DEFAULT_PREFETCH
 
 # SAM-RFI's advice. The rest is for the model, the workers and the system.
 _CACHE_SHARE_OF_RAM = 0.75

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, Literal
 
 from autotune.export.keypath import KeyPath
-from autotune.model.settings import Settings
 from autotune.probe.gpus import survey_gpus
+from autotune.tuning.settings import Settings
 
 Config = dict[str, Any]
 Places = dict[str, list[KeyPath]]  # by setting

@@ -12,8 +12,8 @@ from autotune.export.discovery import as_options, candidates_in, referring_to, s
 from autotune.export.key_names import is_for_other_work, is_plain, setting_of
 from autotune.export.keypath import MISSING, KeyPath, settable_path, show_path, value_at
 from autotune.export.known.frameworks import PYTORCH
-from autotune.model.settings import LOADER_KEYS
 from autotune.profile.model import Profile
+from autotune.tuning.settings import LOADER_KEYS
 
 NAMEABLE_SETTINGS = (*LOADER_KEYS, "cache_ram_gb", "collation_queue_size")
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers")

@@ -10,8 +10,8 @@ from autotune.export import advice
 from autotune.export.answer import cache_answer, loader_answer
 from autotune.export.description import Trainer
 from autotune.export.formats.splice import nest
-from autotune.model.settings import Settings
 from autotune.profile.model import Profile
+from autotune.tuning.settings import Settings
 
 
 @dataclass(frozen=True)

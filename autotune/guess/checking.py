@@ -6,6 +6,7 @@ from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.handles import files_behind
+from autotune.findings.finding import Finding
 from autotune.guess import writes
 from autotune.guess.evidence import Slot
 from autotune.guess.own import InOwnWorkers, InTrainer
@@ -17,7 +18,6 @@ from autotune.guess.state import parts
 from autotune.guess.state.baseline import Baseline, surroundings
 from autotune.guess.state.records import Records
 from autotune.loading.counters import Loaded
-from autotune.model.findings import Finding
 from autotune.stamps import stamp_of
 
 _MOST_HELD_FILES = 128  # each is looked at before every batch

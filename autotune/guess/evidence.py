@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from autotune.findings.finding import Finding
 from autotune.guess.sandbox.judge import Rules
 from autotune.guess.state.code import Recording
-from autotune.model.findings import Finding
 
 # "several" is more than one worker, and "threads" covers the queue.
 Aspect = Literal["workers", "several", "threads", "pinning", "capping"]

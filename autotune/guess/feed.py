@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from autotune.dataset.fetching import Ticket
+from autotune.findings.finding import Finding
 from autotune.guess import misses, rehearsal
 from autotune.guess.checking import Checker, failure_of, why_no_workers
 from autotune.guess.evidence import Evidence
@@ -25,8 +26,7 @@ from autotune.loading.prefetcher import Prefetcher
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
 from autotune.loading.tickets import END
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 
 class CheckedFeed:

@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune import seccomp
 from autotune.dataset.fetching import Ticket
+from autotune.findings.finding import Finding
 from autotune.guess.indices import Forecast
 from autotune.guess.misses import Miss
 from autotune.guess.own import InOwnWorkers, InTrainer
@@ -24,8 +25,7 @@ from autotune.loading.processes import SPARE_BUFFERS, Standby, Workers
 from autotune.loading.seeding import EpochSeed
 from autotune.loading.thread_pool import ThreadPool
 from autotune.loading.tickets import END
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 # A monitor answers some 15,000 calls a second.
 _WORKERS_A_MONITOR = 8

@@ -10,8 +10,8 @@ from typing import Any
 
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import generator_in, global_generators, marks, states_kept
-from autotune.loading.line_profile import LineProfile
 from autotune.loading.tickets import END, is_torchs_own
+from autotune.profiler.line_profile import LineProfile
 
 
 class Indices:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from autotune.findings.finding import Finding
 from autotune.guess.evidence import EVERYTHING, Aspect, Evidence
-from autotune.model.findings import Finding
 
 # Guessers that deliver fewer batches than this, and one for each worker, did not pay for their start.
 LEAST_USEFUL_BATCHES = 4

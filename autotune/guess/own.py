@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from autotune.cache.caches import Cache, through_cache
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import global_generators
 from autotune.guess.draws import TrainerDraws
@@ -18,7 +19,6 @@ from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
 from autotune.guess.state.reach import Reach
 from autotune.guess.worker import OwnWorker
-from autotune.loading.cache import Cache, through_cache
 from autotune.loading.counters import Loaded, load, load_alone, load_untimed
 from autotune.loading.finishing import Finisher
 from autotune.loading.plan import Plan
@@ -28,7 +28,7 @@ from autotune.loading.recipe import Recipe
 from autotune.loading.seeding import EpochSeed, draw_seed
 from autotune.loading.state import LoaderState
 from autotune.loading.tickets import END
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 # Reading every thread's clock takes some microseconds, which would show against faster batches.
 _LEAST_SECONDS_FOR_ALL_CLOCKS = 0.002

@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import generator_in
+from autotune.findings.finding import Finding
 from autotune.guess.evidence import EVERYTHING, Evidence
 from autotune.guess.sandbox import calls
 from autotune.guess.state import parts
@@ -16,9 +17,8 @@ from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Records
-from autotune.loading.batches import tensors_in
+from autotune.handover.batches import tensors_in
 from autotune.loading.counters import Loaded
-from autotune.model.findings import Finding
 from autotune.units import MB
 
 # A thread has no pages of its own to tell a write by, so arrays are compared with copies before each batch.

@@ -4,10 +4,10 @@ That shows state which no check can read: a position in a file, a native generat
 """
 
 from autotune.dataset.digest import digest
+from autotune.findings.finding import Finding
 from autotune.guess.evidence import Evidence, Slot
 from autotune.loading.counters import Loaded
 from autotune.loading.rounding import fields_within_rounding
-from autotune.model.findings import Finding
 
 
 def why_differs(real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, *, has_entropy: bool) -> Finding | None:

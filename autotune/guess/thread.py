@@ -8,6 +8,7 @@ from functools import partial
 
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetch, Ticket
+from autotune.findings.finding import Finding
 from autotune.guess.draws import NativeGenerators
 from autotune.guess.report import Report
 from autotune.guess.sandbox import calls
@@ -20,7 +21,6 @@ from autotune.guess.state.code import NewCode, Recording, catches_everything, wi
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Records
 from autotune.loading.counters import Loaded, load
-from autotune.model.findings import Finding
 
 
 class _OwnTools(threading.local):

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from autotune.cache.caches import DryRun, patch_libraries
 from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import global_generators, states_kept
+from autotune.findings.finding import Finding
 from autotune.guess import shipping
 from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
@@ -30,11 +32,9 @@ from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Records
 from autotune.guess.writes import AttributeWatch, Sorter
 from autotune.loading.assignment import Assignment
-from autotune.loading.cache import DryRun, patch_libraries
 from autotune.loading.counters import Loaded, load
 from autotune.loading.thread_pool import ThreadPool
 from autotune.loading.tickets import END
-from autotune.model.findings import Finding
 from autotune.units import MB
 
 # What a stand-in for one of the user's workers writes to its arrays would never have reached the trainer.

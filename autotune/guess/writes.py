@@ -15,7 +15,7 @@ from autotune.guess.state.memory import Copy
 from autotune.guess.state.parts import Change, Part
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import fingerprint, keys_in
-from autotune.loading.packing import pack, unpack
+from autotune.handover.packing import pack, unpack
 
 # What a write needs, to be right in a worker that has not seen the batches before its own:
 #   memo      nothing, unless another worker has made another entry under this key;

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from autotune.cache.caches import patch_libraries
 from autotune.dataset.summary import summarize
+from autotune.findings.finding import Finding
 from autotune.job import origins, stateful
 from autotune.job.fixed import adopt
 from autotune.job.record import Once
 from autotune.job.support import why_unchangeable
 from autotune.job.watching import say, watch_loaders
-from autotune.loading.cache import patch_libraries
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
 from autotune.profile.model import Profile, other_loaders
 from autotune.profile.staleness import warn_if_other_workload
+from autotune.tuning.settings import Settings
 
 
 def install(profile: Profile) -> None:

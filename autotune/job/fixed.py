@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from autotune.cache.caches import Cache, open_cache
+from autotune.findings.finding import Finding
 from autotune.job.iterator import FeedIterator
 from autotune.job.record import Once, Record, attach, record_of, warn
 from autotune.loading import pinning
-from autotune.loading.cache import Cache, open_cache
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
-from autotune.model.findings import Finding
-from autotune.model.settings import LOADER_KEYS, Settings
 from autotune.profile.model import Profile
+from autotune.tuning.settings import LOADER_KEYS, Settings
 
 # The first shows whether samples can be kept whole.
 _BATCHES_TO_CACHE_SOMETHING = 2

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotune import patches
-from autotune.model.findings import Finding
+from autotune.findings.finding import Finding
 
 _NOTE = "_autotune"
 

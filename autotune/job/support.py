@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from autotune.model.findings import Finding
+from autotune.findings.finding import Finding
 
 
 def base_loader(loader: DataLoader[Any]) -> DataLoader[Any]:

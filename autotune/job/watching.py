@@ -13,11 +13,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from autotune import patches
+from autotune.findings.finding import Finding
 from autotune.hook_environment import COMMAND_VARIABLE
 from autotune.job import origins, stateful
 from autotune.job.support import why_unchangeable
 from autotune.loading.seeding import rank
-from autotune.model.findings import Finding
 
 # A script may take a few steps to size its batches before it makes a loader.
 STEPS_WITHOUT_A_LOADER = 10

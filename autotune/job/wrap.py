@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from autotune.dataset.summary import summarize
 from autotune.errors import AutotuneError
+from autotune.findings.finding import Finding
 from autotune.job import origins
 from autotune.job.fixed import adopt
 from autotune.job.live import job
@@ -21,7 +22,6 @@ from autotune.job.record import Once, attach, warn
 from autotune.job.support import base_loader, holds_an_iterator, why_unchangeable
 from autotune.loading.device import checked_device
 from autotune.loading.recipe import Recipe
-from autotune.model.findings import Finding
 from autotune.profile.model import Profile
 from autotune.profile.staleness import warn_if_other_machine, warn_if_other_workload
 

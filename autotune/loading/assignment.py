@@ -17,12 +17,12 @@ from torch.utils.data._utils.worker import WorkerInfo
 from torch.utils.data.dataloader import _get_distributed_settings, _sharding_worker_init_fn
 
 from autotune import patches
+from autotune.cache.caches import Cache, DryRun, through_cache
 from autotune.dataset.changes import Snapshot, loading_snapshot
 from autotune.dataset.contents import reach
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
 from autotune.dataset.generators import all_generators, global_generators, marks, moved, private_generators
 from autotune.dataset.handles import let_go_of_the_trainers, rewritten_files, unshare_files
-from autotune.loading.cache import Cache, DryRun, through_cache
 from autotune.loading.counters import Loaded, load
 from autotune.loading.seeding import EpochSeed, load_noting_draws, mixed
 

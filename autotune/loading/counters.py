@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 from torch._utils import ExceptionWrapper
 
+from autotune.cache.estimate import Survey, take_left
 from autotune.dataset.fetching import Fetch, Ticket
-from autotune.loading.cache_estimate import Survey, take_left
-from autotune.loading.stack_samples import Samples
-from autotune.model.findings import Finding
+from autotune.findings.finding import Finding
+from autotune.profiler.stack_samples import Samples
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from autotune.errors import AutotuneError
-from autotune.loading.batches import map_tensors, tensors_in
+from autotune.handover.batches import map_tensors, tensors_in
 
 
 def to_device(batch: Any, device: torch.device | str | int) -> Any:

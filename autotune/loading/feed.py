@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 from autotune.dataset.changes import Snapshot
 from autotune.dataset.fetching import Ticket
+from autotune.findings.finding import Finding
+from autotune.handover.packing import copied, points_into
 from autotune.loading.counters import Loaded, raise_error_of
 from autotune.loading.finishing import Finisher
-from autotune.loading.packing import copied, points_into
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.recovery import Recovery
@@ -19,8 +20,7 @@ from autotune.loading.seeding import draw_seed, mixed
 from autotune.loading.sources import Sources
 from autotune.loading.state import LoaderState
 from autotune.loading.tickets import END, Tickets
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 # For comparing the large parts of a dataset, at the start and then as a share of the time between batches.
 _SNAPSHOT_SECONDS, _SNAPSHOT_SHARE = 0.01, 0.005

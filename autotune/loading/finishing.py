@@ -8,7 +8,7 @@ from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
 from autotune.loading import captures, pinning
 from autotune.loading.device import DeviceCopier
 from autotune.loading.plan import Plan
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 _INLINE_PINNED = Settings(pin_memory=True)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from autotune.loading.batches import map_tensors, shared_storages, tensors_in
-from autotune.model.settings import LEAST_FREE_VRAM_SHARE
+from autotune.handover.batches import map_tensors, shared_storages, tensors_in
+from autotune.tuning.settings import LEAST_FREE_VRAM_SHARE
 
 # Optimizer state and the allocator's pools are in place by then, even with some gradient accumulation.
 _STEPS_BEFORE_DECIDING = 10

@@ -6,9 +6,9 @@ from operator import methodcaller
 
 import torch
 
+from autotune.cache.caches import Cache, DryRun
 from autotune.dataset.fetching import Fetch, Fetching
-from autotune.loading.cache import Cache, DryRun
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 
 @dataclass

@@ -14,14 +14,14 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from autotune.dataset.fetching import Ticket
+from autotune.findings.finding import Finding
+from autotune.handover.buffers import Inbox, Parcel
+from autotune.handover.descriptors import receive_descriptor
 from autotune.loading import worker
 from autotune.loading.assignment import Assignment
-from autotune.loading.buffers import Inbox, Parcel
 from autotune.loading.counters import Loaded
 from autotune.loading.deadlocks import sleeping_for_good
-from autotune.loading.descriptors import receive_descriptor
 from autotune.loading.thread_pool import SHUTDOWN_SECONDS
-from autotune.model.findings import Finding
 
 # Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
 SPARE_BUFFERS = 8

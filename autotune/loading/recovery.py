@@ -1,11 +1,11 @@
 """Whether a batch that failed may be loaded again the user's way, and torch's error where it may not."""
 
+from autotune.findings.finding import Finding
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.sources import Sources
 from autotune.loading.state import LoaderState
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 
 class Recovery:

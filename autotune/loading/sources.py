@@ -8,11 +8,12 @@ from concurrent.futures import Future, TimeoutError
 from dataclasses import replace
 from functools import cached_property, partial
 
+from autotune.cache.caches import through_cache
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import TORCHS, Generator, global_generators, private_generators
 from autotune.dataset.handles import foreign_pipes
+from autotune.findings.finding import Finding
 from autotune.loading.assignment import Assignment
-from autotune.loading.cache import through_cache
 from autotune.loading.counters import Loaded, load, load_alone
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
@@ -22,8 +23,7 @@ from autotune.loading.recipe import Recipe
 from autotune.loading.seeding import EpochSeed, has_ranks, mixed, rank, seed_for_the_trainer
 from autotune.loading.state import LoaderState
 from autotune.loading.thread_pool import ThreadPool
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 # Reading every thread's clock takes some microseconds, which would show against faster batches.
 _LEAST_SECONDS_FOR_ALL_CLOCKS = 0.002

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.loading.cache_estimate import Survey
+from autotune.cache.estimate import Survey
+from autotune.findings.finding import Finding
 from autotune.loading.counters import Counters
-from autotune.loading.line_profile import LineProfile
 from autotune.loading.processes import Standby
 from autotune.loading.tickets import SamplerHabits
-from autotune.model.findings import Finding
+from autotune.profiler.line_profile import LineProfile
 
 
 @dataclass

@@ -13,8 +13,8 @@ from autotune.dataset.changes import Snapshot, Write
 from autotune.dataset.contents import SCALARS, assign, held_iterator
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import Generator, generator_in, global_generators, marks, moved
-from autotune.loading.line_profile import LineProfile
-from autotune.model.findings import Finding
+from autotune.findings.finding import Finding
+from autotune.profiler.line_profile import LineProfile
 
 # These settle a whole epoch at their first index.
 _SETTLED = {

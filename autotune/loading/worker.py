@@ -22,13 +22,13 @@ from torch._utils import ExceptionWrapper
 
 from autotune import patches
 from autotune.dataset.fetching import Fetch
+from autotune.handover.buffers import Outbox
+from autotune.handover.descriptors import send_descriptor
+from autotune.handover.packing import copied, points_into
+from autotune.handover.shared import SharedBlock
 from autotune.loading.assignment import Assignment
-from autotune.loading.buffers import Outbox
 from autotune.loading.counters import Loaded, other_python_threads_cpu_seconds
-from autotune.loading.descriptors import send_descriptor
 from autotune.loading.native_threads import ThreadCap
-from autotune.loading.packing import copied, points_into
-from autotune.loading.shared import SharedBlock
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _PARENT_CHECK_SECONDS = 1.0

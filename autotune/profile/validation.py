@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.model.settings import LOADER_KEYS, PIPELINE_KEYS
+from autotune.tuning.settings import LOADER_KEYS, PIPELINE_KEYS
 
 FORMAT = 1
 START_METHODS = ("fork", "spawn", "forkserver")

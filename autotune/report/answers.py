@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.model.settings import Settings
 from autotune.profile.evidence import Gain
 from autotune.profile.model import Profile
 from autotune.report import unvalidated
+from autotune.tuning.settings import Settings
 from autotune.units import GB, format_duration, format_size
 
 # How profiles whose results have no `settings` word them. This is part of format 1, so it never changes.

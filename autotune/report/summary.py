@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.model.settings import Settings
 from autotune.profile.evidence import Rejection
 from autotune.profile.model import Profile, other_loaders
 from autotune.report import unvalidated
 from autotune.report.answers import Column, comparison, read_columns
 from autotune.report.commands import next_steps
 from autotune.report.verdict import Headline, headline
+from autotune.tuning.settings import Settings
 from autotune.units import count_of, format_duration
 
 _STAGES = {

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING
 from autotune import seccomp
 from autotune.errors import AutotuneError
 from autotune.export.catalog import find_trainer
-from autotune.model.memory import Resources
-from autotune.model.settings import Settings
 from autotune.probe.machine import Machine
 from autotune.profile.model import Profile
 from autotune.profile.validation import PIN_CHOICES
@@ -20,6 +18,8 @@ from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.study.options import Options
 from autotune.suggest.choose import suggest_profile
+from autotune.tuning.memory import Resources
+from autotune.tuning.settings import Settings
 
 if TYPE_CHECKING:
     from autotune.search.study.conclusion import Outcome

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
+from autotune.tuning.settings import Settings
 
 FOLDER_VARIABLE = "AUTOTUNE_LAUNCH"
 POLL_SECONDS = 0.004

@@ -1,9 +1,9 @@
 """Picking a preset and scaling it down. Nothing is known of the workload, so the sizes here are assumptions."""
 
-from autotune.model.settings import TORCH_DEFAULT_PREFETCH
 from autotune.probe.machine import Machine
 from autotune.profile.model import Profile
 from autotune.suggest.presets import GPU_PRESETS, WINDOWS_PRESET, load_preset
+from autotune.tuning.settings import TORCH_DEFAULT_PREFETCH
 from autotune.units import GB, MB, count_of, format_size
 
 _LOW_VRAM_BYTES = 18 * GB  # takes in the cards sold as 16 GB, which have 17.2

@@ -1,6 +1,6 @@
 """The RAM cache, and leaks over a long run."""
 
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 from autotune.units import GB
 from benchmarks.contenders import CEILING, Contender
 from benchmarks.parts.tuners import keep_search, searched_answer

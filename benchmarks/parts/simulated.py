@@ -2,12 +2,12 @@
 
 from itertools import product
 
-from autotune.model.measure import Window
-from autotune.model.settings import Settings
 from autotune.search.launch.launch import Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.launch.target import model_target
+from autotune.tuning.measure import Window
+from autotune.tuning.settings import Settings
 from benchmarks.contenders import stock
 from benchmarks.plan import CORES, ROOT, Plan
 from benchmarks.simulation import contest

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from autotune.errors import AutotuneError
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 from benchmarks.contenders import Contender, best_answer
 from benchmarks.plan import ROOT, Plan
 from benchmarks.processes import isolated, run_tuner

@@ -4,8 +4,8 @@ import tempfile
 import time
 from statistics import median
 
-from autotune.loading.line_profile import LineProfile
-from autotune.loading.stack_samples import Samples
+from autotune.profiler.line_profile import LineProfile
+from autotune.profiler.stack_samples import Samples
 from autotune.report.answers import format_rate
 from benchmarks.arithmetic import alternating, paired_ratio
 from benchmarks.parts.live import run_job

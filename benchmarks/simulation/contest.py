@@ -2,10 +2,10 @@
 
 import functools
 
-from autotune.model.memory import Resources
-from autotune.model.settings import Settings
 from autotune.search.study.options import Options
 from autotune.search.study.run import Search
+from autotune.tuning.memory import Resources
+from autotune.tuning.settings import Settings
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed
 

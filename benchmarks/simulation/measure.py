@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from autotune.model.findings import Finding
-from autotune.model.measure import BatchShape, Check, Facts, OtherLoader, OutOfTime, Timing, Window
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
+from autotune.tuning.measure import BatchShape, Check, Facts, OtherLoader, OutOfTime, Timing, Window
+from autotune.tuning.settings import Settings
 from benchmarks.simulation.queueing import Costs, deliveries, hand_over
 
 _LAUNCH_SECONDS = 3.0

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 _FORK_SECONDS = 0.012
 # Each runnable worker beyond the cores, as a share of them, makes all CPU work this much dearer.

@@ -2,9 +2,9 @@ import pytest
 from torch.utils.data import DataLoader
 
 from autotune.loading.recipe import Recipe
-from autotune.model.settings import Settings
 from autotune.search.checks.checker import Checker
 from autotune.search.trial.pristine import Pristine
+from autotune.tuning.settings import Settings
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 WORKERS = Settings().updated(num_workers=2)
 PERSISTENT = WORKERS.updated(persistent_workers=True)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from autotune.errors import AutotuneError
 from autotune.export.catalog import TRAINER_NAMES, find_trainer
-from autotune.model.settings import Settings
 from autotune.profile.model import Profile
+from autotune.tuning.settings import Settings
 
 SETTINGS = st.builds(
     Settings().updated,

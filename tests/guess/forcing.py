@@ -7,7 +7,7 @@ import pytest
 
 from autotune.guess.checking import Checker
 from autotune.job.live import job, tuner
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 QUEUE = Settings(stock=False, collation_queue_size=2)
 

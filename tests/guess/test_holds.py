@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from autotune import seccomp, wrap
 from autotune.guess import guessers
 from autotune.job.live import footprint, job
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 from autotune.units import GB, MB
 from tests.guess.forcing import QUEUE, forced, workers
 from tests.guess.reading import Reading

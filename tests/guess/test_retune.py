@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from autotune import wrap
 from autotune.job.live import job
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 from tests.datasets import Augmented, Numbers, assert_same, next_draws, seed_everything
 from tests.guess.forcing import QUEUE, forced, workers
 

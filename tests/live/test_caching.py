@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotune import wrap
+from autotune.cache.estimate import Surveyor
 from autotune.job.live import footprint, job
-from autotune.loading.cache_estimate import Surveyor
-from autotune.model.reading import Reading, Window
+from autotune.tuning.reading import Reading, Window
 from autotune.units import MB
 from tests.guess.forcing import forced, workers
 
@@ -102,7 +102,7 @@ def starve(loader):
 
 @pytest.mark.parametrize("own", [0, 2])
 def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(folder, monkeypatch, own):
-    monkeypatch.setattr("autotune.loading.cache._LEAST_SURVEYED_SECONDS", 0)
+    monkeypatch.setattr("autotune.cache.caches._LEAST_SURVEYED_SECONDS", 0)
     loader = wrap(DataLoader(Crops(folder), 2, shuffle=True, num_workers=own))
     with forced(workers(2)):
         tuner = starve(loader)
@@ -119,7 +119,7 @@ def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(f
 
 def test_what_the_estimate_costs_is_not_counted_as_the_loaders_own_time(folder, monkeypatch):
     hour, hours, told, clock = 3600, [], [], time.perf_counter
-    monkeypatch.setattr("autotune.loading.cache._LEAST_SURVEYED_SECONDS", 0)
+    monkeypatch.setattr("autotune.cache.caches._LEAST_SURVEYED_SECONDS", 0)
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(hours))
     monkeypatch.setattr(Surveyor, "_put", lambda *_: hours.append(hour))
     monkeypatch.setattr(Window, "add", lambda _, *seconds: told.extend(seconds))

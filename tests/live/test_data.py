@@ -27,8 +27,8 @@ from autotune.job.live import footprint, job, tuner
 from autotune.job.live.remembered import recall
 from autotune.job.live.summary import summary
 from autotune.loading import pinning
-from autotune.loading.line_profile import LineProfile
-from autotune.model.settings import Settings
+from autotune.profiler.line_profile import LineProfile
+from autotune.tuning.settings import Settings
 from tests.datasets import Numbers, Sharded, assert_same, next_draws, seed_everything
 from tests.guess.forcing import forced
 
@@ -364,7 +364,7 @@ def test_the_death_of_one_of_the_users_own_workers_is_torchs_error():
 
 
 def test_an_error_in_the_tuner_ends_only_the_tuning(monkeypatch, capsys):
-    monkeypatch.setattr("autotune.model.controller.propose", None)
+    monkeypatch.setattr("autotune.tuning.controller.propose", None)
     assert_like_plain(lambda: DataLoader(Slow(), 2), epochs=1)
     assert "autotune failed with TypeError" in capsys.readouterr().err
 

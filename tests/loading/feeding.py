@@ -3,7 +3,7 @@ from autotune.guess.feed import CheckedFeed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 
 def trusted():

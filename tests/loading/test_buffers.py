@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from autotune import Profile, wrap
-from autotune.loading.shared import SharedBlock
+from autotune.handover.shared import SharedBlock
 from tests.datasets import LARGE, Large, Numbers, Pair, assert_same, pipeline
 
 POOLED = pipeline(2, persistent_workers=True)

@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 
 from autotune import Profile, cached, wrap
-from autotune.loading.batches import map_tensors
+from autotune.handover.batches import map_tensors
 from tests.datasets import Augmented, Numbers, Pids, Sharded, assert_same, next_draws, pipeline, seed_everything
 
 PERSISTENT = pipeline(2, persistent_workers=True)

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune import AutotuneError, Profile, to_device, wrap
+from autotune.handover.batches import tensors_in
 from autotune.loading import pinning
-from autotune.loading.batches import tensors_in
 from tests.datasets import Numbers, Pair, pipeline
 
 

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 from autotune.guess.evidence import Evidence
 from autotune.loading.state import LoaderState
-from autotune.model.settings import Settings
-from autotune.model.worker_lines import stock_worker_advice
+from autotune.tuning.settings import Settings
+from autotune.tuning.worker_lines import stock_worker_advice
 from tests.datasets import Numbers
 from tests.loading.feeding import epoch
 

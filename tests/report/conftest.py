@@ -1,9 +1,9 @@
 import pytest
 
-from autotune.model.settings import Settings
 from autotune.profile.evidence import CacheResult, Evidence, Gain, Rejection, Result, TrialRow
 from autotune.profile.model import Profile
 from autotune.report.terminal import print_report
+from autotune.tuning.settings import Settings
 
 
 @pytest.fixture(scope="session")

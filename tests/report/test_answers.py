@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.model.settings import Settings
 from autotune.profile.evidence import Evidence, Result
 from autotune.profile.model import Profile
 from autotune.report.answers import edited_answers
+from autotune.tuning.settings import Settings
 
 RELEASED = {
     "no workers, queue 2": Settings(collation_queue_size=2, stock=False),

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from autotune.loading import cache_parts
-from autotune.loading.cache import open_cache, through_cache
+from autotune.cache import parts as cache_parts
+from autotune.cache.caches import open_cache, through_cache
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
-from autotune.model.settings import Settings
 from autotune.search.checks.checker import Checker
 from autotune.search.trial.cache_hits import CacheHits
 from autotune.search.trial.pristine import Pristine
+from autotune.tuning.settings import Settings
 from benchmarks.simulation.measure import SimulatedMeasure
 from tests.checks.kinds import CACHE
 from tests.search.test_search import REMOTE, search

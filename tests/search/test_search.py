@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from autotune import AutotuneError
 from autotune.export.catalog import find_trainer
-from autotune.model.findings import Finding
-from autotune.model.measure import BatchShape, OtherLoader, TrialFailed
-from autotune.model.memory import Resources
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
 from autotune.search.study.options import Options
 from autotune.search.study.run import Search
 from autotune.search.study.windows import plan_window
+from autotune.tuning.measure import BatchShape, OtherLoader, TrialFailed
+from autotune.tuning.memory import Resources
+from autotune.tuning.settings import Settings
 from benchmarks.simulation import contest
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed

@@ -7,11 +7,11 @@ import optuna
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.model.costly_lines import CostlyLine, Place
-from autotune.model.findings import Finding
-from autotune.model.measure import OtherLoader
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
+from autotune.profiler.costly_lines import CostlyLine, Place
 from autotune.search.guard import signals
+from autotune.tuning.measure import OtherLoader
+from autotune.tuning.settings import Settings
 from benchmarks.simulation import contest
 from benchmarks.simulation.measure import SimulatedMeasure
 from benchmarks.simulation.queueing import Costs, true_speed

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from autotune.model.measure import Window
-from autotune.model.memory import Forecast, Resources
-from autotune.model.settings import Settings
 from autotune.search.launch.launch import Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor, TrainsLater
 from autotune.search.launch.target import command_target
+from autotune.tuning.measure import Window
+from autotune.tuning.memory import Forecast, Resources
+from autotune.tuning.settings import Settings
 
 PRELUDE = """import itertools, os, time, torch
 from torch.utils.data import DataLoader, Dataset

@@ -3,14 +3,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autotune.model.measure import TrialFailed, Window
-from autotune.model.settings import Settings
 from autotune.search.launch.failures import explain
 from autotune.search.launch.launch import Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.launch.target import model_target
 from autotune.search.mailbox import Ending
+from autotune.tuning.measure import TrialFailed, Window
+from autotune.tuning.settings import Settings
 
 
 @pytest.fixture

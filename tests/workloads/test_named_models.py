@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from autotune.errors import AutotuneError
-from autotune.model.settings import Settings
 from autotune.search.workloads.build import build_workload
+from autotune.tuning.settings import Settings
 
 
 def assert_it_learns(model, data):

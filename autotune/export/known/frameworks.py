@@ -6,7 +6,7 @@ from autotune.errors import AutotuneError
 from autotune.export.description import Caveat, Config, Places, Trainer
 from autotune.export.discovery import training_places
 from autotune.export.keypath import MISSING, KeyPath, has, value_at
-from autotune.model.settings import LOADER_KEYS
+from autotune.tuning.settings import LOADER_KEYS
 
 _TORCH_NAMES = {key: key for key in LOADER_KEYS}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autotune.export.description import Caveat, Trainer
 from autotune.export.keypath import has
-from autotune.model.settings import LOADER_KEYS
+from autotune.tuning.settings import LOADER_KEYS
 
 # A model's name alone is also what a config for chatting, serving or merging holds.
 _TRAINING_ARGUMENTS = ("do_train", "learning_rate", "num_train_epochs", "max_steps", "gradient_accumulation_steps")

@@ -3,7 +3,7 @@
 from autotune.errors import AutotuneError
 from autotune.export.description import Caveat, Config, Places, Trainer
 from autotune.export.keypath import has, value_at
-from autotune.model.settings import LOADER_KEYS
+from autotune.tuning.settings import LOADER_KEYS
 
 BASKERVILLE = Trainer(
     name="baskerville",

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from autotune.cache.caches import Cache, DryRun, open_cache
+from autotune.cache.estimate import hit_seconds
+from autotune.cache.samples import why_samples_vary
 from autotune.errors import AutotuneError
+from autotune.findings.cache import holding, prospect
+from autotune.findings.finding import Finding
 from autotune.job.live.tuner import Tuner
 from autotune.job.watching import say
-from autotune.loading.cache import Cache, DryRun, open_cache
-from autotune.loading.cache_estimate import hit_seconds
-from autotune.loading.cache_samples import why_samples_vary
-from autotune.model.findings import Finding
-from autotune.model.wording.cache import holding, prospect
 from autotune.units import GB
 
 # Memory is taken only as a cache fills, and given back if several of them together take too much.

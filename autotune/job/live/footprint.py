@@ -12,11 +12,11 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
+from autotune.findings.finding import Finding
 from autotune.loading.seeding import has_ranks
-from autotune.model.findings import Finding
-from autotune.model.policy import MOST_WORKERS_ON_FEW_CORES, Room
 from autotune.probe.allocation import read_allocation
 from autotune.probe.share import available_ram_bytes, open_file_limit, proc_sizes, usable_cores
+from autotune.tuning.policy import MOST_WORKERS_ON_FEW_CORES, Room
 from autotune.units import GB, MB
 
 # The pages that a forked worker makes its own, and a fresh interpreter with torch.

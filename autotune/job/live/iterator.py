@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from autotune.guess.feed import CheckedFeed
 from autotune.job.iterator import LoaderIterator
 from autotune.job.live.tuner import Knowledge, Tuner
-from autotune.model.reading import LEAST_CURABLE_SECONDS
+from autotune.tuning.reading import LEAST_CURABLE_SECONDS
 
 _MAIN_THREAD = threading.main_thread()
 # Measuring a batch takes from 30 microseconds to 400 on cold caches, so only one in 17 of the brief ones is.

@@ -15,8 +15,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from autotune import patches
+from autotune.cache.caches import patch_libraries
 from autotune.dataset.summary import summarize
 from autotune.errors import AutotuneError
+from autotune.findings.finding import Finding
 from autotune.guess.feed import CheckedFeed
 from autotune.job import origins, record
 from autotune.job.fixed import FixedRecord
@@ -31,12 +33,10 @@ from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import Tuner
 from autotune.job.support import why_unchangeable
 from autotune.job.watching import is_inside_loading, say, watch_loaders
-from autotune.loading.cache import patch_libraries
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.tickets import is_torchs_own
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 _TUNER = "_autotune_tuner"
 _MOST_TUNERS = 200

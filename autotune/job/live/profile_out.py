@@ -6,10 +6,10 @@ from pathlib import Path
 from autotune.files import write_atomically
 from autotune.job.live.options import Options
 from autotune.job.live.tuner import Tuner
-from autotune.model.reading import Reading
-from autotune.model.worker_lines import stock_worker_advice
 from autotune.profile.evidence import Evidence, Result
 from autotune.profile.model import Profile
+from autotune.tuning.reading import Reading
+from autotune.tuning.worker_lines import stock_worker_advice
 
 
 def write_profile(options: Options, tuner: Tuner) -> None:

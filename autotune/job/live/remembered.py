@@ -10,9 +10,9 @@ from pathlib import Path
 from autotune.errors import AutotuneError
 from autotune.files import write_atomically
 from autotune.loading.seeding import mixed
-from autotune.model.controller import Remembered
-from autotune.model.settings import Settings
 from autotune.profile.model import Profile
+from autotune.tuning.controller import Remembered
+from autotune.tuning.settings import Settings
 
 _FORMAT = 1
 

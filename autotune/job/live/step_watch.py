@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from autotune.findings.finding import Finding
 from autotune.loading import pinning
-from autotune.loading.blame import where
-from autotune.model.findings import Finding
+from autotune.profiler.blame import where
 from autotune.units import MB
 
 # A copy that does not block can be over before we ask, but hardly so often in a row, or if it is this large.

@@ -9,7 +9,7 @@ import torch
 
 from autotune.job.live.step_watch import StepWatch
 from autotune.loading.pinning import training_cuda_device
-from autotune.model.reading import LEAST_CURABLE_SECONDS
+from autotune.tuning.reading import LEAST_CURABLE_SECONDS
 
 # A gap in which other loaders deliver more than this is another phase, such as validation, and no step.
 _MOST_OTHER_BATCHES = 8

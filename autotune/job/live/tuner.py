@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autotune.findings.finding import Finding
 from autotune.guess.evidence import EVERYTHING, Evidence
 from autotune.guess.guessers import GuessersStandby
 from autotune.guess.misses import ABOUT_THE_COUNT
@@ -20,16 +21,15 @@ from autotune.job.live.timeline import Stopwatch, Timeline
 from autotune.job.record import Once
 from autotune.job.watching import say, say_from_any_rank
 from autotune.loading import pinning
-from autotune.loading.line_profile import LineProfile
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
 from autotune.loading.state import LoaderState
-from autotune.model.controller import Change, Controller, Remembered
-from autotune.model.findings import Finding
-from autotune.model.policy import Allowed, Room, cores_are_full
-from autotune.model.reading import Reading
-from autotune.model.settings import LEAST_FREE_VRAM_SHARE, Settings
+from autotune.profiler.line_profile import LineProfile
+from autotune.tuning.controller import Change, Controller, Remembered
+from autotune.tuning.policy import Allowed, Room, cores_are_full
+from autotune.tuning.reading import Reading
+from autotune.tuning.settings import LEAST_FREE_VRAM_SHARE, Settings
 from autotune.units import MB, format_period
 
 # Starting and stopping one, until that has been measured.

@@ -6,13 +6,13 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+from autotune.cache.caches import Cache, DryRun, open_cache, patch_libraries, through_cache
+from autotune.cache.estimate import Survey, take_left
 from autotune.dataset.fetching import Fetch
 from autotune.dataset.summary import length_of
-from autotune.loading.cache import Cache, DryRun, open_cache, patch_libraries, through_cache
-from autotune.loading.cache_estimate import Survey, take_left
-from autotune.model.findings import Finding
-from autotune.model.measure import Check
+from autotune.findings.finding import Finding
 from autotune.search.checks.rehearsal import Stage
+from autotune.tuning.measure import Check
 
 _TIMED_SAMPLES = 8
 _TRIAL_CACHE_GB = 16  # reserved, not used: room for a few samples of any size

@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 
 from autotune.dataset import handles
+from autotune.findings.finding import Finding
 from autotune.loading.recipe import Recipe
-from autotune.model.findings import Finding
-from autotune.model.measure import Check
-from autotune.model.settings import Settings
 from autotune.search.checks import epochs
 from autotune.search.checks.caching import check_caching
 from autotune.search.checks.growth import Growth, measure_growth
 from autotune.search.checks.indexed import IndexedCheck
 from autotune.search.checks.rehearsal import Stage, unpicklable_part
 from autotune.search.checks.streamed import StreamedCheck
+from autotune.tuning.measure import Check
+from autotune.tuning.settings import Settings
 
 
 class Checker:

@@ -12,11 +12,11 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from autotune.dataset.fetching import Fetch, Fetching
-from autotune.loading.batches import tensors_in
+from autotune.handover.batches import tensors_in
 from autotune.loading.feed import Feed
-from autotune.model.settings import Settings
 from autotune.probe.thread import kernel_counters
 from autotune.search.checks.rehearsal import Stage, shortened
+from autotune.tuning.settings import Settings
 
 # The first stretch may set things up, and growth must last through all the others. Each of those is loaded twice.
 # What looks like a cache must hold to the last, since a new worker's page faults can look like one for a while.

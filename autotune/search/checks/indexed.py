@@ -18,12 +18,12 @@ from autotune.dataset.generators import (
     global_generators,
     marks,
 )
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
 from autotune.search.checks import epochs
 from autotune.search.checks.randomness import entropy_seeded, seed_all
 from autotune.search.checks.rehearsal import Notes, Stage, Witness, other_data, other_epochs, shortened
 from autotune.search.checks.turns import Turns
+from autotune.tuning.settings import Settings
 
 _SAMPLES_A_BATCH = 3
 _LEAST_BATCHES, _MOST_BATCHES = 3, 16

@@ -17,13 +17,13 @@ from autotune.dataset.generators import (
     all_generators,
     states_kept,
 )
+from autotune.findings.finding import Finding
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import trusting_state
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
 from autotune.search.checks import epochs
+from autotune.tuning.settings import Settings
 
 
 @dataclass

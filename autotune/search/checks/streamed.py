@@ -18,12 +18,12 @@ from autotune.dataset.generators import (
     marks,
     private_generators,
 )
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
-from autotune.model.wording.kind import Scope
+from autotune.findings.finding import Finding
+from autotune.findings.kind import Scope
 from autotune.search.checks import epochs
 from autotune.search.checks.randomness import entropy_seeded, seed_all
 from autotune.search.checks.rehearsal import Notes, Stage, Witness, other_data, other_epochs
+from autotune.tuning.settings import Settings
 
 # Another worker count needs a whole epoch read. The user's own count only gets a look for plain faults.
 WHOLE_STREAM_SECONDS, _GLANCE_SECONDS = 20.0, 0.7

@@ -5,12 +5,12 @@ import shlex
 from pathlib import Path
 
 from autotune.errors import AutotuneError
-from autotune.model.settings import Settings
 from autotune.search.launch.failures import explain, with_last_lines
 from autotune.search.launch.launch import Launch
 from autotune.search.launch.target import Target
 from autotune.search.launch.unhooked import HOOK_DID_NOT_LOAD
 from autotune.search.mailbox import Ending
+from autotune.tuning.settings import Settings
 
 _RUN_INSTEAD = "Or tune the real job with `autotune run -- COMMAND`, which needs no trials."
 

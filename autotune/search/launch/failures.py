@@ -3,9 +3,9 @@
 import re
 
 from autotune.errors import AutotuneError
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
 from autotune.search.mailbox import Ending
+from autotune.tuning.settings import Settings
 
 _SHOWN_LINES = 12
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -4,13 +4,13 @@ import math
 import time
 
 from autotune.errors import AutotuneError
-from autotune.model.measure import OutOfTime
 from autotune.profile.model import Profile
 from autotune.profile.validation import SECTIONS
 from autotune.search.launch.failures import with_last_lines
 from autotune.search.launch.launch import LaunchEnded
 from autotune.search.launch.launcher import Launcher
 from autotune.search.mailbox import FinishOrder
+from autotune.tuning.measure import OutOfTime
 
 _MOST_FAILED_JOINS = 3
 _LEAST_JOIN_SECONDS = 120.0

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune.model.findings import Finding
-from autotune.model.measure import OutOfTime
+from autotune.findings.finding import Finding
 from autotune.probe.machine import ram_headroom_bytes
 from autotune.search.launch.footprint import Footprint
 from autotune.search.launch.unhooked import HOOK_DID_NOT_LOAD, unhooked_pids
 from autotune.search.mailbox import FOLDER_VARIABLE, POLL_SECONDS, Briefing, Ending, Mailbox
+from autotune.tuning.measure import OutOfTime
 
 _MEMORY_CHECK_SECONDS = 0.05
 _SLOW_CHECK_SECONDS = 0.5

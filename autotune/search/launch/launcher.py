@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune import seccomp
-from autotune.model.settings import Settings
 from autotune.search.guard import signals
 from autotune.search.guard.journal import Journal, new_journal_dir
 from autotune.search.guard.ledger import Ledger
@@ -17,6 +16,7 @@ from autotune.search.guard.places import Scope
 from autotune.search.launch.diagnose_start import how_to_allow
 from autotune.search.launch.launch import Launch, Watch
 from autotune.search.launch.target import Target
+from autotune.tuning.settings import Settings
 
 
 class Launcher:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from autotune.errors import AutotuneError
-from autotune.model.measure import Check, Facts, LaunchTooShort, OtherLoader, OutOfTime, Timing, TrialFailed, Window
-from autotune.model.settings import Settings
-from autotune.model.wording.kind import NEEDS_NONE
+from autotune.findings.kind import NEEDS_NONE
 from autotune.search.launch.diagnose_start import too_soon, why_it_never_trained
 from autotune.search.launch.failures import explain, is_unexplained, with_last_lines
 from autotune.search.launch.launch import LaunchEnded
 from autotune.search.launch.launcher import Launcher
 from autotune.search.mailbox import CheckOrder, Ending, FinishOrder, RestOrder, SurveyOrder
+from autotune.tuning.measure import Check, Facts, LaunchTooShort, OtherLoader, OutOfTime, Timing, TrialFailed, Window
+from autotune.tuning.settings import Settings
 
 # A loader that is idle for this long, plus ten batches' time, has hung.
 _LEAST_PATIENCE_SECONDS = 3.0

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from autotune.model.policy import Allowed, Room, propose
-from autotune.model.reading import Reading
-from autotune.model.settings import Settings
 from autotune.search.study.space import Space
 from autotune.search.study.trials import Trials
+from autotune.tuning.policy import Allowed, Room, propose
+from autotune.tuning.reading import Reading
+from autotune.tuning.settings import Settings
 
 
 class Advisor:

@@ -5,12 +5,12 @@ import math
 import weakref
 from collections.abc import Iterator
 
-from autotune.model.findings import Finding
-from autotune.model.measure import Check, TrialFailed
-from autotune.model.settings import Settings
-from autotune.model.wording.cache import prospect
+from autotune.findings.cache import prospect
+from autotune.findings.finding import Finding
 from autotune.search.study.space import Space
 from autotune.search.study.trials import Trials
+from autotune.tuning.measure import Check, TrialFailed
+from autotune.tuning.settings import Settings
 from autotune.units import GB
 
 # Samples that we did not size may be larger, and memory that the cache does not fill costs nothing.

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.model.measure import Facts, OtherLoader
-from autotune.model.memory import loading_bytes
-from autotune.model.settings import Settings
 from autotune.profile.evidence import CacheResult, Evidence, Gain, Rejection, Result, TrialRow, Verdict
 from autotune.search.study import caching, diagnosis
 from autotune.search.study.race import Race
 from autotune.search.study.statistics import LEAST_GAIN
 from autotune.search.study.timer import Timer
 from autotune.search.study.trials import Trials
+from autotune.tuning.measure import Facts, OtherLoader
+from autotune.tuning.memory import loading_bytes
+from autotune.tuning.settings import Settings
 from autotune.units import GB
 
 _IMPOSSIBLE = 1.4  # times the ceiling's speed: more than a noisy machine explains

@@ -2,12 +2,12 @@
 
 import math
 
-from autotune.model.measure import OtherLoader
-from autotune.model.settings import LEAST_FREE_VRAM_SHARE, Settings
-from autotune.model.worker_lines import stock_worker_advice
 from autotune.search.study.timer import Timer
 from autotune.search.study.trials import Trials
 from autotune.search.study.windows import restart_seconds
+from autotune.tuning.measure import OtherLoader
+from autotune.tuning.settings import LEAST_FREE_VRAM_SHARE, Settings
+from autotune.tuning.worker_lines import stock_worker_advice
 from autotune.units import format_duration, format_size
 
 # The best setting is limited by something other than the step if it is this much slower than the ceiling.

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from autotune.model.settings import Settings
 from autotune.search.study.advisor import Advisor
 from autotune.search.study.caching import cached_candidates
 from autotune.search.study.space import Space
 from autotune.search.study.study import Study
 from autotune.search.study.timer import SCREEN_SECONDS
 from autotune.search.study.trials import Trials
+from autotune.tuning.settings import Settings
 
 # Single windows differ by about this much by chance.
 _NOISE = 1.03

@@ -2,8 +2,8 @@
 
 import statistics
 
-from autotune.model.settings import Settings
 from autotune.search.study.trials import Trials
+from autotune.tuning.settings import Settings
 
 # Within this of the fastest, one window cannot tell; within TIE, nobody should care.
 _CONTENDER = 1.12

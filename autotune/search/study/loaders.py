@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autotune.errors import AutotuneError
-from autotune.model.measure import OtherLoader
-from autotune.model.memory import Resources
 from autotune.search.launch.supervisor import Supervisor, TrainsLater
 from autotune.search.study.conclusion import Outcome
 from autotune.search.study.diagnosis import pass_seconds
 from autotune.search.study.options import Options
 from autotune.search.study.run import Search
 from autotune.search.study.statistics import LEAST_GAIN
+from autotune.tuning.measure import OtherLoader
+from autotune.tuning.memory import Resources
 
 # A pass of another loader is only estimated, and may not follow every epoch.
 _COSTLY_PASS_SHARE, _LEAST_PASS_SECONDS = 0.1, 0.5

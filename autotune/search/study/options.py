@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autotune.model.settings import Settings
+from autotune.tuning.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

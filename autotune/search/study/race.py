@@ -2,11 +2,11 @@
 
 import math
 
-from autotune.model.measure import TrialFailed
-from autotune.model.settings import Settings
 from autotune.search.study.statistics import LEAST_GAIN, LEAST_PAIRS, PROBABLY, Comparison
 from autotune.search.study.timer import SCREEN_SECONDS
 from autotune.search.study.trials import Trials
+from autotune.tuning.measure import TrialFailed
+from autotune.tuning.settings import Settings
 
 _WINDOW_SECONDS = 0.5
 _LEAST_WINDOW_SECONDS = 0.2

@@ -4,10 +4,7 @@ import math
 from collections.abc import Callable
 
 from autotune.errors import AutotuneError
-from autotune.model.measure import Measure, OutOfTime, TrialFailed
-from autotune.model.memory import Resources
-from autotune.model.settings import Settings
-from autotune.model.wording.kind import NEEDS_NONE
+from autotune.findings.kind import NEEDS_NONE
 from autotune.profile.evidence import Verdict
 from autotune.search.guard import signals
 from autotune.search.study.conclusion import Outcome, conclude
@@ -17,6 +14,9 @@ from autotune.search.study.options import Options
 from autotune.search.study.race import Race
 from autotune.search.study.timer import SCREEN_SECONDS
 from autotune.search.study.trials import Trials
+from autotune.tuning.measure import Measure, OutOfTime, TrialFailed
+from autotune.tuning.memory import Resources
+from autotune.tuning.settings import Settings
 
 _DEFAULT_BUDGET_SECONDS = 55.0
 # What a search takes when steps, launches or worker starts are slow, counted in those.

@@ -2,8 +2,8 @@
 
 import math
 
-from autotune.model.settings import Settings
 from autotune.search.study.trials import Trials
+from autotune.tuning.settings import Settings
 
 # Waiting on storage needs no core, so even a small machine may want many.
 _MOST_WORKERS_ON_FEW_CORES = 64

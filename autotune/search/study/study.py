@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import optuna
 
-from autotune.model.settings import Settings
 from autotune.search.study.space import PREFETCH_FACTORS, QUEUE_SIZES, Space
+from autotune.tuning.settings import Settings
 
 # The user's settings and the policy's first idea take the place of random trials.
 _STARTUP_TRIALS = 2

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.model.costly_lines import CostlyLine
-from autotune.model.findings import Finding
-from autotune.model.measure import MOST_REPLAYED, Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Window
-from autotune.model.memory import Forecast, Resources
-from autotune.model.settings import Settings
-from autotune.model.speed import Rates
+from autotune.findings.finding import Finding
+from autotune.profiler.costly_lines import CostlyLine
 from autotune.search.study.windows import plan_window, seconds_per_batch
+from autotune.tuning.measure import MOST_REPLAYED, Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Window
+from autotune.tuning.memory import Forecast, Resources
+from autotune.tuning.settings import Settings
+from autotune.tuning.speed import Rates
 
 SCREEN_SECONDS = 0.4
 _CEILING_SECONDS = 0.3

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable
 
 from autotune.errors import AutotuneError
-from autotune.model.findings import Finding
-from autotune.model.measure import Facts, Measure, TrialFailed
-from autotune.model.memory import Resources
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
 from autotune.search.study.options import Options
 from autotune.search.study.statistics import LEAST_GAIN
 from autotune.search.study.timer import SCREEN_SECONDS, Reading, Timer
 from autotune.search.study.vetting import Vetting
+from autotune.tuning.measure import Facts, Measure, TrialFailed
+from autotune.tuning.memory import Resources
+from autotune.tuning.settings import Settings
 
 # With more waiting than this, the ceiling alone does not end the search.
 _MOST_WAIT_AT_CEILING = 0.1

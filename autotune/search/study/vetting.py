@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from autotune.model.findings import Finding
-from autotune.model.measure import Check, Facts, Measure, TrialFailed
-from autotune.model.settings import LEAST_FREE_VRAM_SHARE, Settings
-from autotune.model.vetoes import Vetoes
+from autotune.findings.finding import Finding
 from autotune.search.study.options import Options
 from autotune.search.study.timer import Timer
+from autotune.tuning.measure import Check, Facts, Measure, TrialFailed
+from autotune.tuning.settings import LEAST_FREE_VRAM_SHARE, Settings
+from autotune.tuning.vetoes import Vetoes
 
 # What the loop was seen to do is held against the most that could be missed.
 _PERSISTENT = Settings().updated(num_workers=2, persistent_workers=True)

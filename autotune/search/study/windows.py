@@ -2,8 +2,8 @@
 
 import math
 
-from autotune.model.measure import Timing, Window
-from autotune.model.settings import Settings
+from autotune.tuning.measure import Timing, Window
+from autotune.tuning.settings import Settings
 
 _SLOW_BATCH_SECONDS = 1.0
 # After a switch, the first batches fault the heap back in; against slow ones that does not show.

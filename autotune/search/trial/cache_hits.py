@@ -4,10 +4,10 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+from autotune.cache.caches import through_cache
+from autotune.cache.parts import serving
+from autotune.cache.samples import CachedDataset
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
-from autotune.loading.cache import through_cache
-from autotune.loading.cache_parts import serving
-from autotune.loading.cache_samples import CachedDataset
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 

@@ -11,17 +11,17 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotune.dataset.summary import batches_per_epoch
+from autotune.findings.finding import Finding
 from autotune.job import origins, stateful
 from autotune.job.support import why_unchangeable
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import trusting_state
-from autotune.model.findings import Finding
-from autotune.model.measure import BatchShape, OtherLoader
-from autotune.model.settings import Settings
 from autotune.search.trial import survey
 from autotune.search.trial.meter import Meter
+from autotune.tuning.measure import BatchShape, OtherLoader
+from autotune.tuning.settings import Settings
 
 # A framework that looks one batch ahead credits a step to the wrong loader, but not several. Up to four loaders
 # may take turns.

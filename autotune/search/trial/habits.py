@@ -9,9 +9,9 @@ from torch.utils.data import Sampler
 from autotune.dataset.changes import loading_snapshot
 from autotune.dataset.contents import held_iterator
 from autotune.dataset.fetching import Fetching
-from autotune.loading.batches import tensors_in
-from autotune.model.findings import Finding
-from autotune.model.settings import Settings
+from autotune.findings.finding import Finding
+from autotune.handover.batches import tensors_in
+from autotune.tuning.settings import Settings
 
 # Writes add up between looks, so fast loops need few.
 _LOOKING_SHARE = 0.005

@@ -16,8 +16,6 @@ from autotune.dataset.summary import summarize
 from autotune.job.iterator import LoaderIterator
 from autotune.job.support import is_stateful
 from autotune.loading.pinning import can_pin, free_vram_share, vram_can_spill
-from autotune.model.measure import Check, Facts, OtherLoader, Timing, Window
-from autotune.model.settings import Settings
 from autotune.probe.share import usable_cores
 from autotune.search.checks.checker import Checker
 from autotune.search.mailbox import Briefing, CheckOrder, Ending, RestOrder, SurveyOrder
@@ -25,6 +23,8 @@ from autotune.search.trial import survey, watchdog
 from autotune.search.trial.link import Link, end_launch
 from autotune.search.trial.supply import END, Supply
 from autotune.search.trial.windows import time_window
+from autotune.tuning.measure import Check, Facts, OtherLoader, Timing, Window
+from autotune.tuning.settings import Settings
 
 # The first step pays for lazy set-up; the second gives a first reading.
 _STEPS_BEFORE_GREETING = 2

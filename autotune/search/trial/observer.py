@@ -14,11 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from autotune import patches
+from autotune.findings.finding import Finding
 from autotune.job import origins, stateful
 from autotune.job.fixed import adopt
 from autotune.job.watching import STEPS_WITHOUT_A_LOADER, is_inside_loading, on_steps_without_a_loader
-from autotune.model.findings import Finding
-from autotune.model.measure import OtherLoader
 from autotune.profile.model import Profile
 from autotune.search.guard import inside as guard
 from autotune.search.mailbox import Briefing, Ending
@@ -26,6 +25,7 @@ from autotune.search.trial import watchdog
 from autotune.search.trial.candidates import ROUNDS_THAT_PROVE, Candidate, Candidates
 from autotune.search.trial.link import end_launch
 from autotune.search.trial.meter import Meter, MeteredIterator
+from autotune.tuning.measure import OtherLoader
 
 # If no torch optimizer steps within this many batches, the script uses something else, and we count single batches.
 _MOST_ACCUMULATION = 128

@@ -12,9 +12,9 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
-from autotune.model.settings import Settings
 from autotune.probe.thread import kernel_counters
 from autotune.search.trial import watchdog
+from autotune.tuning.settings import Settings
 
 FIELDS = (
     *("batches", "load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu"),

@@ -8,16 +8,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from autotune.cache.caches import Cache, open_cache
 from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
+from autotune.findings.finding import Finding
 from autotune.job.live.step_watch import StepWatch
-from autotune.loading.cache import Cache, open_cache
 from autotune.loading.feed import Feed
-from autotune.loading.line_profile import LineProfile
 from autotune.loading.plan import Plan
 from autotune.loading.state import trusting_state
-from autotune.model.findings import Finding
-from autotune.model.measure import BatchShape
-from autotune.model.settings import Settings
+from autotune.profiler.line_profile import LineProfile
 from autotune.search.mailbox import Briefing
 from autotune.search.trial import survey
 from autotune.search.trial.cache_hits import CacheHits
@@ -25,6 +23,8 @@ from autotune.search.trial.epochs import Epochs
 from autotune.search.trial.habits import Habits
 from autotune.search.trial.pristine import Pristine
 from autotune.search.trial.stopwatch import Stopwatch
+from autotune.tuning.measure import BatchShape
+from autotune.tuning.settings import Settings
 
 END = object()
 _WATCHED_STEPS = 3  # watching slows a step, so only those before the first window

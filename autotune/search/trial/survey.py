@@ -15,11 +15,11 @@ import torch
 from autotune.dataset.contents import SMALL_CONTAINER, attributes_of, walk
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.raw import is_array
-from autotune.loading.batches import tensors_in
+from autotune.handover.batches import tensors_in
+from autotune.handover.packing import pack
 from autotune.loading.device import to_device
-from autotune.loading.packing import pack
 from autotune.loading.pinning import cuda_devices_in_use, release_pinned_memory
-from autotune.model.measure import BatchShape
+from autotune.tuning.measure import BatchShape
 
 _SIZED_ITEMS = 32
 

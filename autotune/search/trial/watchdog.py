@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
+from autotune.profiler.frames import innermost_frames
 from autotune.search.mailbox import FOLDER_VARIABLE, Mailbox
 
 _SECONDS_BETWEEN_ROUNDS = 0.25
@@ -48,11 +49,13 @@ def _watch() -> None:
 def _places() -> list[tuple[bool, str]]:
     """For each thread, its innermost line of the user's code, and whether it is loading a batch."""
     places = []
-    for frame in sys._current_frames().values():
-        stack = [frame for frame, _ in traceback.walk_stack(frame)]
-        if own := next(filter(_is_users, stack), None):
-            is_loading = any(frame.f_code.co_name == "fetch" for frame in stack)
-            places.append((is_loading, f"{Path(own.f_code.co_filename).name}:{own.f_lineno} in {own.f_code.co_name}"))
+    with innermost_frames() as frames:
+        for innermost in frames.values():
+            stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+            if own := next(filter(_is_users, stack), None):
+                is_loading = any(frame.f_code.co_name == "fetch" for frame in stack)
+                file = Path(own.f_code.co_filename).name
+                places.append((is_loading, f"{file}:{own.f_lineno} in {own.f_code.co_name}"))
     return places
 
 

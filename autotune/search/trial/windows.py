@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from autotune.loading.batches import map_tensors, tensors_in
+from autotune.handover.batches import map_tensors, tensors_in
 from autotune.loading.pinning import free_vram_share
-from autotune.model.measure import Timing, Window
 from autotune.search.trial import survey
 from autotune.search.trial.supply import END, Supply
+from autotune.tuning.measure import Timing, Window
 
 _BATCHES_SIZED = 3
 

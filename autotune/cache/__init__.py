@@ -1,0 +1,1 @@
+"""Keeping decoded samples, or their costly parts, in memory that all workers share."""

@@ -1,0 +1,1 @@
+"""What can be found against a way of loading, and the words for it."""

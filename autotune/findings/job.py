@@ -1,0 +1,205 @@
+"""What is said inside a real job."""
+
+from autotune.findings.kind import MORE_RAM, RESEED, Kind
+
+_BY_HAND = "Give it `**profile.loader` from a search with a plain DataLoader."
+
+KINDS = {
+    # Loaders that we leave alone
+    "no_loader": Kind(
+        "no DataLoader was seen, so there is nothing to tune", "autotune works on torch.utils.data.DataLoader."
+    ),
+    "not_a_dataloader": Kind("{type} is not a torch DataLoader", "Set its workers by its own arguments."),
+    "stateful_loader": Kind(
+        "{type} is stateful, and its saved state would not load under other worker settings",
+        "Tune with a plain DataLoader, then give its settings to a run that starts from scratch.",
+    ),
+    "own_iterator": Kind("{type} makes its own iterator", _BY_HAND),
+    "own_workers": Kind("{type} starts its workers in a way of its own ({context})", _BY_HAND),
+    "already_iterating": Kind("{type} has already started an iterator of its own", "Use `autotune run` instead."),
+    "own_error": Kind("autotune failed with {error}", "Please report that."),
+    # Parts of a profile that cannot be followed
+    "profile_not_applied": Kind(
+        "the profile was not applied",
+        "Name the training loader in the profile, as `workload: {{loader: FILE:LINE}}`. Seen: {places}.",
+    ),
+    "no_such_start_method": Kind("the start method {method} does not exist on {platform}", "The default is used."),
+    "threads_on_a_stream": Kind(
+        "thread workers need a map-style dataset, and this one is a stream, so the profile is not applied",
+        "Set `pipeline.worker_kind` to process, or search again.",
+    ),
+    "stream_count_changed": Kind(
+        "warning: this stream gets {new} workers instead of {own}, which changes the order of its samples",
+        "A run that resumes by skipping batches repeats and loses samples unless it keeps the count it began with.",
+    ),
+    "init_has_other_count": Kind(
+        "warning: worker_init_fn was written for {own} workers, and now runs in {new}",
+        "If it sets the dataset up or deals out shards, samples will be wrong or lost; `autotune search` checks that.",
+    ),
+    # What sends a running feed back to the user's settings
+    "dataset_changed": Kind(
+        "{path} changed in the middle of an epoch, which batches loaded ahead would miss",
+        "Change it between epochs, or pass it through the sampler's indices.",
+    ),
+    "sampler_keeps_position": Kind(
+        "the sampler keeps its position in {path}, which reading ahead would move",
+        "Keep the position in a local variable of __iter__, and count batches in the loop.",
+    ),
+    "loop_writes_to_sampler": Kind(
+        "{path} changed in the middle of an epoch, which any batches already read ahead have missed",
+        "Change it between epochs.",
+    ),
+    "sampler_shares_generator": Kind(
+        "the sampler draws from {generator} as it goes, so reading ahead would change the order of draws",
+        "Give the sampler a generator of its own.",
+    ),
+    "sampler_drew_early": Kind(
+        "the sampler was read ahead and drew from {generator} out of turn, so the run differs from the plain one",
+        "Give the sampler a generator of its own.",
+    ),
+    "sampler_writes_to_dataset": Kind(
+        "the sampler writes to {path}, which reading ahead would do too early", "Pass that through its indices."
+    ),
+    "ticket_cannot_be_copied": Kind("what the sampler yields ({type}) cannot be copied", "Yield lists of indices."),
+    "stream_shares_generator": Kind("the stream's new workers would all draw the same from {generator}", RESEED),
+    "script_would_run_again": Kind(
+        "{script} has no main guard, so every worker that {method} starts would run it again",
+        'Put its training code under `if __name__ == "__main__":`.',
+        "processes",
+    ),
+    "workers_cannot_start": Kind(
+        "workers could not start ({error})", "The dataset must be picklable where workers are not forked.", "processes"
+    ),
+    "worker_lost": Kind(
+        "a worker died (pid {pid})",
+        "Look for an exit or a crash in the dataset, or for the kernel's out-of-memory killer in `dmesg`.",
+    ),
+    "worker_hung": Kind(
+        "a worker delivered nothing for {seconds:.0f} s",
+        "Look for a lock, connection or thread pool that was made before the workers started.",
+    ),
+    "batch_not_received": Kind("a worker's batch could not be received ({error})", "Check `ulimit -n`."),
+    "batch_not_finished": Kind("a batch could not be pinned or copied ({error})", "Leave pinning off."),
+    "fails_elsewhere": Kind(
+        "loading failed under the new settings ({error})",
+        "It must work in a worker process too, with batches that can be pickled.",
+    ),
+    "loading_writes": Kind(
+        "loading writes to {path}, which depends on one process loading every batch in turn",
+        "Make a sample depend on its index alone. To keep samples in memory, use --cache.",
+    ),
+    "differs_from_own_way": Kind(
+        "a batch{field:?'s part }{field} came out otherwise than under your settings",
+        "Make a sample depend only on its index and on Python's, NumPy's or torch's generators.",
+    ),
+    "cap_changes_batches": Kind(
+        "with native threads capped, a batch{field:?'s part }{field} differed by more than rounding",
+        "They stay as you set them.",
+    ),
+    # What a live run keeps to
+    "cap_under_exact": Kind(
+        "native threads crowd the workers, and capping them can change the last bits of a sum",
+        "Drop --exact to allow that.",
+    ),
+    "is_a_stream": Kind(
+        "it is a stream, whose samples depend on its worker count",
+        "If it splits itself between workers, raise num_workers for a new run; `autotune search` can check that.",
+    ),
+    "is_a_datapipe": Kind("it is a DataPipe", "Raise num_workers by hand; `autotune search` can find how far."),
+    "only_watching": Kind("--watch changes nothing", "Drop --watch to have it tuned."),
+    "has_a_profile": Kind("it follows a profile", "Leave the profile out of wrap() to have it tuned."),
+    "batches_on_device": Kind("its batches are already on the {device} device", "Move them there in the step."),
+    "holds_a_position": Kind("the dataset reads on from {path}", "Make a sample depend on its index alone."),
+    "holds_device_tensor": Kind(
+        "loading can reach {path}, which is on an accelerator and must not go to a worker",
+        "Give the dataset and the collate function only what they need, on the CPU.",
+    ),
+    "file_cannot_be_shared": Kind(
+        "{path} is a file that is open for writing, or whose position workers would share",
+        "Open it only for reading, and on first use. To log, write plain text.",
+    ),
+    "uses_weights": Kind("loading uses a model's weights, which change as it trains", "Raise num_workers yourself."),
+    "too_large_to_watch": Kind(
+        "{path} is too large to check for changes before each batch",
+        'Open a memory map with mode="r", or set num_workers yourself.',
+    ),
+    "loading_has_effect": Kind(
+        "loading {what}, which must happen once and in turn",
+        "Do that in the loop or beforehand, or set num_workers yourself if it may happen early and side by side.",
+    ),
+    "loading_keeps_state": Kind(
+        "loading reads {path} as earlier batches left it, so one process must load them all",
+        "Make a sample depend on its index alone.",
+    ),
+    "loading_is_collective": Kind(
+        "loading calls a collective of torch.distributed, which all ranks must do in turn", "Call it in the loop."
+    ),
+    "batch_is_the_datasets": Kind(
+        "its batches hold {path} itself, which a worker could only copy", "Put a copy of it into the batch."
+    ),
+    "init_has_effect": Kind(
+        "worker_init_fn {what}, so it must run only in your own workers", "Raise num_workers yourself."
+    ),
+    "import_has_effect": Kind(
+        "importing the script writes a file or starts a program, which every spawned worker would repeat",
+        'Move that under `if __name__ == "__main__":`.',
+    ),
+    "fork_deadlocks": Kind(
+        "a forked worker waits for a thread, pool or queue that only the trainer has",
+        "Set num_workers yourself, so that workers start before the first batch.",
+    ),
+    "sampler_unforeseen": Kind(
+        "the sampler's indices depend on what happens during the epoch, so batches cannot be loaded ahead",
+        "Change it only between epochs. If it draws random numbers, give it a generator of its own.",
+    ),
+    "draws_unforeseen": Kind(
+        "the loop sets {generator} before each batch, so the draws cannot be made ahead",
+        "Seed inside __getitem__, from the index.",
+    ),
+    "draws_natively": Kind(
+        "loading draws from {generator}, whose state a worker cannot take over",
+        "Draw from torch's, NumPy's or Python's generators.",
+    ),
+    "runs_new_code": Kind(
+        "some batches take a branch that draws or has an effect, which a thread may not do early",
+        "Move that branch out of loading.",
+    ),
+    "newer_than_workers": Kind(
+        "{path} has changed since your workers started, and new ones would see that",
+        "Change the dataset between epochs, with workers that do not persist.",
+    ),
+    "ram_is_short": Kind("only {left:size} of RAM is left{is_budget:? in the budget}", MORE_RAM),
+    "files_are_short": Kind("only {left} file descriptors are left", "Raise the limit with `ulimit -n`."),
+    "vram_is_full": Kind(
+        "only {share:.0%} of VRAM is free, and pinning can then slow steps many times over",
+        "Free VRAM, or pass --pin-memory allow.",
+    ),
+    "steps_slowed": Kind(
+        "steps have become {ratio:.1f} times as slow, as they can with pinned memory on Windows and WSL",
+        "Pass --pin-memory allow to pin anyway.",
+    ),
+    "cores_are_full": Kind("loading and training keep the cores busy", "Decode less, or use more cores."),
+    "workers_still_starting": Kind(
+        "the workers that were to be tried had not finished their imports", "A longer job will try them."
+    ),
+    "workers_start_slowly": Kind(
+        "under {method} a worker takes seconds to start, more than this loader has yet lost",
+        "A longer job will try them.",
+    ),
+    "draws_under_exact": Kind(
+        "the dataset draws from {generator}, and other workers would draw differently",
+        "Set num_workers yourself, or run without --exact and without torch's deterministic mode.",
+    ),
+    # What could help a step that is the limit
+    "float32_without_tf32": Kind(
+        "it multiplies in float32, with neither autocast nor TF32",
+        'Try torch.autocast, or torch.set_float32_matmul_precision("high"); both change the results a little.',
+    ),
+    "float32_without_autocast": Kind(
+        "it multiplies float32 tensors without autocast", "Try torch.autocast, which changes the results a little."
+    ),
+    "copy_blocks": Kind("the copy from pinned memory at {place} blocks", "Pass non_blocking=True."),
+    "vram_has_room": Kind(
+        "VRAM peaked at {share:.0%}", "There is room for a larger batch, which changes the training."
+    ),
+}

@@ -1,0 +1,1 @@
+"""Moving a batch from a worker to the trainer, through shared memory."""

@@ -1,1 +1,0 @@
-"""Settings, speed, memory, vetoes and findings. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,204 @@
+"""Trying the policy's proposals on a running job, and keeping only those under which it ran faster."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean, stdev
+
+from autotune.tuning.policy import Allowed, Room, cores_are_full, propose, untried_caps
+from autotune.tuning.reading import Reading, Window
+from autotune.tuning.settings import Settings
+
+_TRIAL_SECONDS, _SECONDS_WITH_OUTLIERS, _QUIET_SECONDS = 0.5, 1.5, 3.0
+# Below the first ratio a trial has lost, and only from the second can it win.
+_NO_GAIN, _LEAST_GAIN = 1.02, 1.03
+_AS_FAST = 0.985
+# Of the wait that a trial saved, this much may turn up in the step before alternating pairs are needed.
+_STEADY_SHARE = 0.25
+# By Student's t, three pairs reach this by chance about one time in 40, and five one time in 140.
+_LEAST_PAIRS, _MOST_PAIRS, _ERRORS_OF_A_GAIN = 3, 5, 4.2
+# The job has changed once two readings in a row are this far off, or one is twice as far.
+_SHIFT = 1.35
+# What trials that lost may cost: this much at the start, and this share of the job.
+_FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
+_MUCH_WAITING = 0.2
+_FIRST_RETRY_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Remembered:
+    settings: Settings
+    period: float
+
+
+@dataclass(frozen=True)
+class Change:
+    before: Reading
+    after: Reading
+    is_faster: bool
+
+
+class Controller:
+    """Fill `window`, call `conclude`, and load under `settings`. With peers, other ranks' waits count as our step."""
+
+    def __init__(self, own: Settings, remembered: Remembered | None = None, *, has_peers: bool = False) -> None:
+        self.settings = self.kept = own
+        self.window = Window(own, 1 + own.num_workers, _TRIAL_SECONDS)
+        self.first: Reading | None = None  # the last before any change, since a cold start would flatter a gain
+        self.latest: Reading | None = None  # under the settings that are kept
+        self.is_settled = False
+        self._remembered = remembered
+        self.has_peers = has_peers
+        self._history: dict[Settings, Reading] = {}
+        self._usual: Reading | None = None
+        self._was_off = False
+        self._trial: Settings | None = None
+        self._pairs: list[float] = []
+        self._seconds = self._waited = self._lost = self._quiet_until = 0.0
+        self._retry_gap = self._retry_at = _FIRST_RETRY_SECONDS
+
+    def impose(self, settings: Settings) -> None:
+        """Whatever was measured."""
+        self._trial, self._usual, self._remembered = None, None, None
+        self._history.clear()
+        if settings != self.kept:
+            self.kept, self.latest = settings, None
+        self._switch(settings, math.inf)
+
+    def conclude(self, reading: Reading, allowed: Allowed, room: Room) -> Change | None:
+        window, change = self.window, None
+        self._seconds += window.seconds
+        self._waited += window.taken * reading.starved
+        if self._trial is None:
+            if self._has_shifted(reading):  # this window may hold some of both
+                self.window = Window(self.kept, 0, _TRIAL_SECONDS)
+                return None
+            self._keep(reading)
+        elif reading.settings == self.kept:
+            self._keep(reading)
+            # Pairs take long, and this reading may have shown something better to try.
+            others = [one for one in self._history.values() if one.settings != self._trial]
+            is_still_best = self._remembered or propose(others, allowed, room) == self._trial
+            if not (self._pairs and is_still_best):
+                self._history.pop(self._trial, None)
+            elif allowed.permits(self._trial):
+                self._switch(self._trial, allowed.epoch_batches)
+                return None
+        else:
+            assert self.latest is not None
+            before = self.latest
+            if not (has_won := self._judge(before, reading)):
+                self._lost += max(0, window.seconds - window.taken * before.period)
+                self._history[reading.settings] = reading
+                if has_won is not None:
+                    self._trial = self._remembered = None
+                self._switch(self.kept, allowed.epoch_batches)
+                return None
+            change = Change(before, reading, geometric_mean(self._pairs) >= _LEAST_GAIN)
+            self.kept, self._usual, self._lost = reading.settings, None, 0
+            self._keep(reading)
+        self._trial, self._pairs = self._next_trial(reading, allowed, room), []
+        self.is_settled = self._trial is None
+        self._switch(self._trial or self.kept, allowed.epoch_batches)
+        return change
+
+    def _keep(self, reading: Reading) -> None:
+        if self.first is None or (self.first is self.latest and reading.settings == self.first.settings):
+            self.first = reading
+        self.latest, self._usual = reading, self._usual or reading
+        self._history.pop(reading.settings, None)
+        self._history[reading.settings] = reading
+
+    def _has_shifted(self, reading: Reading) -> bool:
+        """If so, or if it is time to try again, what lost earlier is forgotten."""
+        usual = self._usual or reading
+
+        def distance(now: float, then: float) -> float:
+            floor = 0.1 * usual.period  # a small part may double without changing anything
+            return abs(math.log(max(now, floor) / max(then, floor))) / math.log(_SHIFT)
+
+        off = distance(reading.step_alone or reading.step, usual.step_alone or usual.step) / (1 + self.has_peers)
+        # Rare slow batches move a short reading's mean, though nothing has changed.
+        doubt = max(reading.load_deviation, usual.load_deviation) / math.sqrt(min(reading.batches, usual.batches))
+        if abs(reading.load - usual.load) > 2 * doubt or reading.load > 3 * usual.load:
+            off = max(off, distance(reading.load, usual.load))
+        is_due = reading.is_starved and self._seconds > self._retry_at
+        has_shifted, self._was_off = off > 2 or (off > 1 and self._was_off), off > 1
+        if has_shifted or is_due:
+            # The oldest is the one with the fewest readers, by which crowding shows.
+            self._history = {} if has_shifted else dict(list(self._history.items())[:1])
+            self._usual, self._quiet_until, self._was_off = None, 0, False
+            self._lost = 0 if off > 2 else self._lost
+            self._retry_gap *= 1 + is_due
+            self._retry_at = self._seconds + self._retry_gap
+        return has_shifted
+
+    def _judge(self, before: Reading, after: Reading) -> bool | None:
+        """None asks for another pair."""
+        ratio, noise = before.period / after.period, math.hypot(before.error, after.error) / after.period
+        self._pairs.append(ratio)
+        is_leaner = after.settings.processes < before.settings.processes and not before.is_starved
+        if is_leaner and not after.is_starved and ratio > _AS_FAST - noise:
+            self._pairs = [1.0]
+            return True
+        if after.settings.num_workers > before.settings.num_workers > 0 and after.supply > 1.1 * before.supply:
+            return False  # together they deliver less
+        # The job gets faster only once every rank has moved, so each must go by what it can deliver.
+        if (
+            self.has_peers
+            and before.is_starved
+            and after.supply < 0.85 * before.supply
+            and ratio > _AS_FAST - 2 * noise
+        ):
+            return True
+        # A step that stayed the same shows that the machine did too, so one pair will do.
+        saved, added = before.period - before.step - after.period + after.step, after.step - before.step
+        if not before.settings.batches_ahead:  # loading that has warmed up since is not the trial's doing
+            saved -= max(0, before.load - after.load)
+        # However much the earlier wait varied, none is less.
+        doubt = noise if after.wait > 0.1 * after.period else after.error / after.period
+        if added < _STEADY_SHARE * saved and saved - max(0, added) > max(_LEAST_GAIN - 1, 2 * doubt) * after.period:
+            return True
+        if after.has_outliers and not before.has_outliers and len(self._pairs) == 1:
+            self._pairs.clear()  # the earlier reading was lucky
+            return None
+        logs = [math.log(one) for one in self._pairs]
+        if fmean(logs) < math.log(_NO_GAIN) or ratio < _AS_FAST:
+            return False
+        if len(logs) < _LEAST_PAIRS:
+            return None
+        error = max(noise, stdev(logs)) / math.sqrt(len(logs))
+        if fmean(logs) > max(math.log(_LEAST_GAIN), _ERRORS_OF_A_GAIN * error):
+            return True
+        return None if len(logs) < _MOST_PAIRS else False
+
+    def _next_trial(self, reading: Reading, allowed: Allowed, room: Room) -> Settings | None:
+        if remembered := self._remembered:
+            settings = room.trimmed(remembered.settings, self.kept, allowed.worker_step)
+            is_untried = settings not in self._history and (reading.is_starved or settings.pin_memory)
+            if is_untried and allowed.permits(settings) and room.fits(settings, self.kept):
+                return settings
+            self._remembered = None
+            if settings == self.kept and reading.period < 1.1 * remembered.period:
+                self._quiet_until = self._retry_at
+        is_too_dear = len(self._history) > 2 and self._lost > _FREE_SECONDS + _TRIALS_SHARE * self._seconds
+        has_much_to_gain = reading.starved > _MUCH_WAITING * reading.period and not cores_are_full(reading, room.cores)
+        has_much_to_gain |= reading.is_starved and bool(untried_caps(list(self._history.values()), allowed))
+        if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
+            return None
+        trial = propose(list(self._history.values()), allowed, room)
+        # The job may end at any moment, so it spends no more on starting workers than it has already lost.
+        starts = (trial.processes - self.kept.processes) * allowed.start_seconds if trial else 0
+        return trial if allowed.forks or starts / room.cores <= self._waited else None
+
+    def _switch(self, settings: Settings, epoch_batches: float) -> None:
+        stale = 0 if settings == self.settings else self.settings.batches_ahead + max(1, settings.num_workers)
+        window = Window(settings, int(min(stale, epoch_batches)), _TRIAL_SECONDS, hurried_seconds=math.inf)
+        window.may_skip_less = settings.num_workers > self.settings.num_workers
+        if self.latest and self._trial is None and not stale:
+            window.least_seconds, window.hurried_seconds = _QUIET_SECONDS, _TRIAL_SECONDS
+            window.against = self.latest.period
+        elif any(one.has_outliers for one in self._history.values()):
+            window.least_seconds = _SECONDS_WITH_OUTLIERS
+        elif self.latest and settings == self._trial and not self._pairs:
+            window.hurried_seconds, window.against = Window.hurried_seconds, self.latest.period
+        self.settings, self.window = settings, window

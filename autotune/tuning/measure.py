@@ -1,0 +1,182 @@
+"""The one interface between the search and a running workload, real or simulated."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from autotune.findings.finding import Finding
+from autotune.profiler.costly_lines import CostlyLine
+from autotune.tuning.settings import Settings
+
+# Several replayed batches stand for varying shapes.
+MOST_REPLAYED = 4
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The largest batch seen."""
+
+    size_bytes: int = 0
+    tensors: int = 0
+    pinned_bytes: int = 0  # torch rounds each tensor up to a power of two
+    smallest_bytes: int = 0
+    type_name: str = ""
+    torch_can_pin: bool = True  # False where torch's own pinning would skip tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherLoader:
+    """Another loader of the job than the one being searched. None is unknown."""
+
+    place: str = ""
+    loader_id: str | None = None  # None if it cannot be searched
+    settings: Settings
+    epoch_batches: int | None = None
+    batch_bytes: int | None = None
+    wait_a_step: float | None = None  # only if it feeds the same steps
+    load_seconds: float | None = None
+    start_seconds: float = 0  # of its workers
+    live_workers: int = 0  # those of its earlier copies too
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a workload says of itself after its first steps."""
+
+    own: Settings
+    summary: dict[str, Any] = field(default_factory=dict)  # for a profile's `workload`
+    epoch_batches: int | None
+    batch_seconds: float  # a first, rough reading
+    batch: BatchShape = BatchShape()
+    is_stream: bool = False
+    stock_only: bool = False
+    start_method: str = "fork"
+    device: str = "cpu"
+    can_pin: bool = False
+    vram_can_spill: bool = False
+    free_vram_share: float | None = None
+    device_copy_seconds: float | None = None
+    accumulation: int = 1  # batches to an optimizer step
+    ranks: int = 1
+    ranks_on_node: int = 1
+    python_object_bytes: int = 0  # in big containers, which forked workers slowly copy
+    other_loaders: tuple[OtherLoader, ...] = ()
+    limits: tuple[Finding, ...] = ()  # on reading ahead, from what its first batches did
+    cores: float = math.inf  # that the trainer may use, after its imports
+    cpu_tick_seconds: float = 0
+    trains: bool = True
+    is_stateful: bool = False
+    has_batched_indexing: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """An order to time `batches` steps. Counts are fixed beforehand, so ranks stay together and luck ends nothing."""
+
+    settings: Settings
+    warm: int
+    batches: int
+    whole_epochs: bool = False  # from one epoch's first batch to a later epoch's first
+    replay: bool = False  # repeat a few batches, so that data costs nothing
+    most_replayed: int = MOST_REPLAYED  # the same on every rank, whatever the size of its batches
+    cache_hit_share: float = 0
+    give_up_seconds: float = float("inf")  # a clear loser is cut short
+
+    @property
+    def lead_batches(self) -> int:
+        """Besides the warm-up and the timed ones: the one that opens the window, or those read to be replayed."""
+        return min(self.most_replayed, self.batches, max(2, self.batches // 2)) if self.replay else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Costs are seconds for one batch."""
+
+    batches: int
+    seconds: float
+    wait: float = 0  # the trainer inside next()
+    wait_cpu: float = 0
+    other_wait: float = 0  # for other loaders that feed the same step
+    sampler: float = 0
+    trainer_cpu: float = 0  # its whole process
+    load: float = 0  # samples and collate, wherever they ran
+    load_squared: float = 0  # its mean square, for the spread
+    load_cpu: float = 0  # the time in which it, or native threads of its own, computed
+    load_queued: float = 0  # ready to run, but without a core
+    slowest_load: float = 0
+    collate: float = 0
+    worker_cpu: float = 0  # a worker process's all: loading and sending
+    native_cpu: float = 0  # of threads that libraries run in a worker
+    full_collections: float = 0  # of garbage, in a worker
+    read_bytes: float = 0
+    disk_bytes: float = 0
+    start_seconds: float = 0  # from starting workers to the window, warm-up included
+    stop_seconds: float = 0
+    first_wait: float = 0  # these two are for single batches, warm-up included
+    longest_step: float = 0
+    files_kept: float = 0  # descriptors that stayed open once the loader had stopped
+    findings: tuple[Finding, ...] = ()  # from what the loop did meanwhile
+    costly_lines: tuple[CostlyLine, ...] = ()  # over the launch so far
+    step_findings: tuple[Finding, ...] = ()
+    loaded: int | None = None  # during the window; fewer than `batches` means that it lived off a stockpile
+    epoch_batches: int | None = None  # as seen, where an epoch ended
+    batch: BatchShape = BatchShape()
+    arrived_pinned: bool = False
+    free_vram_share: float | None = None
+    other_loaders: tuple[OtherLoader, ...] = ()
+    ram_bytes: int | None = None
+    idle_ram_bytes: int | None = None  # once the loader has stopped
+
+    @property
+    def period(self) -> float:
+        return self.seconds / self.batches
+
+
+@dataclass(frozen=True)
+class Check:
+    veto: Finding | None = None
+    draws_randomly: bool = False  # from the global generators
+    epoch_batches: int | None = None
+    sample_bytes: int = 0  # as cached
+    cache_spares: float = 0  # this share of a sample's loading
+    keeps_samples: bool = True  # whole, rather than their parts
+    growth_bytes: float = 0  # what loading one more batch leaves allocated
+    unchecked: tuple[str, ...] = ()
+
+
+class TrialFailed(Exception):
+    """The setting crashed, hung or ran out of memory. The next call starts a new launch."""
+
+    def __init__(self, veto: Finding) -> None:
+        super().__init__(veto.cause)
+        self.veto = veto
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class LaunchTooShort(Exception):
+    """The window cannot fit between the script's start and its first save or its end: see `most_batches`."""
+
+
+class Measure(Protocol):
+    deadline: float  # on `now`'s clock; calls raise OutOfTime past it
+    launch_seconds: float  # of the last launch, up to its first steps
+    most_batches: int | None  # that one launch has for windows, once a launch has ended by itself
+
+    @property
+    def launches(self) -> int: ...
+
+    def now(self) -> float: ...
+
+    def launch(self, settings: Settings | None = None, why: str = "") -> Facts:
+        """Start afresh, warming up under `settings`, or the user's own. `why` is for the user."""
+
+    def time(self, window: Window) -> Timing: ...
+
+    def other_loaders(self) -> tuple[OtherLoader, ...]:
+        """With a few batches loaded from each that the script has not used yet."""
+
+    def check(self, settings: Settings, reference: Settings) -> Check:
+        """Whether `settings` deliver what `reference` does. With both the same: whether that is sound."""

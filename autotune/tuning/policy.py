@@ -1,0 +1,266 @@
+"""What to try next on a loader, given what it has done so far."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autotune.tuning.reading import LEAST_CURABLE_SECONDS, Reading
+from autotune.tuning.settings import Settings
+
+# Waiting on storage needs no core, so even a small machine may want many.
+MOST_WORKERS_ON_FEW_CORES = 64
+# One step goes at most this far, since storage may serve many readers worse than few.
+_GROWTH, _FIRST_STEP_WORKERS = 4, 16
+# Workers that only just keep up never refill their queues after a slow batch.
+_HEADROOM = 1.15
+_FULL_SHARE = 0.85
+_CROWDED = 1.3
+_WORTH_TRYING = 0.97
+_DEAR_RESTART_SHARE = 0.03
+_DEEPEST_PREFETCH = 16
+_QUEUE_SIZE = 2
+FILES_PER_WORKER = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allowed:
+    """What may change on one loader, and what it costs to start its workers."""
+
+    own: Settings
+    least_workers: int = 0
+    most_workers: float = math.inf
+    worker_step: int = 1  # each of the user's own workers needs as many stand-ins as the others
+    queue: bool = True
+    threads: bool = False
+    prefetch: bool = True
+    hand_over: bool = True
+    pinning: bool = False
+    capping: bool = False  # of native threads
+    epoch_batches: float = math.inf
+    start_seconds: float = 0.04  # for one worker, and for stopping it
+    forks: bool = True
+
+    def permits(self, settings: Settings) -> bool:
+        own = self.own
+        if settings.updated(pin_memory=own.pin_memory) == own:
+            return self.pinning or settings.pin_memory <= own.pin_memory
+        is_placed = self.threads if settings.threads else settings.processes or self.queue
+        return bool(
+            is_placed
+            and self.hand_over
+            and (self.capping or not settings.cap_native_threads)
+            and not settings.processes % self.worker_step
+            and self.least_workers <= settings.processes <= self.most_workers
+            and (self.prefetch or settings.batches_ahead == own.batches_ahead)
+            and (self.pinning or settings.pin_memory <= own.pin_memory)
+        )
+
+    def restart_seconds(self, settings: Settings) -> float:
+        """At each epoch's start."""
+        return 0 if settings.persistent_workers else settings.processes * self.start_seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    """One rank's share. The spare amounts are what the present settings, of all loaders, leave."""
+
+    cores: float
+    spare_bytes: float = math.inf
+    spare_files: float = math.inf
+    spare_workers: float = math.inf
+    fork_bytes: float = 0  # the old versions of what the trainer rewrites, which workers forked together keep
+    worker_bytes: float = 0
+    batch_bytes: float = 0
+
+    def bytes_for(self, settings: Settings) -> float:
+        # A batch under construction exists as samples too, and the heap keeps as much again.
+        batches = settings.batches_ahead * (1 + settings.pin_memory) + 2 * settings.num_workers
+        return settings.processes * self.worker_bytes + batches * self.batch_bytes
+
+    def fits(self, settings: Settings, present: Settings) -> bool:
+        more_files = FILES_PER_WORKER * (settings.processes - present.processes)
+        more_bytes = self.bytes_for(settings) - self.bytes_for(present)
+        more_workers = settings.processes - present.processes
+        more_bytes += self.fork_bytes if more_workers > 0 else 0
+        spares = (more_bytes, self.spare_bytes), (more_files, self.spare_files), (more_workers, self.spare_workers)
+        return all(more <= max(0, spare) for more, spare in spares)
+
+    def trimmed(self, settings: Settings, present: Settings, step: int = 1) -> Settings:
+        """The nearest that fits, if fewer workers or less prefetch will do. Workers go `step` at a time."""
+        while not self.fits(settings, present):
+            if (settings.prefetch_factor or 0) > 2:
+                settings = settings.updated(prefetch_factor=max(2, (settings.prefetch_factor or 0) // 2))
+            elif settings.num_workers > step:
+                settings = settings.updated(num_workers=settings.num_workers - step)
+            else:
+                break
+        return settings
+
+
+def propose(history: Sequence[Reading], allowed: Allowed, room: Room) -> Settings | None:
+    """`history` ends with the settings in use. None if nothing that is untried looks better."""
+    present, tried = history[-1].settings, {reading.settings for reading in history}
+    for idea in _Ideas(history, allowed, room):
+        settings = room.trimmed(idea, present, allowed.worker_step)
+        if settings not in tried and allowed.permits(settings) and room.fits(settings, present):
+            return settings
+    return None
+
+
+def untried_caps(history: Sequence[Reading], allowed: Allowed) -> list[Settings]:
+    """Settings under which native threads were busy, with those capped. The latest first."""
+    tried = {one.settings for one in history}
+    capped = [one.settings.updated(cap_native_threads=True, stock=False) for one in history if one.has_busy_pools]
+    return [one for one in reversed(capped) if one not in tried and allowed.permits(one)]
+
+
+def cores_are_full(reading: Reading, cores: float) -> bool:
+    return reading.load_cpu + reading.other_cpu > _FULL_SHARE * cores * reading.period
+
+
+class _Ideas:
+    """The most promising first."""
+
+    def __init__(self, history: Sequence[Reading], allowed: Allowed, room: Room) -> None:
+        self._now = now = history[-1]
+        self._caps = [] if now.settings.cap_native_threads else untried_caps(history, allowed)
+        self._is_capping = now.settings.cap_native_threads
+        if not now.settings.processes:
+            self._is_capping = allowed.capping and any(one.has_busy_pools for one in history)
+        # Workers whose threads fought each other say nothing about those that don't.
+        history = [one for one in history if not (self._is_capping and one.has_busy_pools)]
+        self._history, self._allowed, self._room = history, allowed, room
+        self._step = max(min(one.step_alone or one.step for one in history), LEAST_CURABLE_SECONDS)
+        self._is_full = cores_are_full(now, room.cores)
+        least_reading = min(max(0, reading.load - reading.load_cpu) for reading in history)
+        # Waiting for a core looks like waiting for storage.
+        self._load = now.load_cpu + least_reading if self._is_full else max(now.load, now.load_cpu)
+        # A short reading may have met none of the slow batches.
+        worst = max((one for one in history if one.has_outliers), key=lambda one: one.batches, default=now)
+        self._has_outliers, self._slowest = worst.has_outliers and not self._is_full, worst.slowest_load
+        self._spread = worst.load_deviation / worst.load if worst.load and not self._is_full else 0
+        self._load = max(self._load, worst.load) if self._has_outliers else self._load
+        # More than one core in the trainer is mostly OpenMP threads spinning, which give way.
+        self._cpu_floor = (
+            min(now.other_cpu, now.period if now.settings.processes else now.step) + now.load_cpu
+        ) / room.cores
+
+    def __iter__(self) -> Iterator[Settings]:
+        now, present = self._now, self._now.settings
+        if now.is_starved or self._is_full:
+            yield from self._caps
+            yield from self._more_when_capped()
+        # Loading can also hide in the step, by taking its core or the GIL.
+        slows_the_step = present != self._allowed.own and now.step > 1.1 * self._step + LEAST_CURABLE_SECONDS
+        if now.is_starved or (slows_the_step and now.step_alone is None):
+            yield from self._faster()
+        if not now.is_starved:
+            yield from self._leaner()
+        if self._allowed.pinning:
+            yield present.updated(pin_memory=True, stock=False)
+
+    def _more_when_capped(self) -> Iterator[Settings]:
+        """Native threads that did useful work leave their cores to more workers."""
+        capped = [one for one in self._history if one.settings.cap_native_threads]
+        if capped and self._now.has_busy_pools:
+            best = min(capped, key=lambda one: one.period)
+            ideas = _Ideas([*(one for one in self._history if one is not best), best], self._allowed, self._room)
+            yield from (one for one in ideas._faster() if one.processes > best.settings.processes)
+
+    def _faster(self) -> Iterator[Settings]:
+        now, present, allowed = self._now, self._now.settings, self._allowed
+        queue = Settings(collation_queue_size=_QUEUE_SIZE, pin_memory=present.pin_memory, stock=False)
+        queue_may_pay = max(self._step, self._load) < _WORTH_TRYING * now.period and allowed.epoch_batches > 1
+        restarts_are_dear = allowed.restart_seconds(present) > _DEAR_RESTART_SHARE * allowed.epoch_batches * now.period
+        if queue_may_pay and (self._load <= self._step or restarts_are_dear):
+            yield queue
+        # Storage that answers many readers more slowly has its best throughput with fewer.
+        crowding, below = 1.0, [one for one in self._history if one.settings.num_workers < present.num_workers]
+        if below and not (self._has_outliers or self._is_full):
+            nearest = max(below, key=lambda one: one.settings.num_workers)
+            if (reading := nearest.load - nearest.load_cpu) > now.load_cpu:
+                crowding = max(1, (now.load - now.load_cpu) / reading)
+        fewer = self._workers(self._untried(round(present.num_workers / math.sqrt(crowding))))
+        if crowding > _CROWDED:
+            yield fewer
+        count = self._untried(self._enough_workers())
+        if self._forecast(count) < _WORTH_TRYING * now.period and count != present.num_workers:
+            yield self._workers(count, "thread")
+            yield self._workers(count)
+        if present.num_workers:
+            yield from [fewer] if crowding > 1.1 else []
+            yield from self._smoother()
+        if self._is_full and present.num_workers > self._room.cores:
+            yield self._workers(self._untried(max(count, round(self._room.cores))))
+        if queue_may_pay:
+            yield queue
+        if allowed.restart_seconds(present) > now.load * allowed.epoch_batches:
+            yield allowed.own.updated(pin_memory=present.pin_memory)
+
+    def _smoother(self) -> Iterator[Settings]:
+        """As many workers, better used."""
+        now, present = self._now, self._now.settings
+        yield (same := self._workers(present.num_workers, present.worker_kind))
+        has_slack = now.load < _FULL_SHARE * present.num_workers * now.period and not self._is_full
+        if has_slack and present.batches_ahead < self._allowed.epoch_batches:
+            if present.processes and now.wait < now.step:  # the wait may be the unpacking
+                yield same.updated(collation_queue_size=_QUEUE_SIZE)
+            yield same.updated(prefetch_factor=min(_DEEPEST_PREFETCH, 4 * (present.prefetch_factor or 1)))
+
+    def _leaner(self) -> Iterator[Settings]:
+        present, own = self._now.settings, self._allowed.own
+        if present.processes <= own.processes or self._now.step > 1.1 * (self._now.step_alone or math.inf):
+            return
+        if not own.processes and self._load < 0.01 * self._step:
+            yield own.updated(pin_memory=present.pin_memory)
+        count = self._untried(max(own.processes, self._enough_workers()))
+        if count <= 0.7 * present.processes:
+            yield self._workers(count)
+
+    def _enough_workers(self) -> int:
+        allowed, present, load = self._allowed, self._now.settings, self._load
+        count = min(
+            math.ceil(load * (_HEADROOM + self._spread / 2) / self._step),
+            math.ceil(load / max(self._cpu_floor, 1e-9) - 0.25),
+            max(_GROWTH * present.num_workers, _FIRST_STEP_WORKERS, math.ceil(self._room.cores)),
+            max(MOST_WORKERS_ON_FEW_CORES, 2 * self._room.cores),
+            allowed.epoch_batches,
+        )
+        if allowed.forks and not allowed.own.persistent_workers and math.isfinite(allowed.epoch_batches):
+            # Where starting one more costs an epoch as much as it saves.
+            count = min(count, round(math.sqrt(load * allowed.epoch_batches / allowed.start_seconds)))
+        return int(max(1, allowed.least_workers, min(count, allowed.most_workers)))
+
+    def _untried(self, count: int) -> int:
+        """Stop halfway to a count that has already lost."""
+        present = self._now.settings.num_workers
+        low, high = sorted((present, count))
+        counts = {one.settings.processes for one in self._history if not one.settings.stock} - {0, present}
+        if not present or not (between := [one for one in counts if low <= one <= high]):
+            return max(1, count)
+        halfway = present + int((min(between, key=lambda one: abs(one - present)) - present) / 2)
+        return halfway if abs(halfway - present) > 0.1 * present else present
+
+    def _forecast(self, count: int) -> float:
+        steady = max(self._load / count, self._cpu_floor, self._step + LEAST_CURABLE_SECONDS)
+        restart = self._allowed.restart_seconds(self._workers(count)) + self._load
+        return steady + restart / self._allowed.epoch_batches
+
+    def _workers(self, count: int, kind: str = "process") -> Settings:
+        allowed, present, prefetch = self._allowed, self._now.settings, self._now.settings.prefetch_factor or 2
+        step = allowed.worker_step
+        count += -count % step
+        count -= step if count > max(step, allowed.most_workers) else 0
+        # Batches arrive in order, so those behind the slowest must cover for it.
+        needed = min(_DEEPEST_PREFETCH, 2 * self._slowest / max(count * self._step, self._load))
+        while allowed.prefetch and self._has_outliers and prefetch < needed:
+            prefetch *= 2
+        return present.updated(
+            num_workers=count,
+            prefetch_factor=prefetch,
+            persistent_workers=allowed.own.persistent_workers or not (allowed.forks or kind == "thread"),
+            collation_queue_size=present.collation_queue_size if present.processes and kind == "process" else 0,
+            worker_kind=kind,
+            cap_native_threads=self._is_capping,
+            stock=False,
+        )

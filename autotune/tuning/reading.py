@@ -1,0 +1,173 @@
+"""A stretch of the real job under one setting, and when it is long enough to go by."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from autotune.tuning.settings import Settings
+
+# Handing a batch over from a thread or a process costs the trainer about this much, so a shorter wait has no cure.
+LEAST_CURABLE_SECONDS = 0.0005
+_STARVED_SHARE = 0.02
+# Ordinary batches vary by less than this share of their time.
+_OUTLIER_SPREAD = 0.6
+# Of a worker's CPU time. Less than this for a batch is not worth a trial.
+_BUSY_POOL_SHARE, _BUSY_POOL_SECONDS = 0.1, 0.0005
+# A window is good once its mean is known this well. A noisy one ends at the longest time.
+_GOOD_ERROR, _LONGEST_SECONDS, _LEAST_ROUNDS = 0.025, 3.0, 3
+# Two rounds that differ from the comparison by this share, and by this many errors, settle the matter.
+_OBVIOUS_SHARE, _OBVIOUS_ERRORS = 0.25, 4
+# A save or a compilation: one gap this long, and this many times the next longest.
+_PAUSE_SECONDS, _PAUSE_RATIO = 0.25, 4
+
+
+@dataclass(frozen=True)
+class Reading:
+    """In seconds for one batch."""
+
+    settings: Settings
+    step: float
+    wait: float = 0  # with its share of the wait for an epoch's first batch
+    starved: float = 0  # the part of the wait in which no device was known to be busy
+    load: float = 0
+    load_cpu: float = 0
+    load_deviation: float = 0
+    slowest_load: float = 0
+    batches: int = 1
+    other_cpu: float = 0  # the trainer's, and that of other loaders' workers
+    error: float = 0  # the standard error of the period
+    # Among several ranks, a step also holds the wait for the slowest. The quicker steps show it without that.
+    step_alone: float | None = None
+    native_cpu: float = 0  # of threads that libraries run inside the workers
+
+    @property
+    def has_busy_pools(self) -> bool:
+        is_busy = self.native_cpu > max(_BUSY_POOL_SHARE * self.load_cpu, _BUSY_POOL_SECONDS)
+        return is_busy and self.settings.processes > 0 and not self.settings.cap_native_threads
+
+    @property
+    def period(self) -> float:
+        # A stockpile can hide for a while that the workers are too few.
+        return max(self.step + self.wait, self.supply, 1e-9)
+
+    @property
+    def supply(self) -> float:
+        return self.load / max(1, self.settings.num_workers)
+
+    @property
+    def has_outliers(self) -> bool:
+        return self.load_deviation > _OUTLIER_SPREAD * self.load and self.slowest_load > 2 * self.step
+
+    @property
+    def is_starved(self) -> bool:
+        unseen = max(0, self.supply - self.wait - (self.step if self.step_alone is None else self.step_alone))
+        return self.starved + unseen > max(_STARVED_SHARE * self.period, LEAST_CURABLE_SECONDS)
+
+
+@dataclass
+class Window:
+    """Counts in rounds. Workers deliver in bursts, one batch each, and a trainer may take several at once."""
+
+    settings: Settings
+    skip: int  # batches that say more about the change than about the setting
+    least_seconds: float
+    against: float | None = None  # a period to compare with
+    hurried_seconds: float = 0.1  # the least, if the matter is obvious
+    may_skip_less: bool = False  # where that would take long
+    seconds: float = 0  # the skipped batches too
+    taken: int = 0
+    _steps: list[float] = field(default_factory=list)
+    _loads: list[float] = field(default_factory=list)
+    _first_waits: list[float] = field(default_factory=list)
+    _rounds: list[float] = field(default_factory=list)
+    _step_sum: float = 0
+    _wait_sum: float = 0
+    _starved_sum: float = 0
+    _cpu_sum: float = 0
+    _native_sum: float = 0
+    _round_began: tuple[int, float] = (0, 0)
+    _round_sum: float = 0
+    _round_squares: float = 0
+
+    def add(
+        self,
+        wait: float,
+        starved: float,
+        step: float,
+        load: float,
+        load_cpu: float,
+        is_first: bool,
+        native_cpu: float = 0,
+    ) -> bool:
+        """One batch and the step that followed it. True once there are enough."""
+        self.seconds += wait + step
+        self.taken += 1
+        if self.taken <= self.skip:
+            self.skip = self.taken if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * load else self.skip
+            return False
+        self._steps.append(step)
+        self._loads.append(load)
+        self._step_sum += step
+        self._cpu_sum += load_cpu
+        self._native_sum += native_cpu
+        if is_first:
+            self._first_waits.append(wait)
+        else:
+            self._wait_sum += wait
+            self._starved_sum += starved
+        count, total = len(self._steps), self._step_sum + self._wait_sum
+        size = count - self._round_began[0]
+        is_smooth = total - self._round_began[1] > _LONGEST_SECONDS / _LEAST_ROUNDS and self._wait_sum < total / 10
+        if (size < self.settings.num_workers and not is_smooth) or 10 * step * count < self._step_sum:
+            return False
+        self._rounds.append(period := (total - self._round_began[1]) / size)
+        self._round_began = count, total
+        self._round_sum += period
+        self._round_squares += period * period
+        seconds = total + sum(self._first_waits)
+        return seconds >= min(self.hurried_seconds, self.least_seconds) and self._is_enough(seconds, seconds / count)
+
+    def _is_enough(self, seconds: float, period: float) -> bool:
+        rounds = len(self._rounds)
+        if rounds >= _LEAST_ROUNDS and seconds >= self.least_seconds:
+            return seconds >= _LONGEST_SECONDS or self._error() <= _GOOD_ERROR * period
+        if rounds < 2 or seconds < self.hurried_seconds:
+            return False
+        if self.against is None:
+            return self._starved_sum > _OBVIOUS_SHARE * seconds
+        return abs(period - self.against) > max(_OBVIOUS_SHARE * self.against, _OBVIOUS_ERRORS * self._error())
+
+    def _error(self) -> float:
+        count = len(self._rounds)
+        spread = self._round_squares - self._round_sum**2 / max(1, count)
+        return math.sqrt(max(0, spread) / max(1, count * (count - 1)))
+
+    def reading(
+        self, epoch_batches: float, likely_first_wait: float, other_cores: float, *, has_peers: bool = False
+    ) -> Reading:
+        """`likely_first_wait` is what an epoch's start adds to one load, for a window that met none."""
+        steps, count, firsts = sorted(self._steps), len(self._steps), self._first_waits
+        if count > 2 and steps[-1] > max(_PAUSE_SECONDS, _PAUSE_RATIO * steps[-2]):
+            steps.pop()
+        step, load = statistics.fmean(steps), statistics.fmean(self._loads)
+        later = max(1, count - len(firsts))
+        wait, starved = self._wait_sum / later, self._starved_sum / later
+        first_wait = statistics.fmean(firsts) if firsts else max(wait, load) + likely_first_wait
+        share = 1 / epoch_batches
+        load_cpu = self._cpu_sum / count
+        real = [one for one in steps if one > step / 50] or [0]  # the others lie between accumulated batches
+        return Reading(
+            self.settings,
+            step=step,
+            wait=wait * (1 - share) + first_wait * share,
+            starved=starved * (1 - share) + first_wait * share,
+            load=load,
+            load_cpu=load_cpu,
+            load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),
+            native_cpu=self._native_sum / count,
+            batches=count,
+            slowest_load=max(self._loads),
+            other_cpu=max(0, other_cores * (step + wait) - (0 if self.settings.processes else load_cpu)),
+            error=self._error(),
+            step_alone=real[len(real) // 10] * len(real) / len(steps) if has_peers else None,
+        )

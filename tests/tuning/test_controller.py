@@ -1,0 +1,140 @@
+"""The live tuner's decisions, without a clock."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autotune.tuning.controller import Remembered
+from autotune.tuning.reading import Window
+from autotune.tuning.settings import Settings
+from tests.tuning.simulated_job import Costs, simulate
+
+KINDS = {
+    "storage": Costs(reading=0.2, cpu=0.002),
+    "object store": Costs(reading=0.8, cpu=0.005),
+    "decoding": Costs(cpu=0.3),
+    "both": Costs(step=0.05, reading=0.3, cpu=0.1),
+    "crowded": Costs(reading=0.144, best_readers=6),
+    "outliers": Costs(reading=0.03, outliers=0.1),
+    "light": Costs(cpu=0.01),
+}
+
+
+def workers(count, prefetch=2):
+    return Settings().updated(num_workers=count, prefetch_factor=prefetch)
+
+
+def rate(ends, since=0):
+    later = [end for end in ends if end >= since]
+    return len(later) / (ends[-1] - since)
+
+
+def best_fixed(costs, **machine):
+    grid = [workers(count, depth) for count in (1, 2, 4, 6, 8, 12, 16, 24, 32, 48) for depth in (2, 8)]
+    return max(rate(simulate(costs, 15, own=own, fixed=True, **machine)[1], 5) for own in grid)
+
+
+@pytest.mark.parametrize(("cores", "ranks"), [(2, 1), (16, 1), (64, 4), (192, 8)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_soon_runs_about_as_fast_as_the_best_fixed_setting(kind, cores, ranks):
+    _, ends = simulate(KINDS[kind], 60, cores=cores, ranks=ranks)
+    assert rate(ends, 30) > 0.9 * best_fixed(KINDS[kind], cores=cores, ranks=ranks)
+
+
+@pytest.mark.parametrize("cores", [2, 16])
+@pytest.mark.parametrize("own", [0, 1, 2, 4])
+@pytest.mark.parametrize("pool_gain", [0.5, 1.3])
+def test_native_threads_that_crowd_the_cores_are_capped(cores, own, pool_gain):
+    costs = Costs(cpu=0.1, pool_gain=pool_gain)
+    (rank,), ends = simulate(costs, 90, cores=cores, own=workers(own), allowed={"capping": True})
+    assert rank.controller.kept.cap_native_threads
+    assert rate(ends, 70) > 0.9 * min(cores / costs.cpu, 1 / costs.step)
+
+
+@pytest.mark.parametrize(("pool_gain", "capping"), [(0, True), (0.5, False)])
+def test_no_cap_is_tried_without_busy_threads_or_without_leave(pool_gain, capping):
+    (rank,), _ = simulate(Costs(cpu=0.1, pool_gain=pool_gain), own=workers(2), allowed={"capping": capping})
+    assert not any(one.cap_native_threads for one in rank.tried)
+
+
+def test_native_threads_that_beat_workers_keep_their_cores():
+    allowed = {"capping": True, "most_workers": 1}
+    (rank,), _ = simulate(Costs(cpu=0.2, pool_gain=4), cores=8, own=workers(1), allowed=allowed)
+    assert any(one.cap_native_threads for one in rank.tried)
+    assert not rank.controller.kept.cap_native_threads
+
+
+def test_ranks_that_decode_keep_to_their_share_of_the_cores():
+    job, _ = simulate(Costs(cpu=2), 200, cores=192, ranks=8)
+    assert all(20 <= rank.controller.kept.processes <= 30 for rank in job)
+
+
+def test_it_follows_storage_that_slows_down_and_gives_workers_back_afterwards():
+    def costs_at(now):
+        return Costs(reading=0.3 if 20 < now < 50 else 0.03)
+
+    (slow,), ends = simulate(costs_at, 49)
+    (fast_again,), _ = simulate(costs_at, 70)
+    assert rate(ends, 35) > 45
+    assert slow.controller.kept.processes >= 15
+    assert fast_again.controller.kept.processes <= 3
+
+
+def test_with_nothing_to_wait_for_it_tries_nothing():
+    (rank,), _ = simulate(Costs(cpu=0.0002, drift=0.2), 300)
+    assert rank.tried == {Settings()}
+
+
+@pytest.mark.parametrize("drift", [0, 0.1])
+def test_a_wait_that_a_device_hides_is_rarely_taken_for_a_gain(drift):
+    costs = Costs(step=0.1, reading=0.04, hidden=True, drift=drift)
+    claims = [simulate(costs, seed=seed)[0][0].changes for seed in range(40)]
+    assert sum(any(change.is_faster for change in changes) for changes in claims) <= (2 if drift else 0)
+
+
+def test_once_settled_it_stays_quiet():
+    (early,), _ = simulate(KINDS["storage"], 30)
+    (late,), _ = simulate(KINDS["storage"], 600)
+    assert len(late.changes) == len(early.changes) <= 2
+
+
+def test_a_remembered_setting_is_tried_first_and_dropped_if_it_no_longer_pays():
+    found = Remembered(replace(workers(44), stock=False), 0.021)
+    (rank,), _ = simulate(KINDS["object store"], 20, remembered=found)
+    assert [change.after.settings for change in rank.changes] == [found.settings]
+    (rank,), _ = simulate(KINDS["crowded"], 90, remembered=found)
+    assert rank.controller.kept.processes <= 8
+
+
+@settings(max_examples=60)
+@given(
+    costs=st.builds(Costs, reading=st.floats(0, 0.5), cpu=st.floats(0, 0.2), step=st.floats(0.005, 0.2)),
+    own=st.sampled_from([0, 1, 4]),
+    most=st.integers(4, 12),
+    queue=st.booleans(),
+    spare=st.integers(0, 20),
+)
+def test_it_never_tries_what_is_not_allowed_or_does_not_fit(costs, own, most, queue, spare):
+    allowed, room = {"most_workers": most, "queue": queue}, {"spare_files": 0 if spare < 3 else 1000}
+    (rank,), _ = simulate(costs, 20, own=workers(own), allowed=allowed, room=room)
+    for tried in rank.tried:
+        assert min(1, own) <= tried.processes <= (most if room["spare_files"] else own)
+        assert queue or tried.processes or not tried.batches_ahead
+
+
+def test_a_save_is_no_step_but_a_burst_of_accumulated_batches_is():
+    def step_seen(steps):
+        window = Window(Settings(), 0, 1e9)
+        for step in steps:
+            window.add(0, 0, step, 0, 0, False)
+        return window.reading(1000, 0, 0).step
+
+    assert step_seen([0.02] * 20 + [5] + [0.02] * 20) == pytest.approx(0.02)
+    assert step_seen([0, 0, 0, 2] * 3) == pytest.approx(0.5)
+
+
+def test_a_gain_is_counted_from_the_last_reading_before_the_change():
+    [rank], _ = simulate(lambda now: Costs(reading=0.2 if now > 3 else 0), 30, allowed={"forks": False})
+    assert rank.controller.first is rank.changes[0].before

@@ -1,0 +1,15 @@
+from autotune.profile.model import Profile
+from autotune.tuning.settings import Settings
+
+CAPPED = Settings(stock=False).updated(num_workers=2, cap_native_threads=True)
+
+
+def test_the_cap_on_native_threads_is_stored_only_when_it_is_on():
+    assert "cap_native_threads" not in CAPPED.updated(cap_native_threads=False).section()
+    assert "cap_native_threads" not in CAPPED.updated(stock=True).section()
+    assert Settings().overlaid({}, Profile(pipeline=CAPPED.section()).pipeline) == CAPPED
+
+
+def test_the_cap_lapses_without_worker_processes():
+    assert not CAPPED.updated(num_workers=0).cap_native_threads
+    assert not CAPPED.updated(worker_kind="thread").cap_native_threads
