@@ -33,8 +33,12 @@ KINDS = {
         "A run that resumes by skipping batches repeats and loses samples unless it keeps the count it began with.",
     ),
     "init_has_other_count": Kind(
-        "warning: worker_init_fn was written for {own} workers, and now runs in {new}",
-        "If it sets the dataset up or deals out shards, samples will be wrong or lost; `autotune search` checks that.",
+        "worker_init_fn was written for {own} workers, so it keeps them instead of {new}",
+        "It may set the dataset up or deal out shards. A profile from `autotune search` has checked that.",
+    ),
+    "init_for_other_count": Kind(
+        "worker_init_fn has not run in that many of torch's workers, and may hold their count or set up the dataset",
+        "`autotune search` can check that.",
     ),
     # What sends a running feed back to the user's settings
     "dataset_changed": Kind(
@@ -118,6 +122,10 @@ KINDS = {
         "{path} is a file that is open for writing, or whose position workers would share",
         "Open it only for reading, and on first use. To log, write plain text.",
     ),
+    "file_is_mapped": Kind(
+        "loading reads {path}, which the job can change unseen through a memory map",
+        "Give the dataset that map itself, or close the map before training.",
+    ),
     "uses_weights": Kind("loading uses a model's weights, which change as it trains", "Raise num_workers yourself."),
     "too_large_to_watch": Kind(
         "{path} is too large to check for changes before each batch",
@@ -159,6 +167,9 @@ KINDS = {
     "draws_natively": Kind(
         "loading draws from {generator}, whose state a worker cannot take over",
         "Draw from torch's, NumPy's or Python's generators.",
+    ),
+    "not_for_a_thread": Kind(
+        "loading draws random numbers or may have an effect, which a thread may not do early", "Use worker processes."
     ),
     "runs_new_code": Kind(
         "some batches take a branch that draws or has an effect, which a thread may not do early",

@@ -1,26 +1,30 @@
 """Whether a guess is what the plain run would have loaded now, and if so, making happen what loading it did."""
 
 import sys
+import time
 
 from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.handles import files_behind
 from autotune.findings.finding import Finding
-from autotune.guess import writes
+from autotune.guess import stock, writes
 from autotune.guess.evidence import Slot
-from autotune.guess.own import InOwnWorkers, InTrainer
+from autotune.guess.own import InTrainer
+from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.report import Report
 from autotune.guess.sandbox import importing
 from autotune.guess.sandbox.judge import Seen, has_changed
 from autotune.guess.sandbox.output import PLAIN_FILES, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.baseline import Baseline, surroundings
+from autotune.guess.state.memory import shared_mappings
 from autotune.guess.state.records import Records
-from autotune.loading.counters import Loaded
+from autotune.loading.counters import Loaded, last_line_of
 from autotune.stamps import stamp_of
 
 _MOST_HELD_FILES = 128  # each is looked at before every batch
+_COARSEST_STAMP_NS = 20_000_000
 
 
 def why_no_workers(baseline: Baseline, *, is_forked: bool) -> Finding | None:
@@ -60,6 +64,21 @@ class Checker:
         held = files_behind([*reach.handles.values(), *(part.holder for part in reach.of_type(parts.Namespace))])
         self._held: dict[str, Seen] = {path: stamp_of(path) for path in sorted(held)[:_MOST_HELD_FILES]}
         self._assigned: set[Slot] = set()
+        self._find_mapped_files()
+        own.evidence.against_stock = own.evidence.against_stock or stock.against_start(own.recipe, reach, own.evidence)
+
+    def _find_mapped_files(self) -> None:
+        """Only the first write through a memory map moves a file's stamp."""
+        self._mapped_at_ns = time.time_ns() - _COARSEST_STAMP_NS
+        names = {one.name for one in shared_mappings() if one.is_writable} - self._baseline.mapped_files
+        self._mapped = {stamp[:2] for stamp in map(stamp_of, names) if stamp}
+
+    def _written_unseen(self, files: dict[str, Seen]) -> str | None:
+        """Return one of those files that the loop can write to through a memory map."""
+        stamps = {path: seen for path, seen in files.items() if isinstance(seen, tuple)}
+        if any(stamp[4] > self._mapped_at_ns for stamp in stamps.values()):
+            self._find_mapped_files()
+        return next((path for path, stamp in stamps.items() if stamp[:2] in self._mapped), None)
 
     def why_stale(self) -> Finding | None:
         """Return what has changed since the guessers started. The user's own workers would see only what is shared."""
@@ -84,6 +103,8 @@ class Checker:
             return finding
         if file := next((path for path, seen in report.files.items() if has_changed(path, seen)), None):
             return Finding("dataset_changed", path=file)
+        if file := self._written_unseen(report.files | self._held):
+            return Finding("file_is_mapped", path=file)
         if isinstance(self._own, InOwnWorkers) and report.keeps_what_it_read:
             # The user's own workers may have kept what the file held when they started.
             stamps = {path: seen for path, seen in report.files.items() if isinstance(seen, tuple)}
@@ -130,6 +151,8 @@ class Checker:
     def accept(self, guess: Loaded) -> None:
         """Do what loading this batch in the plain run would have done."""
         report: Report = guess.report
+        evidence = self._own.evidence
+        evidence.against_stock = evidence.against_stock or stock.against_guess(report, guess.drew, self._reach)
         self._assigned |= {write.slot for write in report.writes if write.kind == "scratch"}
         if report.keeps_what_it_read and len(self._held) < _MOST_HELD_FILES:
             self._held |= report.files
@@ -152,6 +175,4 @@ def failure_of(guess: Loaded) -> Finding:
         return Finding("import_has_effect")
     if guess.finding:
         return guess.finding
-    error = guess.error
-    text = str(getattr(error, "exc_msg", None) or f"{type(error).__name__}: {error}")
-    return Finding("fails_elsewhere", error=text.strip().splitlines()[-1])
+    return Finding("fails_elsewhere", error=last_line_of(guess.error))

@@ -35,11 +35,13 @@ class Evidence:
     is_exact: bool = False  # the plain run's own draws must stay
     batches: int = 0
     batch_bytes: int = 0
+    slowest_load_seconds: float = 0
     recording: Recording = field(default_factory=Recording)
     # The steps of batches that changed and drew nothing. A thread may take only these.
     harmless: Recording = field(default_factory=Recording)
     has_own_generators: bool = False
     uses_weights: bool = False  # of a model that it can reach
+    needs_own_workers: bool = False  # which a profile would take away
     is_slow_to_record: bool = False
     # A library may keep its thread pool with the thread that loaded in the trainer, and a fork has no pools.
     needs_a_new_thread: bool = False
@@ -56,6 +58,7 @@ class Evidence:
     has_rounded: bool = False
     has_changed: bool = False  # in the middle of an epoch
     last_miss: Finding | None = None
+    against_stock: Finding | None = None  # the first sign that loading needs the checks to come out right
     holds: dict[Aspect, Hold] = field(default_factory=dict)
     standby: object = None  # keeps warm workers and threads alive between epochs
     strikes: int = 0  # starts of the guessers, in a row, that ended early

@@ -4,7 +4,10 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn
+
+import torch
 
 from autotune.dataset.fetching import Ticket
 from autotune.findings.finding import Finding
@@ -13,19 +16,20 @@ from autotune.guess.checking import Checker, failure_of, why_no_workers
 from autotune.guess.evidence import Evidence
 from autotune.guess.guessers import Guessers, GuessersStandby, start_method_for_guessers
 from autotune.guess.misses import Miss
-from autotune.guess.own import InOwnWorkers, InTrainer
+from autotune.guess.own import InTrainer
+from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.reach import Reach
 from autotune.guess.thread import is_fit_for_a_thread
 from autotune.loading.counters import Loaded, raise_error_of
+from autotune.loading.indices import END
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
 from autotune.loading.prefetcher import Prefetcher
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
-from autotune.loading.tickets import END
 from autotune.tuning.settings import Settings
 
 
@@ -42,7 +46,7 @@ class CheckedFeed:
         self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
         self.last_surveying = 0.0  # of those seconds
         self._evidence = evidence
-        way = InOwnWorkers if plan.original.processes else InTrainer
+        way = InOwnWorkers if plan.real.processes else InTrainer
         self._own: InTrainer | InOwnWorkers = way(recipe, plan, state, evidence, guarded)
         self._standby = evidence.standby = GuessersStandby.shared()
         self._guessers: Guessers | None = None
@@ -50,6 +54,7 @@ class CheckedFeed:
 
     def start_epoch(self) -> None:
         self._stop_guessing()
+        self._evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
         self._own.start_epoch()
         self._has_ended, self._resumes_at = False, 0
         if isinstance(self._own, InOwnWorkers) and not self._wants_guesses():
@@ -107,18 +112,34 @@ class CheckedFeed:
         else:
             self._stop_guessing()
             loaded = self._real(ticket, is_observed=self._evidence.is_on_probation)
+        if loaded.error is not None and self.plan.original.processes and isinstance(self._own, InTrainer):
+            loaded = self._from_own_workers(ticket, loaded)
+        if loaded.error is None and loaded.report is None and isinstance(self._own, InTrainer):
+            self._own.finish(loaded, self.settings)
+        self._own.skip(loaded.number)
         self._count(loaded)
         if loaded.error is not None:
             raise_error_of(loaded)
         self._own.finisher.hand_to_trainer(loaded.batch)
         return loaded.batch
 
+    def _from_own_workers(self, ticket: Ticket, failed: Loaded) -> Loaded:
+        """Give back the workers that a profile took away. The dataset may count on being in one."""
+        self._stop_guessing()
+        earlier, self.settings = self._own, self.plan.original
+        self.plan = replace(self.plan, settings=self.settings, unchecked=None)
+        self._own = InOwnWorkers(self.recipe, self.plan, self.state, self._evidence, earlier.guarded)
+        self._own.take_over(earlier)
+        self._evidence.needs_own_workers = True
+        self.state.on_setback(failure_of(failed))
+        return self._real(ticket, is_observed=False)
+
     def _needs_guessers(self, settings: Settings) -> bool:
-        own = self.plan.original
+        own = self.plan.real
         if not own.processes:
             return settings.batches_ahead > 0
         is_as_own = (settings.num_workers, settings.prefetch_factor) == (own.num_workers, own.prefetch_factor)
-        return settings.cap_native_threads or not is_as_own
+        return settings.cap_native_threads != own.cap_native_threads or not is_as_own
 
     def _wants_guesses(self) -> bool:
         is_paused = self._evidence.is_on_probation or self._own.number + 1 < self._resumes_at
@@ -133,10 +154,8 @@ class CheckedFeed:
             loaded = own.load(ticket, is_observed=is_observed, is_recorded=is_recorded)
         if loaded.error is not None:  # a guess that failed on this batch was not at fault
             self._evidence.strikes, self._evidence.last_miss = 0, None
-        if loaded.error is None and self._evidence.is_on_probation:
-            own.guarded(look_at_batch, loaded.batch, self._evidence)
-        if loaded.error is None and isinstance(own, InTrainer):
-            own.finish(loaded, self.settings)
+        elif self._evidence.is_on_probation:
+            own.guarded(look_at_batch, loaded.batch, self._evidence, self.plan.device)
         return loaded
 
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
@@ -169,8 +188,6 @@ class CheckedFeed:
         if finding := self._checker.why_wrong(guess, ticket, is_in_turn=self._guessers.most_workers <= 1):
             raise Miss(finding)
         self._checker.accept(guess)
-        if isinstance(own, InOwnWorkers):
-            own.skip(own.number)
         return guess
 
     def _start_guessing(self) -> None:
@@ -224,6 +241,8 @@ class CheckedFeed:
         real = self._real(ticket, is_observed=True, is_recorded=False)
         with self._minding_misses():
             if is_begun and real.error is None:
+                if isinstance(own, InOwnWorkers):  # its copy to a device may still be under way
+                    own.finisher.hand_to_trainer(real.batch)
                 self._judge_rehearsal(real)
             self._stop_guessing()
         return real
@@ -295,8 +314,8 @@ class CheckedFeed:
         if (pause := misses.batches_to_pause(miss, attempt, self._evidence)) is not None:
             self._resumes_at = number + 2 + pause
             return
-        original = self.plan.original
-        self.settings = original.updated(pin_memory=self.settings.pin_memory and original.pin_memory)
+        real = self.plan.real
+        self.settings = real.updated(pin_memory=self.settings.pin_memory and real.pin_memory)
         self.state.on_setback(miss.finding)
 
     def _stop_guessing(self) -> None:
@@ -308,20 +327,15 @@ class CheckedFeed:
                 self._evidence.strikes, self._evidence.last_miss = 0, None
 
     def _count(self, loaded: Loaded) -> None:
-        state = self.state
         self._evidence.batches += 1
-        state.drawn_from |= loaded.drew
-        state.counters.count(loaded)
-        if loaded.survey:
-            state.survey.add(loaded.survey)
-        if state.lines:
-            state.lines.loading.count(loaded.fetch_seconds, loaded.samples, self.settings.num_workers or 1)
+        self._evidence.slowest_load_seconds = max(self._evidence.slowest_load_seconds, loaded.seconds)
+        self.state.count(loaded, self.settings)
         self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
         self.last_surveying = loaded.survey.own_seconds if loaded.survey else 0
 
     def _end(self) -> NoReturn:
         self._has_ended = True
         self._stop_guessing()
-        if not self.plan.original.persistent_workers:
+        if not (isinstance(self._own, InOwnWorkers) and self._own.persists):
             self.close()
         raise StopIteration

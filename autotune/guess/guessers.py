@@ -10,9 +10,9 @@ from typing import Any
 from autotune import seccomp
 from autotune.dataset.fetching import Ticket
 from autotune.findings.finding import Finding
-from autotune.guess.indices import Forecast
 from autotune.guess.misses import Miss
-from autotune.guess.own import InOwnWorkers, InTrainer
+from autotune.guess.own import InTrainer
+from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.report import Order
 from autotune.guess.sandbox import importing, isolation
 from autotune.guess.sandbox.monitor import Address, Monitor
@@ -20,15 +20,17 @@ from autotune.guess.state.baseline import Baseline
 from autotune.guess.thread import ThreadGuesser
 from autotune.guess.worker import Guesser
 from autotune.loading.counters import Loaded
+from autotune.loading.indices import END, Forecast
 from autotune.loading.prefetcher import Coming, Prefetcher
-from autotune.loading.processes import SPARE_BUFFERS, Standby, Workers
+from autotune.loading.processes import Standby, Workers
 from autotune.loading.seeding import EpochSeed
 from autotune.loading.thread_pool import ThreadPool
-from autotune.loading.tickets import END
 from autotune.tuning.settings import Settings
 
 # A monitor answers some 15,000 calls a second.
 _WORKERS_A_MONITOR = 8
+# A worker that we added is hung after this long, or after so many times the slowest batch so far.
+_LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO, _IMPORT_PATIENCE_SECONDS = 5.0, 20, 90.0
 
 
 class GuessersStandby(Standby):
@@ -75,7 +77,7 @@ class Guessers:
 
     def guess_twice(self, settings: Settings, ticket: Ticket) -> None:
         """Have one worker load the first batch, and the same again."""
-        own_count = max(1, self._own.plan.original.processes)
+        own_count = max(1, self._own.plan.real.processes)
         self._start_workers(1, first_id=self.first % own_count)
         for is_repeat in (False, True):
             self._send(settings, self.first, ticket, replace(self._own.order_for(self.first), is_repeat=is_repeat))
@@ -87,7 +89,7 @@ class Guessers:
     def _submit(self, settings: Settings, number: int, due: Ticket) -> None:
         own = self._own
         order, ticket = own.order_for(number), None
-        if isinstance(own, InOwnWorkers) and number in own.tickets:
+        if number in own.tickets:
             ticket = own.tickets[number]
         elif number == own.number:
             ticket = due
@@ -104,21 +106,20 @@ class Guessers:
 
     def _send(self, settings: Settings, number: int, ticket: Ticket, order: Order) -> None:
         assert self._workers is not None
-        self._workers.timeout_seconds = self._own.state.patience_seconds
-        get = self._workers.submit(
-            number,
-            ticket,
-            order,
-            (settings.prefetch_factor or 0) + settings.collation_queue_size + SPARE_BUFFERS,
-            is_stream=False,
-            caps_threads=settings.cap_native_threads,
-            is_sampled=number > self.first and self._own.wants_samples(),  # its thread would hide a deadlock
-        )
+        self._workers.timeout_seconds = self._patience_seconds()
+        is_sampled = number > self.first and self._own.state.wants_samples()  # its thread would hide a deadlock
+        get = self._workers.submit(number, ticket, order, replace(settings, stock=False), is_sampled=is_sampled)
         assert get is not None
         self._queue.coming.append(Coming(get))
 
+    def _patience_seconds(self) -> float:
+        seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO * self._own.evidence.slowest_load_seconds)
+        if self._own.method == "fork":
+            return seconds
+        return seconds + _IMPORT_PATIENCE_SECONDS
+
     def _submit_to_a_thread(self, settings: Settings, number: int, ticket: Ticket) -> None:
-        guess = partial(self._in_thread.load, number, ticket, self._own.wants_samples(), settings.pin_memory)
+        guess = partial(self._in_thread.load, number, ticket, self._own.state.wants_samples(), settings.pin_memory)
         if not settings.threads:
             self._queue.coming.append(Coming(guess, loads_here=True))
             return
@@ -158,7 +159,7 @@ class Guessers:
         if (present := len(workers.active)) == count:
             return
         self.most_workers = max(self.most_workers, count)
-        with self._own.starting_workers(max(0, count - present)):
+        with self._own.state.starting_workers(max(0, count - present)):
             workers.keep_only(count)
             monitors = {lane: _monitor_for(lane) for lane in range(present, count)}
             for lane, monitor in monitors.items():
@@ -192,12 +193,13 @@ class Guessers:
     def _identity(self, lane: int) -> dict[str, Any]:
         own = self._own
         if isinstance(own, InOwnWorkers):
-            return own.assignment(lane % own.plan.original.processes)
+            return own.assignment(lane % own.plan.real.processes)
         return {
             "worker": lane,
             "workers": 0,
             "fetching": own.recipe.fetching,
             "user_init": None,
+            "instrument": own.plan.instrument,
             "cache": own.plan.cache,
             "seed": EpochSeed(0),
             "is_forked": own.method == "fork",
@@ -207,7 +209,7 @@ class Guessers:
     def close(self) -> None:
         running = self._queue.cancel()
         if self._workers:
-            with self._own.starting_workers():
+            with self._own.state.starting_workers():
                 # A monitor removes the temporary files of a worker that is killed.
                 self._workers.close(partial(self._queue.close, running), kills=_can_monitor())
         else:

@@ -18,10 +18,16 @@ _FOR_GOOD = (
 )
 # What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
 _FOR_GOOD_WITH_OWN_WORKERS = ("loading_writes", "loading_keeps_state", "uses_weights")
+# Stock workers would have delivered such a batch.
+_WRONG_ON_STOCK = (
+    *("dataset_changed", "sampler_unforeseen", "loading_writes", "loading_has_effect", "batch_is_the_datasets"),
+    *("uses_weights", "fails_elsewhere"),
+)
 _ASPECTS: dict[str, tuple[Aspect, ...]] = {
     "cap_changes_batches": ("capping",),
     "batch_not_finished": ("pinning",),
     "dataset_changed": ("workers", "threads"),
+    "file_is_mapped": ("workers", "threads"),
     "sampler_unforeseen": ("workers", "threads"),
     "own_error": EVERYTHING,
 }
@@ -51,6 +57,8 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     kind = miss.finding.kind if miss.finding else ""
     evidence.last_miss = miss.finding or evidence.last_miss
     evidence.has_changed |= kind == "dataset_changed"
+    if kind in _WRONG_ON_STOCK:
+        evidence.against_stock = evidence.against_stock or miss.finding
     if kind in ABOUT_THE_COUNT:
         return None
     if kind == "fork_deadlocks" and not evidence.needs_a_new_thread:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import generator_in
 from autotune.findings.finding import Finding
@@ -92,8 +94,9 @@ class Observation:
         evidence.first_uses |= {one.slot: one.old for one in handles}
 
 
-def look_at_batch(batch: Any, evidence: Evidence) -> None:
+def look_at_batch(batch: Any, evidence: Evidence, copied_to: torch.device | None) -> None:
+    """`copied_to` is where we may have put it ourselves."""
     tensors = tensors_in(batch)
     evidence.batch_bytes = max(evidence.batch_bytes, sum(one.numel() * one.element_size() for one in tensors))
-    if device := next((one.device for one in tensors if not one.is_cpu), None):
+    if device := next((one.device for one in tensors if not one.is_cpu and not copied_to), None):
         evidence.hold(Finding("batches_on_device", device=device.type), EVERYTHING)

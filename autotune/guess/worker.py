@@ -13,11 +13,11 @@ from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import global_generators, states_kept
+from autotune.dataset.handles import unshare_files
 from autotune.findings.finding import Finding
 from autotune.guess import shipping
 from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
-from autotune.guess.indices import Forecast
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
 from autotune.guess.sandbox.judge import Rules
@@ -33,8 +33,8 @@ from autotune.guess.state.records import Records
 from autotune.guess.writes import AttributeWatch, Sorter
 from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded, load
+from autotune.loading.indices import END, Forecast
 from autotune.loading.thread_pool import ThreadPool
-from autotune.loading.tickets import END
 from autotune.units import MB
 
 # What a stand-in for one of the user's workers writes to its arrays would never have reached the trainer.
@@ -46,6 +46,8 @@ class OwnWorker(Assignment):
     """One of the user's own workers. It is torch's, but for the seeds of each batch."""
 
     def begin(self, own_socket: int) -> None:
+        if self.is_forked and self.is_unforeseen:
+            unshare_files(also_writable=False)
         self.become_torchs_worker()
         self._generators = global_generators() + Reach(self.fetching.roots).generators
         self._draws = WorkerDraws(self._generators)

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 
 from autotune.cache.caches import Cache, open_cache
 from autotune.findings.finding import Finding
-from autotune.job.iterator import FeedIterator
+from autotune.job.iterator import CheckedIterator, UncheckedIterator
+from autotune.job.profile_tuner import ProfileTuner
 from autotune.job.record import Once, Record, attach, record_of, warn
 from autotune.loading import pinning
 from autotune.loading.feed import Feed
@@ -27,11 +28,14 @@ _BATCHES_TO_CACHE_SOMETHING = 2
 
 
 class FixedRecord(Record):
+    """A loader's profile, and the tuner that follows it."""
+
     def __init__(self, plan: Plan, name: str, say: Callable[[str], None] = warn) -> None:
         self.plan = plan
         self.name = name
         self._tell = Once(say, name)
-        self.state = LoaderState(Once(say, f"{name} goes on as you set it up"), Once(say, f"{name}: warning"))
+        self.tuner = ProfileTuner(name, plan, say)
+        self._stream_state = LoaderState(Once(say, f"{name} goes on as you set it up"), Once(say, f"{name}: warning"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FixedRecord, (self.plan, self.name)
@@ -51,12 +55,17 @@ class FixedRecord(Record):
             return None
         if isinstance(plan.cache, Cache):
             self._mind_the_cache(plan.cache, loader.dataset)
-        return FeedIterator(loader, Feed(recipe, plan, self.state))
+        if recipe.fetching.is_datapipe:
+            plan = replace(plan, original=plan.settings)
+        if recipe.fetching.is_stream or recipe.fetching.is_datapipe:
+            return UncheckedIterator(loader, Feed(recipe, plan, self._stream_state))
+        return CheckedIterator(loader, self.tuner.feed(recipe, plan), self.tuner)
 
     def _mind_the_cache(self, cache: Cache, dataset: Any) -> None:
+        batches = self.tuner.known.state.counters.batches + self._stream_state.counters.batches
         if cache.store.has_shed:
             self._tell(Finding("cache_has_shed"))
-        elif self.state.counters.batches >= _BATCHES_TO_CACHE_SOMETHING and not cache.store.has_stored:
+        elif batches >= _BATCHES_TO_CACHE_SOMETHING and not cache.store.has_stored:
             self._tell(cache.why_empty(dataset), "not caching")
 
 
@@ -83,6 +92,7 @@ def adopt(
         start_method=start_method,
         device=device,
         pin_needs_headroom=is_gated and pinning.can_pin(),
+        pins_like_torch=original.pin_memory,
         cache=open_cache(loader.dataset, settings.cache_ram_gb) if settings.cache_ram_gb else None,
     )
     # Set directly, because torch locks `persistent_workers`. Frameworks read these to rebuild the loader.
@@ -103,13 +113,16 @@ def _feasible(loader: DataLoader[Any], original: Settings, profile: Profile, tel
     if settings.threads and fetching.is_stream:
         tell(Finding("threads_on_a_stream"))
         return original
-    if fetching.is_stream and max(1, settings.processes) != max(1, original.processes):
-        tell(Finding("stream_count_changed", own=original.processes, new=settings.processes))
     needs_its_count = settings.processes != original.processes and (fetching.is_stream or not settings.processes)
     is_searched = profile.workload.get("dataset") == type(loader.dataset).__name__
     if loader.worker_init_fn and original.processes and needs_its_count and not is_searched:
         tell(Finding("init_has_other_count", own=original.processes, new=settings.processes))
-    return settings.updated(pin_memory=False) if profile.options.get("pin_memory") == "never" else settings
+        settings = settings.updated(num_workers=original.processes, worker_kind="process")
+    if fetching.is_stream and max(1, settings.processes) != max(1, original.processes):
+        tell(Finding("stream_count_changed", own=original.processes, new=settings.processes))
+    if profile.options.get("pin_memory") == "never":
+        return settings.updated(pin_memory=False)
+    return settings
 
 
 def _update_lightnings_notes(loader: DataLoader[Any]) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from autotune.guess.feed import CheckedFeed
+from autotune.job.tuner import Tuner
 from autotune.loading.feed import Feed
 
 
@@ -26,7 +28,9 @@ class LoaderIterator(_BaseDataLoaderIter):
         self._IterableDataset_len_called = loader._IterableDataset_len_called
 
 
-class FeedIterator(LoaderIterator):
+class UncheckedIterator(LoaderIterator):
+    """For a stream or a DataPipe under a profile."""
+
     def __init__(self, loader: DataLoader[Any], feed: Feed) -> None:
         self._feed = feed
         # Also runs at interpreter exit, before daemon threads could be cut off inside torch.
@@ -41,4 +45,22 @@ class FeedIterator(LoaderIterator):
             self._feed.begin()
 
     def _next_data(self) -> Any:
+        return self._feed.take()
+
+
+class CheckedIterator(LoaderIterator):
+    """Asks the loader's tuner for the settings of each batch."""
+
+    def __init__(self, loader: DataLoader[Any], feed: CheckedFeed, tuner: Tuner) -> None:
+        self._feed, self._tuner, self._known = feed, tuner, tuner.known
+        self._shutdown_workers = weakref.finalize(self, feed.close)
+        super().__init__(loader)
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        super()._reset(loader)
+        self._feed.start_epoch()
+
+    def _next_data(self) -> Any:
+        if (settings := self._tuner.settings_for(self._known)) != self._feed.settings:
+            self._feed.retune(settings)
         return self._feed.take()

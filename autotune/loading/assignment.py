@@ -21,7 +21,7 @@ from autotune.cache.caches import Cache, DryRun, through_cache
 from autotune.dataset.changes import Snapshot, loading_snapshot
 from autotune.dataset.contents import reach
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
-from autotune.dataset.generators import all_generators, global_generators, marks, moved, private_generators
+from autotune.dataset.generators import all_generators, global_generators, marks, moved
 from autotune.dataset.handles import let_go_of_the_trainers, rewritten_files, unshare_files
 from autotune.loading.counters import Loaded, load
 from autotune.loading.seeding import EpochSeed, load_noting_draws, mixed
@@ -80,15 +80,12 @@ class Assignment:
         return moved(shared, before)
 
     def _seed_apart(self, seeded_by_init: frozenset[str]) -> None:
-        """A `worker_init_fn` may hold the old count or a constant, and a copied generator is the same everywhere."""
-        seed, is_stream = self.seed, self.fetching.is_stream
+        """For a stream. Workers that `worker_init_fn` has seeded alike may be splitting one shuffle between them."""
         for one in global_generators():
-            if is_stream and one.name in seeded_by_init:
-                seed.seed(one, one.mark())  # workers that agree may be doing so to split one shuffle between them
-            elif one.name in seeded_by_init or one.name in seed.salts or (seed.rank and not is_stream):
-                seed.seed(one, self.worker, one.mark() if one.name in seeded_by_init else None)
-        for one in () if is_stream else private_generators(self.fetching):
-            seed.seed(one, self.worker, one.mark())
+            if one.name in seeded_by_init:
+                self.seed.seed(one, one.mark())
+            elif one.name in self.seed.salts:
+                self.seed.seed(one, self.worker)
 
     def start_epoch(self) -> Fetch:
         return self.instrument(through_cache(self.fetching, self.cache))

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch._utils import ExceptionWrapper
@@ -13,6 +13,9 @@ from autotune.cache.estimate import Survey, take_left
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.findings.finding import Finding
 from autotune.profiler.stack_samples import Samples
+
+# Reading every thread's clock takes some microseconds, which would show against faster batches.
+_LEAST_SECONDS_FOR_ALL_CLOCKS = 0.002
 
 
 @dataclass
@@ -63,6 +66,12 @@ def raise_error_of(loaded: Loaded) -> NoReturn:
         loaded.error = None  # its traceback holds `loaded`, and a cycle would keep workers alive
 
 
+def last_line_of(error: Any) -> str:
+    """Return the kind and message of an exception, or of torch's wrapper of one."""
+    text = str(getattr(error, "exc_msg", None) or f"{type(error).__name__}: {error}")
+    return text.strip().splitlines()[-1]
+
+
 def load_untimed(fetch: Fetch, number: int, ticket: Ticket) -> Loaded:
     try:
         return Loaded(number, fetch(ticket))
@@ -70,8 +79,10 @@ def load_untimed(fetch: Fetch, number: int, ticket: Ticket) -> Loaded:
         return Loaded(number, error=error)
 
 
-def load_alone(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool) -> Loaded:
+def load_alone(so_far: "Counters", fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool) -> Loaded:
     """In the thread that trains. While it waits for native threads that are on a core, it is computing."""
+    if so_far.load_seconds < _LEAST_SECONDS_FOR_ALL_CLOCKS * so_far.batches:
+        return load(fetch, number, ticket, is_sampled)
     began = _cpu_seconds_without_other_python_threads()
     loaded = load(fetch, number, ticket, is_sampled)
     if began is not None and (ended := _cpu_seconds_without_other_python_threads()) is not None:
@@ -119,6 +130,3 @@ class Counters:
         self.native_seconds += loaded.native_seconds
         self.full_collections += loaded.full_collections
         self.size_bytes += loaded.size_bytes
-
-    def since(self, earlier: "Counters") -> "Counters":
-        return Counters(*(getattr(self, one.name) - getattr(earlier, one.name) for one in fields(self)))

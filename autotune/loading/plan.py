@@ -13,9 +13,13 @@ from autotune.tuning.settings import Settings
 
 @dataclass
 class Plan:
+    """The settings to load with, and all that a feed needs beside them."""
+
     settings: Settings
     # The user's own settings: what the feed must behave like, and what it goes back to.
     original: Settings
+    # What loads a batch for real, where a profile changes the workers that the user's loader has.
+    unchecked: Settings | None = None
     start_method: str | None = None
     device: torch.device | None = None
     # Pin only once the first steps have shown free VRAM.
@@ -25,3 +29,8 @@ class Plan:
     cache: Cache | DryRun | None = None
     # Trials watch the fetching through this, in whichever process or thread does it.
     instrument: Callable[[Fetching], Fetch] = methodcaller("start")
+
+    @property
+    def real(self) -> Settings:
+        """The settings under which a batch is no guess."""
+        return self.unchecked or self.original

@@ -26,6 +26,13 @@ class Coming:
     job: Future[Loaded] | None = None  # a thread worker's
     future: Future[Loaded] | None = None  # the queue's
 
+    @classmethod
+    def of(cls, loaded: Loaded) -> "Coming":
+        """Return one that has arrived, and needs no finishing."""
+        future: Future[Loaded] = Future()
+        future.set_result(loaded)
+        return cls(future.result, future=future)
+
 
 class Prefetcher:
     """Keeps the batches on their way in order. Those that a former setting began stay as they are."""

@@ -22,9 +22,10 @@ from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded
 from autotune.loading.deadlocks import sleeping_for_good
 from autotune.loading.thread_pool import SHUTDOWN_SECONDS
+from autotune.tuning.settings import Settings
 
 # Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
-SPARE_BUFFERS = 8
+_SPARE_BUFFERS = 8
 _DEADLOCK_LOOK_SECONDS = 0.05
 
 
@@ -145,6 +146,15 @@ class Worker:
         return False
 
 
+def torchs_error(finding: Finding, timeout_seconds: float) -> RuntimeError:
+    """Return what torch's loader raises when that happens to one of its workers."""
+    if finding.kind == "worker_hung":
+        return RuntimeError(f"DataLoader timed out after {timeout_seconds:g} seconds")
+    if finding.kind == "worker_lost":
+        return RuntimeError(f"DataLoader worker (pid(s) {finding.detail('pid')}) exited unexpectedly")
+    return RuntimeError(f"DataLoader worker failed: {finding.cause}")
+
+
 def surroundings(method: str) -> tuple[object, ...]:
     """What a process that started now would inherit, other than through its assignment."""
     return () if method == "fork" else (method, os.getcwd(), dict(os.environ), list(sys.path))
@@ -242,10 +252,6 @@ class Workers:
         self._leaving += self.active[count:]
         del self.active[count:]
 
-    @property
-    def are_gone(self) -> bool:
-        return not (self.active or self._leaving or self._dismissed)
-
     def tidy(self) -> None:
         for one in [one for one in self._leaving if not one.owed]:
             self._leaving.remove(one)
@@ -266,10 +272,9 @@ class Workers:
         number: int,
         ticket: Ticket,
         order: Any,
-        most_buffers: int,
+        settings: Settings,
         *,
-        is_stream: bool,
-        caps_threads: bool = False,
+        is_stream: bool = False,
         is_sampled: bool = False,
     ) -> Callable[[], Loaded] | None:
         """What to call for the result, in the order of submitting. None once a stream has ended in every worker."""
@@ -284,8 +289,11 @@ class Workers:
             self._turn += 1
         else:
             chosen = open_ones[number % len(open_ones)]
+        buffers = 0
+        if not settings.stock:
+            buffers = (settings.prefetch_factor or 0) + settings.collation_queue_size + _SPARE_BUFFERS
         try:
-            task = worker.Task(number, pickle.dumps(ticket), order, most_buffers, caps_threads, is_sampled)
+            task = worker.Task(number, pickle.dumps(ticket), order, buffers, settings.cap_native_threads, is_sampled)
         except Exception as error:  # whatever its own pickling raises
             return partial(Loaded, number, error=error)
         chosen.owed.append(number)

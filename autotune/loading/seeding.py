@@ -13,10 +13,6 @@ from torch.utils.data._utils.worker import _generate_state
 from autotune.dataset.generators import Generator, marks, moved
 from autotune.loading.counters import Loaded
 
-_REMEMBERED_EPOCHS = 256
-# By base seed, for all loaders: a remade one, or a twin, may have the same.
-_first_states: dict[int, dict[str, int]] = {}
-
 
 def draw_seed(generator: torch.Generator | None) -> int:
     """The draw that torch makes for each new iterator."""
@@ -41,32 +37,19 @@ def mixed(*parts: object) -> int:
 
 @dataclass(frozen=True)
 class EpochSeed:
+    """What the seeds of one epoch's workers follow from."""
+
     base: int  # torch's own draw
-    rank: int = 0
-    salts: dict[str, int] = field(default_factory=dict)  # by generator
+    salts: dict[str, int] = field(default_factory=dict)  # by generator, in place of that
 
     def seed(self, generator: Generator, *place: object) -> None:
-        generator.seed(mixed(self.base, self.rank, generator.name, self.salts.get(generator.name), *place))
+        generator.seed(mixed(self.salts.get(generator.name, self.base), generator.name, *place))
 
     def seed_like_torch(self, worker: int) -> None:
         random.seed(self.base + worker)
         torch.manual_seed(self.base + worker)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(_generate_state(self.base, worker))
-
-
-def seed_for_the_trainer(base: int, shared: list[Generator], private: list[Generator]) -> EpochSeed:
-    """For a loader that draws in the trainer, where `shared` and `private` would go on from their states.
-
-    A script that resets only torch's seed gets the same `base` every epoch. Its other draws must still move on,
-    unless it resets those too.
-    """
-    states = {one.name: mixed(one.mark()) for one in shared}
-    first = _first_states.setdefault(base, states)
-    if len(_first_states) > _REMEMBERED_EPOCHS:
-        del _first_states[next(iter(_first_states))]
-    salts = {name: state for name, state in states.items() if state != first.get(name, state)}
-    return EpochSeed(base, rank(), salts | {one.name: mixed(one.mark()) for one in private})
 
 
 def load_noting_draws(load: Callable[[], Loaded], generators: list[Generator]) -> Loaded:

@@ -1,38 +1,58 @@
 """What is known of one loader. It outlives the loader's iterators."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.cache.estimate import Survey
 from autotune.findings.finding import Finding
-from autotune.loading.counters import Counters
+from autotune.loading.counters import Counters, Loaded
 from autotune.loading.processes import Standby
-from autotune.loading.tickets import SamplerHabits
 from autotune.profiler.line_profile import LineProfile
+from autotune.tuning.settings import Settings
 
 
 @dataclass
 class LoaderState:
-    # Told when the feed goes back to the user's own settings, or holds to their pace.
+    """What a loader's feeds have counted and seen, and whom they tell of trouble."""
+
+    # Told when the feed goes back to the user's own settings.
     on_setback: Callable[[Any], None] = lambda finding: None
     # Told what may differ from the user's own loader, where the feed goes on all the same.
     on_doubt: Callable[[Finding], None] = lambda finding: None
     counters: Counters = field(default_factory=Counters)
     drawn_from: set[str] = field(default_factory=set)  # generators, by name
     survey: Survey = field(default_factory=Survey)
-    sampler: SamplerHabits = field(default_factory=SamplerHabits)
-    # Paths in the dataset that loading itself writes to.
-    loading_writes: set[str] = field(default_factory=set)
     # Whether batches point into memory that the dataset keeps; None until one has been seen.
     batches_point_back: bool | None = None
-    # After this long, a worker that the user did not ask for counts as hung.
-    patience_seconds: float | None = None
     # None where nobody asks which lines take the time.
     lines: LineProfile | None = None
     standby: Standby = field(default_factory=Standby.shared)
 
+    def count(self, loaded: Loaded, settings: Settings) -> None:
+        """Note a batch that is being delivered."""
+        self.drawn_from |= loaded.drew
+        self.counters.count(loaded)
+        if loaded.survey:
+            self.survey.add(loaded.survey)
+        if self.lines:
+            self.lines.loading.count(loaded.fetch_seconds, loaded.samples, settings.num_workers or 1)
+
+    def wants_samples(self) -> bool:
+        """Whether the profiler should look at the next batch's stack."""
+        return self.lines is not None and self.lines.loading.wants_samples()
+
+    @contextlib.contextmanager
+    def starting_workers(self, count: int = 0) -> Iterator[None]:
+        """Around starting that many, or stopping some."""
+        began = time.perf_counter()
+        yield
+        self.counters.worker_starts += count
+        self.counters.start_seconds += time.perf_counter() - began
+
 
 def trusting_state() -> LoaderState:
     """For a trial, whose feed is its own original and has no real job to protect."""
-    return LoaderState(sampler=SamplerHabits(is_trusted=True), batches_point_back=False)
+    return LoaderState(batches_point_back=False)

@@ -29,7 +29,7 @@ class Outcome:
 @contextlib.contextmanager
 def forced(schedule):
     """`schedule` is the settings, or has them by the batch from which they hold."""
-    outcome, accept, on_setback = Outcome(), Checker.accept, tuner.Tuner._on_setback
+    outcome, accept, on_setback = Outcome(), Checker.accept, tuner.LiveTuner._on_setback
     schedule = schedule if isinstance(schedule, dict) else {0: schedule}
 
     def settings_for(self, known):
@@ -52,9 +52,9 @@ def forced(schedule):
         return True
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuner.Tuner, "settings_for", settings_for)
-        patch.setattr(tuner.Tuner, "_conclude", lambda _: None)
-        patch.setattr(tuner.Tuner, "_on_setback", note)
+        patch.setattr(tuner.LiveTuner, "settings_for", settings_for)
+        patch.setattr(tuner.LiveTuner, "_conclude", lambda _: None)
+        patch.setattr(tuner.LiveTuner, "_on_setback", note)
         patch.setattr(Checker, "accept", count)
         patch.setattr("autotune.guess.feed.CheckedFeed.is_ready_for", is_ready)
         patch.setattr("autotune.guess.feed.unguarded_script", lambda: None)

@@ -3,16 +3,20 @@
 import json
 import multiprocessing
 import os
+import random
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from autotune import seccomp, wrap
+from autotune import Profile, seccomp, wrap
 from autotune.guess import guessers
 from autotune.job.live import footprint, job
 from autotune.tuning.settings import Settings
@@ -128,7 +132,7 @@ def test_a_fork_that_deadlocks_is_not_tried_again_in_this_run_or_the_next(new_jo
         tuners()[0].save()
         return tuners()[0].worker_starts, tuners()[0].why_it_waits().kind
 
-    monkeypatch.setattr("autotune.job.live.tuner._LEAST_PATIENCE_SECONDS", 600)
+    monkeypatch.setattr("autotune.guess.guessers._LEAST_PATIENCE_SECONDS", 600)
     runs = []
     for _ in range(2):
         new_job()
@@ -204,3 +208,46 @@ def test_a_write_that_changes_nothing_at_first_keeps_loading_out_of_a_thread(sta
     with forced(QUEUE) as outcome:
         assert list(wrap(DataLoader(Reading(scope["read"], total=0, counts=[0], seen=[]), None))) == EVERY
     assert outcome.guessed == 0
+
+
+class ReadsLabels(Dataset):
+    def __init__(self, read):
+        self.read = read
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return float(self.read(index))
+
+
+@pytest.mark.parametrize("way", ["its own map", "an open file", "the path"])
+def test_labels_that_the_loop_writes_through_a_memory_map_are_never_stale(tmp_path, way):
+    path = tmp_path / "labels"
+    written = np.memmap(path, np.uint8, "w+", shape=60)
+    written[:] = 0  # later writes leave the file's stamp alone
+    time.sleep(0.03)
+    with open(path, "rb", buffering=0) as file:
+        if way == "its own map":
+            read = np.memmap(path, np.uint8, "r").__getitem__
+        elif way == "an open file":
+            read = partial(lambda file, index: os.pread(file.fileno(), 1, index)[0], file)
+        else:
+            read = partial(lambda path, index: path.read_bytes()[index], path)
+        with forced(workers(2)):
+            seen = []
+            for number, label in enumerate(wrap(DataLoader(ReadsLabels(read), None))):
+                seen.append(label)
+                written[:] = (number + 1) // 20
+    assert seen == [number // 20 for number in range(60)]
+
+
+@pytest.mark.filterwarnings("ignore:autotune")
+@pytest.mark.parametrize(
+    "broken", ["guess.draws.TrainerDraws.begin", "guess.draws.TrainerDraws.move_on", "loading.indices._copied"]
+)
+def test_an_error_in_our_seeding_or_our_copy_of_the_sampler_loads_every_batch_once(monkeypatch, broken):
+    loaded = []
+    dataset = ReadsLabels(lambda index: loaded.append(index) or index + 0 * random.random())
+    monkeypatch.setattr(f"autotune.{broken}", None)
+    assert list(wrap(DataLoader(dataset, None), Profile(loader={"num_workers": 2}))) == loaded == list(range(60))

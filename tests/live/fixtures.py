@@ -30,7 +30,7 @@ def new_job(monkeypatch, tmp_path):
 @pytest.fixture
 def clock(monkeypatch):
     """Loading and workers are real. What the tuner is told that they took is not, so it always decides alike."""
-    clock, on_batch = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0), tuner.Tuner._on_batch
+    clock, on_batch = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0), tuner.LiveTuner._on_batch
 
     def simulated(self, wait, starved, _step, is_first):
         settings = self.controller.settings
@@ -45,8 +45,8 @@ def clock(monkeypatch):
         self._tuner.worker_starts += starts - self._starts[0]
         self._tuner.start_seconds, self._starts = 0.01 * self._tuner.worker_starts, (starts, seconds)
 
-    monkeypatch.setattr(tuner.Tuner, "_on_batch", simulated)
-    monkeypatch.setattr(tuner.Tuner, "_read_clocks", lambda self: (time.perf_counter(), 0))
+    monkeypatch.setattr(tuner.LiveTuner, "_on_batch", simulated)
+    monkeypatch.setattr(tuner.LiveTuner, "_read_clocks", lambda self: (time.perf_counter(), 0))
     monkeypatch.setattr(iterator.TunedIterator, "_count_starts", count_starts)
     monkeypatch.setattr(footprint, "usable_cores", lambda: 2)
     return clock

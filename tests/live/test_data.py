@@ -343,7 +343,7 @@ def test_the_datasets_own_error_arrives_at_its_batch():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_added_workers_that_are_killed_or_hang_lose_no_batch(monkeypatch, workers):
-    monkeypatch.setattr(tuner, "_LEAST_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("autotune.guess.guessers._LEAST_PATIENCE_SECONDS", 1)
     seen, blows, length = [], 0, 12 * BLOWS + 20
     batches = iter(wrap(DataLoader(Slow(length=length), None, num_workers=workers)))
     own = set(multiprocessing.active_children())

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import namedtuple
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -66,6 +67,11 @@ nested = st.recursive(
 )
 
 
+def pooled(dataset, batch_size, profile=POOLED, **options):
+    """With a worker of the user's own, every batch crosses processes."""
+    return wrap(DataLoader(dataset, batch_size, num_workers=1, **options), profile)
+
+
 def unchanged(batch):
     return batch
 
@@ -81,7 +87,8 @@ def unchanged(batch):
 )
 def test_any_batch_arrives_as_it_does_from_torch(batches, workers, prefetch, queue, cache):
     stock = DataLoader(batches, None, collate_fn=unchanged)
-    loader = wrap(stock, pipeline(workers, prefetch_factor=prefetch, collation_queue_size=queue, cache_ram_gb=cache))
+    profile = pipeline(workers, prefetch_factor=prefetch, collation_queue_size=queue, cache_ram_gb=cache)
+    loader = pooled(batches, None, profile, collate_fn=unchanged)
     for _ in range(2 if cache else 1):
         assert_same(list(loader), list(stock))
 
@@ -110,7 +117,7 @@ def test_unusual_tensors_arrive_whole_and_so_does_whatever_shares_their_storage(
             return values, values.numpy(), alias(values), values[1:]
 
     stock = DataLoader(Aliased(), None, collate_fn=unchanged)
-    got, expected = list(wrap(stock, POOLED)), list(stock)
+    got, expected = list(pooled(Aliased(), None, collate_fn=unchanged)), list(stock)
     assert_same(got, expected)
     assert getattr(got[0][2], "format", None) == getattr(expected[0][2], "format", None)
 
@@ -124,7 +131,7 @@ def test_a_batch_stays_for_a_forked_child_after_the_trainer_has_dropped_it(keep)
         epoch_is_over.wait()
         answer.put(float(np.asarray(kept).max()))  # torch's OpenMP threads hang in a fork
 
-    for step, (values, _) in enumerate(wrap(DataLoader(Large(40), 1), POOLED)):
+    for step, (values, _) in enumerate(pooled(Large(40), 1)):
         if step in (2, 9):
             context.Process(target=report, args=(keep(values),)).start()
     epoch_is_over.set()
@@ -141,6 +148,7 @@ class Refilling(Numbers):
         return {"values": self.buffer[1:]}
 
 
+@pytest.mark.filterwarnings("ignore:autotune")
 @pytest.mark.parametrize("make", [torch.zeros, np.zeros])
 @pytest.mark.parametrize(
     "profile",
@@ -148,15 +156,15 @@ class Refilling(Numbers):
     ids=["pooled", "queue", "stock"],
 )
 def test_a_dataset_that_fills_one_buffer_again_does_not_overwrite_the_batch_in_use(make, profile):
-    batches = list(wrap(DataLoader(Refilling(make), None), profile))
-    assert [float(batch["values"].max()) for batch in batches] == list(range(12))
+    batches = wrap(DataLoader(Refilling(make), None), profile)
+    assert [time.sleep(0.005) or float(batch["values"].max()) for batch in batches] == list(range(12))
 
 
 def test_layout_and_writability_are_torchs():
     frozen = np.arange(LARGE)
     frozen.flags.writeable = False
     image = torch.rand(2, 3, 200, 200).contiguous(memory_format=torch.channels_last)
-    [(got, same, array)] = wrap(DataLoader([(image, image, frozen)], None, collate_fn=unchanged), POOLED)
+    [(got, same, array)] = pooled([(image, image, frozen)], None, collate_fn=unchanged)
     assert got.stride() == image.stride()
     assert got is same
     assert array.flags.writeable
@@ -164,13 +172,13 @@ def test_layout_and_writability_are_torchs():
 
 @pytest.mark.parametrize("keep", [unchanged, lambda x: x[0, :1], lambda x: x.numpy()[0], lambda x: x.detach().view(-1)])
 def test_a_buffer_is_not_reused_while_any_view_of_it_lives(keep):
-    kept = [keep(values) for values, _ in wrap(DataLoader(Large(60), 1), POOLED)]
+    kept = [keep(values) for values, _ in pooled(Large(60), 1)]
     assert [float(view.reshape(-1)[0]) for view in kept] == list(range(60))
 
 
 def test_buffers_are_reused_even_if_the_labels_are_kept():
     addresses, labels = set(), []
-    for values, label in wrap(DataLoader(Large(200), 1), POOLED):
+    for values, label in pooled(Large(200), 1):
         addresses.add(values.data_ptr())
         labels.append(label)
     assert len(addresses) <= 2 * (2 + 2)
@@ -178,7 +186,7 @@ def test_buffers_are_reused_even_if_the_labels_are_kept():
 
 
 def test_a_forked_child_dropping_its_copy_of_a_batch_does_not_free_the_buffer():
-    batches = iter(wrap(DataLoader(Large(20), 1), pipeline(1)))
+    batches = iter(pooled(Large(20), 1, pipeline(1)))
     held = [next(batches)[0]]
     child = multiprocessing.get_context("fork").Process(target=held.clear)
     child.start()
@@ -192,13 +200,13 @@ def test_growing_batches_get_larger_buffers():
         def __getitem__(self, index):
             return torch.full((LARGE * (1 + index % 9),), index)
 
-    for index, batch in enumerate(wrap(DataLoader(Growing(40), None), POOLED)):
+    for index, batch in enumerate(pooled(Growing(40), None)):
         assert_same(batch, Growing()[index])
 
 
 @linux_only
 def test_descriptors_do_not_grow_with_the_batches_held():
-    batches = iter(wrap(DataLoader(Large(120), 1), POOLED))
+    batches = iter(pooled(Large(120), 1))
     held = [next(batches) for _ in range(10)]
     before = psutil.Process().num_fds()
     held += [next(batches) for _ in range(100)]
@@ -213,24 +221,24 @@ def no_more_descriptors(worker):
 
 @linux_only
 def test_batches_still_arrive_when_no_shared_memory_can_be_had():
-    loader = wrap(DataLoader(Large(6), 2, worker_init_fn=no_more_descriptors), POOLED)
+    loader = pooled(Large(6), 2, worker_init_fn=no_more_descriptors)
     assert_same(list(loader), list(DataLoader(Large(6), 2)))
 
 
 def test_a_batch_that_cannot_be_pickled_raises_where_torch_would_hang_and_arrives_where_torch_delivers_it():
     def locks(workers):
-        return wrap(DataLoader(Numbers(), 4, collate_fn=lambda _: threading.Lock(), num_workers=workers), POOLED)
+        return wrap(DataLoader(Numbers(), 2, collate_fn=lambda _: threading.Lock(), num_workers=workers), POOLED)
 
     with pytest.raises(TypeError, match="pickle"):
         next(iter(locks(1)))
-    with pytest.warns(UserWarning, match="as you set it up.*pickle"):
-        assert len(list(locks(0))) == 3
+    with pytest.warns(UserWarning, match="back to your settings.*pickle"):
+        assert len(list(locks(0))) == 6
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_every_start_method_shares_the_pool_and_the_cache(method):
     profile = Profile(pipeline={"num_workers": 1, "cache_ram_gb": 0.01}, options={"start_method": method})
-    loader = wrap(DataLoader(Large(), 2), profile)
+    loader = pooled(Large(), 2, profile)
     assert_same(list(loader), list(DataLoader(Large(), 2)))
     assert loader.timeout.record.plan.cache.store.stored == 12
 
@@ -249,7 +257,7 @@ sys.stdin.read()"""
         mapped = Path(f"/proc/{trainer.pid}/maps").read_text().splitlines()
         os.kill(trainer.pid, signal.SIGKILL)
         assert trainer.stdout.read() == b""  # the workers hold this pipe until they are gone
-    assert len(workers) == 2
+    assert len(workers) >= 2  # and their monitor
     assert any("memfd:autotune" in line for line in mapped)
     assert all(line.endswith("(deleted)") for line in mapped if "/dev/shm/" in line)
 

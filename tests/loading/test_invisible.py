@@ -1,5 +1,6 @@
 """What a script may do to its loader, and what must then happen as it would without us."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -19,7 +20,17 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 
 from autotune import Profile, cached, wrap
 from autotune.handover.batches import map_tensors
-from tests.datasets import Augmented, Numbers, Pids, Sharded, assert_same, next_draws, pipeline, seed_everything
+from tests.datasets import (
+    Augmented,
+    Numbers,
+    Pids,
+    Sharded,
+    assert_same,
+    next_draws,
+    pipeline,
+    seed_everything,
+    seeded_epochs,
+)
 
 PERSISTENT = pipeline(2, persistent_workers=True)
 ONE_WORKER = pipeline(1, persistent_workers=True)
@@ -166,7 +177,7 @@ def test_descriptors_do_not_grow_with_the_epochs():
 
 
 def seed_by_the_old_count(worker, rank):
-    seed_everything(0 * rank + worker)
+    seed_everything(1 * rank + worker)
 
 
 class OwnGenerator(Augmented):
@@ -178,23 +189,32 @@ class OwnGenerator(Augmented):
         return index, self.generator.random()
 
 
+@pytest.mark.parametrize("own_workers", [0, 1])
 @pytest.mark.parametrize(
     ("kind", "init"),
-    [
-        (Augmented, seed_by_the_old_count),
-        (Augmented, lambda *_, **__: seed_everything(7)),
-        (Augmented, None),
-        (OwnGenerator, None),
-    ],
+    [(Augmented, seed_by_the_old_count), (Augmented, lambda _, rank: seed_everything(rank)), (OwnGenerator, None)],
 )
-def test_added_workers_share_no_draws_between_themselves_ranks_or_epochs(monkeypatch, kind, init):
-    drawn = []
-    for rank in range(2):
-        monkeypatch.setenv("RANK", str(rank))
+def test_added_workers_share_no_draws_that_differed_in_the_plain_run(kind, init, own_workers):
+    def run(change):
+        drawn = []
+        for rank in range(2 if init else 1):
+            seed_everything(rank)
+            loader = DataLoader(kind(), None, num_workers=own_workers, worker_init_fn=init and partial(init, rank=rank))
+            drawn += [float(value) for sample in change(loader) for value in sample[1:]]
+        return drawn
+
+    drawn = run(partial(wrap, profile=pipeline(3)))
+    assert len(set(drawn)) == len(drawn) == len(set(run(lambda loader: loader)))
+
+
+@pytest.mark.parametrize("own_workers", [0, 2])
+def test_ranks_that_were_seeded_alike_still_draw_alike(monkeypatch, own_workers):
+    def run(rank):
+        monkeypatch.setenv("RANK", rank)
         seed_everything()
-        loader = wrap(DataLoader(kind(), None, worker_init_fn=init and partial(init, rank=rank)), PERSISTENT)
-        drawn += [float(value) for _ in range(2) for sample in loader for value in sample[1:]]
-    assert len(set(drawn)) == len(drawn)
+        return list(wrap(DataLoader(Augmented(), None, num_workers=own_workers), pipeline(3)))
+
+    assert_same(run("0"), run("1"))
 
 
 def test_resetting_torchs_seed_repeats_only_its_draws_and_resetting_all_repeats_all():
@@ -277,23 +297,58 @@ def test_reading_a_sampler_ahead_does_not_show(profile, kind, trainer_draws):
 
 class Dying(Numbers):
     def __getitem__(self, index):
-        if index == 7 and get_worker_info() and not os.path.exists(self.marker):
-            open(self.marker, "w").close()
-            os.kill(os.getpid(), signal.SIGKILL)
+        if index == 7 and os.getpid() != self.trainer and not os.path.exists(self.marker):
+            os._exit(1)
         return index
 
 
 def test_a_dead_worker_costs_nothing_if_we_added_it_and_else_surfaces_in_next(tmp_path):
     dataset = Dying()
-    dataset.marker = tmp_path / "added"
+    dataset.marker, dataset.trainer = tmp_path / "mended", os.getpid()
     with pytest.warns(UserWarning, match="a worker died"):
         assert list(wrap(DataLoader(dataset, None), PERSISTENT)) == list(range(12))
-    dataset.marker = tmp_path / "own"
     loader, seen = wrap(DataLoader(dataset, None, num_workers=2), PERSISTENT), []
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         seen.extend(loader)
     assert seen == list(range(len(seen)))
+    dataset.marker.touch()
     assert list(loader) == list(range(12))
+
+
+def test_workers_that_a_profile_took_away_come_back_if_the_dataset_needs_one():
+    def make():
+        seed_everything()
+        dataset = Reading(lambda _, index: index + 100 * get_worker_info().id, 12)
+        return DataLoader(dataset, 2, shuffle=True, num_workers=2)
+
+    with pytest.warns(UserWarning, match="loading failed under the new settings"):
+        got = seeded_epochs(wrap(make(), QUEUE))
+    assert_same(got, seeded_epochs(make()))
+
+
+def test_deeper_prefetch_follows_a_batch_size_that_the_loop_changes():
+    def run(change):
+        loader, sizes = change(DataLoader(Numbers(200), 4, num_workers=1)), []
+        for number, batch in enumerate(loader):
+            sizes.append(batch.tolist())
+            loader.batch_sampler.batch_size += number == 3
+        return sizes
+
+    assert run(partial(wrap, profile=pipeline(2, prefetch_factor=4))) == run(lambda loader: loader)
+
+
+@pytest.mark.parametrize("workers", [2, 3, 4])
+@pytest.mark.parametrize("kind", [Failing, Drawing, Resumable])
+def test_more_workers_than_the_users_read_an_unknown_sampler_at_the_plain_runs_pace(kind, workers):
+    def run(change):
+        seed_everything()
+        loader, seen = change(DataLoader(Numbers(40), 2, sampler=kind(), num_workers=2, prefetch_factor=1)), []
+        with contextlib.suppress(ValueError):
+            for batch in loader:
+                seen.append((batch, random.random(), getattr(loader.sampler, "position", None)))
+        return seen
+
+    assert_same(run(partial(wrap, profile=pipeline(workers, prefetch_factor=2))), run(lambda loader: loader))
 
 
 def test_the_datasets_own_error_arrives_as_it_was_raised():
@@ -335,11 +390,13 @@ print(list(autotune.wrap(torch.utils.data.DataLoader(range(3), None), profile)))
 def test_a_signal_to_the_whole_job_runs_the_scripts_handler_in_the_trainer_only(tmp_path):
     handler = signal.signal(signal.SIGUSR1, lambda *_: (tmp_path / str(os.getpid())).touch())
     try:
-        batches = iter(wrap(DataLoader(Pids(40), None), PERSISTENT))
-        workers = {next(batches), next(batches)}
-        for pid in workers:
-            os.kill(pid, signal.SIGUSR1)
-        assert set(batches) == workers
+        before, batches = multiprocessing.active_children(), iter(wrap(DataLoader(Numbers(40), None), PERSISTENT))
+        assert list(itertools.islice(batches, 8)) == list(range(8))
+        workers = set(multiprocessing.active_children()) - set(before)
+        for worker in workers:
+            os.kill(worker.pid, signal.SIGUSR1)
+        assert list(itertools.islice(batches, 20)) == list(range(8, 28))
+        assert [worker.is_alive() for worker in workers] == [True, True]
     finally:
         signal.signal(signal.SIGUSR1, handler)
     assert os.listdir(tmp_path) == []
@@ -398,15 +455,22 @@ def test_a_stream_without_workers_gives_what_it_did(generate, profile):
     assert run(partial(wrap, profile=profile)) == run(lambda loader: loader)
 
 
-def test_what_a_profile_cannot_keep_is_warned_of():
+@pytest.mark.parametrize("profile", [PERSISTENT, QUEUE, Profile(loader={"num_workers": 2})])
+def test_what_loading_counts_and_logs_is_the_plain_runs(profile, tmp_path):
     def count(self, index):
         self.level += 1
-        return index
+        with open(tmp_path / "log", "a") as log:
+            log.write(f"{index} " * (index % 7 == 0))
+        return self.level
 
-    with pytest.warns(UserWarning, match="loading writes to dataset.level"):
-        list(wrap(DataLoader(Reading(count, 8), None), PERSISTENT))
-    with pytest.warns(UserWarning, match="worker_init_fn was written for 2 workers"):
-        wrap(DataLoader(Numbers(), num_workers=2, worker_init_fn=print), QUEUE)
+    loader = wrap(DataLoader(Reading(count, 30), None), profile)
+    assert (list(loader), loader.dataset.level) == (list(range(1, 31)), 30)
+    assert (tmp_path / "log").read_text() == "0 7 14 21 28 "
+
+
+def test_what_a_profile_cannot_keep_is_warned_of():
+    with pytest.warns(UserWarning, match="worker_init_fn was written for 2 workers, so it keeps them"):
+        assert wrap(DataLoader(Numbers(), num_workers=2, worker_init_fn=print), QUEUE).num_workers == 2
     batches = iter(loader := wrap(DataLoader(Generated(refilling), None), pipeline(1)))
     next(batches)
     loader.dataset.position = 5

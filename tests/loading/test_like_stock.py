@@ -113,6 +113,7 @@ class Pair(RuleBasedStateMachine):
         keeps_copies = own["persistent_workers"] and settings["persistent_workers"] and processes
         self.same_draws = processes == own_workers and (processes or is_inline)
         self.same_draws &= not own["persistent_workers"] or bool(keeps_copies and settings["prefetch_factor"] == 2)
+        self.same_draws &= bool(processes or not workers)
         same_side = bool(processes) == bool(own_workers) and (processes or is_inline)
         draws = pick((), ("python", "numpy", "torch") if same_side else ("python", "numpy"))
         self.may_edit = not own["persistent_workers"] or keeps_copies
@@ -212,7 +213,8 @@ class Pair(RuleBasedStateMachine):
     @precondition(lambda self: self.ours.iterators and hasattr(self.ours.iterators[0], "_feed"))
     @rule()
     def kill_a_worker(self):
-        workers = self.ours.iterators[0]._feed._sources._workers
+        feed = self.ours.iterators[0]._feed
+        workers = getattr(feed._guessers or feed._own, "_workers", None)
         if not (workers and workers.active):
             return
         workers.active[0].process.kill()

@@ -74,10 +74,12 @@ def test_none_fields_stay_and_a_batchs_own_method_goes_first(accelerator):
     assert pinned.inputs.did_it
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_pinning_happens_off_the_training_thread_with_or_without_workers(accelerator, workers):
-    loader = DataLoader(Numbers(), 4, collate_fn=lambda samples: Pair(torch.tensor(samples)))
-    assert [is_pinned(batch) for batch in wrap(loader, pipeline(workers, pin_memory=True))] == [True] * 3
+@pytest.mark.parametrize("profile", [pipeline(1, pin_memory=True), pipeline(collation_queue_size=1, pin_memory=True)])
+def test_every_batch_is_pinned_and_those_loaded_ahead_off_the_training_thread(accelerator, profile):
+    batches = iter(wrap(DataLoader(Numbers(), 1, collate_fn=lambda samples: Pair(torch.tensor(samples))), profile))
+    assert [is_pinned(next(batches)) for _ in range(3)] == [True] * 3
+    accelerator.pinned_in.clear()
+    assert [is_pinned(batch) for batch in batches] == [True] * 9
     assert threading.current_thread() not in accelerator.pinned_in
 
 

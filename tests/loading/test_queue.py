@@ -3,14 +3,15 @@ import multiprocessing
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from autotune import wrap
-from tests.datasets import Numbers, Sharded, pipeline
+from tests.datasets import Augmented, Numbers, Sharded, assert_same, pipeline, seed_everything
 
 KINDS = {
     "alone": pipeline(collation_queue_size=2),
@@ -25,12 +26,15 @@ def ours():
 
 
 def test_it_loads_ahead_while_the_trainer_is_away_and_no_further_than_its_size():
-    class Noting(Numbers):
-        def __getitem__(self, index):
-            loaded.append(index)
-            if index == 2:
-                two_ahead.set()
-            return index
+    def note(index):
+        loaded.append(index)
+        if index == 2:
+            two_ahead.set()
+        return index
+
+    class Noting(IterableDataset):
+        def __iter__(self):
+            return map(note, range(12))
 
     loaded, two_ahead = [], threading.Event()
     batches = iter(wrap(DataLoader(Noting(), None), KINDS["alone"]))
@@ -74,7 +78,7 @@ def test_the_queue_keeps_its_thread_between_epochs_and_two_iterators_get_one_eac
             return [threading.current_thread()]
 
     loader = wrap(DataLoader(Naming(6), None), KINDS["alone"])
-    assert len({thread for _ in range(3) for [thread] in loader}) == 1
+    assert len({thread for _ in range(3) for [thread] in loader} - {threading.main_thread()}) == 1
     assert [first is second for [first], [second] in zip(loader, loader, strict=True)] == [False] * 6
 
 
@@ -87,12 +91,21 @@ def test_a_stream_is_read_once_and_in_order():
 def test_thread_workers_keep_the_order_when_later_batches_finish_first():
     class Reversed(Numbers):
         def __getitem__(self, index):
-            assert index == 2 or done[index + 1].wait(30)
-            done[index].set()
-            return index
+            time.sleep(0.02 * (2 - index % 3))
+            return index, threading.current_thread().name
 
-    done = [threading.Event() for _ in range(3)]
-    assert list(wrap(DataLoader(Reversed(3), None), pipeline(3, worker_kind="thread"))) == [0, 1, 2]
+    indices, threads = zip(*wrap(DataLoader(Reversed(), None), pipeline(3, worker_kind="thread")), strict=True)
+    assert (indices, threads[-1]) == (tuple(range(12)), "autotune-worker")
+
+
+@pytest.mark.parametrize(("kind", "instead"), [("alone", "no workers"), ("with threads", "2 pooled workers")])
+def test_loading_that_draws_stays_out_of_threads_and_a_seeded_run_repeats(kind, instead):
+    def run():
+        seed_everything()
+        with pytest.warns(UserWarning, match=f"{instead}.* instead: loading draws"):
+            return list(wrap(DataLoader(Augmented(), None), KINDS[kind]))
+
+    assert_same(run(), run())
 
 
 def test_thread_workers_leave_torchs_thread_count_alone_for_everyone_else():

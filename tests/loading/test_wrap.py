@@ -115,7 +115,7 @@ def test_worker_init_fn_sees_the_users_own_dataset():
     def mark(worker):
         get_worker_info().dataset.mark = worker + 7
 
-    loader = wrap(DataLoader(Marked(4), None, worker_init_fn=mark), KINDS["pooled"])
+    loader = wrap(DataLoader(Marked(4), None, num_workers=2, worker_init_fn=mark), KINDS["pooled"])
     assert list(loader) == list(loader) == [7, 8, 7, 8]
 
 
@@ -135,17 +135,16 @@ def test_the_users_own_persistent_workers_do_persist():
 def test_accelerate_keeps_the_pipeline_on_either_side_of_prepare():
     from accelerate import Accelerator
 
-    class OnThreads(Numbers):
-        def __getitem__(self, index):
-            return index if threading.current_thread().name == "autotune-worker" else -1
-
     accelerator = Accelerator(cpu=True)
-    plain = DataLoader(OnThreads(), 4)
+    plain = DataLoader(Numbers(40), 4)
     for loader in (
-        accelerator.prepare(wrap(plain, KINDS["threads"])),
-        wrap(accelerator.prepare(plain), KINDS["threads"]),
+        accelerator.prepare(wrap(plain, KINDS["pooled"])),
+        wrap(accelerator.prepare(plain), KINDS["pooled"]),
     ):
-        assert torch.cat(list(loader)).tolist() == list(range(12))
+        before = set(multiprocessing.active_children())
+        seen = [(batch, len(set(multiprocessing.active_children()) - before)) for batch in loader]
+        assert torch.cat([batch for batch, _ in seen]).tolist() == list(range(40))
+        assert max(workers for _, workers in seen) == 2
 
 
 def test_lightning_trains_on_a_wrapped_loader_and_rebuilds_it_with_its_pipeline(tmp_path):
@@ -174,7 +173,7 @@ def test_lightning_trains_on_a_wrapped_loader_and_rebuilds_it_with_its_pipeline(
     lightning.Trainer(max_epochs=2, accelerator="cpu", default_root_dir=tmp_path, **quiet).fit(model)
     assert model.seen == 2 * list(range(12))
     rebuilt = _update_dataloader(model.loader, DistributedSampler(Numbers(), 2, 0, shuffle=False))
-    assert (type(iter(rebuilt)).__name__, rebuilt.num_workers) == ("FeedIterator", 2)
+    assert (type(iter(rebuilt)).__name__, rebuilt.num_workers) == ("CheckedIterator", 2)
     assert torch.cat(list(rebuilt)).tolist() == [0, 2, 4, 6, 8, 10]
 
 

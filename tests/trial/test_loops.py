@@ -231,3 +231,28 @@ for batch in DataLoader(Cached(10**4)): step(batch); time.sleep(0.01)
     for settings in (WORKERS, Settings(), pooled, queue, WORKERS, Settings()):
         assert supervisor.time(window(settings, 4)).batches == 4
     assert supervisor.launches == 1
+
+
+POOLED = Settings(stock=False).updated(num_workers=2)
+
+
+@pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize("settings", [POOLED, Settings(stock=False, collation_queue_size=2)], ids=["workers", "queue"])
+def test_a_pipeline_is_timed_under_the_checks_that_it_will_run_with(supervise, settings):
+    supervisor = supervise("for batch in DataLoader(Rows(seconds=0.002)): step(batch)")
+    supervisor.launch()
+    timing = supervisor.time(window(settings))
+    assert (timing.findings, timing.load > 0, timing.worker_cpu > 0) == ((), True, settings == POOLED)
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_pipeline_that_the_checks_would_hold_in_the_job_is_ruled_out_in_the_search(supervise):
+    supervisor = supervise("""
+class Records(Rows):
+    rows = [{"seen": 0} for _ in range(100)]
+    def __getitem__(self, index): return self.rows[index % 100]
+for batch in DataLoader(Records(), collate_fn=list): step(batch)
+""")
+    supervisor.launch()
+    findings = supervisor.time(window(POOLED, batches=30)).findings
+    assert ("batch_is_the_datasets", "pooled") in [(one.kind, one.scope) for one in findings]

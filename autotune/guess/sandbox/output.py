@@ -180,3 +180,7 @@ def writable_files(handles: Iterable[Any]) -> list[Any]:
                 if not handle.closed and handle.writable() and handle.fileno() >= 0:
                     files.append(handle)
     return files
+
+
+def is_written_to_a_file(event: Event) -> bool:
+    return isinstance(event, _Bytes) and event.descriptor > 2

@@ -32,6 +32,7 @@ class Baseline:
         """With `is_for_forks`, a forked worker must live from now on, and large arrays need no copy."""
         self.reach = reach
         self.shared: list[Part] = []  # with other processes
+        self.mapped_files: set[str] = set()  # behind those
         self._parts = [part for part in reach.parts.values() if part not in ignored]
         self.unwatched = self._choose_ways(most_copied_bytes, is_for_forks)  # an array that is too large
         self._alone: list[Part] = []
@@ -46,11 +47,13 @@ class Baseline:
         has_large = bool(sized) and len(sized[-1][0]) >= _LEAST_PAGED_BYTES
         may_page = has_large and is_for_forks and can_watch_pages()
         mappings = shared_mappings() if sized else []
+        written = {one.name for one in mappings if one.is_writable}
         unwatched = None
         for span, part in sized:
             shared = next((one for one in mappings if span.start in one.span), None)
             self.shared += [part] if shared else []
-            if shared and not shared.is_writable:
+            self.mapped_files |= {shared.name} if shared else set()
+            if shared and shared.name not in written:  # its file's stamp shows a change
                 part.way = None
             elif may_page and not shared and len(span) >= _LEAST_PAGED_BYTES and not _is_pinned(part.holder):
                 part.way = Pages

@@ -12,7 +12,7 @@ from autotune.cache.samples import why_samples_vary
 from autotune.errors import AutotuneError
 from autotune.findings.cache import holding, prospect
 from autotune.findings.finding import Finding
-from autotune.job.live.tuner import Tuner
+from autotune.job.live.tuner import LiveTuner
 from autotune.job.watching import say
 from autotune.units import GB
 
@@ -28,14 +28,14 @@ _HANDS_OFF = ("only_watching", "has_a_profile")
 class Caches:
     def __init__(self, *, are_wanted: bool) -> None:
         self._are_wanted = are_wanted
-        self._caches: dict[Tuner, Cache | None] = {}
-        self._could_keep_samples: dict[Tuner, bool] = {}
+        self._caches: dict[LiveTuner, Cache | None] = {}
+        self._could_keep_samples: dict[LiveTuner, bool] = {}
 
     @property
     def held_bytes(self) -> int:
         return sum(cache.store.entry_bytes for cache in self._caches.values() if cache)
 
-    def for_an_epoch(self, tuner: Tuner, dataset: Any) -> Cache | DryRun | None:
+    def for_an_epoch(self, tuner: LiveTuner, dataset: Any) -> Cache | DryRun | None:
         if self._are_wanted:
             return self._cache_of(tuner, dataset)
         if tuner not in self._could_keep_samples:
@@ -45,14 +45,14 @@ class Caches:
         is_wanted = latest and latest.is_starved and tuner.known.state.survey.samples < _SURVEYED_SAMPLES
         return DryRun() if is_wanted else None
 
-    def while_only_timed(self, tuner: Tuner, loader: Any = None) -> contextlib.AbstractContextManager[None]:
+    def while_only_timed(self, tuner: LiveTuner, loader: Any = None) -> contextlib.AbstractContextManager[None]:
         """For torch's own iterator. The workers that it forks meanwhile go on using the cache."""
         if not (self._are_wanted and tuner.only_timed) or tuner.only_timed.kind in _HANDS_OFF:
             return _NOTHING
         cache = self._caches.get(tuner) if loader is None else tuner.guarded(self._cache_of, tuner, loader.dataset)
         return cache.serving(tuner.described["batch_size"] or 1) if cache else _NOTHING
 
-    def _cache_of(self, tuner: Tuner, dataset: Any) -> Cache | None:
+    def _cache_of(self, tuner: LiveTuner, dataset: Any) -> Cache | None:
         if tuner not in self._caches:
             self._caches[tuner] = None
             size = _SHARE_OF_SPARE_RAM * min(tuner.room().spare_bytes, 1000 * GB)
@@ -76,7 +76,7 @@ class Caches:
                 say(f"the cache of {tuner.name} gives memory back, as RAM is short")
         return before - self.held_bytes > max(0, shortage.detail("left")) / 10
 
-    def lines(self, tuners: list[Tuner]) -> Iterator[str]:
+    def lines(self, tuners: list[LiveTuner]) -> Iterator[str]:
         """For the end of the job's summary."""
         waited = sum(tuner.stopwatch.wait_seconds for tuner in tuners)
         costly = [one for one in self._could_keep_samples if one.stopwatch.wait_seconds > _NOTABLE_SHARE * waited]
@@ -88,7 +88,7 @@ class Caches:
             elif tuner in costly and (words := self._prospect(tuner) or ""):
                 yield f"  For {tuner.name}, {words}"
 
-    def _prospect(self, tuner: Tuner) -> str | None:
+    def _prospect(self, tuner: LiveTuner) -> str | None:
         latest, known, samples = tuner.controller.latest, tuner.known, tuner.described.get("samples")
         if not (latest and latest.is_starved and latest.load and samples and tuner.length):
             return None

@@ -2,7 +2,6 @@
 
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.guess.feed import CheckedFeed
-from autotune.job.iterator import LoaderIterator
-from autotune.job.live.tuner import Knowledge, Tuner
+from autotune.job.iterator import CheckedIterator
+from autotune.job.live.tuner import LiveTuner
 from autotune.tuning.reading import LEAST_CURABLE_SECONDS
 
 _MAIN_THREAD = threading.main_thread()
@@ -21,28 +20,21 @@ _BRIEF_WAIT_SECONDS, _BRIEF_PERIOD_SECONDS, _UNMEASURED_BATCHES = 0.002, 0.05, 1
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-class TunedIterator(LoaderIterator):
-    """Asks the tuner for the settings of each batch, and tells it how long the batch took."""
+class TunedIterator(CheckedIterator):
+    """Also tells the tuner how long each batch took."""
+
+    _tuner: LiveTuner
 
     def __init__(
-        self,
-        loader: DataLoader[Any],
-        feed: CheckedFeed,
-        tuner: Tuner,
-        known: Knowledge,
-        mind_limits: Callable[[float], None],
+        self, loader: DataLoader[Any], feed: CheckedFeed, tuner: LiveTuner, mind_limits: Callable[[float], None]
     ) -> None:
-        self._feed, self._tuner, self._known, self._mind_limits = feed, tuner, known, mind_limits
-        self._starts = known.state.counters.worker_starts, known.state.counters.start_seconds
-        # Also runs at interpreter exit, before daemon threads could be cut off inside torch.
-        self._shutdown_workers = weakref.finalize(self, feed.close)
-        super().__init__(loader)
+        self._mind_limits = mind_limits
+        self._starts = feed.state.counters.worker_starts, feed.state.counters.start_seconds
+        super().__init__(loader, feed, tuner)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._unmeasured = 0
         super()._reset(loader, first_iter)
-        self._known.evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
-        self._feed.start_epoch()
 
     def __next__(self) -> Any:
         if not self._unmeasured or threading.get_ident() != _MAIN_THREAD.ident or _is_profiling():
@@ -65,8 +57,6 @@ class TunedIterator(LoaderIterator):
         is_traced = evidence.is_on_probation and not tuner.own.processes and tuner.stopwatch.batches > 0
         try:
             self._mind_limits(asked)
-            # Seeding the global generators from here would disturb the thread that trains.
-            evidence.is_exact |= not tuner.own.processes and threading.get_ident() != _MAIN_THREAD.ident
             if (wanted := tuner.settings_for(self._known)) is not feed.settings and wanted != feed.settings:
                 is_ready = tuner.guarded(feed.is_ready_for, wanted)
                 tuner.held_at = None if is_ready else feed.settings

@@ -30,12 +30,12 @@ from autotune.job.live.options import Options
 from autotune.job.live.profile_out import write_profile
 from autotune.job.live.summary import summary
 from autotune.job.live.timeline import Timeline
-from autotune.job.live.tuner import Tuner
+from autotune.job.live.tuner import LiveTuner
 from autotune.job.support import why_unchangeable
 from autotune.job.watching import is_inside_loading, say, watch_loaders
+from autotune.loading.indices import is_torchs_own
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
-from autotune.loading.tickets import is_torchs_own
 from autotune.tuning.settings import Settings
 
 _TUNER = "_autotune_tuner"
@@ -133,12 +133,12 @@ class Job:
         self.starting = threading.local()
         self.caches = Caches(are_wanted=options.cache)
         self._footprint = Footprint(options.ram_budget_bytes, lambda: self.caches.held_bytes, self._added_workers)
-        self._tuners: dict[tuple[object, ...], Tuner] = {}
-        self._kinds: dict[tuple[object, ...], list[Tuner]] = {}
+        self._tuners: dict[tuple[object, ...], LiveTuner] = {}
+        self._kinds: dict[tuple[object, ...], list[LiveTuner]] = {}
         # Unlike atexit, this also runs in a rank that multiprocessing has started.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
 
-    def tuner_of(self, loader: Any) -> Tuner | None:
+    def tuner_of(self, loader: Any) -> LiveTuner | None:
         """None for a loader that is none of our business."""
         if (starting := getattr(self.starting, "tuner", None)) and starting[0] is loader:
             return starting[1]  # type: ignore[no-any-return]
@@ -151,7 +151,7 @@ class Job:
             say(f"a loader is left as it is: {Finding('own_error', error=f'{type(error).__name__}: {error}')}")
             return None
 
-    def _find_tuner(self, loader: Any) -> Tuner | None:
+    def _find_tuner(self, loader: Any) -> LiveTuner | None:
         origin, why = origins.origin_of(loader), self._why_only_timed(loader)
         is_known = isinstance(loader, DataLoader)
         own = Settings.of_loader(loader) if is_known else Settings()
@@ -174,7 +174,7 @@ class Job:
             name = f"the loader at {origin}" if origin and origin.places else f"the loader of {about['dataset']}"
             if namesakes := sum(one.name.partition(" (no. ")[0] == name for one in self._tuners.values()):
                 name += f" (no. {namesakes + 1})"
-            tuner = self._tuners[identity] = Tuner(name, own, self.options, self.timeline, self._footprint, file)
+            tuner = self._tuners[identity] = LiveTuner(name, own, self.options, self.timeline, self._footprint, file)
             tuner.only_timed, tuner.on_news = why, self._write_profile
             tuner.described = about | ({"loader": str(origin), "loader_id": origins.id_of(origin)} if origin else {})
             tuner.trains = is_known and origins.looks_like_training(loader)
@@ -185,7 +185,7 @@ class Job:
             tuner.source = weakref.ref(loader.dataset)
         return tuner
 
-    def _tuner_at_another_length(self, kind: tuple[object, ...], dataset: Any) -> Tuner | None:
+    def _tuner_at_another_length(self, kind: tuple[object, ...], dataset: Any) -> LiveTuner | None:
         """A dataset that grows is still the same one, also where the loop builds it anew each time."""
         tuners = self._kinds.get(kind, [])
         same = next((one for one in tuners if one.source() is dataset), None)
@@ -205,11 +205,11 @@ class Job:
             Finding("is_a_stream") if fetching.is_stream else Finding("is_a_datapipe") if fetching.is_datapipe else None
         )
 
-    def iterator(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> TunedIterator | None:
+    def iterator(self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None) -> TunedIterator | None:
         prepared = tuner.guarded(self._prepare, loader, tuner, device)
-        return prepared and TunedIterator(loader, prepared, tuner, tuner.known, self._mind_limits)
+        return prepared and TunedIterator(loader, prepared, tuner, self._mind_limits)
 
-    def _prepare(self, loader: DataLoader[Any], tuner: Tuner, device: torch.device | None) -> CheckedFeed:
+    def _prepare(self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None) -> CheckedFeed:
         recipe = Recipe.of_loader(loader)
         tuner.start_method = recipe.start_method(None)
         known = tuner.learn(loader.dataset)

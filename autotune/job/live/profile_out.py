@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune.files import write_atomically
 from autotune.job.live.options import Options
-from autotune.job.live.tuner import Tuner
+from autotune.job.live.tuner import LiveTuner as Tuner
 from autotune.profile.evidence import Evidence, Result
 from autotune.profile.model import Profile
 from autotune.tuning.reading import Reading

@@ -1,7 +1,7 @@
 """The lines that end a run: where its time went."""
 
 from autotune.job.live.timeline import Timeline
-from autotune.job.live.tuner import Tuner
+from autotune.job.live.tuner import LiveTuner
 from autotune.units import count_of, format_duration, format_period
 
 _MOST_LOADERS = 4
@@ -9,7 +9,7 @@ _MOST_LOADERS = 4
 _NOTABLE_SHARE = 0.05
 
 
-def summary(began: float, now: float, timeline: Timeline, tuners: list[Tuner]) -> str:
+def summary(began: float, now: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
     total = max(now - began, 1e-9)
     start_up = (timeline.first_asked or now) - began
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.wait_seconds)
@@ -38,11 +38,11 @@ def summary(began: float, now: float, timeline: Timeline, tuners: list[Tuner]) -
     return "\n".join(lines)
 
 
-def _waiting(tuner: Tuner) -> float:
+def _waiting(tuner: LiveTuner) -> float:
     return max(0, tuner.stopwatch.wait_seconds - tuner.start_seconds)
 
 
-def _before_and_after(tuner: Tuner) -> str:
+def _before_and_after(tuner: LiveTuner) -> str:
     first, latest, stopwatch = tuner.controller.first, tuner.controller.latest, tuner.stopwatch
     where = ", in a thread that may run beside the steps" if stopwatch.is_in_background else ""
     if first is None or latest is None or latest.settings == tuner.own:

@@ -2,29 +2,26 @@
 
 import math
 import time
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from autotune.findings.finding import Finding
-from autotune.guess.evidence import EVERYTHING, Evidence
+from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
-from autotune.guess.misses import ABOUT_THE_COUNT
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.options import Options
 from autotune.job.live.timeline import Stopwatch, Timeline
-from autotune.job.record import Once
+from autotune.job.tuner import Knowledge, Tuner
 from autotune.job.watching import say, say_from_any_rank
 from autotune.loading import pinning
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
-from autotune.loading.state import LoaderState
 from autotune.profiler.line_profile import LineProfile
 from autotune.tuning.controller import Change, Controller, Remembered
 from autotune.tuning.policy import Allowed, Room, cores_are_full
@@ -34,10 +31,6 @@ from autotune.units import MB, format_period
 
 # Starting and stopping one, until that has been measured.
 _FORK_SECONDS, _SPAWN_SECONDS = 0.04, 3.0
-# A worker that we added is hung after this long, or after so many times the slowest batch so far.
-_LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO, _IMPORT_PATIENCE_SECONDS = 5.0, 20, 90.0
-# A cap on workers is lifted after this long, which doubles with each.
-_FIRST_CAP_SECONDS = 600.0
 _LEAST_PINNED_BYTES = 1 * MB
 _LARGE_BATCH_BYTES = 4 * MB
 _SUDDEN_SLOWDOWN = 3
@@ -46,26 +39,14 @@ _FEW_BATCHES = 10
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
 
 
-@dataclass
-class Knowledge:
-    """What is known of one dataset of a loader."""
-
-    state: LoaderState
-    evidence: Evidence
-
-    @property
-    def is_seeded(self) -> bool:
-        return bool(self.state.drawn_from) and not self.evidence.is_exact
-
-
-class Tuner:
-    """Chooses one loader's settings. Its feed sees to it that no choice changes what the job gets."""
+class LiveTuner(Tuner):
+    """The chooser that times the job, and follows the controller."""
 
     def __init__(
         self, name: str, own: Settings, options: Options, timeline: Timeline, footprint: Footprint, file: Path
     ) -> None:
-        self.name = name
-        self.own = own
+        self.lines = LineProfile()
+        super().__init__(name, own, say_from_any_rank, self.lines)
         self.only_timed: Finding | None = None  # why
         self.described: dict[str, Any] = {}
         self.trains = True
@@ -74,62 +55,27 @@ class Tuner:
         self.last_load, self.last_surveying = (0.0, 0.0, 0.0), 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._on_batch)
-        self.known = Knowledge(LoaderState(), Evidence())  # of the dataset that was last used
-        self.source: Callable[[], Any] = lambda: None  # that dataset
-        self.lines = LineProfile()
+        self.source: Callable[[], Any] = lambda: None  # the dataset that was last used
         self.controller = Controller(
             own, None if options.fresh else remembered.recall(file, own), has_peers=has_ranks()
         )
         self.on_news: Callable[[], None] = lambda: None
-        self.has_failed = False
         self.held_at: Settings | None = None  # while workers get ready for the next settings
         self.is_on_first_rank = rank() == 0
         self._options, self._timeline, self._footprint, self._file = options, timeline, footprint, file
-        self._known: dict[int, Knowledge] = {}
         if not options.fresh and remembered.has_deadlocked(file):
             self.known.evidence.hold(Finding("fork_deadlocks"), ["workers"])
-        self._cap: tuple[int, float, Finding] | None = None  # most workers, until when, and why
-        self._caps = 0
         self._unguarded: Finding | None = None
         self._short_epochs: list[int] = []
         self._may_pin = options.pin_memory != "never"
         self._least_step = math.inf
-        self._slowest_load = 0.0
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
-        self._told: set[str] = set()
-        self._tell = Once(say_from_any_rank, name)
 
     @property
     def forks(self) -> bool:
         return self.start_method == "fork"
-
-    def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Whatever goes wrong here ends the tuning, never the job."""
-        try:
-            return action(*arguments)
-        except Exception as error:
-            self.give_up(error)
-            return None
-
-    def give_up(self, error: Exception) -> None:
-        self.has_failed = True
-        self._tell(Finding("own_error", error=f"{type(error).__name__}: {error}"), "back to your settings")
-
-    def learn(self, dataset: Any) -> Knowledge:
-        """A loader that is made anew may come with a dataset that nothing has been seen of."""
-        if (known := self._known.get(id(dataset))) is None:
-            earlier = self.known.evidence
-            holds = {aspect: hold for aspect, hold in earlier.holds.items() if hold.until_batch == math.inf}
-            evidence = Evidence(holds=holds, standby=earlier.standby)
-            known = Knowledge(LoaderState(on_setback=self._on_setback, lines=self.lines), evidence)
-            if hasattr(type(dataset), "__weakref__"):
-                self._known[id(dataset)] = known
-                weakref.finalize(dataset, self._known.pop, id(dataset), None).atexit = False
-        self.known = known
-        self._set_patience()
-        return known
 
     def start_epoch(self) -> None:
         position = self.stopwatch.position
@@ -172,7 +118,6 @@ class Tuner:
         reading = window.reading(
             allowed.epoch_batches, allowed.restart_seconds(window.settings), other_cores, has_peers=controller.has_peers
         )
-        self._slowest_load = max(self._slowest_load, reading.slowest_load)
         has_cause = reading.is_starved or reading.has_busy_pools or allowed.pinning or not window.settings.stock
         may_move = has_cause and not self.only_timed
         change = controller.conclude(reading, allowed, self.room() if may_move else _NO_ROOM)
@@ -184,7 +129,6 @@ class Tuner:
         self.stopwatch.watches_the_step = may_train and self.is_on_first_rank and self._is_fed
         if self.only_timed:
             return
-        self._set_patience()
         self._mind_vram(reading)
         if change:
             say(f"{self.name} {_wording(change, self.own)}")
@@ -238,10 +182,9 @@ class Tuner:
     def _allowed(self, known: Knowledge) -> Allowed:
         own, evidence = self.own, known.evidence
         limits = dict.fromkeys(EVERYTHING) if self.only_timed else evidence.limits
-        cap = self._cap[0] if self._cap and time.perf_counter() < self._cap[1] else math.inf
-        cap = min(cap, 1 if "several" in limits else math.inf)
+        most = self.most_added_workers(known)
+        is_held = bool("workers" in limits or self._unguarded or known.why_draws_must_stay)
         draws = bool(known.state.drawn_from)
-        is_held = bool("workers" in limits or self._unguarded or (draws and evidence.is_exact))
         # A thread shares the trainer's generators, so no seed can reach its draws.
         may_use_threads = not (own.processes or draws or "threads" in limits)
         # Twice cut short, as by a limit on batches, is how long its epochs are.
@@ -253,9 +196,9 @@ class Tuner:
         return Allowed(
             own=own,
             least_workers=own.processes,
-            most_workers=own.processes if is_held else max(cap, own.processes),
+            most_workers=own.processes if is_held else max(most, own.processes),
             worker_step=max(1, own.processes),
-            queue=may_use_threads and cap > 0,
+            queue=may_use_threads and not (self.cap and self.cap.most == 0),
             threads=self._options.threads and may_use_threads,
             prefetch=not (own.processes and is_held),
             hand_over=not set(limits) >= set(EVERYTHING),
@@ -266,24 +209,11 @@ class Tuner:
             forks=self.forks,
         )
 
-    def _set_patience(self) -> None:
-        seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO * self._slowest_load)
-        self.known.state.patience_seconds = seconds + (0 if self.forks else _IMPORT_PATIENCE_SECONDS)
-
     def _on_setback(self, finding: Finding | None) -> None:
-        """The feed is back under the user's settings. Without a finding, that needs no word."""
-        if finding and finding.kind in ABOUT_THE_COUNT:
-            self._cap_workers(self.controller.settings.processes // 2, finding)
-        if finding and finding.kind not in self._told:  # a later try may name another file
-            self._told.add(finding.kind)
-            self._tell(finding, "back to your settings")
+        super()._on_setback(finding)
         self.controller.impose(self.own)
         if finding and finding.kind == "fork_deadlocks":
             self.save()
-
-    def _cap_workers(self, most: int, finding: Finding) -> None:
-        self._cap = most, time.perf_counter() + _FIRST_CAP_SECONDS * 2 ** min(self._caps, 10), finding
-        self._caps += 1
 
     @property
     def has_added(self) -> bool:
@@ -335,12 +265,10 @@ class Tuner:
     def why_it_waits(self) -> Finding | None:
         """As far as that is known."""
         latest = self.controller.latest
-        capped = self._cap[2] if self._cap and time.perf_counter() < self._cap[1] else None
+        capped = self.cap.finding if self.cap else None
         is_full = latest and latest.load and cores_are_full(latest, self.room().cores)
-        evidence, drawn_from = self.known.evidence, self.known.state.drawn_from
-        limit = next(filter(None, evidence.limits.values()), self._unguarded)
-        if evidence.is_exact and drawn_from:
-            limit = limit or Finding("draws_under_exact", generator=min(drawn_from))
+        evidence = self.known.evidence
+        limit = next(filter(None, evidence.limits.values()), self._unguarded) or self.known.why_draws_must_stay
         if latest and latest.has_busy_pools and evidence.is_exact:
             limit = limit or Finding("cap_under_exact")
         starting = None

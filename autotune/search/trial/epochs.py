@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
 from typing import Any
 
@@ -10,12 +10,29 @@ from torch.utils.data import DataLoader
 
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.summary import batches_per_epoch
+from autotune.loading.indices import END, Replayable, copy_of
 from autotune.loading.recipe import Recipe
-from autotune.loading.tickets import END, SamplerHabits, Tickets
+from autotune.search.trial.habits import SamplerHabits
+
+
+class _Loan(Replayable):
+    """The rest of an epoch, as one feed's sampler."""
+
+    def __init__(self, lent: list[Ticket], more: Callable[[], Ticket]) -> None:
+        self._lent = lent
+        self._more = more
+
+    def __iter__(self) -> Iterator[Ticket]:
+        for number in count():
+            if number == len(self._lent):
+                if (ticket := self._more()) is END:
+                    return
+                self._lent.append(ticket)
+            yield self._lent[number]
 
 
 class Epochs:
-    """It is each feed's sampler. What a feed took and did not deliver goes to a later one."""
+    """It lends each feed its tickets. What a feed took and did not deliver goes to a later one."""
 
     def __init__(self, loader: DataLoader[Any], batches_read_before: int) -> None:
         self.recipe = Recipe.of_loader(loader)
@@ -26,6 +43,7 @@ class Epochs:
         self._stream_was_restarted = False
         self._last_length = 0
         self.sampler = SamplerHabits()
+        self._lent: deque[Ticket] = deque()
         self.sampler_seconds = 0.0
         self.keeps_order = True
 
@@ -37,8 +55,8 @@ class Epochs:
             self.batches, self.was_seen = self.position, True
         self._last_length = self.position
         self.recipe = Recipe.of_loader(loader)
-        self._sampled = self._timed(Tickets(self.recipe.tickets, self.sampler))
-        self._lent: deque[Ticket] = deque()
+        self._sampled = self._timed(self.sampler.watched(self.recipe.tickets))
+        self._lent = deque()
         if self.number == 0 and not self.recipe.fetching.is_stream:
             # What earlier launches read is in the page cache, so it goes last.
             read = self._batches_read_before % (self.batches or self._batches_read_before + 1)
@@ -46,11 +64,10 @@ class Epochs:
         self.number += 1
         self.position, self._stream_was_restarted = 0, False
 
-    def _timed(self, tickets: Tickets) -> Iterator[Ticket]:
+    def _timed(self, tickets: Iterator[Ticket]) -> Iterator[Ticket]:
         for number in count(1):
             began = time.perf_counter()
-            tickets.catch_up(number)
-            ticket = tickets.next()
+            ticket = next(tickets, END)
             # The first makes the epoch's order, and the next few are being watched.
             self.sampler_seconds += (time.perf_counter() - began) * (number > 4)
             if ticket is END:
@@ -59,9 +76,17 @@ class Epochs:
 
     def __iter__(self) -> Iterator[Ticket]:
         yield from list(self._lent)
-        for ticket in self._sampled:
-            self._lent.append(ticket := list(ticket) if type(ticket) is list else ticket)
+        while (ticket := self._lend()) is not END:
             yield ticket
+
+    def loan(self) -> Replayable:
+        """Return the same tickets, for a feed that reads them twice."""
+        return _Loan(list(self._lent), self._lend)
+
+    def _lend(self) -> Ticket:
+        if (ticket := next(self._sampled, END)) is not END:
+            self._lent.append(ticket := copy_of(ticket))
+        return ticket
 
     def feed_was_closed(self) -> None:
         self._stream_was_restarted |= self.recipe.fetching.is_stream and self.position > 0

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -11,7 +12,10 @@ from torch.utils.data import DataLoader
 from autotune.cache.caches import Cache, open_cache
 from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
 from autotune.findings.finding import Finding
+from autotune.guess.evidence import Evidence
+from autotune.guess.feed import CheckedFeed
 from autotune.job.live.step_watch import StepWatch
+from autotune.job.profile_tuner import ProfileTuner
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.state import trusting_state
@@ -28,8 +32,8 @@ from autotune.tuning.settings import Settings
 
 END = object()
 _WATCHED_STEPS = 3  # watching slows a step, so only those before the first window
-# Reading ahead of such a sampler changes more than the order of draws.
-_SAMPLER_FAULTS = ("sampler_keeps_position", "loop_writes_to_sampler")
+# Two on probation, a rehearsal, and one more for each thing that a rehearsal may learn.
+_MOST_REHEARSED_BATCHES = 6
 
 
 class PausableClock:
@@ -72,6 +76,11 @@ class Pulse:
 
 
 class Supply:
+    """Feeds the loop under the settings of each trial, in the way that the answer will be used.
+
+    A stock setting loads as torch would. A pipeline for a loader without workers is guessed and checked.
+    """
+
     def __init__(self, loader: DataLoader[Any], briefing: Briefing) -> None:
         self.epochs = Epochs(loader, briefing.batches_read_before)
         self.clock = PausableClock()
@@ -87,9 +96,10 @@ class Supply:
         self.counters = self._state.counters
         self._offsets: Offsets = {}
         self._warm_cache: tuple[float, Cache] | None = None
-        self._feed: Feed | None = None
+        self._feed: Feed | CheckedFeed | None = None
+        self._tuner = ProfileTuner("", Plan(self._own, self._own), lambda text: None, self.lines)
         self.plan: Plan
-        self.switch(briefing.warm_up_with or Settings.of_loader(loader))
+        self.switch(briefing.warm_up_with or self._own)
 
     def start_epoch(self, loader: DataLoader[Any], *, is_measuring: bool) -> None:
         self.clock.resume()
@@ -106,11 +116,15 @@ class Supply:
 
     def switch(self, settings: Settings, cache_hit_share: float = 0) -> None:
         self.rest()
-        self.stopwatch = Stopwatch(settings)
+        recipe, gigabytes = self.epochs.recipe, settings.cache_ram_gb
+        is_guessed = settings.batches_ahead and not (settings.stock or self._own.processes)
+        self._is_checked = bool(is_guessed and not (recipe.fetching.is_stream or gigabytes))
+        if self._is_checked:
+            self._rehearse(settings)
+        self.stopwatch = Stopwatch(settings, is_checked=self._is_checked)
         self.extremes = {"longest_step": 0.0}
         self._left_at: float | None = None
         self.plan = Plan(settings, settings, start_method=self._start_method, instrument=self.stopwatch)
-        recipe, gigabytes = self.epochs.recipe, settings.cache_ram_gb
         if gigabytes and cache_hit_share:
             if self._warm_cache is None or self._warm_cache[0] != gigabytes:
                 self._warm_cache = gigabytes, open_cache(recipe.fetching.dataset, gigabytes, is_watched=False)
@@ -120,6 +134,27 @@ class Supply:
         elif gigabytes:  # a first epoch: nothing is in it yet
             self.plan = replace(self.plan, cache=open_cache(recipe.fetching.dataset, gigabytes, is_watched=False))
         self._offsets = read_offsets() if settings.processes else {}
+
+    def _rehearse(self, settings: Settings) -> None:
+        """A job pays for probation and the rehearsal once, so no trial should."""
+        recipe = self.epochs.recipe
+        known = self._tuner.learn(recipe.fetching.dataset)
+        if not self._has_more_to_learn(known.evidence, settings):
+            return
+        recipe = replace(recipe, tickets=list(islice(recipe.tickets, _MOST_REHEARSED_BATCHES)), generator=None)
+        plan = Plan(settings, self._own, start_method=self._start_method)
+        with self.pulse.loading(), contextlib.closing(self._tuner.feed(recipe, plan)) as feed:
+            feed.start_epoch()
+            for _ in recipe.tickets:
+                feed.retune(self._tuner.settings_for(known))
+                if self._has_more_to_learn(known.evidence, feed.settings):
+                    feed.take()
+                    self.pulse.beat()
+
+    @staticmethod
+    def _has_more_to_learn(evidence: Evidence, settings: Settings) -> bool:
+        is_rehearsed = settings.cap_native_threads in evidence.rehearsed or "workers" in evidence.limits
+        return evidence.is_on_probation or bool(settings.processes and not is_rehearsed)
 
     def rest(self) -> None:
         feed, self._feed, self._is_starting = self._feed, None, True
@@ -156,7 +191,10 @@ class Supply:
     def _next(self) -> Any:
         if self.epochs.is_over:
             raise StopIteration
-        return self._started_feed().take()
+        feed = self._started_feed()
+        if isinstance(feed, CheckedFeed) and (allowed := self._tuner.settings_for(self._tuner.known)) != feed.settings:
+            feed.retune(allowed)
+        return feed.take()
 
     def note_step(self) -> None:
         now = self.clock.now()
@@ -166,19 +204,43 @@ class Supply:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        objection = self.epochs.sampler.objection
-        if objection and objection.kind in _SAMPLER_FAULTS and not self._own.batches_ahead:
-            return (*self.habits.findings, objection.scoped("ahead"))
-        return self.habits.findings
+        found = list(self.habits.findings)
+        if (objection := self.epochs.sampler.objection) and not self._own.batches_ahead:
+            found.append(objection.scoped("ahead"))
+        return (*found, *self._holds())
+
+    def _holds(self) -> Iterator[Finding]:
+        """What the checks would keep a pipeline from, in the real job too."""
+        known = self._tuner.known
+        limits = known.evidence.limits
+        if cause := limits.get("workers") or known.why_draws_must_stay:
+            yield cause.scoped("pooled")
+        if cause := limits.get("several"):
+            yield Finding(cause.kind, "this_many", **dict(cause.details), most_workers=1)
+        if "threads" in limits or known.state.drawn_from:
+            yield (limits.get("threads") or Finding("not_for_a_thread")).scoped("any_thread")
 
     def note_shape(self, batch: Any) -> None:
         self.shape = survey.widened(self.shape, batch)
 
-    def _started_feed(self) -> Feed:
+    def _started_feed(self) -> Feed | CheckedFeed:
+        if self._feed and not self._is_starting:
+            return self._feed
+        self._is_starting = False
+        if self._is_checked:
+            return self._start_checked_feed()
         self._feed = self._feed or Feed(replace(self.epochs.recipe, tickets=self.epochs), self.plan, self._state)
-        if self._is_starting:
-            self._is_starting = False
-            with self.pristine.restored() if self.plan.settings.processes else contextlib.nullcontext():
-                self._feed.start_epoch()
-                self._feed.begin()
+        assert isinstance(self._feed, Feed)
+        with self.pristine.restored() if self.plan.settings.processes else contextlib.nullcontext():
+            self._feed.start_epoch()
+            self._feed.begin()
         return self._feed
+
+    def _start_checked_feed(self) -> CheckedFeed:
+        if self._feed:
+            self._feed.close()
+        recipe = replace(self.epochs.recipe, tickets=self.epochs.loan())
+        self._feed = feed = self._tuner.feed(recipe, replace(self.plan, original=self._own))
+        feed.state.counters = self.counters
+        feed.start_epoch()
+        return feed

@@ -1,6 +1,8 @@
 """The real sampler, which advances only when the plain run's would, and copies of it that run ahead."""
 
+import contextlib
 import copy
+import pickle
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,10 +10,24 @@ from itertools import islice
 from types import GeneratorType
 from typing import Any
 
+from torch.utils import data
+
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import generator_in, global_generators, marks, states_kept
-from autotune.loading.tickets import END, is_torchs_own
 from autotune.profiler.line_profile import LineProfile
+
+END = object()
+_TORCHS_SAMPLERS = {
+    *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
+    *(data.DistributedSampler, data.BatchSampler, data.dataloader._InfiniteConstantSampler, range),
+}
+
+
+class Replayable:
+    """A sampler of ours. Its iterators all give the same tickets, and reading one has no effect."""
+
+    def __iter__(self) -> Iterator[Ticket]:
+        raise NotImplementedError
 
 
 class Indices:
@@ -19,26 +35,32 @@ class Indices:
 
     def __init__(self, sampler: Iterable[Ticket], lines: LineProfile | None) -> None:
         self.position = 0
-        self._is_known = is_torchs_own(sampler) or _is_over_a_list(sampler)
+        self._is_known = is_harmless_to_copy(sampler)
         self._lines = lines
         self._sampler = sampler
-        self._start = Start.of(sampler)
+        self._note_start()
         self.iterator: Iterator[Ticket] = lines.sampler_start.call(iter, sampler) if lines else iter(sampler)
+
+    def _note_start(self) -> None:
+        self._start: Start | None = None
+        with contextlib.suppress(Exception):  # whatever copying its generator raises; it then has no forecast
+            self._start = Start(_copied(self._sampler), marks(global_generators()))
 
     @property
     def is_harmless(self) -> bool:
         """Whether a copy may run in the trainer. It borrows the global generators from the main thread."""
-        return self._is_known and threading.current_thread() is threading.main_thread()
+        return self._is_known and self._start is not None and threading.current_thread() is threading.main_thread()
 
     def next(self) -> Ticket:
         """Return the next ticket, or END."""
-        stage = None
         if self.position == 0 and isinstance(self.iterator, GeneratorType):  # none of its code has run yet
-            self._start = Start.of(self._sampler)
-        if self._lines:
-            stage = self._lines.later_tickets if self.position else self._lines.first_ticket
+            self._note_start()
         self.position += 1
-        return stage.call(next, self.iterator, END) if stage else next(self.iterator, END)
+        if not self._lines:
+            return next(self.iterator, END)
+        if self.position == 1:
+            return self._lines.first_ticket.call(next, self.iterator, END)
+        return self._lines.later_tickets.call(next, self.iterator, END)
 
     def next_untimed(self) -> Ticket:
         """For any but the first."""
@@ -47,7 +69,9 @@ class Indices:
 
     def forecast(self, *, is_forked: bool = False) -> "Forecast":
         """Return the tickets that are still to come. A fork has its own copy of the real iterator."""
-        return Forecast(self.iterator if is_forked else self._start, self.position)
+        if is_forked:
+            return Forecast(self.iterator, self.position)
+        return Forecast(self._start or iter(()), self.position)
 
 
 @dataclass
@@ -56,10 +80,6 @@ class Start:
 
     sampler: Any
     marks: list[bytes]
-
-    @classmethod
-    def of(cls, sampler: Any) -> "Start":
-        return cls(_copied(sampler), marks(global_generators()))
 
     def replayed(self) -> Iterator[Ticket]:
         """Return an iterator that has given its first ticket."""
@@ -87,13 +107,31 @@ class Forecast:
         return next(islice(self._source, skipped, None), END)
 
 
-def _is_over_a_list(sampler: Any) -> bool:
-    inner = (
-        sampler.sampler
-        if type(sampler).__module__ == "torch.utils.data.sampler" and hasattr(sampler, "sampler")
-        else sampler
-    )
-    return type(inner) in (list, tuple)
+def is_torchs_own(sampler: Any) -> bool:
+    return all(type(layer) in _TORCHS_SAMPLERS for layer in _layers(sampler))
+
+
+def is_harmless_to_copy(sampler: Any) -> bool:
+    """Whether a copy of it can run without anything showing that."""
+    known = {*_TORCHS_SAMPLERS, list, tuple}
+    return isinstance(sampler, Replayable) or all(type(layer) in known for layer in _layers(sampler))
+
+
+def _layers(sampler: Any) -> list[Any]:
+    """Return a sampler, and those that it draws its indices from."""
+    layers = [sampler]
+    while (inner := getattr(layers[-1], "batch_sampler", getattr(layers[-1], "sampler", None))) is not None:
+        if any(inner is layer for layer in layers):
+            break
+        layers.append(inner)
+    return layers
+
+
+def copy_of(ticket: Ticket) -> Ticket:
+    """A sampler may fill the same list again."""
+    with contextlib.suppress(Exception):  # the error comes when the batch is due
+        return pickle.loads(pickle.dumps(ticket))
+    return ticket
 
 
 def _copied(sampler: Any, depth: int = 0) -> Any:

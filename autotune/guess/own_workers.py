@@ -1,0 +1,191 @@
+"""The workers of a loader that has its own. What they load is the truth, and never a guess."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from autotune.dataset.digest import digest
+from autotune.dataset.fetching import Ticket
+from autotune.guess.own import OwnWay
+from autotune.guess.report import Order
+from autotune.guess.sandbox.weights import weights_in
+from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
+from autotune.guess.state.reach import Reach
+from autotune.guess.worker import OwnWorker
+from autotune.loading.counters import Loaded
+from autotune.loading.indices import END, Forecast
+from autotune.loading.prefetcher import Coming, Prefetcher
+from autotune.loading.processes import Workers, torchs_error
+from autotune.tuning.settings import Settings
+
+
+class InOwnWorkers(OwnWay):
+    """For a loader with workers. They start, and read the sampler ahead, exactly as torch's do.
+
+    Such a loader has accepted copies of its dataset and reading ahead, so a profile may change their count and depth.
+    """
+
+    _workers: Workers | None = None
+    _queue: Prefetcher | None = None
+    baseline: Baseline | None = None  # the state that the workers started with
+
+    @property
+    def persists(self) -> bool:
+        return self.plan.original.persistent_workers and self.plan.real.persistent_workers
+
+    def start_epoch(self) -> None:
+        if self._workers and self.persists:
+            self._finish_what_was_read_ahead()
+            self._draw_seed_for_workers()
+            self._workers.next_epoch()
+        else:
+            self.close()
+            self._draw_seed_for_workers()
+            self._start_workers()
+        self._start_sampler()
+        self._start_sending(0)
+
+    def take_over(self, earlier: OwnWay) -> None:
+        """Go on with its epoch, from the batch that is due."""
+        self.indices, self.tickets, self.number = earlier.indices, earlier.tickets, earlier.number
+        self.seed, self._epochs, self._has_ended = earlier.seed, earlier._epochs, earlier._has_ended
+        self._start_workers()
+        self._start_sending(self.number)
+
+    def _start_sending(self, first: int) -> None:
+        self._sent = first
+        self._foreseen: dict[int, Ticket] = {}  # sent before the real sampler had given them
+        self._forecast: Forecast | None = None
+        if self.plan.real.batches_ahead > self.plan.original.batches_ahead and self.indices.is_harmless:
+            self._forecast = self.indices.forecast()
+
+    def _start_workers(self) -> None:
+        count, is_forked = self.plan.real.processes, self.method == "fork"
+        self.started_ns = time.time_ns()
+        self._queue = Prefetcher(self.state.standby)
+        self._workers = Workers(self.method, in_order=self.recipe.in_order)
+        self._workers.timeout_seconds = self.recipe.timeout_seconds or None
+        if not is_forked and self.plan.settings.persistent_workers and not self.persists:
+            self._workers.standby = self.state.standby
+        if is_forked:
+            self.guarded(self._take_baseline)
+        with self.state.starting_workers(count):
+            self._workers.add([OwnWorker(**self.assignment(worker)) for worker in range(count)])
+        if not is_forked:  # pickling moves tensors
+            self.guarded(self._take_baseline)
+
+    def _take_baseline(self) -> None:
+        self.surroundings = surroundings()
+        if "workers" not in self.evidence.limits and self.plan.unchecked != self.plan.settings:
+            reach, is_forked = Reach(self.recipe.fetching.roots), self.method == "fork"
+            self.baseline = Baseline(reach, MOST_COPIED_BYTES, is_for_forks=is_forked, ignored=weights_in(reach))
+
+    def changed_since_start(self) -> str | None:
+        """Return what a worker that started now would get otherwise than these did."""
+        assert self.baseline is not None
+        now = surroundings()
+        if differing := [key for key in now if now[key] != self.surroundings[key] and key != "the warning filters"]:
+            return differing[0]
+        self.baseline.accept(set(self.baseline.shared))
+        return next((change.path for change in self.baseline.changes()), None)
+
+    def assignment(self, worker: int) -> dict[str, Any]:
+        return {
+            "worker": worker,
+            "workers": self.plan.real.processes,
+            "instrument": self.plan.instrument,
+            "fetching": self.recipe.fetching,
+            "user_init": self.recipe.worker_init_fn,
+            "cache": self.plan.cache,
+            "seed": self.seed,
+            "is_forked": self.method == "fork",
+            "stands_in_for_trainer": False,
+            "is_unforeseen": self.plan.real.processes > self.plan.original.processes,
+        }
+
+    def order_for(self, number: int) -> Order:
+        original = self.plan.original
+        if self.plan.real.processes != original.processes or self.persists != original.persistent_workers:
+            # `worker_init_fn` may hold the old count or a constant, so two workers may have the same states.
+            return Order(turn=(self._epochs, number))
+        if self.evidence.is_exact:
+            return Order()
+        return Order(turn=(self._epochs, number // original.processes))
+
+    @property
+    def first_unsent(self) -> int:
+        return max(self._sent, self.number)
+
+    def send(self, settings: Settings, last: float = float("inf")) -> None:
+        """Have the workers load all that was read ahead, up to that batch."""
+        assert self._queue is not None
+        self._drop_wrong_forecast()
+        for number, ticket in self.tickets.items():
+            if self._sent <= number <= last:
+                self._submit(number, ticket, settings)
+        while self._forecast and self._sent <= self.number + self.plan.real.batches_ahead:
+            if (ticket := self._forecast.ticket(self._sent)) is END:
+                self._forecast = None
+            else:
+                self._foreseen[self._sent] = ticket
+                self._submit(self._sent, ticket, settings)
+        if self.finisher.works_apart(settings) or settings.collation_queue_size:
+            depth = max(settings.collation_queue_size, 1) + 1
+            if self.plan.original.pin_memory:
+                depth = len(self._queue.coming)
+            self._queue.advance(depth, partial(self._finished, settings), may_load=False)
+
+    def _submit(self, number: int, ticket: Ticket, settings: Settings) -> None:
+        assert self._workers is not None
+        assert self._queue is not None
+        settings = replace(settings, cap_native_threads=self.plan.real.cap_native_threads)
+        get = self._workers.submit(
+            number, ticket, self.order_for(number), settings, is_sampled=self.state.wants_samples()
+        )
+        assert get is not None
+        self._queue.coming.append(Coming(get))
+        self._sent = number + 1
+
+    def _drop_wrong_forecast(self) -> None:
+        """The loop has changed the sampler. From here on it is read at the plain run's pace."""
+        for number in sorted(self._foreseen.keys() & self.tickets.keys()):
+            if digest(self._foreseen.pop(number)) != digest(self.tickets[number]):
+                self._keep_only_before(number)
+                return
+
+    def _keep_only_before(self, number: int) -> None:
+        assert self._queue is not None
+        arrived = [self._queue.pop() for _ in range(len(self._queue.coming))]
+        self._queue.coming.extend(Coming.of(loaded) for loaded in arrived if loaded.number < number)
+        self._sent, self._forecast, self._foreseen = number, None, {}
+
+    def _finished(self, settings: Settings, loaded: Loaded) -> Loaded:
+        try:
+            loaded.batch = self.finisher.finish(loaded.batch, settings)
+        except Exception as error:
+            if self.plan.original.pin_memory or self.plan.device:
+                return Loaded(loaded.number, error=error)
+        return loaded
+
+    def receive(self) -> Loaded:
+        assert self._queue is not None
+        loaded = self._queue.pop()
+        self.skip(loaded.number)
+        if loaded.finding:
+            raise torchs_error(loaded.finding, self.recipe.timeout_seconds)
+        return loaded
+
+    def _finish_what_was_read_ahead(self) -> None:
+        """Torch's persistent workers do, and what they draw or write meanwhile stays."""
+        assert self._queue is not None
+        self._forecast = None
+        self.send(self.plan.real)
+        while self._queue.coming:
+            self._queue.pop()
+
+    def close(self) -> None:
+        workers, queue, self._workers, self.baseline = self._workers, self._queue, None, None
+        if workers and queue:
+            with self.state.starting_workers():
+                workers.close(partial(queue.close, queue.cancel()))
