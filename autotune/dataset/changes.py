@@ -40,8 +40,9 @@ _USERS_OWN = (Dataset, contents.Attributes, types.ModuleType, type)
 
 @dataclass(frozen=True)
 class Write:
+    """One change that a snapshot has found."""
+
     path: str
-    # Where an attribute or a key was assigned, enough to take that back.
     holder: Any = None
     key: Any = None
     old: Any = MISSING
@@ -52,6 +53,8 @@ class Write:
 
 @dataclass
 class _Part:
+    """A piece of a dataset that is compared as a whole."""
+
     path: str
     read: Callable[[], Any]
     microseconds: float
@@ -91,7 +94,10 @@ class Snapshot:
         spent = 0.0
         for part in sorted(parts, key=lambda part: part.microseconds):
             spent += part.microseconds
-            (self._always if spent <= _ALWAYS_MICROSECONDS else self._in_turn).append(part)
+            if spent <= _ALWAYS_MICROSECONDS:
+                self._always.append(part)
+            else:
+                self._in_turn.append(part)
         self._credit = 0.0
         self.writes(seconds)
 
@@ -127,7 +133,9 @@ def _is_a_packages_tool(value: Any) -> bool:
 
 def _glance(value: Any) -> int:
     """How many of its parts are cheap."""
-    return 1 if issubclass(type(value), dict | set) else 3
+    if issubclass(type(value), dict | set):
+        return 1
+    return 3
 
 
 def _compare(part: _Part) -> list[Write]:
@@ -139,7 +147,9 @@ def _compare(part: _Part) -> list[Write]:
     if old is _UNREAD:
         return []
     if part.holder is None or old is None or new is None:
-        return [] if old == new else [Write(part.path, is_shared=part.is_shared)]
+        if old == new:
+            return []
+        return [Write(part.path, is_shared=part.is_shared)]
     if len(old) == len(new) and all(map(operator.is_, old.values(), new.values())) and list(old) == list(new):
         return []
     if contents.is_container(part.holder):
@@ -202,7 +212,9 @@ class _Clearings:
         info = self._memo.cache_info()
         if info.maxsize is not None and info.currsize >= info.maxsize and info.misses > self._misses:
             self._results = []  # it drops old entries by itself
-        results = contents.kept_by(self._memo) if info.currsize <= SMALL_CONTAINER else []
+        results = []
+        if info.currsize <= SMALL_CONTAINER:
+            results = contents.kept_by(self._memo)
         is_kept = not results or set(map(id, self._results)) <= set(map(id, results))
         self._count += info.misses < self._misses or not is_kept
         self._misses, self._results = info.misses, results
@@ -220,7 +232,10 @@ def _pieces(path: str, container: Any, checksum: Callable[[Any], int]) -> Iterat
 
     size, first = len(container), dict.get(container, keys[0]) if keys else container[0]
     heavy_bytes = sum(len(extent(part)) for part in (first, *members(first).values()))
-    each = 0.05 if type(first) in (int, float) and not keys else 0.5 + heavy_bytes / _BYTES_A_MICROSECOND
+    if type(first) in (int, float) and not keys:
+        each = 0.05
+    else:
+        each = 0.5 + heavy_bytes / _BYTES_A_MICROSECOND
     step = min(size, 1 + int(_PIECE_MICROSECONDS / each))
     # A few entries from all over show a wholesale change at once.
     yield _Part(path, partial(read, slice(None, None, size // _SAMPLED + 1)), 10 + _SAMPLED * each)
@@ -247,7 +262,9 @@ def _numeric_parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Ite
 def _memory(value: Any) -> memoryview:
     # Found afresh each time: torch moves a storage when it is shared.
     addresses = extent(value)
-    return bytes_at(addresses.start, len(addresses), value) if addresses else memoryview(b"")
+    if addresses:
+        return bytes_at(addresses.start, len(addresses), value)
+    return memoryview(b"")
 
 
 def _checksum_from(value: Any, start: int) -> int:
@@ -267,6 +284,8 @@ def _checksum_of_table(table: Any) -> int:
 
 
 class _Summer:
+    """A file that keeps only a checksum of what is written to it."""
+
     total = 0
 
     def write(self, data: Any) -> None:
@@ -291,15 +310,17 @@ class _ContentPickler(pickle.Pickler):
         elif issubclass(kind, self._closed) or id(value) in self._outside:
             content = id(value)
         elif issubclass(kind, torch.Tensor):
-            content = zlib.crc32(_memory(value)) if is_dense(value) else (id(value), value._version)
+            if is_dense(value):
+                content = zlib.crc32(_memory(value))
+            else:
+                content = (id(value), value._version)
         elif is_array(value):
-            content = (
-                value.tolist()
-                if value.dtype.hasobject
-                else zlib.crc32(_memory(value))
-                if kind.__name__ != "memmap"
-                else 0
-            )
+            if value.dtype.hasobject:
+                content = value.tolist()
+            else:
+                content = 0
+                if kind.__name__ != "memmap":
+                    content = zlib.crc32(_memory(value))
         elif (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.generic):
             content = value.tobytes()
         elif kind.__module__.startswith("pandas"):

@@ -92,7 +92,11 @@ def reach(roots: Mapping[str, Any], closed: tuple[type, ...], skip: Any = ()) ->
     seen: dict[object, Any] = {}
     while waiting and len(seen) < _MOST_OBJECTS:
         path, value = waiting.popleft()
-        identity = (id(value.owner), value.names) if type(value) is Attributes else id(value)
+        identity: object
+        if type(value) is Attributes:
+            identity = (id(value.owner), value.names)
+        else:
+            identity = id(value)
         if path in skip or identity in seen:
             continue
         if not issubclass(type(value), SCALARS):
@@ -137,17 +141,23 @@ def members(value: Any) -> dict[Any, Any]:
             return {"": value.cell_contents}
     if issubclass(kind, type | types.ModuleType):
         name = value.__module__ if issubclass(kind, type) else value.__name__
-        return {} if is_installed(name) else {key: one for key, one in vars(value).items() if key[:2] != "__"}
+        if is_installed(name):
+            return {}
+        return {key: one for key, one in vars(value).items() if key[:2] != "__"}
     if kind is functools.partial:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     is_opaque = issubclass(kind, types.MethodType | torch.Tensor) or kind.__module__.startswith("pandas")
-    return {} if is_opaque else attributes_of(value)
+    if is_opaque:
+        return {}
+    return attributes_of(value)
 
 
 def path_of(path: str, holder: Any, key: Any) -> str:
     if holder is os.environ:
         return path
-    return f"{path}[{key!r}]" if is_container(holder) else f"{path}.{key}".strip(".")
+    if is_container(holder):
+        return f"{path}[{key!r}]"
+    return f"{path}.{key}".strip(".")
 
 
 def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -161,8 +171,12 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from _reached_by(value)
     elif issubclass(kind, type):
         for name, member in vars(value).items() if not is_installed(value.__module__) else ():
-            function = getattr(member, "fget", None) if type(member) is property else member
-            function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
+            if type(member) is property:
+                function = getattr(member, "fget", None)
+            else:
+                function = member
+            if isinstance(function, staticmethod | classmethod):
+                function = function.__func__
             # From Python 3.14, annotations are a function that holds the class's dict, which pickling writes to.
             if type(function) is types.FunctionType and name not in ("__init__", "__annotate_func__"):
                 yield from _reached_by(function)
@@ -233,7 +247,7 @@ def _namespace(function: types.FunctionType) -> Any:
 
 
 class _Globals:
-    pass
+    """Holds the globals of a function that belongs to no module."""
 
 
 @functools.lru_cache(4096)
@@ -246,12 +260,3 @@ def _operands(code: types.CodeType, operation: str) -> tuple[str, ...]:
 def names_used(code: types.CodeType) -> list[str]:
     inner = (names_used(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return [*code.co_names, *(name for names in inner for name in names)]
-
-
-def assign(holder: Any, key: Any, value: Any) -> None:
-    owner = holder.owner if type(holder) is Attributes else holder
-    with contextlib.suppress(AttributeError, KeyError, TypeError):
-        if isinstance(owner, dict):
-            owner.pop(key) if value is MISSING else owner.update({key: value})
-        else:
-            delattr(owner, key) if value is MISSING else setattr(owner, key, value)

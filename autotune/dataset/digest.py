@@ -52,7 +52,10 @@ def _content(value: Any) -> str | None:
     if isinstance(value, torch.Tensor):
         return _tensor_content(value)
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        data = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+        if value.dtype.hasobject:
+            data = repr(value.tolist()).encode()
+        else:
+            data = value.tobytes()
         return f"{value.dtype}{value.shape}{_checksum(data)}"
     if (image := sys.modules.get("PIL.Image")) and isinstance(value, image.Image):
         return f"{value.mode}{value.size}{_checksum(value.tobytes())}"
@@ -63,9 +66,16 @@ def _tensor_content(tensor: torch.Tensor) -> str:
     if tensor.is_nested:
         return "".join(map(_tensor_content, tensor.unbind()))
     if tensor.is_mkldnn or tensor.layout is not torch.strided:
-        tensor = tensor.to_dense() if tensor.is_mkldnn else tensor.to_sparse().coalesce().values()
+        if tensor.is_mkldnn:
+            tensor = tensor.to_dense()
+        else:
+            tensor = tensor.to_sparse().coalesce().values()
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    data = bytes_at(flat.data_ptr(), flat.numel() * flat.element_size(), flat) if flat.numel() else b""
+    data: bytes | memoryview
+    if flat.numel():
+        data = bytes_at(flat.data_ptr(), flat.numel() * flat.element_size(), flat)
+    else:
+        data = b""
     return f"{flat.dtype}{tuple(flat.shape)}{_checksum(data)}"
 
 

@@ -13,6 +13,8 @@ Fetch = Callable[[Ticket], Any]
 
 @dataclass(frozen=True)
 class Fetching:
+    """A dataset with its collate function."""
+
     dataset: Any
     batched: bool
     collate_fn: Callable[[Any], Any]

@@ -21,6 +21,8 @@ _TWISTER_BYTES = 624 * 4 + 4  # its words and its position
 
 @dataclass(frozen=True)
 class Generator:
+    """A random generator of any library, behind one interface."""
+
     name: str
     get: Callable[[], Any]
     put: Callable[[Any], Any]

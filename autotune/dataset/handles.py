@@ -106,9 +106,13 @@ def connections(fetching: Fetching) -> dict[int, tuple[str, Any]]:
 def _connection_kind(value: Any) -> str | None:
     kind = type(value)
     if kind.__name__ == "Environment" and hasattr(kind, "readers"):
-        return "LMDB environment" if _succeeds(value.info) else None
+        if not _succeeds(value.info):
+            return None
+        return "LMDB environment"
     if isinstance(value, socket.socket):
-        return "socket" if value.fileno() >= 0 else None
+        if value.fileno() >= 0:
+            return "socket"
+        return None
     name = _NOT_FOR_FORKS.get((kind.__module__.partition(".")[0], kind.__name__))
     return name if name and value else None  # h5py's objects are false once closed
 
@@ -198,7 +202,10 @@ class RewrittenFiles:
             path = os.fsdecode(arguments[0])
             if path in self.written and str(os.getpid()) not in path and path != os.devnull:
                 self.found = f"the file {path}"
-            self.written = self.written | {path} if len(self.written) < _MOST_FILES_REMEMBERED else {path}
+            if len(self.written) < _MOST_FILES_REMEMBERED:
+                self.written = self.written | {path}
+            else:
+                self.written = {path}
 
 
 rewritten_files = functools.cache(RewrittenFiles)

@@ -17,7 +17,11 @@ def batches_per_epoch(loader: DataLoader[Any]) -> int | None:
         return length_of(loader._index_sampler)
     # Not len(loader), which makes torch warn later if a stream runs longer than it said.
     samples, size = length_of(loader.dataset), loader.batch_size or 1
-    return None if samples is None else samples // size if loader.drop_last else -(-samples // size)
+    if samples is None:
+        return None
+    if loader.drop_last:
+        return samples // size
+    return -(-samples // size)
 
 
 def summarize(loader: DataLoader[Any]) -> dict[str, Any]:

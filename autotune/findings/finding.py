@@ -51,7 +51,13 @@ class Finding:
 
 
 class _Wording(string.Formatter):
+    """A formatter that also knows `{x:size}`, and `{x:?text}` for text that shows only if x does."""
+
     def format_field(self, value: Any, format_spec: str) -> str:
         if format_spec.startswith("?"):
-            return format_spec[1:] if value else ""
-        return format_size(value) if format_spec == "size" else format(value, format_spec)
+            if not value:
+                return ""
+            return format_spec[1:]
+        if format_spec == "size":
+            return format_size(value)
+        return format(value, format_spec)

@@ -90,7 +90,9 @@ class Checker:
             return Finding("dataset_changed", path=next(key for key in now if now[key] != self._surroundings[key]))
         else:
             changes = self._baseline.changes()
-        return Finding("dataset_changed", path=changes[0].path) if changes else None
+        if changes:
+            return Finding("dataset_changed", path=changes[0].path)
+        return None
 
     def why_wrong(self, guess: Loaded, ticket: Ticket, *, is_in_turn: bool) -> Finding | None:
         """`is_in_turn` says that one guesser has loaded every batch."""

@@ -175,7 +175,8 @@ class NativeGenerators:
         used = None
         for probe in self._probes:
             probe.look()
-            used = probe.name if probe.was_used else used
+            if probe.was_used:
+                used = probe.name
             probe.was_used = probe.was_seeded = False
             probe.seed(_PROBE_SEED)
         return used

@@ -76,7 +76,10 @@ class Evidence:
         return {aspect: hold.finding for aspect, hold in self.holds.items() if self.batches < hold.until_batch}
 
     def hold(self, finding: Finding | None, aspects: Iterable[Aspect], *, for_good: bool = True) -> None:
-        until = math.inf if for_good else self.batches + max(self.batches, _LEAST_HELD_BATCHES)
+        if for_good:
+            until = math.inf
+        else:
+            until = self.batches + max(self.batches, _LEAST_HELD_BATCHES)
         for aspect in aspects:
             earlier = self.holds.get(aspect)
             if earlier is None or earlier.until_batch < until or not earlier.finding:

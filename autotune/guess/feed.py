@@ -266,7 +266,10 @@ class CheckedFeed:
             if finding := self._checker.why_draws_differ(guess):
                 raise Miss(finding)
         observation = own.last_observation if isinstance(own, InTrainer) else None
-        written = {change.slot for change in observation.changes} if observation else set()
+        if observation:
+            written = {change.slot for change in observation.changes}
+        else:
+            written = set()
         rehearsal.learn_what_is_local(guesses[0], guesses[1], written, evidence)
         for guess in guesses:
             self._learn_from(guess)
@@ -302,7 +305,8 @@ class CheckedFeed:
         guessers, number = self._guessers, self._own.number
         generator = miss.finding and miss.finding.detail("generator")
         is_new_generator = bool(generator) and generator not in self.state.drawn_from | self._evidence.unforeseen
-        self._evidence.unforeseen |= {generator} if generator else set()
+        if generator:
+            self._evidence.unforeseen.add(generator)
         attempt = misses.Attempt(
             has_processes=self.settings.processes > 0,
             has_own_workers=isinstance(self._own, InOwnWorkers),

@@ -84,7 +84,9 @@ class Guessers:
 
     def pop(self) -> Loaded:
         """Return the next guess. Past what the forecast knew, it has no report."""
-        return self._queue.pop() if self._queue.coming else Loaded(self._own.number)
+        if self._queue.coming:
+            return self._queue.pop()
+        return Loaded(self._own.number)
 
     def _submit(self, settings: Settings, number: int, due: Ticket) -> None:
         own = self._own

@@ -47,7 +47,9 @@ class Observation:
 
     def of(self, fetch: Callable[[Any], Any], ticket: Any) -> Any:
         with calls.listening(self._on_event):
-            return self._recording.of(lambda: fetch(ticket)) if self._is_recorded else fetch(ticket)
+            if self._is_recorded:
+                return self._recording.of(lambda: fetch(ticket))
+            return fetch(ticket)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("os.remove", "os.rmdir") and (call := calls.call_for(event, arguments)):

@@ -23,7 +23,9 @@ def why_differs(real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, 
     # What it wrote explains why the second differs, and each write is checked.
     if any(write.kind == "in turn" for write in again.report.writes) or again.report.read_first & _written(first):
         unsteady = set()
-    return Finding("differs_from_own_way", field=min(off | unsteady)) if off | unsteady else None
+    if off | unsteady:
+        return Finding("differs_from_own_way", field=min(off | unsteady))
+    return None
 
 
 def learn_what_is_local(first: Loaded, again: Loaded, really_written: set[Slot], evidence: Evidence) -> None:

@@ -94,7 +94,10 @@ class Guesser(Assignment):
         if isinstance(self.cache, DryRun):  # now, or it would look like loading's doing
             patch_libraries()
         recording = self.shipment.install() if self.shipment else None
-        reach = self.baseline.reach if self.baseline else Reach(self.fetching.roots, recording)
+        if self.baseline:
+            reach = self.baseline.reach
+        else:
+            reach = Reach(self.fetching.roots, recording)
         captured = self._recorder.follow(writable_files(reach.handles.values()))
         self._trap = isolation.Trap({one: inode for one, inode in self.inherited.items() if one not in captured})
         self._shared = isolation.unshare_memory()
@@ -103,13 +106,20 @@ class Guesser(Assignment):
         self._guard.start(self.rules)
         calls.listen_in_all_threads(self._guard.on_event)
         isolation.forbid_devices(self._guard.refuse)
-        self._objection = None if self.stands_in_for_trainer else self._stand_in_for_own_worker()
+        if self.stands_in_for_trainer:
+            self._objection = None
+        else:
+            self._objection = self._stand_in_for_own_worker()
         self._natives = NativeGenerators(is_alone=True, may_seed=not self.is_exact)
         self._watch_state(reach if self.stands_in_for_trainer else Reach(self.fetching.roots))
-        self._thread = ThreadPool(1, "worker", torch_threads=1) if self.needs_a_new_thread else None
+        self._thread: ThreadPool | None = None
+        if self.needs_a_new_thread:
+            self._thread = ThreadPool(1, "worker", torch_threads=1)
 
     def _stand_in_for_own_worker(self) -> Finding | None:
-        before = [part for part in self.baseline.shared if self._is_shared(part)] if self.baseline else []
+        before = []
+        if self.baseline:
+            before = [part for part in self.baseline.shared if self._is_shared(part)]
         for part in before:
             part.mark()
         with contextlib.suppress(PermissionError):
@@ -120,7 +130,9 @@ class Guesser(Assignment):
             what = what or "prints, logs or writes"
         if any(part.changes() for part in before):
             what = what or "writes to shared memory"
-        return Finding("init_has_effect", what=what) if what else None
+        if what:
+            return Finding("init_has_effect", what=what)
+        return None
 
     def _is_shared(self, part: parts.Part) -> bool:
         return isinstance(part, parts.Numbers) and any(part.span.start in span for span in self._shared)
@@ -146,8 +158,9 @@ class Guesser(Assignment):
             self._baseline.ignore(unwatched)
             self._baseline.accept({change.part for change in self._baseline.changes()})
         else:
-            for memo in reach.of_type(parts.Memo) if self.shipment else ():
-                memo.holder.cache_clear()
+            if self.shipment:
+                for memo in reach.of_type(parts.Memo):
+                    memo.holder.cache_clear()
             self._baseline = Baseline(
                 reach,
                 MOST_COPIED_BYTES if self.stands_in_for_trainer else _MOST_BYTES_OF_A_COPY,
@@ -171,8 +184,9 @@ class Guesser(Assignment):
             return Loaded(number, finding=self._objection, report=Report(digest(ticket) if self._objection else None))
         report = Report(digest(ticket), self._draws.seeds(order.turn) if order.turn else order.seeds)
         report.records = self._records.fingerprints(self._records.chosen_for(ticket, number))
-        for one in self._generators if order.is_repeat else ():
-            one.draw()
+        if order.is_repeat:
+            for one in self._generators:
+                one.draw()
         loaded = self._load(partial(load, fetch, number, ticket, is_sampled), report, keeps_states=not order.has_ticket)
         loaded.report = report
         loaded.finding = self._objection = self._note_effects(loaded, report, ticket)

@@ -76,7 +76,9 @@ class Sorter:
             return "real"
         if isinstance(part, parts.Numbers):
             is_shared = any(part.span.start in span for span in self._shared)
-            return "real" if is_shared or not isinstance(part.watch, Copy) else "in turn"
+            if is_shared or not isinstance(part.watch, Copy):
+                return "real"
+            return "in turn"
         if change.new is MISSING:
             return "real"
         if change.slot in self._watched:
@@ -84,7 +86,9 @@ class Sorter:
         if isinstance(part, parts.Container) and change.fills_a_gap:
             return self._kind_of_entry(part, change, ticket)
         # What is written into a new object later on would not be seen.
-        return "real" if any(True for _ in mutable_parts(change.new)) else "in turn"
+        if any(True for _ in mutable_parts(change.new)):
+            return "real"
+        return "in turn"
 
     def _kind_of_entry(self, part: parts.Container, change: Change, ticket: Ticket) -> Kind:
         if part not in self._uses:
@@ -101,7 +105,9 @@ class Sorter:
             return "in turn"
         # A flag that one sample sets may be read for others.
         key = change.key if isinstance(part, parts.Items) else change.key[0]
-        return "memo" if _is_data(change.new) or key in keys_in(ticket) else "in turn"
+        if _is_data(change.new) or key in keys_in(ticket):
+            return "memo"
+        return "in turn"
 
 
 def _is_data(value: Any) -> bool:
@@ -132,7 +138,9 @@ def replay(write: Write, part: Part) -> None:
 
 def _present(part: Part, key: Any) -> Any:
     value = part.get(key)
-    return MISSING if value is None else value
+    if value is None:
+        return MISSING
+    return value
 
 
 class AttributeWatch:

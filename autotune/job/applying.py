@@ -27,6 +27,8 @@ def install(profile: Profile) -> None:
 
 
 class _Applier:
+    """Finds the loaders that a profile was searched on, and gives each its settings."""
+
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._others = list(other_loaders(profile).values())

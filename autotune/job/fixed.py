@@ -78,7 +78,10 @@ def adopt(
 ) -> Settings:
     """Change `loader` in place. Each part of the profile that has to be left out gets a line."""
     earlier = record_of(loader)
-    original = earlier.plan.original if isinstance(earlier, FixedRecord) else Settings.of_loader(loader)
+    if isinstance(earlier, FixedRecord):
+        original = earlier.plan.original
+    else:
+        original = Settings.of_loader(loader)
     tell = Once(say, name)
     settings = _feasible(loader, original, profile, tell)
     start_method = profile.options.get("start_method")

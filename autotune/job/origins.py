@@ -29,6 +29,8 @@ _TRAINING = re.compile(r"(?<![a-z])(train|training|fit)(?![a-z])")
 
 @dataclass(frozen=True)
 class Origin:
+    """The code that made a loader."""
+
     places: tuple[tuple[str, int], ...]  # the user's own frames, innermost first
     words: tuple[str, ...]  # function names and source lines, innermost first
     key: str  # of the code, not of its line numbers, so that it survives edits elsewhere in the file
@@ -142,4 +144,6 @@ def _shuffles(loader: DataLoader[Any]) -> bool:
 def id_of(origin: Origin) -> str:
     """For a profile. Where the same code has made several loaders so far, it says which."""
     count = len(made[origin.key])
-    return f"{origin.key} {origin.number}/{count}" if 1 < count <= _MOST_SIBLINGS else origin.key
+    if 1 < count <= _MOST_SIBLINGS:
+        return f"{origin.key} {origin.number}/{count}"
+    return origin.key

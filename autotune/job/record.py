@@ -57,7 +57,9 @@ class Note(float):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A checkpoint that holds a loader must open without autotune, unless the script itself wrapped it."""
-        return super().__reduce_ex__(protocol) if self.record else (float, (float(self),))
+        if self.record:
+            return super().__reduce_ex__(protocol)
+        return (float, (float(self),))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Note":
         memo[id(self)] = twin = Note(self)
@@ -68,11 +70,15 @@ class Note(float):
 def note_of(loader: Any) -> Note | None:
     note: Note | None = getattr(loader, "__dict__", {}).get(_NOTE)
     if note is not None or not isinstance(note := getattr(loader, "timeout", None), Note):
-        return note if isinstance(note, Note) else None
+        if not isinstance(note, Note):
+            return None
+        return note
     # accelerate wraps a stream in a shard of it. Any other dataset has only borrowed the timeout.
     dataset = loader.dataset
     is_shard = type(dataset).__module__.startswith("accelerate") and getattr(dataset, "dataset", None) is note.dataset
-    return note if dataset is note.dataset or is_shard else None
+    if dataset is note.dataset or is_shard:
+        return note
+    return None
 
 
 def record_of(loader: Any) -> Record | None:
@@ -102,7 +108,9 @@ def _iter(torchs_way: Any, loader: DataLoader[Any]) -> Any:
 def _new_iterator(torchs_way: Any, loader: DataLoader[Any]) -> Any:
     record = record_of(loader)
     iterator = None if record is None else record.new_iterator(loader)
-    return torchs_way(loader) if iterator is None else iterator
+    if iterator is None:
+        return torchs_way(loader)
+    return iterator
 
 
 # On the class, so that subclasses and rebuilt copies follow their note. Other loaders get torch's iterator.

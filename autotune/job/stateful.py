@@ -29,4 +29,6 @@ def workers_to_resume(loader: Any) -> int | None:
     """The count that the state which it is about to load was saved with. None at a run's start."""
     if not (state := loader.next_iter_state):
         return None
-    return int(state["_snapshot"]["_main_snapshot"]["_num_workers"]) if "_snapshot" in state else 0
+    if "_snapshot" not in state:
+        return 0
+    return int(state["_snapshot"]["_main_snapshot"]["_num_workers"])

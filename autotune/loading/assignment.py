@@ -56,16 +56,19 @@ class Assignment:
             self._seed_apart(seeded_by_init)
         self._generators = all_generators(self.fetching)
         self._first_states = {one.name: mixed(one.mark()) for one in self._generators}
-        self._snapshot = loading_snapshot(self.fetching) if self.stands_in_for_trainer else None
-        self._files = rewritten_files() if self.stands_in_for_trainer else None
         self._is_first_batch = True
-        if self._files:
-            self._files.found = None
+        self._snapshot: Snapshot | None = None
+        if self.stands_in_for_trainer:
+            self._snapshot = loading_snapshot(self.fetching)
+            rewritten_files().found = None
 
     def become_torchs_worker(self) -> frozenset[str]:
         """Return the global generators that `worker_init_fn` has seeded or used."""
         dataset, seed = self.fetching.dataset, self.seed
-        self._surroundings = None if self.is_forked else _code_state(self.fetching, self.user_init)
+        if self.is_forked:
+            self._surroundings = None
+        else:
+            self._surroundings = _code_state(self.fetching, self.user_init)
         seed.seed_like_torch(self.worker)
         patches.set_worker_info(
             WorkerInfo(id=self.worker, num_workers=self.workers, seed=seed.base + self.worker, dataset=dataset)
@@ -96,12 +99,20 @@ class Assignment:
         if self._first_states:
             loaded.first_states = {name: self._first_states[name] for name in loaded.drew}
             self._first_states = {}
-        writes = [one for one in self._snapshot.writes() if not one.is_shared] if self._snapshot else []
-        if self._is_first_batch:  # it may open a handle
-            writes = [one for one in writes if self.fetching.is_stream and type(one.old) in (int, float)]
-        loaded.wrote = writes[0].path if writes else self._files.found if self._files else None
+        loaded.wrote = self._written()
         self._is_first_batch = False
         return loaded
+
+    def _written(self) -> str | None:
+        """Return what the last batch wrote that the trainer would have kept."""
+        if self._snapshot is None:
+            return None
+        writes = [one for one in self._snapshot.writes() if not one.is_shared]
+        if self._is_first_batch:  # it may open a handle
+            writes = [one for one in writes if type(one.old) in (int, float)]
+        if writes:
+            return writes[0].path
+        return rewritten_files().found
 
     def left_no_trace(self) -> bool:
         """Whether the modules here are still as a new process would have them."""

@@ -46,7 +46,10 @@ def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) ->
     loaded, began, cpu_began = Loaded(number), time.perf_counter(), time.thread_time()
     loaded.samples = Samples() if is_sampled else None
     try:
-        loaded.batch = loaded.samples.of(fetch, ticket) if loaded.samples else fetch(ticket)
+        if loaded.samples:
+            loaded.batch = loaded.samples.of(fetch, ticket)
+        else:
+            loaded.batch = fetch(ticket)
     except Exception as error:
         # Not kept in a variable: the traceback holds this frame, and a cycle would keep workers alive.
         del loaded
@@ -92,14 +95,18 @@ def load_alone(so_far: "Counters", fetch: Fetch, number: int, ticket: Ticket, is
 
 def _cpu_seconds_without_other_python_threads() -> float | None:
     others = other_python_threads_cpu_seconds()
-    return None if others is None else time.process_time() - others
+    if others is None:
+        return None
+    return time.process_time() - others
 
 
 def other_python_threads_cpu_seconds() -> float | None:
     """Of those that are alive, where that can be told."""
     others = [one.native_id for one in threading.enumerate() if one is not threading.current_thread()]
     if sys.platform != "linux":
-        return None if others else 0
+        if others:
+            return None
+        return 0
     try:
         # Linux's clock for a thread's id. `pthread_getcpuclockid` can crash on a thread that has just ended.
         return sum(time.clock_gettime(~one << 3 | 6) for one in others if one)

@@ -19,8 +19,13 @@ def to_device(batch: Any, device: torch.device | str | int) -> Any:
         if not callable(getattr(type(value), "to", None)):
             return NotImplemented
         takes_flag = non_blocking and "non_blocking" in inspect.signature(value.to).parameters
-        moved = value.to(target, non_blocking=True) if takes_flag else value.to(target)
-        return value if moved is None else moved
+        if takes_flag:
+            moved = value.to(target, non_blocking=True)
+        else:
+            moved = value.to(target)
+        if moved is None:
+            return value
+        return moved
 
     return map_tensors(batch, lambda tensor: tensor.to(target, non_blocking=non_blocking), own_to)
 

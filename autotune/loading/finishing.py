@@ -14,6 +14,8 @@ _INLINE_PINNED = Settings(pin_memory=True)
 
 
 class Finisher:
+    """Pins a batch and copies it to a device, as the plan asks."""
+
     def __init__(self, plan: Plan) -> None:
         self._gate = pinning.shared_gate() if plan.pin_needs_headroom else None
         self._pins_like_torch = plan.pins_like_torch
@@ -33,12 +35,16 @@ class Finisher:
     def finish(self, batch: Any, settings: Settings) -> Any:
         if self._pins(settings):
             batch = self._pinned(batch, settings)
-        return self._copier.copy(batch) if self._copier else batch
+        if self._copier:
+            return self._copier.copy(batch)
+        return batch
 
     def _pinned(self, batch: Any, settings: Settings) -> Any:
         if self._gate:
             return self._gate.pin(batch)
-        return pin_as_torch_does(batch) if settings.stock or self._pins_like_torch else pinning.pin(batch)
+        if settings.stock or self._pins_like_torch:
+            return pin_as_torch_does(batch)
+        return pinning.pin(batch)
 
     def hand_to_trainer(self, batch: Any) -> None:
         if self._copier:

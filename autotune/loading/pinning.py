@@ -28,14 +28,18 @@ def pin(batch: Any) -> Any:
 
 
 def _pin_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.pin_memory() if tensor.is_cpu and tensor.layout is torch.strided else tensor
+    if tensor.is_cpu and tensor.layout is torch.strided:
+        return tensor.pin_memory()
+    return tensor
 
 
 def _own_pin(value: Any) -> Any:
     if not callable(getattr(type(value), "pin_memory", None)):
         return NotImplemented
     pinned = value.pin_memory()
-    return value if pinned is None else pinned
+    if pinned is None:
+        return value
+    return pinned
 
 
 def release_pinned_memory() -> None:
@@ -98,7 +102,9 @@ class HeadroomGate:
             )
 
     def pin(self, batch: Any) -> Any:
-        return pin(batch) if self._open else batch
+        if self._open:
+            return pin(batch)
+        return batch
 
 
 @functools.cache

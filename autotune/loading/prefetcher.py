@@ -78,7 +78,9 @@ class Prefetcher:
         if self.coming.popleft().future is (self._last and self._last[1]):
             self._last = None
         finish, loaded.owed_finish = loaded.owed_finish, None
-        return finish(loaded) if finish else loaded
+        if finish:
+            return finish(loaded)
+        return loaded
 
     def cancel(self) -> list[Future[Loaded]]:
         """Drop all batches. Returns those that are being worked on."""

@@ -50,7 +50,11 @@ class Worker:
         self.minds_deadlocks = False
         self.started_under = surroundings(method)
         self.connection, theirs = context.Pipe()
-        sealed = assignment if method == "fork" or assignment is None else _Sealed(partial(assignment.pickled, copies))
+        sealed: Assignment | _Sealed | None
+        if method == "fork" or assignment is None:
+            sealed = assignment
+        else:
+            sealed = _Sealed(partial(assignment.pickled, copies))
         self.process = context.Process(target=worker.serve, args=(theirs, sealed), daemon=True, name=name)
         with theirs:
             self.process.start()
@@ -157,13 +161,18 @@ def torchs_error(finding: Finding, timeout_seconds: float) -> RuntimeError:
 
 def surroundings(method: str) -> tuple[object, ...]:
     """What a process that started now would inherit, other than through its assignment."""
-    return () if method == "fork" else (method, os.getcwd(), dict(os.environ), list(sys.path))
+    if method == "fork":
+        return ()
+    return (method, os.getcwd(), dict(os.environ), list(sys.path))
 
 
 def end(workers: list[Worker], after_stopping: Callable[[], None] = lambda: None) -> None:
     """Let each finish the batch that it is at, as torch does: a dataset may be writing a file."""
     for one in workers:
-        one.process.kill() if one.is_lost else one.send(worker.STOP)
+        if one.is_lost:
+            one.process.kill()
+        else:
+            one.send(worker.STOP)
     deadline = time.monotonic() + SHUTDOWN_SECONDS
     for one in workers:
         one.process.join(max(0, deadline - time.monotonic()))
@@ -298,7 +307,9 @@ class Workers:
             return partial(Loaded, number, error=error)
         chosen.owed.append(number)
         chosen.send(task)
-        return partial(self._receive, chosen) if self._in_order else self._receive_any
+        if self._in_order:
+            return partial(self._receive, chosen)
+        return self._receive_any
 
     def _receive(self, sender: Worker) -> Loaded:
         return sender.receive(self.timeout_seconds)

@@ -38,5 +38,8 @@ class Recipe:
         )
 
     def start_method(self, chosen: str | None) -> str:
-        own = self.context.get_start_method() if self.context else multiprocessing.get_start_method(allow_none=True)
+        if self.context:
+            own = self.context.get_start_method()
+        else:
+            own = multiprocessing.get_start_method(allow_none=True)
         return chosen or own or multiprocessing.get_all_start_methods()[0]

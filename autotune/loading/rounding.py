@@ -30,16 +30,24 @@ def fields_within_rounding(one: Any, other: Any, path: str = "", depth: int = 0)
 def _parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value.items())
-    return dict(enumerate(value)) if isinstance(value, list | tuple) else attributes_of(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return attributes_of(value)
 
 
 def _floats(value: Any) -> torch.Tensor | None:
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        value = torch.from_numpy(numpy.array(value)) if value.dtype.char in "efdFD" and value.dtype.isnative else None
+        if value.dtype.char in "efdFD" and value.dtype.isnative:
+            value = torch.from_numpy(numpy.array(value))
+        else:
+            value = None
     elif isinstance(value, float) or (type(value) is list and value and all(isinstance(one, float) for one in value)):
         value = torch.tensor(value, dtype=torch.float64, device="cpu")
-    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-    return value.detach() if is_dense and (value.is_floating_point() or value.is_complex()) else None
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
+        return None
+    if value.is_floating_point() or value.is_complex():
+        return value.detach()
+    return None
 
 
 def _are_close(one: torch.Tensor, other: torch.Tensor) -> bool:

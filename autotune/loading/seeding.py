@@ -28,7 +28,9 @@ def rank() -> int:
     if has_ranks():
         return torch.distributed.get_rank()
     named = os.environ.get("RANK", "")
-    return int(named) if named.isdecimal() else 0
+    if not named.isdecimal():
+        return 0
+    return int(named)
 
 
 def mixed(*parts: object) -> int:

@@ -45,7 +45,9 @@ class Sources:
 
     @property
     def processes(self) -> int:
-        return len(self._workers.active) if self._workers else 0
+        if not self._workers:
+            return 0
+        return len(self._workers.active)
 
     def start_epoch(self, base_seed: int) -> None:
         self._base_seed, self._fetch = base_seed, None
@@ -153,7 +155,9 @@ class Sources:
         if not self._plan.original.processes:
             states += [(one.name, mixed(one.mark())) for one in self._private]
         name = next((state[0] for state in states if states.count(state) > 1), None)
-        return Finding("stream_shares_generator", generator=name) if name else None
+        if name:
+            return Finding("stream_shares_generator", generator=name)
+        return None
 
     def drain(self) -> None:
         """Let workers that persist finish what they were given, as torch does: their draws depend on it."""

@@ -39,6 +39,8 @@ NEXT_EPOCH, RELEASE, STOP = "next epoch", "release", "stop"
 
 @dataclass(frozen=True)
 class Task:
+    """One batch that a worker is to load."""
+
     number: int
     ticket: bytes
     order: Any  # for the assignment
@@ -78,7 +80,8 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
         line.is_pooled = getattr(order, "most_buffers", 0) > 0
         try:
             if order == NEXT_EPOCH:
-                fetch = fetch if failure else assignment.start_epoch()
+                if not failure:
+                    fetch = assignment.start_epoch()
                 continue
             if failure:
                 line.send(Loaded(order.number, error=failure))
@@ -94,8 +97,10 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
                 loaded.batch, block = outbox.send(loaded.batch, order.most_buffers)
             elif assignment.stands_in_for_trainer:
                 # Torch's hand-over shares a tensor's memory, which the next batch may fill again.
-                must_copy = points_into(loaded.batch, assignment.fetching) if must_copy is None else must_copy
-                loaded.batch = copied(loaded.batch) if must_copy else loaded.batch
+                if must_copy is None:
+                    must_copy = points_into(loaded.batch, assignment.fetching)
+                if must_copy:
+                    loaded.batch = copied(loaded.batch)
             loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
             waste.charge(loaded)
             loaded.is_capped = order.caps_threads

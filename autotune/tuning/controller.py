@@ -26,12 +26,16 @@ _FIRST_RETRY_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Remembered:
+    """What an earlier run settled on."""
+
     settings: Settings
     period: float
 
 
 @dataclass(frozen=True)
 class Change:
+    """A setting that was kept, with the readings before and after."""
+
     before: Reading
     after: Reading
     is_faster: bool
@@ -127,7 +131,8 @@ class Controller:
             # The oldest is the one with the fewest readers, by which crowding shows.
             self._history = {} if has_shifted else dict(list(self._history.items())[:1])
             self._usual, self._quiet_until, self._was_off = None, 0, False
-            self._lost = 0 if off > 2 else self._lost
+            if off > 2:
+                self._lost = 0
             self._retry_gap *= 1 + is_due
             self._retry_at = self._seconds + self._retry_gap
         return has_shifted
@@ -155,7 +160,10 @@ class Controller:
         if not before.settings.batches_ahead:  # loading that has warmed up since is not the trial's doing
             saved -= max(0, before.load - after.load)
         # However much the earlier wait varied, none is less.
-        doubt = noise if after.wait > 0.1 * after.period else after.error / after.period
+        if after.wait > 0.1 * after.period:
+            doubt = noise
+        else:
+            doubt = after.error / after.period
         if added < _STEADY_SHARE * saved and saved - max(0, added) > max(_LEAST_GAIN - 1, 2 * doubt) * after.period:
             return True
         if after.has_outliers and not before.has_outliers and len(self._pairs) == 1:
@@ -169,7 +177,9 @@ class Controller:
         error = max(noise, stdev(logs)) / math.sqrt(len(logs))
         if fmean(logs) > max(math.log(_LEAST_GAIN), _ERRORS_OF_A_GAIN * error):
             return True
-        return None if len(logs) < _MOST_PAIRS else False
+        if len(logs) < _MOST_PAIRS:
+            return None
+        return False
 
     def _next_trial(self, reading: Reading, allowed: Allowed, room: Room) -> Settings | None:
         if remembered := self._remembered:
@@ -187,11 +197,18 @@ class Controller:
             return None
         trial = propose(list(self._history.values()), allowed, room)
         # The job may end at any moment, so it spends no more on starting workers than it has already lost.
-        starts = (trial.processes - self.kept.processes) * allowed.start_seconds if trial else 0
-        return trial if allowed.forks or starts / room.cores <= self._waited else None
+        starts: float = 0
+        if trial:
+            starts = (trial.processes - self.kept.processes) * allowed.start_seconds
+        if allowed.forks or starts / room.cores <= self._waited:
+            return trial
+        return None
 
     def _switch(self, settings: Settings, epoch_batches: float) -> None:
-        stale = 0 if settings == self.settings else self.settings.batches_ahead + max(1, settings.num_workers)
+        if settings == self.settings:
+            stale = 0
+        else:
+            stale = self.settings.batches_ahead + max(1, settings.num_workers)
         window = Window(settings, int(min(stale, epoch_batches)), _TRIAL_SECONDS, hurried_seconds=math.inf)
         window.may_skip_less = settings.num_workers > self.settings.num_workers
         if self.latest and self._trial is None and not stale:

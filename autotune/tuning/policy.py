@@ -44,7 +44,11 @@ class Allowed:
         own = self.own
         if settings.updated(pin_memory=own.pin_memory) == own:
             return self.pinning or settings.pin_memory <= own.pin_memory
-        is_placed = self.threads if settings.threads else settings.processes or self.queue
+        is_placed: object
+        if settings.threads:
+            is_placed = self.threads
+        else:
+            is_placed = settings.processes or self.queue
         return bool(
             is_placed
             and self.hand_over
@@ -57,7 +61,9 @@ class Allowed:
 
     def restart_seconds(self, settings: Settings) -> float:
         """At each epoch's start."""
-        return 0 if settings.persistent_workers else settings.processes * self.start_seconds
+        if settings.persistent_workers:
+            return 0
+        return settings.processes * self.start_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +87,8 @@ class Room:
         more_files = FILES_PER_WORKER * (settings.processes - present.processes)
         more_bytes = self.bytes_for(settings) - self.bytes_for(present)
         more_workers = settings.processes - present.processes
-        more_bytes += self.fork_bytes if more_workers > 0 else 0
+        if more_workers > 0:
+            more_bytes += self.fork_bytes
         spares = (more_bytes, self.spare_bytes), (more_files, self.spare_files), (more_workers, self.spare_workers)
         return all(more <= max(0, spare) for more, spare in spares)
 
@@ -123,7 +130,10 @@ class _Ideas:
 
     def __init__(self, history: Sequence[Reading], allowed: Allowed, room: Room) -> None:
         self._now = now = history[-1]
-        self._caps = [] if now.settings.cap_native_threads else untried_caps(history, allowed)
+        if now.settings.cap_native_threads:
+            self._caps = []
+        else:
+            self._caps = untried_caps(history, allowed)
         self._is_capping = now.settings.cap_native_threads
         if not now.settings.processes:
             self._is_capping = allowed.capping and any(one.has_busy_pools for one in history)
@@ -134,12 +144,19 @@ class _Ideas:
         self._is_full = cores_are_full(now, room.cores)
         least_reading = min(max(0, reading.load - reading.load_cpu) for reading in history)
         # Waiting for a core looks like waiting for storage.
-        self._load = now.load_cpu + least_reading if self._is_full else max(now.load, now.load_cpu)
+        if self._is_full:
+            self._load = now.load_cpu + least_reading
+        else:
+            self._load = max(now.load, now.load_cpu)
         # A short reading may have met none of the slow batches.
         worst = max((one for one in history if one.has_outliers), key=lambda one: one.batches, default=now)
         self._has_outliers, self._slowest = worst.has_outliers and not self._is_full, worst.slowest_load
-        self._spread = worst.load_deviation / worst.load if worst.load and not self._is_full else 0
-        self._load = max(self._load, worst.load) if self._has_outliers else self._load
+        if worst.load and not self._is_full:
+            self._spread = worst.load_deviation / worst.load
+        else:
+            self._spread = 0
+        if self._has_outliers:
+            self._load = max(self._load, worst.load)
         # More than one core in the trainer is mostly OpenMP threads spinning, which give way.
         self._cpu_floor = (
             min(now.other_cpu, now.period if now.settings.processes else now.step) + now.load_cpu
@@ -239,7 +256,9 @@ class _Ideas:
         if not present or not (between := [one for one in counts if low <= one <= high]):
             return max(1, count)
         halfway = present + int((min(between, key=lambda one: abs(one - present)) - present) / 2)
-        return halfway if abs(halfway - present) > 0.1 * present else present
+        if abs(halfway - present) > 0.1 * present:
+            return halfway
+        return present
 
     def _forecast(self, count: int) -> float:
         steady = max(self._load / count, self._cpu_floor, self._step + LEAST_CURABLE_SECONDS)
@@ -250,7 +269,8 @@ class _Ideas:
         allowed, present, prefetch = self._allowed, self._now.settings, self._now.settings.prefetch_factor or 2
         step = allowed.worker_step
         count += -count % step
-        count -= step if count > max(step, allowed.most_workers) else 0
+        if count > max(step, allowed.most_workers):
+            count -= step
         # Batches arrive in order, so those behind the slowest must cover for it.
         needed = min(_DEEPEST_PREFETCH, 2 * self._slowest / max(count * self._step, self._load))
         while allowed.prefetch and self._has_outliers and prefetch < needed:

@@ -103,7 +103,8 @@ class Window:
         self.seconds += wait + step
         self.taken += 1
         if self.taken <= self.skip:
-            self.skip = self.taken if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * load else self.skip
+            if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * load:
+                self.skip = self.taken
             return False
         self._steps.append(step)
         self._loads.append(load)
@@ -152,7 +153,10 @@ class Window:
         step, load = statistics.fmean(steps), statistics.fmean(self._loads)
         later = max(1, count - len(firsts))
         wait, starved = self._wait_sum / later, self._starved_sum / later
-        first_wait = statistics.fmean(firsts) if firsts else max(wait, load) + likely_first_wait
+        if firsts:
+            first_wait = statistics.fmean(firsts)
+        else:
+            first_wait = max(wait, load) + likely_first_wait
         share = 1 / epoch_batches
         load_cpu = self._cpu_sum / count
         real = [one for one in steps if one > step / 50] or [0]  # the others lie between accumulated batches

@@ -227,12 +227,12 @@ def test_batches_still_arrive_when_no_shared_memory_can_be_had():
 
 def test_a_batch_that_cannot_be_pickled_raises_where_torch_would_hang_and_arrives_where_torch_delivers_it():
     def locks(workers):
-        return wrap(DataLoader(Numbers(), 2, collate_fn=lambda _: threading.Lock(), num_workers=workers), POOLED)
+        return wrap(DataLoader(Numbers(40), 2, collate_fn=lambda _: threading.Lock(), num_workers=workers), POOLED)
 
     with pytest.raises(TypeError, match="pickle"):
         next(iter(locks(1)))
     with pytest.warns(UserWarning, match="back to your settings.*pickle"):
-        assert len(list(locks(0))) == 6
+        assert len(list(locks(0))) == 20
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())

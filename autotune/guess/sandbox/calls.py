@@ -128,9 +128,13 @@ class CallGuard:
     def _trace_left_by(self, event: str, arguments: tuple[Any, ...]) -> str | None:
         if event == "open":
             is_update = isinstance(arguments[0], str | bytes | os.PathLike) and arguments[1] in ("r+", "rb+", "r+b")
-            return f"writes to {os.fsdecode(arguments[0])}" if is_update else None
+            if not is_update:
+                return None
+            return f"writes to {os.fsdecode(arguments[0])}"
         if event in _STARTS_A_PROGRAM:
-            return None if self._channel else "starts a program"
+            if self._channel:
+                return None
+            return "starts a program"
         if event == "socket.__new__" and arguments[1] in (socket.AF_INET, socket.AF_INET6):
             return self._unless_for_the_web()
         if event == "socket.connect" and not isinstance(arguments[1], tuple):

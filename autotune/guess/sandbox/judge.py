@@ -41,11 +41,15 @@ def look_at(path: str, *, is_listed: bool) -> Seen:
             if stat.S_ISDIR(os.stat(path).st_mode):
                 return "folder"
     stamp = stamp_of(path)
-    return stamp if stamp is None or is_settled(stamp) else "just written"
+    if stamp is None or is_settled(stamp):
+        return stamp
+    return "just written"
 
 
 def has_changed(path: str, seen: Seen) -> bool:
-    return not os.path.isdir(path) if seen == "folder" else stamp_of(path) != seen
+    if seen == "folder":
+        return not os.path.isdir(path)
+    return stamp_of(path) != seen
 
 
 class Judge:
@@ -60,7 +64,9 @@ class Judge:
     def error_for(self, call: Call) -> int:
         """Return 0 to let it go on."""
         if call.action == "socket":
-            return 0 if self.may_connect else self.refuse("opens a network connection")
+            if self.may_connect:
+                return 0
+            return self.refuse("opens a network connection")
         path = call.paths[-1]
         if call.action == "stat" or (call.action == "open" and not call.number & WRITING):
             self._note_read(path, is_listed=call.action == "open" and bool(call.number & _LISTING))
@@ -75,7 +81,9 @@ class Judge:
         exists = os.path.lexists(path)
         if (call.action == "mkdir" and exists) or (call.action in ("remove", "date", "chmod") and not exists):
             self._note_read(path, is_listed=False)
-            return errno.EEXIST if exists else errno.ENOENT
+            if exists:
+                return errno.EEXIST
+            return errno.ENOENT
         if call.action == "open" and call.number & _UNNAMED_FILE == _UNNAMED_FILE:
             return 0
         if (
@@ -120,6 +128,9 @@ class Judge:
             if os.path.lexists(path):
                 self.refuse(f"writes to {path}")
                 with contextlib.suppress(OSError):
-                    os.rmdir(path) if os.path.isdir(path) else os.remove(path)
+                    if os.path.isdir(path):
+                        os.rmdir(path)
+                    else:
+                        os.remove(path)
         account, self._account, self._made = self._account, Account(), {}
         return account

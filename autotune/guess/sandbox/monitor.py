@@ -147,4 +147,6 @@ def _resolved(path: str) -> str:
     if start := _THROUGH_PROC.match(path):
         with contextlib.suppress(OSError):
             path = os.readlink(start[0]) + path[start.end() :]
-    return path if ".." in path else os.path.normpath(path)
+    if ".." in path:
+        return path
+    return os.path.normpath(path)

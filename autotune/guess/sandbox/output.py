@@ -26,16 +26,23 @@ class Event:
 
 @dataclass
 class _Text(Event):
+    """Text for a standard stream, or without any, a flush."""
+
     stream: str
     text: str
 
     def replay(self, files: list[Any]) -> None:
         if stream := getattr(sys, self.stream):
-            stream.write(self.text) if self.text else stream.flush()
+            if self.text:
+                stream.write(self.text)
+            else:
+                stream.flush()
 
 
 @dataclass
 class _Bytes(Event):
+    """What was written to a descriptor."""
+
     descriptor: int
     content: bytes
 
@@ -49,6 +56,8 @@ class _Bytes(Event):
 
 @dataclass
 class _Logged(Event):
+    """A log record."""
+
     pickled: bytes  # as it was then
 
     def replay(self, files: list[Any]) -> None:
@@ -67,6 +76,8 @@ class _Configured(Event):
 
 @dataclass
 class _Warned(Event):
+    """A warning."""
+
     message: Warning
     filename: str
     line: int

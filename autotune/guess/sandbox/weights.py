@@ -17,7 +17,10 @@ class Forbidden(torch.nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        name = getattr(function, "__self__", function).__name__ if function.__name__ == "__get__" else function.__name__
+        if function.__name__ == "__get__":
+            name = getattr(function, "__self__", function).__name__
+        else:
+            name = function.__name__
         if name not in _DESCRIPTIONS:
             cls.was_used = True  # the error may be caught
             raise RuntimeError("a batch that is loaded ahead may not use the model's weights")

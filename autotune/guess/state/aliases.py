@@ -60,7 +60,9 @@ def mutable_parts(value: Any) -> Iterator[Any]:
 
 
 def _unless_scalars(values: list[Any]) -> Iterable[Any]:
-    return () if set(map(type, values)).issubset(SCALARS) else values
+    if set(map(type, values)).issubset(SCALARS):
+        return ()
+    return values
 
 
 def holds_a_handle(value: Any) -> bool:

@@ -51,8 +51,9 @@ class Baseline:
         unwatched = None
         for span, part in sized:
             shared = next((one for one in mappings if span.start in one.span), None)
-            self.shared += [part] if shared else []
-            self.mapped_files |= {shared.name} if shared else set()
+            if shared:
+                self.shared.append(part)
+                self.mapped_files.add(shared.name)
             if shared and shared.name not in written:  # its file's stamp shows a change
                 part.way = None
             elif may_page and not shared and len(span) >= _LEAST_PAGED_BYTES and not _is_pinned(part.holder):
@@ -80,7 +81,10 @@ class Baseline:
         self._grouped: list[Part] = []
         self._dicts, self._lists, self._sized = _Slots(), _Slots(), _Slots()
         for part in self._parts:
-            (self._grouped if part not in self._restless and self._join(part) else self._alone).append(part)
+            if part not in self._restless and self._join(part):
+                self._grouped.append(part)
+            else:
+                self._alone.append(part)
 
     def _join(self, part: Part) -> bool:
         if isinstance(part, parts.Namespace):
@@ -101,7 +105,10 @@ class Baseline:
 
     def changes(self) -> list[Change]:
         """Any thread may call this."""
-        looked_into = self._alone if self._group_is_same() else self._alone + self._grouped
+        if self._group_is_same():
+            looked_into = self._alone
+        else:
+            looked_into = self._alone + self._grouped
         return [change for part in looked_into for change in part.changes()]
 
     def _group_is_same(self) -> bool:

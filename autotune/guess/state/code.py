@@ -216,9 +216,13 @@ def _use(following: dis.Instruction) -> Use:
     if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         if following.argval in ("append", "extend", "add"):
             return "adds"
-        return "looks up" if following.argval in ("get", "setdefault") else "reads all"
+        if following.argval in ("get", "setdefault"):
+            return "looks up"
+        return "reads all"
     is_key_next = following.opname.startswith("LOAD_")
-    return "looks up" if is_key_next or following.opname == "CONTAINS_OP" or "NONE" in following.opname else "reads all"
+    if is_key_next or following.opname == "CONTAINS_OP" or "NONE" in following.opname:
+        return "looks up"
+    return "reads all"
 
 
 def catches_everything(code: CodeType) -> bool:

@@ -91,7 +91,9 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
     is_iterator = (
         hasattr(kind, "__next__") and is_native(kind) and not issubclass(kind, io.IOBase | types.GeneratorType)
     )
-    return gc.get_referents if is_iterator or kind.__module__ == "_queue" else None
+    if is_iterator or kind.__module__ == "_queue":
+        return gc.get_referents
+    return None
 
 
 def _columns(table: Any) -> list[Any]:
@@ -123,7 +125,9 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
 
 
 def _memory_file(file: io.StringIO | io.BytesIO) -> Any:
-    return file.getvalue() if isinstance(file, io.StringIO) else file.getbuffer().nbytes
+    if isinstance(file, io.StringIO):
+        return file.getvalue()
+    return file.getbuffer().nbytes
 
 
 def _position(generator: Any) -> Any:

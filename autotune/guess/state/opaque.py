@@ -65,6 +65,8 @@ def _properties(kind: type) -> list[str]:
 
 def _get(holder: Any, name: str) -> Any:
     try:
-        return getattr(holder, name)() if name in _SIZES else getattr(holder, name)
+        if name in _SIZES:
+            return getattr(holder, name)()
+        return getattr(holder, name)
     except Exception as error:  # each library has its own error for a closed handle
         return type(error)

@@ -79,7 +79,9 @@ class Reading(Part):
         self._marked = self._now()
 
     def changes(self) -> list[Change]:
-        return [] if self._now() == self._marked else [Change(self)]
+        if self._now() == self._marked:
+            return []
+        return [Change(self)]
 
     def _now(self) -> Any:
         try:
@@ -164,7 +166,9 @@ class Items(Container):
         return found + [Change(self, at, MISSING, new[at]) for at in range(len(old), len(new))]
 
     def get(self, key: int) -> Any:
-        return list.__getitem__(self.holder, key) if key < len(self.holder) else MISSING
+        if key < len(self.holder):
+            return list.__getitem__(self.holder, key)
+        return MISSING
 
     def put(self, key: int, value: Any) -> None:
         if value is MISSING:
@@ -214,7 +218,9 @@ class Members(Container):
         return [Change(self, (member,), MISSING, True) for member in self.holder - self.copy]
 
     def get(self, key: tuple[Any]) -> Any:
-        return True if key[0] in self.holder else MISSING
+        if key[0] in self.holder:
+            return True
+        return MISSING
 
     def put(self, key: tuple[Any], value: Any) -> None:
         set.add(self.holder, key[0])
@@ -256,7 +262,10 @@ class Namespace(Part):
     def put(self, key: str, value: Any) -> None:
         if isinstance(self.holder, type):  # which keeps a cache of its attributes
             with contextlib.suppress(AttributeError):
-                type.__delattr__(self.holder, key) if value is MISSING else type.__setattr__(self.holder, key, value)
+                if value is MISSING:
+                    type.__delattr__(self.holder, key)
+                else:
+                    type.__setattr__(self.holder, key, value)
         elif value is MISSING:
             self.namespace.pop(key, None)
         else:
@@ -284,7 +293,9 @@ class Cell(Part):
         self._marked = self.value
 
     def changes(self) -> list[Change]:
-        return [] if is_same(self._marked, now := self.value) else [Change(self, "value", self._marked, now)]
+        if is_same(self._marked, now := self.value):
+            return []
+        return [Change(self, "value", self._marked, now)]
 
     def get(self, key: str) -> Any:
         return self.value
@@ -323,7 +334,9 @@ class Numbers(Part):
     def changes(self) -> list[Change]:
         if self._read_layout() != self._layout:
             return [Change(self)]
-        return [Change(self, "values")] if self.watch and self.watch.has_changed() else []
+        if self.watch and self.watch.has_changed():
+            return [Change(self, "values")]
+        return []
 
 
 def is_same(old: Any, new: Any) -> bool:

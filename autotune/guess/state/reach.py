@@ -168,7 +168,10 @@ class Reach:
     def _function(self, place: _Place) -> None:
         function = place.value
         code, module = function.__code__, function.__globals__.get("__name__", NO_MODULE)
-        hops = 0 if id(code) in self._recorded or not is_installed(module) else place.hops
+        if id(code) in self._recorded or not is_installed(module):
+            hops = 0
+        else:
+            hops = place.hops
         if hops > _MOST_HOPS:
             return
         place, name = place._replace(hops=hops + 1), code.co_name

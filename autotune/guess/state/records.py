@@ -71,7 +71,11 @@ class Records:
 
     def _in_turn(self, path: str, container: Any, number: int) -> set[Any]:
         size = len(container)
-        places = range(size) if size <= _FEW else [(number * _IN_TURN + at) * _STRIDE % size for at in range(_IN_TURN)]
+        places: Iterable[int]
+        if size <= _FEW:
+            places = range(size)
+        else:
+            places = [(number * _IN_TURN + at) * _STRIDE % size for at in range(_IN_TURN)]
         if not isinstance(container, dict):
             return set(places)
         if len(self._keys.get(path, ())) != size:
@@ -84,7 +88,9 @@ def keys_in(ticket: Ticket) -> set[Any]:
         return set().union(*map(keys_in, ticket))
     if type(ticket) in (int, str):
         return {ticket}
-    return keys_in(ticket.tolist()) if hasattr(ticket, "tolist") else set()
+    if hasattr(ticket, "tolist"):
+        return keys_in(ticket.tolist())
+    return set()
 
 
 def _lists_keys(value: Any) -> bool:
@@ -99,7 +105,9 @@ def _entry(container: Any, key: Any) -> Any:
         return dict.get(container, key, MISSING)
     if type(key) is not int or not hasattr(container, "__len__") or not 0 <= key < len(container):
         return MISSING
-    return list.__getitem__(container, key) if isinstance(container, list) else container[key]
+    if isinstance(container, list):
+        return list.__getitem__(container, key)
+    return container[key]
 
 
 def fingerprint(value: Any) -> int:
@@ -127,7 +135,9 @@ def _content(value: Any) -> bytes | None:
         natives.is_constant(value) and hasattr(type(value), "dtype")
     ):
         return repr(value).encode(errors="replace")
-    return generator.mark() if (generator := generator_in("", value)) else None
+    if generator := generator_in("", value):
+        return generator.mark()
+    return None
 
 
 def _spread_bytes(numbers: Any) -> bytes:

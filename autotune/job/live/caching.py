@@ -26,6 +26,8 @@ _HANDS_OFF = ("only_watching", "has_a_profile")
 
 
 class Caches:
+    """The cache of each loader of the job."""
+
     def __init__(self, *, are_wanted: bool) -> None:
         self._are_wanted = are_wanted
         self._caches: dict[LiveTuner, Cache | None] = {}
@@ -43,14 +45,21 @@ class Caches:
         # A survey patches libraries, so it runs only in workers, and only for a loader that has kept the job waiting.
         latest = tuner.controller.latest
         is_wanted = latest and latest.is_starved and tuner.known.state.survey.samples < _SURVEYED_SAMPLES
-        return DryRun() if is_wanted else None
+        if not is_wanted:
+            return None
+        return DryRun()
 
     def while_only_timed(self, tuner: LiveTuner, loader: Any = None) -> contextlib.AbstractContextManager[None]:
         """For torch's own iterator. The workers that it forks meanwhile go on using the cache."""
         if not (self._are_wanted and tuner.only_timed) or tuner.only_timed.kind in _HANDS_OFF:
             return _NOTHING
-        cache = self._caches.get(tuner) if loader is None else tuner.guarded(self._cache_of, tuner, loader.dataset)
-        return cache.serving(tuner.described["batch_size"] or 1) if cache else _NOTHING
+        if loader is None:
+            cache = self._caches.get(tuner)
+        else:
+            cache = tuner.guarded(self._cache_of, tuner, loader.dataset)
+        if cache:
+            return cache.serving(tuner.described["batch_size"] or 1)
+        return _NOTHING
 
     def _cache_of(self, tuner: LiveTuner, dataset: Any) -> Cache | None:
         if tuner not in self._caches:
@@ -103,7 +112,9 @@ class Caches:
                 known.evidence.batch_bytes * samples // (tuner.described["batch_size"] or 1),
             )
         gain = latest.period / max(latest.period - latest.starved, latest.period * (1 - share), 1e-9)
-        return prospect(size, is_whole, share, gain) if gain >= _LEAST_GAIN else None
+        if gain >= _LEAST_GAIN:
+            return prospect(size, is_whole, share, gain)
+        return None
 
 
 _NOTHING = contextlib.nullcontext()

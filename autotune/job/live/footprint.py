@@ -109,7 +109,9 @@ class Footprint:
                 left, until_shedding = budget - used, _SHED_BEYOND * budget - used
         self.due = max(self.due, began + _GAP_SECONDS)
         shortage = self._poll_files()
-        return Finding("ram_is_short", left=max(0, left), is_budget=is_budget) if until_shedding < 0 else shortage
+        if until_shedding < 0:
+            return Finding("ram_is_short", left=max(0, left), is_budget=is_budget)
+        return shortage
 
     def _poll_files(self) -> Finding | None:
         if (limit := open_file_limit()) is None:
@@ -118,7 +120,9 @@ class Footprint:
         with contextlib.suppress(OSError):
             used = len(os.listdir("/dev/fd"))
         self._spare_files = _GROW_WITHIN * limit - used
-        return Finding("files_are_short", left=limit - used) if used > _SHED_BEYOND * limit else None
+        if used > _SHED_BEYOND * limit:
+            return Finding("files_are_short", left=limit - used)
+        return None
 
     def _used_bytes(self, budget: float, available: int | None) -> float:
         """Counting pages takes milliseconds a process. In between, all that the machine loses counts as ours."""

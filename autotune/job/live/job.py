@@ -56,7 +56,9 @@ class LiveRecord(record.Record):
     def new_iterator(self, loader: DataLoader[Any]) -> Any:
         job = current()
         tuner = job.tuner_of(loader)
-        return None if tuner is None or tuner.only_timed else job.iterator(loader, tuner, self.device)
+        if tuner is None or tuner.only_timed:
+            return None
+        return job.iterator(loader, tuner, self.device)
 
 
 def install(options: Options, *, every_loader: bool) -> None:
@@ -171,7 +173,10 @@ class Job:
             script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or ".")
             key = (*identity, "cached") if self.options.cache else identity
             file = remembered.file_for(self.options.state_folder, script, key, self.options.exact, ranks_here())
-            name = f"the loader at {origin}" if origin and origin.places else f"the loader of {about['dataset']}"
+            if origin and origin.places:
+                name = f"the loader at {origin}"
+            else:
+                name = f"the loader of {about['dataset']}"
             if namesakes := sum(one.name.partition(" (no. ")[0] == name for one in self._tuners.values()):
                 name += f" (no. {namesakes + 1})"
             tuner = self._tuners[identity] = LiveTuner(name, own, self.options, self.timeline, self._footprint, file)
@@ -201,9 +206,11 @@ class Job:
         if finding := why_unchangeable(loader):
             return finding
         fetching = Recipe.of_loader(loader).fetching
-        return (
-            Finding("is_a_stream") if fetching.is_stream else Finding("is_a_datapipe") if fetching.is_datapipe else None
-        )
+        if fetching.is_stream:
+            return Finding("is_a_stream")
+        if fetching.is_datapipe:
+            return Finding("is_a_datapipe")
+        return None
 
     def iterator(self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None) -> TunedIterator | None:
         prepared = tuner.guarded(self._prepare, loader, tuner, device)
@@ -236,8 +243,9 @@ class Job:
         try:
             if shortage := self._footprint.poll():
                 is_eased = shortage.kind == "ram_is_short" and self.caches.shed(shortage)
-                for tuner in () if is_eased else self._tuners.values():
-                    tuner.shed(shortage)
+                if not is_eased:
+                    for tuner in self._tuners.values():
+                        tuner.shed(shortage)
                 self._footprint.due += _SHEDDING_SECONDS
         except Exception as error:  # with no eye on the limits, nothing may be added
             self._footprint.due = float("inf")

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """What the command line tells the job."""
+
     began: float  # by the wall clock
     state_folder: str
     exact: bool = False

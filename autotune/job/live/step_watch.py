@@ -87,7 +87,10 @@ class StepWatch:
         if not is_over:
             is_large = type(source) is torch.Tensor and source.is_cpu and source.nbytes >= _LEAST_COPIED_BYTES
             is_watched = is_large and source.is_pinned() and not torch.cuda.is_current_stream_capturing()
-            self._allocated = torch.cuda.memory_allocated(self._device) if is_watched else None
+            if is_watched:
+                self._allocated = torch.cuda.memory_allocated(self._device)
+            else:
+                self._allocated = None
         elif self._allocated is not None:
             is_idle = torch.cuda.current_stream(self._device).query()
             if torch.cuda.memory_allocated(self._device) > self._allocated:

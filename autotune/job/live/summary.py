@@ -26,7 +26,10 @@ def summary(began: float, now: float, timeline: Timeline, tuners: list[LiveTuner
     lines += [f"{format_duration(seconds):>10} {seconds / total:4.0%}  {words}" for seconds, words in rows]
     for one in shown:
         latest = one.controller.latest
-        is_starved = latest.starved > _NOTABLE_SHARE * latest.period and latest.is_starved if latest else True
+        if latest:
+            is_starved = latest.starved > _NOTABLE_SHARE * latest.period and latest.is_starved
+        else:
+            is_starved = True
         is_notable = one.stopwatch.wait_seconds > _NOTABLE_SHARE * (total - start_up)
         if is_starved and is_notable and (why := one.why_it_waits()):
             lines.append(f"  {one.name[0].upper()}{one.name[1:]} still waits: {' '.join(str(why).split())}")
@@ -44,7 +47,9 @@ def _waiting(tuner: LiveTuner) -> float:
 
 def _before_and_after(tuner: LiveTuner) -> str:
     first, latest, stopwatch = tuner.controller.first, tuner.controller.latest, tuner.stopwatch
-    where = ", in a thread that may run beside the steps" if stopwatch.is_in_background else ""
+    where = ""
+    if stopwatch.is_in_background:
+        where = ", in a thread that may run beside the steps"
     if first is None or latest is None or latest.settings == tuner.own:
         is_hidden = latest and latest.starved < latest.wait / 2
         ending = ", mostly while the GPU was busy" if is_hidden else ""

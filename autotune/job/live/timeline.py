@@ -17,6 +17,8 @@ _MOST_OTHER_BATCHES = 8
 
 @dataclass
 class Timeline:
+    """Where the time of the whole job goes."""
+
     first_asked: float | None = None  # by the wall clock
     batches: int = 0
     wait_seconds: float = 0  # of the main thread
@@ -65,7 +67,8 @@ class Stopwatch:
         now = time.perf_counter()
         self.wait_seconds += (wait := now - asked)
         self.is_in_background = thread != _MAIN_THREAD.ident
-        timeline.wait_seconds += 0 if self.is_in_background else wait
+        if not self.is_in_background:
+            timeline.wait_seconds += wait
         if not has_batch:
             self._owed_wait += wait
             return

@@ -80,7 +80,10 @@ class LiveTuner(Tuner):
     def start_epoch(self) -> None:
         position = self.stopwatch.position
         is_whole = self.length is not None and position >= self.length
-        self._short_epochs = [] if is_whole or not position else [*self._short_epochs[-1:], position]
+        if is_whole or not position:
+            self._short_epochs = []
+        else:
+            self._short_epochs = [*self._short_epochs[-1:], position]
         self.stopwatch.start_epoch(last_was_whole=is_whole)
 
     def settings_for(self, known: Knowledge) -> Settings:
@@ -91,7 +94,9 @@ class LiveTuner(Tuner):
             self.has_failed or (is_in_doubt and not self._allowed(known).permits(settings))
         ):
             settings = self.own
-        return settings if self._may_pin or not settings.pin_memory else replace(settings, pin_memory=False)
+        if self._may_pin or not settings.pin_memory:
+            return settings
+        return replace(settings, pin_memory=False)
 
     def _on_batch(self, wait: float, starved: float, step: float, is_first: bool) -> None:
         load, load_cpu, native_cpu = self.last_load
@@ -145,13 +150,17 @@ class LiveTuner(Tuner):
         settings, evidence = self.controller.settings, self.known.evidence
         if settings.processes > earlier.processes:
             self.controller.window.skip += not evidence.rehearsed
-            self.controller.window.skip += settings.batches_ahead if evidence.batch_bytes >= _LARGE_BATCH_BYTES else 0
+            if evidence.batch_bytes >= _LARGE_BATCH_BYTES:
+                self.controller.window.skip += settings.batches_ahead
 
     def _look_for_main_guard(self) -> None:
         """Workers that are not forked are tried only after much waiting, and a short job should hear this too."""
         is_needed = not (self.forks or self.own.processes or self.controller.settings.processes)
         script = unguarded_script() if is_needed else None
-        self._unguarded = Finding("script_would_run_again", script=script, method=self.start_method) if script else None
+        if script:
+            self._unguarded = Finding("script_would_run_again", script=script, method=self.start_method)
+        else:
+            self._unguarded = None
 
     def say_it_is_seeded(self) -> None:
         say(
@@ -174,7 +183,9 @@ class LiveTuner(Tuner):
     def added_workers(self) -> int:
         """The user's own stay when others take over from them."""
         processes = max(self.controller.settings.processes, self.controller.kept.processes)
-        return 0 if processes == self.own.processes else processes
+        if processes == self.own.processes:
+            return 0
+        return processes
 
     def _read_clocks(self) -> tuple[float, float]:
         return time.perf_counter(), time.process_time() + self._timeline.worker_cpu_seconds
@@ -188,7 +199,11 @@ class LiveTuner(Tuner):
         # A thread shares the trainer's generators, so no seed can reach its draws.
         may_use_threads = not (own.processes or draws or "threads" in limits)
         # Twice cut short, as by a limit on batches, is how long its epochs are.
-        short = max(*self._short_epochs, self.stopwatch.position) if len(self._short_epochs) == 2 else math.inf
+        short: float
+        if len(self._short_epochs) == 2:
+            short = max(*self._short_epochs, self.stopwatch.position)
+        else:
+            short = math.inf
         start_seconds = _FORK_SECONDS if self.forks else _SPAWN_SECONDS
         if self.forks and self.worker_starts:
             start_seconds = self.start_seconds / self.worker_starts
@@ -236,7 +251,9 @@ class LiveTuner(Tuner):
         if self._options.pin_memory == "allow" or not pinning.vram_can_spill():
             return None
         share = pinning.free_vram_share()
-        return Finding("vram_is_full", share=share) if share is not None and share < LEAST_FREE_VRAM_SHARE else None
+        if share is not None and share < LEAST_FREE_VRAM_SHARE:
+            return Finding("vram_is_full", share=share)
+        return None
 
     def _mind_vram(self, reading: Reading) -> None:
         self._least_step = min(self._least_step, reading.step)
@@ -244,7 +261,10 @@ class LiveTuner(Tuner):
         if not (is_pinning and pinning.vram_can_spill()) or self._options.pin_memory == "allow":
             return
         ratio = reading.step / max(self._least_step, 1e-3)
-        slowed = Finding("steps_slowed", ratio=ratio) if ratio > _SUDDEN_SLOWDOWN else None
+        if ratio > _SUDDEN_SLOWDOWN:
+            slowed = Finding("steps_slowed", ratio=ratio)
+        else:
+            slowed = None
         if finding := self._vram_objection() or slowed:
             self._may_pin = False
             self.controller.impose(replace(self.controller.kept, pin_memory=self.own.pin_memory))
@@ -260,7 +280,9 @@ class LiveTuner(Tuner):
         """What could help, if the step is the limit."""
         timeline = self._timeline
         is_the_limit = self._is_fed and timeline.step_seconds > timeline.wait_seconds
-        return timeline.step_watch.findings() if is_the_limit else []
+        if not is_the_limit:
+            return []
+        return timeline.step_watch.findings()
 
     def why_it_waits(self) -> Finding | None:
         """As far as that is known."""
@@ -282,8 +304,15 @@ class LiveTuner(Tuner):
 
 def _wording(change: Change, own: Settings) -> str:
     before, after = change.before, change.after
-    action = "goes back to your settings" if after.settings == own else f"now uses {after.settings.describe()}"
+    if after.settings == own:
+        action = "goes back to your settings"
+    else:
+        action = f"now uses {after.settings.describe()}"
     if not change.is_faster:
-        return f"{action}, and is no slower" if not before.is_starved else f"{action}, and waits less"
-    basis = f" (from a sample of only {before.batches})" if before.batches < _FEW_BATCHES else ""
+        if not before.is_starved:
+            return f"{action}, and is no slower"
+        return f"{action}, and waits less"
+    basis = ""
+    if before.batches < _FEW_BATCHES:
+        basis = f" (from a sample of only {before.batches})"
     return f"{action}: {format_period(before.period)} a batch before{basis}, {format_period(after.period)} now"

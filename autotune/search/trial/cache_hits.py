@@ -26,7 +26,10 @@ class CacheHits:
             load = replace(through_cache(recipe.fetching, plan.cache), collate_fn=_nothing).start()
             for ticket in [*tickets, tickets[0]]:  # the very first load only shows what can be kept
                 load(ticket)
-        self._repeated = [index for ticket in tickets for index in ticket] if recipe.fetching.batched else tickets
+        if recipe.fetching.batched:
+            self._repeated = [index for ticket in tickets for index in ticket]
+        else:
+            self._repeated = tickets
 
     def __call__(self, fetching: Fetching) -> Fetch:
         # The other samples must stay misses, as they would in a cache that is full.
@@ -46,9 +49,14 @@ class CacheHits:
 
 
 class _Mixed:
+    """A dataset that serves some indices from the cache and the others past it."""
+
     def __init__(self, dataset: Any) -> None:
         self._cached = dataset
-        self._plain = dataset.dataset if isinstance(dataset, CachedDataset) else dataset
+        if isinstance(dataset, CachedDataset):
+            self._plain = dataset.dataset
+        else:
+            self._plain = dataset
 
     def __getitem__(self, wanted: tuple[Any, bool]) -> Any:
         index, is_hit = wanted

@@ -102,7 +102,9 @@ class Epochs:
     @property
     def share_run(self) -> float:
         """Of the epochs that were begun."""
-        return min(1, self.delivered / (self.number * self.batches)) if self.batches else 1
+        if self.batches:
+            return min(1, self.delivered / (self.number * self.batches))
+        return 1
 
     def count(self) -> None:
         if self._lent:

@@ -77,7 +77,9 @@ class Habits:
 
     @property
     def limits(self) -> tuple[Finding, ...]:
-        return (self._limit.scoped("ahead"),) if self._limit else ()
+        if not self._limit:
+            return ()
+        return (self._limit.scoped("ahead"),)
 
     def take(self, take: Callable[[], Any], settings: Settings, *, is_first: bool) -> Any:
         """`is_first` since an epoch or a feed began, when loading may open handles or start a stream."""
@@ -130,4 +132,6 @@ class Habits:
         began = time.perf_counter()
         paths = [write.path for write in self._snapshot.writes() if not write.is_shared]
         self._look_at = began + (time.perf_counter() - began) / _LOOKING_SHARE
-        return min(paths) if paths and self._is_loop_alone else None
+        if paths and self._is_loop_alone:
+            return min(paths)
+        return None

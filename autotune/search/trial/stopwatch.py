@@ -95,7 +95,10 @@ class _TimedFetch(Opaque):
     def __call__(self, ticket: Ticket) -> Any:
         last = self._last
         is_first = not hasattr(last, "load")
-        read_counters = kernel_counters if is_first or last.load > _LEAST_LOAD_SECONDS_FOR_READS else _no_counters
+        if is_first or last.load > _LEAST_LOAD_SECONDS_FOR_READS:
+            read_counters = kernel_counters
+        else:
+            read_counters = _no_counters
         before = read_counters()
         began, cpu_began, process_began = time.perf_counter(), time.thread_time(), time.process_time()
         batch = self._load(ticket)

@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -141,15 +140,16 @@ class Supply:
         known = self._tuner.learn(recipe.fetching.dataset)
         if not self._has_more_to_learn(known.evidence, settings):
             return
-        recipe = replace(recipe, tickets=list(islice(recipe.tickets, _MOST_REHEARSED_BATCHES)), generator=None)
-        plan = Plan(settings, self._own, start_method=self._start_method)
-        with self.pulse.loading(), contextlib.closing(self._tuner.feed(recipe, plan)) as feed:
+        recipe = replace(recipe, tickets=self.epochs.loan(), generator=None)
+        feed = self._tuner.feed(recipe, Plan(settings, self._own, start_method=self._start_method))
+        with self.pulse.loading(), contextlib.closing(feed), contextlib.suppress(StopIteration):
             feed.start_epoch()
-            for _ in recipe.tickets:
+            for _ in range(_MOST_REHEARSED_BATCHES):
                 feed.retune(self._tuner.settings_for(known))
                 if self._has_more_to_learn(known.evidence, feed.settings):
                     feed.take()
                     self.pulse.beat()
+        self.epochs.feed_was_closed()
 
     @staticmethod
     def _has_more_to_learn(evidence: Evidence, settings: Settings) -> bool:
