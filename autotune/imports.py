@@ -24,6 +24,8 @@ def when_imported(module_name: str, callback: Callable[[ModuleType], object]) ->
 
 
 class _Finder:
+    """Finds a module as the other finders would, and has its loader tell us once it has run."""
+
     def __init__(self) -> None:
         # Other import hooks also ask every finder, which would lead back here.
         self._searching: set[str] = set()
@@ -44,6 +46,8 @@ class _Finder:
 
 
 class _NotifyingLoader:
+    """A module's own loader, which also calls those who wait for the module."""
+
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
         self._loader: Any = spec.loader

@@ -7,7 +7,7 @@ import platformdirs
 
 
 def state_folder() -> Path:
-    """It may not exist yet."""
+    """Return the folder, which may not exist yet."""
     if chosen := os.environ.get("XDG_STATE_HOME"):  # platformdirs ignores it on Windows
         return Path(chosen).absolute() / "autotune"
     return platformdirs.user_state_path("autotune", appauthor=False)

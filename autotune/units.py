@@ -11,7 +11,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([kmgt])(i?)b?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int:
-    """Bytes in a size such as `1.5GB` or `512MiB`."""
+    """Return the bytes in a size such as `1.5GB` or `512MiB`."""
     match = _SIZE.fullmatch(text.strip())
     if not match or float(match[1]) == 0:
         raise AutotuneError(f"{text!r} is not a size. Write a positive number and a unit, such as 1.5GB or 512MiB.")
@@ -38,10 +38,15 @@ def format_duration(seconds: float) -> str:
 
 
 def count_of(number: int, noun: str) -> str:
-    """`1 worker`, `2 workers`, `3 batches`."""
-    ending = "" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s"
-    return f"{number} {noun}{ending}"
+    """Return words such as `1 worker`, `2 workers` or `3 batches`."""
+    if number == 1:
+        return f"1 {noun}"
+    if noun.endswith(("ch", "s")):
+        return f"{number} {noun}es"
+    return f"{number} {noun}s"
 
 
 def format_period(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 0.1 else format_duration(seconds)
+    if seconds < 0.1:
+        return f"{seconds * 1000:.1f} ms"
+    return format_duration(seconds)

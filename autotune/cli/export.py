@@ -19,7 +19,7 @@ from autotune.probe.machine import probe_machine
 from autotune.profile.file import load_profile
 from autotune.profile.model import Profile, other_loaders
 from autotune.profile.staleness import warn_if_other_machine
-from autotune.report.unvalidated import text
+from autotune.profile.unvalidated import text
 from autotune.tuning.settings import Settings
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}

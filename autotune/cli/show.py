@@ -8,9 +8,9 @@ import click
 from autotune.errors import AutotuneError
 from autotune.files import write_atomically
 from autotune.profile.file import load_profile
+from autotune.profile.unvalidated import visible
 from autotune.report.page import render_page
 from autotune.report.terminal import print_report
-from autotune.report.unvalidated import visible
 
 
 @click.command()

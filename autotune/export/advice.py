@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from autotune.export.answer import number_in
 from autotune.export.description import Config, Trainer, Values
+from autotune.profile.edits import edited_answers
 from autotune.profile.model import Profile
 from autotune.tuning.settings import LOADER_KEYS, Settings
 
@@ -99,7 +100,9 @@ def _pipeline_gaps(profile: Profile, written: Collection[str]) -> Iterator[str]:
         faster = faster.updated(cache_ram_gb=0)
         if not (faster.num_workers or faster.collation_queue_size):
             return
+    gap = f"the profile's `pipeline`: {faster.describe()}"
     ours = number_in(profile.evidence.get("pipeline"), "batches_per_second")
     theirs = number_in(profile.evidence.get("loader"), "batches_per_second")
-    speed = f" (measured {ours:g} batches/s, against {theirs:g} for torch's own settings)" if ours and theirs else ""
-    yield f"the profile's `pipeline`: {faster.describe()}{speed}"
+    if ours and theirs and not edited_answers(profile):
+        gap += f" (measured {ours:g} batches/s, against {theirs:g} for torch's own settings)"
+    yield gap

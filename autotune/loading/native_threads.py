@@ -1,29 +1,22 @@
 """The thread pools of native libraries, each of which takes every core in every worker."""
 
 import contextlib
-import ctypes
-import itertools
+import functools
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from types import ModuleType
 
+# The job's Python need not have threadpoolctl, so the hook's environment says where ours is.
+THREADPOOLCTL_VARIABLE = "AUTOTUNE_THREADPOOLCTL"
 _TOKENIZERS = "TOKENIZERS_PARALLELISM"
-# Modules that link to a BLAS. Looking a symbol up in one also searches what it links to.
-_BLAS_USERS = ("numpy._core._multiarray_umath", "numpy.core._multiarray_umath", "scipy.linalg._fblas")
-_BLAS_CALLS = (
-    *(
-        (f"{prefix}openblas_get_num_threads{suffix}", f"{prefix}openblas_set_num_threads{suffix}")
-        for prefix, suffix in itertools.product(("", "scipy_"), ("", "64_"))
-    ),
-    ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
-)
 
 _Undo = Callable[[], object]
 
 
 class ThreadCap:
-    """For a worker process. It can go on and off between two batches, so trying it restarts nothing."""
+    """One thread for each library in a worker process. It goes on and off between batches, and restarts nothing."""
 
     def __init__(self) -> None:
         self._undo: list[_Undo] = []
@@ -42,33 +35,46 @@ class ThreadCap:
             self._modules = len(sys.modules)
 
 
+def threadpoolctl_file() -> str:
+    """Return the file of the threadpoolctl that was installed with autotune."""
+    if file := os.environ.get(THREADPOOLCTL_VARIABLE):
+        return file
+    spec = importlib.util.find_spec("threadpoolctl")
+    assert spec is not None, "autotune was installed without its dependencies"
+    return str(spec.origin)
+
+
+@functools.cache
+def _threadpoolctl() -> ModuleType:
+    """Return our copy. It gets a name of ours, so the job's imports find what they would without us."""
+    spec = importlib.util.spec_from_file_location("autotune._threadpoolctl", threadpoolctl_file())
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    variables = set(os.environ)
+    spec.loader.exec_module(module)
+    for name in set(os.environ) - variables:  # it sets one for OpenMP, which would look like the dataset's doing
+        del os.environ[name]
+    return module
+
+
 def _cap_tokenizers() -> Iterator[_Undo]:
     before = os.environ.get(_TOKENIZERS)
     os.putenv(_TOKENIZERS, "false")  # a change to `os.environ` would look like the dataset's doing
-    yield partial(os.unsetenv, _TOKENIZERS) if before is None else partial(os.putenv, _TOKENIZERS, before)
+    if before is None:
+        yield functools.partial(os.unsetenv, _TOKENIZERS)
+    else:
+        yield functools.partial(os.putenv, _TOKENIZERS, before)
 
 
 def _cap_opencv() -> Iterator[_Undo]:
     if (cv2 := sys.modules.get("cv2")) and (before := cv2.getNumThreads()) > 1:
         cv2.setNumThreads(0)  # 1 would wait for the pool's threads, which a fork does not have
-        yield partial(cv2.setNumThreads, before)
+        yield functools.partial(cv2.setNumThreads, before)
 
 
 def _cap_blas_and_openmp() -> Iterator[_Undo]:
-    for get, put in _pools():
-        if (before := get()) > 1:
-            put(1)
-            yield partial(put, before)
-
-
-def _pools() -> Iterator[tuple[Callable[[], int], Callable[[int], object]]]:
-    try:
-        from threadpoolctl import ThreadpoolController
-    except ImportError:  # the job's Python need not be ours
-        for file in {getattr(sys.modules.get(name), "__file__", None) or "" for name in _BLAS_USERS}:
-            library = ctypes.CDLL(file) if file and not file.endswith(".py") else None
-            yield from (
-                (getattr(library, get), getattr(library, put)) for get, put in _BLAS_CALLS if hasattr(library, get)
-            )
-    else:
-        yield from ((one.get_num_threads, one.set_num_threads) for one in ThreadpoolController().lib_controllers)
+    for pool in _threadpoolctl().ThreadpoolController().lib_controllers:
+        if (before := pool.get_num_threads()) > 1:
+            pool.set_num_threads(1)
+            yield functools.partial(pool.set_num_threads, before)

@@ -27,6 +27,7 @@ def refuse_to_replace_other_file(path: str | os.PathLike[str]) -> None:
 
 
 def check_writable(path: str) -> None:
+    """Raise AutotuneError if `path` could not be written."""
     target = Path(path).expanduser()
     folder = next(parent for parent in target.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):

@@ -1,4 +1,4 @@
-"""What a search found, as it is stored under `evidence`."""
+"""What a search or a run found, as it is stored under `evidence`."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -8,10 +8,10 @@ Verdict = Literal[
     "at_ceiling",  # the user's settings already keep the step fed
     "no_gain",  # nothing that is safe beat them
     "too_noisy",  # something looked faster, but the pairs could not tell
-    "unconfirmed",  # the budget or Ctrl-C ended the search before anything was confirmed
+    "unconfirmed",  # it ended, or could try nothing, before anything was confirmed; `ended_because` says why
     "own_settings_wrong",  # they deliver wrong data or do not fit; `faults` says how, and the answers are safe ones
-    "tuned_live",  # `run` kept the `pipeline` answer; `loader` was not timed
-    "kept_live",  # `run` kept the user's settings
+    "tuned_live",  # `run` changed the settings; only an answer with a result was timed
+    "kept_live",  # `run` kept the user's settings, under which the job hardly waited
 ]
 
 
@@ -27,7 +27,7 @@ class Gain:
 
 @dataclass(frozen=True)
 class Result:
-    """One column of the report."""
+    """What was measured under one setting: a column of the report."""
 
     setting: str
     batches_per_second: float
@@ -40,6 +40,8 @@ class Result:
 
 @dataclass(frozen=True)
 class TrialRow:
+    """One setting that a search timed. These short readings steer it, and prove nothing."""
+
     setting: str
     family: str  # stock, queue, pooled or threads
     workers: int
@@ -52,6 +54,8 @@ class TrialRow:
 
 @dataclass(frozen=True)
 class Rejection:
+    """A setting that was ruled out, with the cause and its remedy."""
+
     setting: str
     cause: str
     fix: str
@@ -60,21 +64,37 @@ class Rejection:
 
 @dataclass(frozen=True)
 class CacheResult:
+    """How much the cache holds, and what the epochs take with it."""
+
     share: float  # of the dataset
     first_epoch_seconds: float
     later_epoch_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class RunEvidence:
+    """What any profile's answers rest on. A result is None unless its very settings were timed."""
+
     measured: bool = True
     verdict: Verdict
-    baseline: Result
+    ended_because: str | None = None
+    advice: list[str] = field(default_factory=list)  # the diagnosis, most important first
+    baseline: Result | None
     loader: Result | None
     pipeline: Result | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        stored: dict[str, Any] = _tidy(asdict(self))
+        return stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence(RunEvidence):
+    """What a search adds to that."""
+
+    baseline: Result
     ceiling: Result | None = None
     best_unconfirmed: Result | None = None  # the fastest reading of a search that ended early
-    ended_because: str | None = None
     unreliable_because: str | None = None
     cache: CacheResult | None = None
     advice_cache_ram_gb: float | None = None  # for a trainer with a cache of its own
@@ -85,7 +105,6 @@ class Evidence:
     faults: list[Rejection] = field(default_factory=list)  # in the user's own settings
     rejections: list[Rejection] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-    advice: list[str] = field(default_factory=list)  # the diagnosis, most important first
     notes: list[str] = field(default_factory=list)  # caveats on the figures and the answer
     search_seconds: float = 0
     check_seconds: float = 0  # the part of that spent on data checks
@@ -94,16 +113,16 @@ class Evidence:
     log: str | None = None
     trials: list[TrialRow] = field(default_factory=list)
 
-    def to_dict(self) -> dict[str, Any]:
-        stored: dict[str, Any] = _tidy(asdict(self))
-        return stored
-
 
 def _tidy(value: Any) -> Any:
     """Drop what is empty and round to four digits, so that the file stays short. Settings stay exact."""
     if isinstance(value, dict):
-        kept = ((key, item) for key, item in value.items() if item not in (None, [], {}))
-        return {key: item if key == "settings" else _tidy(item) for key, item in kept}
+        tidied = {key: _tidy(item) for key, item in value.items() if item not in (None, [], {})}
+        if "settings" in tidied:
+            tidied["settings"] = value["settings"]
+        return tidied
     if isinstance(value, list):
         return [_tidy(item) for item in value]
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+    if isinstance(value, float):
+        return float(f"{value:.4g}")
+    return value

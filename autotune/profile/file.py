@@ -9,6 +9,7 @@ import yaml
 
 from autotune.errors import AutotuneError
 from autotune.files import write_atomically
+from autotune.profile.migration import migrate
 from autotune.profile.model import Profile
 from autotune.profile.validation import SECTIONS, check_document
 from autotune.units import MB
@@ -17,6 +18,7 @@ _MOST_BYTES = 1 * MB
 # A searched profile has under a thousand values, nested four deep.
 _MOST_VALUES = 50_000
 _MOST_DEPTH = 32
+_CHARACTERS_A_VALUE = 64  # a long text counts as several
 _MOST_DIGITS = 400  # beyond any float, and short of what Python refuses to print
 _TOO_DEEP = "it is nested too deeply for a profile. Check the path."
 _HEADER = "# Written by autotune. `autotune show FILE` explains it.\n"
@@ -31,6 +33,7 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
         check_document(document)
     except AutotuneError as error:
         raise AutotuneError(f"{os.fspath(path)}: {error}") from None
+    migrate(document)
     return Profile(**{name: document[name] for name in SECTIONS if document.get(name) is not None})
 
 
@@ -40,6 +43,12 @@ def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
 
 def profile_text(profile: Profile, *, width: int = 200) -> str:
     return _HEADER + yaml.dump(profile.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=width)
+
+
+def invalid_yaml(error: yaml.MarkedYAMLError) -> AutotuneError:
+    """Return the error for a file whose YAML does not parse."""
+    where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+    return AutotuneError(f"invalid YAML{where}: {error.problem}. Correct it; indent with spaces.")
 
 
 def _read(path: Path) -> bytes:
@@ -61,8 +70,7 @@ def _parse(content: bytes) -> Any:
     except yaml.reader.ReaderError:
         raise AutotuneError("it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
-        where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AutotuneError(f"invalid YAML{where}: {error.problem}. Correct it; indent with spaces.") from None
+        raise invalid_yaml(error) from None
     except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:  # a bad date or tagged value
         raise AutotuneError(f"invalid YAML value ({error}). Put it in quotes.") from None
 
@@ -78,7 +86,7 @@ class _Loader(yaml.SafeLoader):
         self._heights: dict[int, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, before = self.check_event(yaml.AliasEvent), self._values
+        is_alias, values_before = self.check_event(yaml.AliasEvent), self._values
         self._depth += 1
         if self._depth > _MOST_DEPTH:
             raise AutotuneError(_TOO_DEEP)
@@ -88,17 +96,22 @@ class _Loader(yaml.SafeLoader):
             # A node without a size is still open: the alias is inside its own anchor.
             self._values += self._sizes.get(id(node), _MOST_VALUES)
         else:
-            self._values += 1 + (len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
-            self._sizes[id(node)] = self._values - before
-            self._heights[id(node)] = 1 + max((self._heights.get(id(part), 0) for part in _parts(node)), default=0)
-            if self._heights[id(node)] > _MOST_DEPTH:
-                raise AutotuneError(_TOO_DEEP)
-            if node.tag == "tag:yaml.org,2002:int" and len(node.value) > _MOST_DIGITS:
-                raise AutotuneError(f"the number on line {node.start_mark.line + 1} is far too long. Correct it.")
+            self._count(node, values_before)
             _refuse_repeated_keys(node)
         if self._values > _MOST_VALUES:
             raise AutotuneError("with its aliases expanded it is far too large for a profile. Write the values out.")
         return node
+
+    def _count(self, node: Any, values_before: int) -> None:
+        self._values += 1
+        if isinstance(node, yaml.ScalarNode):
+            self._values += len(node.value) // _CHARACTERS_A_VALUE
+        self._sizes[id(node)] = self._values - values_before
+        self._heights[id(node)] = 1 + max((self._heights.get(id(part), 0) for part in _parts(node)), default=0)
+        if self._heights[id(node)] > _MOST_DEPTH:
+            raise AutotuneError(_TOO_DEEP)
+        if node.tag == "tag:yaml.org,2002:int" and len(node.value) > _MOST_DIGITS:
+            raise AutotuneError(f"the number on line {node.start_mark.line + 1} is far too long. Correct it.")
 
 
 # PyYAML alone reads 1e-3 as text.
@@ -110,7 +123,9 @@ _Loader.add_implicit_resolver(
 def _parts(node: Any) -> list[Any]:
     if isinstance(node, yaml.MappingNode):
         return [part for pair in node.value for part in pair]
-    return list(node.value) if isinstance(node, yaml.SequenceNode) else []
+    if isinstance(node, yaml.SequenceNode):
+        return list(node.value)
+    return []
 
 
 def _refuse_repeated_keys(node: Any) -> None:
@@ -125,7 +140,7 @@ def _refuse_repeated_keys(node: Any) -> None:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Block style, with one line for each row of a table."""
+    """Writes block style, with one line for each row of a table."""
 
     yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
 
@@ -134,7 +149,9 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         # Unescaped, Unicode's own line breaks would be folded into spaces.
-        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+        if not value.isprintable():
+            style = '"'
+        return super().represent_scalar(tag, value, style)
 
     def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
         node = super().represent_sequence(tag, sequence, flow_style)

@@ -9,7 +9,7 @@ from autotune.profile.validation import FORMAT, check_document, other_loaders_in
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """`loader` holds DataLoader arguments; `pipeline`, if not None, holds faster settings for `wrap`."""
+    """Settings with their evidence. `loader` holds DataLoader arguments; `pipeline`, faster settings for `wrap`."""
 
     loader: dict[str, Any] = field(default_factory=dict)
     pipeline: dict[str, Any] | None = None
@@ -33,6 +33,6 @@ class Profile:
 
 
 def other_loaders(profile: Profile) -> dict[str, Profile]:
-    """A profile for each further loader that was searched, by its place."""
+    """Return a profile for each further loader that was searched, by its place."""
     stored = other_loaders_in(profile.workload or {})
     return {name: Profile(**{**sections, "options": profile.options}) for name, sections in stored.items()}

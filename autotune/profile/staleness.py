@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune.profile.model import Profile
+from autotune.profile.unvalidated import positive
 
 # The search's worker counts are about this far apart, so a smaller difference would not change its answer.
 _MATERIAL_RATIO = 1.25
 
 
 def warn_if_other_machine(profile: Profile, here: dict[str, Any]) -> None:
-    """`here` is a `Machine.to_dict()`. What either side does not state, or states oddly, is not compared."""
+    """Compare with `here`, a `Machine.to_dict()`. What either side does not state, or states oddly, is left out."""
     then = profile.machine
     differences = []
     if (old := _system(then)) and (new := _system(here)) and old != new:
@@ -29,14 +30,14 @@ def warn_if_other_machine(profile: Profile, here: dict[str, Any]) -> None:
 
 
 def warn_if_other_workload(profile: Profile, here: Mapping[str, Any]) -> None:
-    """`here` summarises the live loader."""
+    """Compare with `here`, which summarises the live loader."""
     then = profile.workload
     differences = [
         f"{label} {then[key]} then, {here[key]} now"
         for key, label in (("dataset", "dataset"), ("batch_size", "batch size"))
         if then.get(key) and here.get(key) and then[key] != here[key]
     ]
-    old, new = _positive(then.get("samples")), _positive(here.get("samples"))
+    old, new = positive(then.get("samples")), positive(here.get("samples"))
     if old and new and _far_apart(old, new):
         differences.append(f"{old:.0f} samples then, {new:.0f} now")
     if differences:
@@ -51,18 +52,23 @@ def _system(machine: Mapping[str, Any]) -> str | None:
     name = machine.get("os")
     if not isinstance(name, str):
         return None
-    return "WSL" if machine.get("wsl") is True else name
+    if machine.get("wsl") is True:
+        return "WSL"
+    return name
 
 
 def _amount_difference(then: Mapping[str, Any], here: Mapping[str, Any], key: str, label: str) -> list[str]:
-    old, new = _positive(then.get(key)), _positive(here.get(key))
+    old, new = positive(then.get(key)), positive(here.get(key))
     if not old or not new:
         return []
     # Workers are counted per rank, so one rank's share is what must match.
-    old_ranks, new_ranks = (max(1, _positive(machine.get("ranks")) or 1) for machine in (then, here))
+    old_ranks, new_ranks = (max(1, positive(machine.get("ranks")) or 1) for machine in (then, here))
     old, new = old / old_ranks, new / new_ranks
-    each = " a rank" if max(old_ranks, new_ranks) > 1 else ""
-    return [f"{old:.4g} {label}{each} then, {new:.4g} now"] if _far_apart(old, new) else []
+    if not _far_apart(old, new):
+        return []
+    if max(old_ranks, new_ranks) > 1:
+        label += " a rank"
+    return [f"{old:.4g} {label} then, {new:.4g} now"]
 
 
 def _gpu_difference(then: Any, here: Any) -> list[str]:
@@ -72,18 +78,16 @@ def _gpu_difference(then: Any, here: Any) -> list[str]:
     old, new = _names(then), _names(here)
     if old and new and not old & new:
         return [f"{', '.join(sorted(old))} then, {', '.join(sorted(new))} now"]
-    old_gb, new_gb = (max((_positive(gpu.get("vram_gb")) or 0 for gpu in gpus), default=0) for gpus in (then, here))
+    old_gb, new_gb = (max((positive(gpu.get("vram_gb")) or 0 for gpu in gpus), default=0) for gpus in (then, here))
     if old_gb and new_gb and _far_apart(old_gb, new_gb):
         return [f"{old_gb:.4g} GB of VRAM then, {new_gb:.4g} now"]
     return []
 
 
 def _names(gpus: list[Mapping[str, Any]]) -> set[str]:
-    return {gpu["name"] for gpu in gpus if isinstance(gpu.get("name"), str)} if gpus else {"no GPU"}
-
-
-def _positive(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 < value < 1e12 else None
+    if not gpus:
+        return {"no GPU"}
+    return {gpu["name"] for gpu in gpus if isinstance(gpu.get("name"), str)}
 
 
 def _far_apart(old: float, new: float) -> bool:

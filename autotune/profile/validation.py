@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from autotune.errors import AutotuneError
+from autotune.profile import unvalidated
 from autotune.tuning.settings import LOADER_KEYS, PIPELINE_KEYS
 
 FORMAT = 1
 START_METHODS = ("fork", "spawn", "forkserver")
 PIN_CHOICES = ("auto", "never", "allow")
 SECTIONS = ("loader", "pipeline", "options", "machine", "workload", "evidence")
-_OPTION_KEYS = ("start_method", "pin_memory")
 # Far above any real machine: a larger count is a typo that would take the machine down.
 _MOST = 4096
 
@@ -44,6 +44,7 @@ _OPTION_RULES = {"start_method": _one_of(*START_METHODS, None), "pin_memory": _o
 
 
 def check_document(document: Any) -> None:
+    """Raise AutotuneError unless `document` is a valid profile."""
     if not isinstance(document, Mapping) or "format" not in document:
         raise AutotuneError(f"this is not a profile: it needs the line `format: {FORMAT}` at the top level.")
     _check_format(document["format"])
@@ -51,18 +52,17 @@ def check_document(document: Any) -> None:
     for name in SECTIONS:
         if document.get(name) is not None and not isinstance(document[name], Mapping):
             raise AutotuneError(f"`{name}` must hold `key: value` lines, not {reprlib.repr(document[name])}.")
-    _check_section("options", document.get("options") or {}, _OPTION_KEYS, _OPTION_RULES)
+    _check_section("options", document.get("options") or {}, _OPTION_RULES.keys(), _OPTION_RULES)
     _check_answers(document, "")
     for name, other in other_loaders_in(document.get("workload") or {}).items():
         _check_answers(other, f"workload.other_loaders.{name}.")
 
 
 def other_loaders_in(workload: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The answers for a job's further loaders. Each has a profile's `loader`, `pipeline`, `workload` and `evidence`."""
-    stored = workload.get("other_loaders")
+    """Return the sections of each further loader of a job: its `loader`, `pipeline`, `workload` and `evidence`."""
     return {
         str(name): {key: dict(part) for key in SECTIONS if isinstance(part := other.get(key), Mapping)}
-        for name, other in (stored.items() if isinstance(stored, Mapping) else ())
+        for name, other in unvalidated.mapping(workload.get("other_loaders")).items()
         if isinstance(other, Mapping)
     }
 
@@ -87,8 +87,10 @@ def _check_keys(mapping: Mapping[Any, Any], known: Iterable[str], prefix: str) -
     for key in mapping:
         if key in known:
             continue
-        if key in PIPELINE_KEYS:
-            remedy = f"Move it under `{'loader' if key in LOADER_KEYS else 'pipeline'}`."
+        if key in LOADER_KEYS:
+            remedy = "Move it under `loader`."
+        elif key in PIPELINE_KEYS:
+            remedy = "Move it under `pipeline`."
         elif close := difflib.get_close_matches(str(key), known, n=1):
             remedy = f"Did you mean `{close[0]}`?"
         else:

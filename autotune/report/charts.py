@@ -11,8 +11,8 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from autotune.profile import unvalidated
 from autotune.profile.evidence import TrialRow
-from autotune.report import unvalidated
 from autotune.report.answers import Column
 from autotune.report.summary import TIME_TITLE, Summary, format_ms
 
@@ -36,13 +36,14 @@ _LONGEST_LABEL = 32
 
 
 def draw_charts(summary: Summary, stored_trials: Any) -> dict[str, str]:
-    """SVG by title, for each chart that the evidence can fill."""
-    trials = _read_trials(stored_trials) if summary.columns else []
+    """Return the SVG, by title, of each chart that the evidence can fill."""
     charts = {}
     if summary.ms_per_batch:
         height_inches = 0.7 + 0.32 * min(len(summary.ms_per_batch), 30)
         charts[TIME_TITLE] = _svg("time", height_inches, partial(_time, summary.ms_per_batch))
-    if trials:
+    if not summary.columns:
+        return charts
+    if trials := _read_trials(stored_trials):
         title = "Speed against workers (bars span a setting's slowest and fastest window)"
         charts[title] = _svg("workers", 3.6, partial(_workers, trials, summary.columns))
     if any(trial.ram_gb for trial in trials):

@@ -11,8 +11,8 @@ from autotune.errors import AutotuneError
 from autotune.export.from_command import config_of, trainer_of
 from autotune.export.known.frameworks import PYTORCH
 from autotune.export.snippet import snippet_for
+from autotune.profile import unvalidated
 from autotune.profile.model import Profile
-from autotune.report import unvalidated
 
 _PLAIN_ON_WINDOWS = re.compile(r"[\w.:/\\=+-]+")
 
@@ -20,7 +20,7 @@ _PLAIN_ON_WINDOWS = re.compile(r"[\w.:/\\=+-]+")
 def next_steps(
     workload: Mapping[str, Any], path: str, loader: Mapping[str, Any] | None = None
 ) -> tuple[tuple[str, str], ...]:
-    """Pairs of a purpose and the line that serves it."""
+    """Return pairs of a purpose and the line that serves it."""
     argument = as_argument(path)
     command = workload.get("command")
     if isinstance(command, list | tuple) and command and all(map(_is_argument, command)):
@@ -37,7 +37,10 @@ def next_steps(
 
 
 def as_argument(path: str) -> str:
-    return os.path.join(os.curdir, path) if path.startswith("-") else path
+    """Return `path` in a form that is never taken for an option."""
+    if path.startswith("-"):
+        return os.path.join(os.curdir, path)
+    return path
 
 
 def _in_the_trainers_words(
@@ -54,12 +57,14 @@ def _in_the_trainers_words(
             return "Or put the loader settings into its config:", shell_line([*export, "--into", config])
         return None
     snippet = snippet_for(Profile(loader=dict(loader)), "", trainer)
-    limits = [f"it cannot take {' or '.join(snippet.lacking)}, so its speed may differ"] if snippet.lacking else []
+    if not snippet.text:
+        return None
+    purpose = f"Or, without autotune, {trainer.paste_where[0].lower()}{trainer.paste_where[1:]}"
     if trainer.workers_need_gpu and loader.get("num_workers") and str(workload.get("device")) in ("cpu", "mps"):
-        limits = [f"{trainer.name} ignores it without a GPU"]
-    where = trainer.paste_where[0].lower() + trainer.paste_where[1:]
-    purpose = f"Or, without autotune, {where}{''.join(f' ({limit})' for limit in limits)}:"
-    return (purpose, snippet.text) if snippet.text else None
+        purpose += f" ({trainer.name} ignores it without a GPU)"
+    elif snippet.lacking:
+        purpose += f" (it cannot take {' or '.join(snippet.lacking)}, so its speed may differ)"
+    return f"{purpose}:", snippet.text
 
 
 def _is_argument(value: Any) -> bool:
@@ -67,7 +72,9 @@ def _is_argument(value: Any) -> bool:
 
 
 def shell_line(arguments: Sequence[str], *, windows: bool = os.name == "nt") -> str:
-    return " ".join(map(_quote_for_windows if windows else _quote_for_posix, arguments))
+    if windows:
+        return " ".join(map(_quote_for_windows, arguments))
+    return " ".join(map(_quote_for_posix, arguments))
 
 
 def _quote_for_posix(argument: str) -> str:
@@ -82,9 +89,9 @@ def _spell_out(char: str) -> str:
         return "\\" + char
     if unvalidated.visible(char) == char:
         return char
-    undecodable_byte = "\udc80" <= char <= "\udcff"
-    encoded = char.encode(errors="surrogateescape" if undecodable_byte else "replace")
-    return "".join(f"\\{byte:03o}" for byte in encoded)
+    if "\udc80" <= char <= "\udcff":  # Python's stand-in for a byte that is not UTF-8
+        return f"\\{ord(char) - 0xDC00:03o}"
+    return "".join(f"\\{byte:03o}" for byte in char.encode(errors="replace"))
 
 
 def _quote_for_windows(argument: str) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from autotune.errors import AutotuneError
+from autotune.profile import unvalidated
 from autotune.profile.evidence import Rejection
 from autotune.profile.model import Profile
-from autotune.report import unvalidated
 from autotune.report.summary import FAULTS_TITLE, Summary, problem_of, remedy_of, summarise
 
 _HEAD = """<!DOCTYPE html>

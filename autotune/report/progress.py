@@ -16,6 +16,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Progress:
+    """Says what a search does. Set `seconds_left` once the search can tell."""
+
     def __init__(self, stream: TextIO) -> None:
         self.seconds_left: Callable[[], float] = lambda: math.inf
         self._began = time.monotonic()
@@ -42,15 +44,18 @@ class Progress:
             self._live.stop()
 
     def say(self, text: str) -> None:
-        left = "" if self._live else self._left()
-        stamp = f"[{time.monotonic() - self._began:3.0f} s{left}]"
-        self._console.print(Text(f"{stamp} {_CONTROL.sub(' ', text)}"), soft_wrap=True)
+        stamp = f"{time.monotonic() - self._began:3.0f} s"
+        if not self._live:
+            stamp += self._left()
+        self._console.print(Text(f"[{stamp}] {_CONTROL.sub(' ', text)}"), soft_wrap=True)
 
     def _left(self) -> str:
         seconds = self.seconds_left()
         if not math.isfinite(seconds):
             return ""
-        return f", about {format_duration(seconds) if seconds >= 120 else f'{max(0, seconds):.0f} s'} left"
+        if seconds < 120:  # an estimate has no tenths
+            return f", about {max(0, seconds):.0f} s left"
+        return f", about {format_duration(seconds)} left"
 
     def _status(self) -> Text:
         return Text(f"searching for {time.monotonic() - self._began:.0f} s{self._left()}; Ctrl-C stops", style="dim")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.profile import unvalidated
 from autotune.profile.evidence import Rejection
 from autotune.profile.model import Profile, other_loaders
-from autotune.report import unvalidated
 from autotune.report.answers import Column, comparison, read_columns
 from autotune.report.commands import next_steps
 from autotune.report.verdict import Headline, headline
@@ -37,6 +37,8 @@ FAULTS_TITLE = "Faults in your own settings"
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
+    """The parts of a report, in the order in which they are read."""
+
     faults: tuple[Rejection, ...]
     headline: Headline
     about: tuple[str, ...]
@@ -52,9 +54,11 @@ class Summary:
 
 
 def summarise(profile: Profile, path: str) -> Summary:
+    """Return the report on `profile`, which is stored at `path`."""
     evidence, workload = unvalidated.mapping(profile.evidence), unvalidated.mapping(profile.workload)
     columns = read_columns(profile)
-    verdict, others = headline(profile, columns), list(map(_other_loader, other_loaders(profile).values()))
+    verdict = headline(profile, columns)
+    others = [_other_loader(other) for other in other_loaders(profile).values()]
     if verdict.tone == "keep" and (changed := [other for other in others if other.tone in ("gain", "fault")]):
         verdict = Headline(changed[0].tone, f"Keep the first loader's settings. {changed[0].sentence}")
         others.remove(changed[0])
@@ -83,14 +87,18 @@ def problem_of(rejection: Rejection) -> str:
 
 
 def remedy_of(rejection: Rejection) -> str:
-    parts = [f"Fix: {rejection.fix}"] if rejection.fix else []
+    parts = []
+    if rejection.fix:
+        parts.append(f"Fix: {rejection.fix}")
     if rejection.would_unlock and round(rejection.would_unlock, 1) > 1:
         parts.append(f"(Could unlock about {rejection.would_unlock:.1f}x; not confirmed.)")
     return " ".join(parts)
 
 
 def format_ms(ms: float) -> str:
-    return f"{ms:,.1f}" if ms >= 1 else f"{ms:.2f}"
+    if ms < 1:
+        return f"{ms:.2f}"
+    return f"{ms:,.1f}"
 
 
 def _other_loader(profile: Profile) -> Headline:
@@ -99,9 +107,11 @@ def _other_loader(profile: Profile) -> Headline:
     if found.tone not in ("gain", "fault"):
         return Headline(found.tone, f"{name}: {found.sentence}")
     answer = Settings().overlaid(profile.loader, profile.pipeline).describe()
-    stock = f" With torch alone: {Settings().overlaid(profile.loader, None).describe()}." if profile.pipeline else ""
-    faults = "".join(f" {problem_of(one)}." for one in _rejections(profile.evidence.get("faults")))
-    return Headline(found.tone, f"{name} gets {answer}. For its own batches alone: {found.sentence}{faults}{stock}")
+    sentences = [f"{name} gets {answer}.", f"For its own batches alone: {found.sentence}"]
+    sentences += [f"{problem_of(fault)}." for fault in _rejections(profile.evidence.get("faults"))]
+    if profile.pipeline:
+        sentences.append(f"With torch alone: {Settings().overlaid(profile.loader, None).describe()}.")
+    return Headline(found.tone, " ".join(sentences))
 
 
 def _rejections(stored: Any) -> tuple[Rejection, ...]:
@@ -119,11 +129,14 @@ def _rejections(stored: Any) -> tuple[Rejection, ...]:
 
 def _about(workload: Mapping[str, Any]) -> tuple[str, ...]:
     def named(form: str, key: str) -> str:
-        return form.format(value) if (value := unvalidated.text(workload.get(key))) else ""
+        value = unvalidated.text(workload.get(key))
+        return value and form.format(value)
 
     def counted(key: str, noun: str, ending: str = "", least: int = 1) -> str:
         count = int(unvalidated.number(workload.get(key)) or 0)
-        return count_of(count, noun) + ending if count >= least else ""
+        if count < least:
+            return ""
+        return count_of(count, noun) + ending
 
     facts = [
         named("{}", "model") or named("{}", "name"),
@@ -135,7 +148,9 @@ def _about(workload: Mapping[str, Any]) -> tuple[str, ...]:
         counted("ranks", "rank", least=2),
         named("on {}", "device"),
     ]
-    lines = [f"Workload: {', '.join(filter(None, facts))}"] if any(facts) else []
+    lines = []
+    if any(facts):
+        lines.append(f"Workload: {', '.join(filter(None, facts))}")
     if workload.get("generated_data"):
         lines.append("The data is generated, not yours. Search with --data to tune for your own.")
     return tuple(lines)
@@ -161,7 +176,9 @@ def _cache(cache: Mapping[str, Any]) -> list[str]:
     for key, label in (("first_epoch_seconds", "first epoch"), ("later_epoch_seconds", "later epochs")):
         if seconds := unvalidated.positive(cache.get(key)):
             parts.append(f"{label} {format_duration(seconds)}")
-    return [f"Cache: {', '.join(parts)}."] if parts else []
+    if not parts:
+        return []
+    return [f"Cache: {', '.join(parts)}."]
 
 
 def _stages(stored: Mapping[Any, Any]) -> dict[str, float]:
@@ -176,8 +193,10 @@ def _stages(stored: Mapping[Any, Any]) -> dict[str, float]:
 def _records(evidence: Mapping[str, Any], path: str) -> tuple[str, ...]:
     lines = []
     if seconds := unvalidated.positive(evidence.get("search_seconds")):
-        launches = int(unvalidated.number(evidence.get("launches")) or 0)
-        lines.append(f"Search:  {format_duration(seconds)}" + (f", {count_of(launches, 'launch')}" if launches else ""))
+        search = f"Search:  {format_duration(seconds)}"
+        if launches := int(unvalidated.number(evidence.get("launches")) or 0):
+            search += f", {count_of(launches, 'launch')}"
+        lines.append(search)
     lines.append(f"Profile: {unvalidated.visible(path)}")
     if isinstance(log := evidence.get("log"), str) and log:
         lines.append(f"Log:     {unvalidated.visible(log)}")

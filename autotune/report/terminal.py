@@ -16,8 +16,10 @@ from autotune.report.commands import as_argument, shell_line
 from autotune.report.summary import FAULTS_TITLE, TIME_TITLE, Summary, format_ms, problem_of, remedy_of, summarise
 
 _TONES = {"gain": "bold green", "keep": "bold", "fault": "bold red", "unknown": "bold yellow"}
+_ROW_STYLES = {"Gain": "bold"}
 _WIDEST = 100
 _NARROWEST = 40
+_PIPED_WIDTH = 80
 _BAR_WIDTH = 30
 _BRIEF_LINES = 10
 _IN_BRIEF = ("Advice", "Not checked")
@@ -29,7 +31,7 @@ def print_report(profile: Profile, path: str, *, may_be_brief: bool = False) -> 
     """Print what `profile`, which is stored at `path`, found and what to do next."""
     summary = summarise(profile, path)
     console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
-    console.width = max(_NARROWEST, min(console.width, _WIDEST)) if console.is_terminal else 80
+    console.width = _width_for(console)
     if may_be_brief and summary.headline.tone == "keep":
         for line in _in_brief(summary, console.width):
             console.print(_text(line), soft_wrap=True)
@@ -49,8 +51,14 @@ def print_report(profile: Profile, path: str, *, may_be_brief: bool = False) -> 
         console.print(_text(f"    {line}", "cyan"), soft_wrap=True)
 
 
+def _width_for(console: Console) -> int:
+    if not console.is_terminal:
+        return _PIPED_WIDTH
+    return max(_NARROWEST, min(console.width, _WIDEST))
+
+
 def _in_brief(summary: Summary, width: int) -> list[str]:
-    """The verdict, and as much of what matters most as fits."""
+    """Return the verdict, and as much of what matters most as fits."""
     speeds = [
         f"{column.title}: {column.batches_per_second:.1f} batches/s."
         for key, column in summary.columns.items()
@@ -84,7 +92,7 @@ def _sections(summary: Summary) -> Iterator[list[RenderableType]]:
 
 
 def _text(content: str, style: str = "") -> Text:
-    """Never read as markup, and spelled out where the output's encoding lacks a character."""
+    """Return text that is never read as markup, and is spelled out where the output's encoding lacks a character."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return Text(content.encode(encoding, "backslashreplace").decode(encoding), style, overflow="fold")
 
@@ -116,7 +124,7 @@ def _comparison(rows: list[list[str]]) -> Table:
     for label, *cells in rows[1:]:
         if label == "Setting":
             cells = [cell.replace(", ", "\n").replace("costs ", "costs\n") for cell in cells]
-        table.add_row(_text(label), *map(_text, cells), style="bold" if label == "Gain" else None)
+        table.add_row(_text(label), *map(_text, cells), style=_ROW_STYLES.get(label))
     return table
 
 

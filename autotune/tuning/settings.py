@@ -1,7 +1,7 @@
 """One complete way to load batches."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.units import count_of
@@ -15,6 +15,8 @@ LEAST_FREE_VRAM_SHARE = 0.15
 
 @dataclass(frozen=True)
 class Settings:
+    """How one loader gets its batches. The files of remembered runs are named after these fields, in this order."""
+
     num_workers: int = 0
     prefetch_factor: int | None = None
     pin_memory: bool = False
@@ -29,6 +31,7 @@ class Settings:
 
     @classmethod
     def of_loader(cls, loader: Any) -> "Settings":
+        """Return the settings that a DataLoader was given."""
         return cls().updated(
             num_workers=int(loader.num_workers),
             prefetch_factor=loader.prefetch_factor,
@@ -37,7 +40,7 @@ class Settings:
         )
 
     def updated(self, **changes: Any) -> "Settings":
-        """A valid copy: values that need workers lapse without them."""
+        """Return a valid copy: values that need workers lapse without them."""
         new = replace(self, **changes)
         new = replace(new, cap_native_threads=new.cap_native_threads and new.processes > 0)
         if new.num_workers == 0:
@@ -45,7 +48,7 @@ class Settings:
         return replace(new, prefetch_factor=new.prefetch_factor or TORCH_DEFAULT_PREFETCH)
 
     def overlaid(self, loader: Mapping[str, Any], pipeline: Mapping[str, Any] | None) -> "Settings":
-        """These settings under a profile's two sections, either of which may leave keys out."""
+        """Return these settings under a profile's two sections, either of which may leave keys out."""
         if pipeline is None:
             return self.updated(**loader)
         return self.updated(**{**loader, **pipeline, "stock": False})
@@ -60,7 +63,7 @@ class Settings:
 
     @property
     def batches_ahead(self) -> int:
-        """How many batches may be loading or waiting while the trainer holds one."""
+        """Return how many batches may be loading or waiting while the trainer holds one."""
         return self.num_workers * (self.prefetch_factor or 0) + self.collation_queue_size
 
     @property
@@ -69,16 +72,17 @@ class Settings:
             return "stock"
         if self.num_workers == 0:
             return "queue"
-        return "threads" if self.threads else "pooled"
+        if self.threads:
+            return "threads"
+        return "pooled"
 
     def section(self) -> dict[str, Any]:
-        """The keys that a profile stores for this answer."""
-        values = asdict(self)
-        if not self.cap_native_threads:  # releases that came before this key refuse it
-            del values["cap_native_threads"]
-        return {key: values[key] for key in (LOADER_KEYS if self.stock else PIPELINE_KEYS) if key in values}
+        """Return the keys that a profile stores for this answer."""
+        keys = LOADER_KEYS if self.stock else PIPELINE_KEYS
+        return {key: getattr(self, key) for key in keys}
 
     def describe(self) -> str:
+        """Return these settings in words, for people."""
         noun = {"threads": "thread", "pooled": "pooled worker"}.get(self.family, "worker")
         parts = [count_of(self.num_workers, noun) if self.num_workers else "no workers"]
         if self.prefetch_factor:

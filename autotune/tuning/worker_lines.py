@@ -11,10 +11,14 @@ _CAP = (
 
 
 def stock_worker_advice(*, cap_native_threads: bool, full_collections_per_batch: float) -> list[str]:
-    """One line for each thing that mattered, which ends in the Python that does the same."""
-    freezes = full_collections_per_batch >= _NOTABLE_COLLECTIONS_PER_BATCH
-    deeds = [("ran native libraries on one thread", _CAP)] * cap_native_threads
-    deeds += [("kept the garbage collector off what they inherited", _FREEZE)] * freezes
-    return [
-        f"autotune's workers {deed}. For a stock DataLoader, put in its worker_init_fn: {code}" for deed, code in deeds
-    ]
+    """Return a line for each thing that mattered, which ends in the Python that does the same."""
+    advice = []
+    if cap_native_threads:
+        advice.append(_line("ran native libraries on one thread", _CAP))
+    if full_collections_per_batch >= _NOTABLE_COLLECTIONS_PER_BATCH:
+        advice.append(_line("kept the garbage collector off what they inherited", _FREEZE))
+    return advice
+
+
+def _line(deed: str, code: str) -> str:
+    return f"autotune's workers {deed}. For a stock DataLoader, put in its worker_init_fn: {code}"

@@ -3,9 +3,10 @@
 import ctypes
 import gc
 import os
-import sys
+import subprocess
 import threading
 import time
+import venv
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader
 
 from autotune.guess.evidence import Evidence
+from autotune.hook_environment import hooked_environment
 from autotune.loading.state import LoaderState
 from autotune.tuning.settings import Settings
 from autotune.tuning.worker_lines import stock_worker_advice
@@ -44,14 +46,39 @@ def threads(_=None):
     return [NUMPYS.get_num_threads(), cv2.getNumThreads(), getenv(b"TOKENIZERS_PARALLELISM").decode()]
 
 
-@pytest.mark.parametrize("has_threadpoolctl", [True, False])
-def test_the_cap_goes_on_and_off_in_a_running_worker_and_never_reaches_the_trainer(monkeypatch, has_threadpoolctl):
-    if not has_threadpoolctl:
-        monkeypatch.setitem(sys.modules, "threadpoolctl", None)
+def test_the_cap_goes_on_and_off_in_a_running_worker_and_never_reaches_the_trainer():
     state = LoaderState()
     seen = list(epoch(DataLoader(Numbers(), collate_fn=threads), FREE, state, {3: CAPPED, 8: FREE}))
     assert [seen[0], seen[6], seen[-1], threads()] == [[3, 3, "true"], [1, 1, "false"], [3, 3, "true"], [3, 3, "true"]]
     assert state.counters.worker_starts == 1
+
+
+# The library is loaded as NumPy would load it, so this Python needs no package at all.
+CAPPING_JOB = """
+import ctypes, importlib.util, os, sys
+from autotune.loading.native_threads import ThreadCap
+blas = ctypes.CDLL(sys.argv[1])
+count, set_count = (getattr(blas, sys.argv[2].replace("get", verb)) for verb in ("get", "set"))
+set_count(3)
+environment = dict(os.environ)
+ThreadCap().set(True)
+its_own = importlib.util.find_spec("threadpoolctl") and __import__("threadpoolctl").__version__
+print(count(), os.environ == environment, its_own, importlib.util.find_spec("yaml"))
+"""
+
+
+@pytest.mark.skipif(NUMPYS.internal_api != "openblas" or os.name == "nt", reason="calls OpenBLAS by its symbols")
+@pytest.mark.parametrize("its_own", [None, "1.0"])
+def test_another_python_is_capped_by_our_threadpoolctl_and_imports_only_its_own_packages(tmp_path, its_own):
+    venv.create(tmp_path, symlinks=True)
+    if its_own:
+        [packages] = tmp_path.glob("lib/*/site-packages")
+        (packages / "threadpoolctl.py").write_text(f"__version__ = {its_own!r}")
+    names = (f"{prefix}openblas_get_num_threads{suffix}" for prefix in ("", "scipy_") for suffix in ("", "64_"))
+    symbol = next(name for name in names if hasattr(NUMPYS.dynlib, name))
+    command = [tmp_path / "bin" / "python", "-c", CAPPING_JOB, NUMPYS.filepath, symbol]
+    printed = subprocess.check_output(command, env=hooked_environment({}), cwd=tmp_path, text=True)
+    assert printed == f"1 True {its_own} None\n"
 
 
 def test_the_advice_for_a_stock_loader_does_what_our_workers_do():

@@ -4,10 +4,10 @@ from autotune.tuning.settings import Settings
 CAPPED = Settings(stock=False).updated(num_workers=2, cap_native_threads=True)
 
 
-def test_the_cap_on_native_threads_is_stored_only_when_it_is_on():
-    assert "cap_native_threads" not in CAPPED.updated(cap_native_threads=False).section()
+def test_only_a_pipeline_stores_the_cap_on_native_threads():
     assert "cap_native_threads" not in CAPPED.updated(stock=True).section()
-    assert Settings().overlaid({}, Profile(pipeline=CAPPED.section()).pipeline) == CAPPED
+    for settings in (CAPPED, CAPPED.updated(cap_native_threads=False)):
+        assert Settings().overlaid({}, Profile(pipeline=settings.section()).pipeline) == settings
 
 
 def test_the_cap_lapses_without_worker_processes():

@@ -1,62 +1,147 @@
-"""`run --out`: what was found, as a profile."""
+"""`run --out`: what was found, as a profile. It gives a speed only for the very settings that ran at it."""
 
 import json
+import math
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.files import write_atomically
+from autotune.findings.finding import Finding
 from autotune.job.live.options import Options
 from autotune.job.live.tuner import Tuner
-from autotune.profile.evidence import Evidence, Result
+from autotune.profile.evidence import Result, RunEvidence
 from autotune.profile.model import Profile
-from autotune.tuning.reading import Reading
+from autotune.tuning.settings import Settings
 from autotune.tuning.worker_lines import stock_worker_advice
+from autotune.units import GB, MB
+
+# A cache's budget must also hold its index, which takes up to an eighth of what its entries do.
+_CACHE_MARGIN = 1.15
+_PERSISTENCE_ADVICE = (
+    "`loader` starts its workers anew in each epoch, which is slow here. Add persistent_workers only if your loop "
+    "never changes the dataset, as set_epoch does: torch's workers would miss that."
+)
 
 
-def write_profile(options: Options, tuner: Tuner) -> None:
-    own, first = tuner.own, tuner.controller.first
+def write_profile(options: Options, tuner: Tuner, cache_bytes: int = 0) -> None:
+    """Write the profile of a loader that has been timed. `cache_bytes` is what the job keeps in RAM for it."""
     assert options.out is not None
-    assert first is not None
-    latest = tuner.controller.latest or first
-    found, why = latest.settings, tuner.why_it_waits() if latest.is_starved else None
-    is_changed = not found.stock
-    stock, advice = own, [f"It still waits: {why}"] if why else []
-    if found.processes:
-        stock = found.updated(collation_queue_size=0, stock=True)
-        counters = tuner.known.state.counters
-        rate = counters.full_collections / max(1, counters.batches)
-        advice += stock_worker_advice(cap_native_threads=found.cap_native_threads, full_collections_per_batch=rate)
-    if lines := tuner.lines.costliest():
-        advice.append(f"Its loading time: {'; '.join(map(str, lines))}.")
-    advice += [f"The step is the limit, and {one} (Not measured.)" for one in tuner.step_findings()]
-    evidence = Evidence(
-        verdict="tuned_live" if is_changed else "kept_live",
-        baseline=_result(first, tuner),
-        loader=None,
-        pipeline=_result(latest, tuner) if is_changed else None,
-        advice=advice,
+    write_atomically(Path(options.out), _as_yaml(_profile_of(options, tuner, cache_bytes)))
+
+
+def _profile_of(options: Options, tuner: Tuner, cache_bytes: int) -> Profile:
+    own = _as_it_ran(tuner.own, options, tuner)
+    found = own
+    if not (tuner.only_timed or tuner.has_failed):
+        found = _as_it_ran(tuner.controller.kept, options, tuner, cache_bytes)
+    loader, loader_advice = _loader_section(own, found, objection=None)
+    results = _results(options, tuner, cache_bytes)
+    evidence = RunEvidence(
+        verdict="tuned_live",
+        baseline=results.get(tuner.own),
+        loader=results.get(loader),
+        advice=[*loader_advice, *_advice(tuner, found)],
     )
-    profile = Profile(
-        loader=stock.section(),
-        pipeline=found.section() if is_changed else None,
+    pipeline = None
+    if found.cache_ram_gb or not found.stock:
+        answer = replace(found, stock=False)
+        pipeline, evidence = answer.section(), replace(evidence, pipeline=results.get(answer))
+    if found == own:
+        evidence = replace(evidence, verdict="kept_live")
+        if reason := _why_inconclusive(tuner):
+            evidence = replace(evidence, verdict="unconfirmed", ended_because=reason)
+    return Profile(
+        loader=loader.section(),
+        pipeline=pipeline,
         options={} if options.pin_memory == "auto" else {"pin_memory": options.pin_memory},
         machine=options.machine,
         workload={key: value for key, value in tuner.described.items() if value is not None},
         evidence=evidence.to_dict(),
     )
-    # The job's Python may lack PyYAML, and a JSON value is a YAML one.
-    text = ["# Written by `autotune run`. `autotune show FILE` explains it."]
-    for name, section in profile.to_dict().items():
-        if isinstance(section, dict) and section:
-            text += [f"{name}:", *(f"  {key}: {json.dumps(value, default=str)}" for key, value in section.items())]
-        else:
-            text.append(f"{name}: {json.dumps(section)}")
-    write_atomically(Path(options.out), "\n".join([*text, ""]).encode())
 
 
-def _result(reading: Reading, tuner: Tuner) -> Result:
-    return Result(
-        reading.settings.describe(),
-        1 / reading.period,
-        epoch_seconds=tuner.length and tuner.length * reading.period,
-        settings=reading.settings.section(),
+def _loader_section(own: Settings, found: Settings, objection: Finding | None) -> tuple[Settings, list[str]]:
+    """Return the nearest to `found` that is safe on stock torch, and advice. `objection` is why its workers are not."""
+    if not (found.processes or found.stock):  # torch has no queue and no threads
+        return own, []
+    if objection:
+        return own, [f"`loader` keeps your settings, as torch's own workers would not be safe: {objection}"]
+    # Our workers notice when the loop changes the dataset. Torch's persistent ones never do.
+    loader = Settings().updated(
+        num_workers=found.num_workers,
+        prefetch_factor=found.prefetch_factor,
+        pin_memory=found.pin_memory,
+        persistent_workers=own.persistent_workers,
     )
+    if found.persistent_workers and not own.persistent_workers:
+        return loader, [_PERSISTENCE_ADVICE]
+    return loader, []
+
+
+def _as_it_ran(settings: Settings, options: Options, tuner: Tuner, cache_bytes: int = 0) -> Settings:
+    """Return `settings` with what the job did to them behind the controller's back."""
+    if options.pin_memory == "never" and not tuner.only_timed:
+        settings = replace(settings, pin_memory=False)
+    if not cache_bytes:
+        return settings
+    cache_gb = math.ceil(cache_bytes * _CACHE_MARGIN / MB) * MB / GB
+    # Without workers there is no hand-over, so torch's way and ours are the same.
+    return replace(settings, cache_ram_gb=cache_gb, stock=settings.stock and settings.processes > 0)
+
+
+def _results(options: Options, tuner: Tuner, cache_bytes: int) -> dict[Settings, Result]:
+    """Return the speeds that were measured, by the settings that they hold for."""
+    if tuner.only_timed and tuner.only_timed.kind == "has_a_profile":  # it ran under settings that we do not see
+        return {}
+    readings = [tuner.controller.first, tuner.controller.latest]
+    if cache_bytes:  # the first was taken while the cache filled
+        readings = [tuner.controller.latest]
+    results = {}
+    for reading in filter(None, readings):
+        settings = _as_it_ran(reading.settings, options, tuner, cache_bytes)
+        results[settings] = Result(
+            setting=settings.describe(),
+            batches_per_second=1 / reading.period,
+            epoch_seconds=tuner.length and tuner.length * reading.period,
+            settings=settings.section(),
+        )
+    return results
+
+
+def _why_inconclusive(tuner: Tuner) -> str | None:
+    """Return why the run does not show that the user's settings are good, or None if it does."""
+    if tuner.only_timed:
+        return str(tuner.only_timed)
+    if tuner.has_failed:
+        return "an error in autotune ended the tuning."
+    latest = tuner.controller.latest
+    if latest and not latest.is_starved:
+        return None
+    return str(tuner.why_it_waits() or "the job ended while its loader still kept it waiting.")
+
+
+def _advice(tuner: Tuner, found: Settings) -> list[str]:
+    advice = []
+    latest = tuner.controller.latest
+    if found != tuner.own and latest and latest.is_starved and (why := tuner.why_it_waits()):
+        advice.append(f"It still waits: {why}")
+    if found.processes and not found.stock:
+        counters = tuner.known.state.counters
+        rate = counters.full_collections / max(1, counters.batches)
+        advice += stock_worker_advice(cap_native_threads=found.cap_native_threads, full_collections_per_batch=rate)
+    if lines := tuner.lines.costliest():
+        advice.append(f"Its loading time: {'; '.join(map(str, lines))}.")
+    return advice + [f"The step is the limit, and {one} (Not measured.)" for one in tuner.step_findings()]
+
+
+def _as_yaml(profile: Profile) -> bytes:
+    """Return the profile's file, written without PyYAML, which the job's Python may lack. JSON values are YAML."""
+    lines = ["# Written by `autotune run`. `autotune show FILE` explains it."]
+    for name, section in profile.to_dict().items():
+        if not (isinstance(section, dict) and section):
+            lines.append(f"{name}: {json.dumps(section)}")
+            continue
+        lines.append(f"{name}:")
+        lines += [f"  {key}: {json.dumps(value, default=str, ensure_ascii=False)}" for key, value in section.items()]
+    # Python's escapes are YAML's, whereas JSON's would split a rare character in two. YAML forbids a bare DEL.
+    return "\n".join([*lines, ""]).replace("\x7f", r"\x7f").encode("ascii", "backslashreplace")

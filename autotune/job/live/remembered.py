@@ -15,16 +15,20 @@ from autotune.tuning.controller import Remembered
 from autotune.tuning.settings import Settings
 
 _FORMAT = 1
+# A file that is missing or damaged is no error: the job just tunes afresh.
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError, AutotuneError)
 
 
 def file_for(state_folder: str, *identity: object) -> Path:
+    """Return the file of the loader with this identity, on this kind of machine."""
     # Not the host's name, which containers and clusters change from run to run.
     machine = platform.system(), platform.machine(), os.cpu_count()
     return Path(state_folder, "runs", f"{mixed(machine, identity):016x}.json")
 
 
 def recall(file: Path, own: Settings) -> Remembered | None:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError, AutotuneError):
+    """Return what the last run kept, or None if that is unknown."""
+    with contextlib.suppress(*_UNREADABLE):
         stored = json.loads(file.read_bytes())
         if stored["format"] == _FORMAT and 0 < stored["seconds_a_batch"] < math.inf:
             checked = Profile(pipeline=stored["pipeline"])
@@ -33,20 +37,19 @@ def recall(file: Path, own: Settings) -> Remembered | None:
 
 
 def has_deadlocked(file: Path) -> bool:
-    """Whether a forked worker did in an earlier run."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+    """Return whether a forked worker deadlocked in an earlier run."""
+    with contextlib.suppress(*_UNREADABLE):
         return json.loads(file.read_bytes())["fork_deadlocks"] is True
     return False
 
 
 def remember(file: Path, found: Remembered, *, has_deadlocked: bool = False) -> None:
-    """Of jobs that write at once, the last wins."""
-    pipeline = None if found.settings.stock else found.settings.section()
+    """Store what this run keeps, if the file can be written. Of jobs that write at once, the last wins."""
+    content = {
+        "format": _FORMAT,
+        "pipeline": None if found.settings.stock else found.settings.section(),
+        "seconds_a_batch": found.period,
+        "fork_deadlocks": has_deadlocked,
+    }
     with contextlib.suppress(AutotuneError):
-        content = {
-            "format": _FORMAT,
-            "pipeline": pipeline,
-            "seconds_a_batch": found.period,
-            "fork_deadlocks": has_deadlocked,
-        }
         write_atomically(file, json.dumps(content).encode())

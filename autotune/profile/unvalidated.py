@@ -16,7 +16,7 @@ def visible(raw: str) -> str:
 
 
 def text(value: Any) -> str:
-    """One safe line, or "" for what is not text."""
+    """Return one safe line, or "" for what is not text."""
     if value is None or isinstance(value, bool | Mapping | list | tuple | set | bytes):
         return ""
     if isinstance(value, int) and abs(value) > _LARGEST:  # Python refuses to print the longest ones
@@ -25,33 +25,41 @@ def text(value: Any) -> str:
 
 
 def texts(value: Any) -> tuple[str, ...]:
+    """Return the safe lines of a list."""
     lines = []
     for item in _items(value):
+        lines.append(text(item))
         # In YAML, an unquoted `- Tip: do this` is a mapping.
-        pairs = item.items() if isinstance(item, Mapping) else [(None, item)]
-        lines += [": ".join(filter(None, map(text, pair))) for pair in pairs]
+        lines += [": ".join(filter(None, map(text, pair))) for pair in mapping(item).items()]
     return tuple(filter(None, lines))
 
 
 def number(value: Any) -> float | None:
-    """A figure of 0 or more."""
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return float(value) if is_number and 0 <= value <= _LARGEST else None
+    """Return a figure of 0 or more, or None."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _LARGEST:
+        return None
+    return float(value)
 
 
 def positive(value: Any) -> float | None:
+    """Return a figure that is safe to divide by, or None."""
     figure = number(value)
-    return figure if figure is not None and figure >= 1 / _LARGEST else None
+    if figure is None or figure < 1 / _LARGEST:
+        return None
+    return figure
 
 
 def mapping(value: Any) -> Mapping[Any, Any]:
+    """Return a section, which is empty if `value` is none."""
     return value if isinstance(value, Mapping) else {}
 
 
-def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 def rows(value: Any, text_key: str) -> list[Mapping[Any, Any]]:
-    """The rows of a table; a bare line of text becomes a row that holds it under `text_key`."""
-    return [item if isinstance(item, Mapping) else {text_key: item} for item in _items(value) if item]
+    """Return the rows of a table. A bare line of text becomes a row that holds it under `text_key`."""
+    return [mapping(item) or {text_key: item} for item in _items(value) if item]
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]
