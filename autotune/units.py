@@ -19,6 +19,13 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
 
 
+def whole_number(text: str) -> int | None:
+    """Return the number that `text` is, or None for anything else, such as `max`, -1 or nothing."""
+    if not text.strip().isdecimal():
+        return None
+    return int(text)
+
+
 def format_size(size_bytes: float) -> str:
     if size_bytes >= GB:
         return f"{size_bytes / GB:.1f} GB"

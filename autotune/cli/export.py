@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
+from autotune.cli.options import parsed_by
 from autotune.errors import AutotuneError
 from autotune.export.catalog import TRAINER_NAMES, find_trainer
 from autotune.export.description import Places, Trainer
 from autotune.export.from_command import trainer_of
-from autotune.export.into import export_into
+from autotune.export.into import Outcome, export_into
 from autotune.export.keypath import parse_path
 from autotune.export.known.frameworks import PYTORCH, UNDESCRIBED
 from autotune.export.plan import NAMEABLE_SETTINGS
@@ -25,30 +26,24 @@ from autotune.tuning.settings import Settings
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def _parse_trainer(context: click.Context, option: click.Parameter, name: str | None) -> Trainer | None:
-    try:
-        return None if name is None else find_trainer(name)
-    except AutotuneError as error:
-        raise click.BadParameter(str(error)) from None
-
-
-def _parse_keys(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> Places:
+def _parse_keys(pairs: tuple[str, ...]) -> Places:
     named: Places = {}
     for pair in pairs:
         setting, equals, path = (part.strip() for part in pair.partition("="))
         if not equals or setting not in NAMEABLE_SETTINGS:
-            raise click.BadParameter(f"{pair!r} is not SETTING=PATH. The settings are: {', '.join(NAMEABLE_SETTINGS)}.")
-        try:
-            named.setdefault(setting, []).append(parse_path(path))
-        except AutotuneError as error:
-            raise click.BadParameter(str(error)) from None
+            raise AutotuneError(f"{pair!r} is not SETTING=PATH. The settings are: {', '.join(NAMEABLE_SETTINGS)}.")
+        named.setdefault(setting, []).append(parse_path(path))
     return named
 
 
 @click.command(epilog=f"Trainers: {', '.join(TRAINER_NAMES)}.")
 @click.argument("profile_path", metavar="PROFILE")
 @click.option(
-    "--for", "trainer", metavar="TRAINER", callback=_parse_trainer, help="The trainer; --into usually recognises it."
+    "--for",
+    "trainer",
+    metavar="TRAINER",
+    callback=parsed_by(find_trainer),
+    help="The trainer; --into usually recognises it.",
 )
 @click.option("--into", "config_path", metavar="CONFIG", help="The YAML, JSON or TOML file to edit.")
 @click.option(
@@ -56,7 +51,7 @@ def _parse_keys(context: click.Context, option: click.Parameter, pairs: tuple[st
     "named",
     metavar="SETTING=PATH",
     multiple=True,
-    callback=_parse_keys,
+    callback=parsed_by(_parse_keys),
     help="Where a setting goes in CONFIG.",
 )
 @click.option("--dry-run", is_flag=True, help="Show the diff and write nothing.")
@@ -68,8 +63,9 @@ def export(profile_path: str, trainer: Trainer | None, config_path: str | None, 
     autotune export mine.yaml --into my.toml --key num_workers=data.workers
     autotune export mine.yaml --for hf-trainer
     """
-    if config_path is None and (named or dry_run):
-        raise click.UsageError(f"{'--key' if named else '--dry-run'} needs --into CONFIG, the file to edit.")
+    for option, is_given in (("--key", named), ("--dry-run", dry_run)):
+        if is_given and config_path is None:
+            raise click.UsageError(f"{option} needs --into CONFIG, the file to edit.")
     profile = load_profile(profile_path)
     if profile.machine:
         warn_if_other_machine(profile, probe_machine().to_dict())
@@ -81,18 +77,26 @@ def export(profile_path: str, trainer: Trainer | None, config_path: str | None, 
         return
     path = Path(os.path.expanduser(config_path))
     outcome = export_into(profile, profile_path, path, trainer=trainer, named=named, dry_run=dry_run)
-    for line in outcome.diff.split("\n") if outcome.diff else ():
+    _print_outcome(outcome, path, dry_run=dry_run)
+
+
+def _print_outcome(outcome: Outcome, path: Path, *, dry_run: bool) -> None:
+    subject = str(path)
+    if outcome.trainer is not UNDESCRIBED:
+        subject += f" ({outcome.trainer.name})"
+    for line in filter(None, outcome.diff.split("\n")):
         click.secho(line, fg=_DIFF_COLOURS.get(line[0]))
-    subject = str(path) if outcome.trainer is UNDESCRIBED else f"{path} ({outcome.trainer.name})"
     if not outcome.diff:
         click.echo(f"{subject} already has these settings. Nothing changed.")
+    elif dry_run:
+        click.echo(f"\nWould update {subject}. Nothing was written.")
     else:
-        click.echo(f"\nWould update {subject}. Nothing was written." if dry_run else f"\nUpdated {subject}.")
+        click.echo(f"\nUpdated {subject}.")
     _print_advice(outcome.notes, outcome.left_out, err=False)
 
 
 def _print_snippet(profile: Profile, profile_path: str, trainer: Trainer) -> None:
-    """Only the text to paste goes to standard output, so that a shell can substitute it."""
+    """Print the text to paste. Only that goes to standard output, so that a shell can substitute it."""
     snippet = snippet_for(profile, profile_path, trainer)
     click.echo(f"{trainer.paste_where}:", err=True)
     click.echo(snippet.text)

@@ -13,4 +13,7 @@ from autotune.probe.table import machine_table
 def probe(as_json: bool) -> None:
     """Show the GPUs, cores and memory that this process may use."""
     machine = probe_machine()
-    click.echo(json.dumps(machine.to_full_dict(), indent=2) if as_json else machine_table(machine))
+    if as_json:
+        click.echo(json.dumps(machine.to_full_dict(), indent=2))
+    else:
+        click.echo(machine_table(machine))

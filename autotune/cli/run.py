@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from autotune.cli.options import pin_memory_option, ram_budget_option, threads_option
 from autotune.errors import AutotuneError
 from autotune.hook_environment import LIVE_VARIABLE, PROFILE_VARIABLE, find_program, hooked_environment
 from autotune.job.live.options import Options
@@ -18,10 +20,8 @@ from autotune.probe.machine import probe_machine
 from autotune.profile.destination import check_writable, refuse_to_replace_other_file
 from autotune.profile.file import load_profile
 from autotune.profile.staleness import warn_if_other_machine
-from autotune.profile.validation import PIN_CHOICES
 from autotune.search.launch.unhooked import skips_the_hook
 from autotune.state import state_folder
-from autotune.units import parse_size
 
 
 @click.command(context_settings={"allow_interspersed_args": False}, short_help="Tune a command while it runs.")
@@ -30,14 +30,9 @@ from autotune.units import parse_size
 @click.option("--exact", is_flag=True, help="Only make changes that keep every random draw of the plain run.")
 @click.option("--watch", is_flag=True, help="Change nothing; only report where the time goes.")
 @click.option("--fresh", is_flag=True, help="Ignore what earlier runs found.")
-@click.option("--ram-budget", metavar="SIZE", help="The most RAM that training may use on this node, such as 24GB.")
-@click.option(
-    "--pin-memory",
-    type=click.Choice(PIN_CHOICES),
-    default="auto",
-    help="auto tries it with CUDA, on Windows and WSL only with 15% of VRAM free; allow lifts that rule.",
-)
-@click.option("--threads", is_flag=True, help="Also try thread workers. The dataset must be thread-safe.")
+@ram_budget_option
+@pin_memory_option
+@threads_option
 @click.option("--cache", is_flag=True, help="Keep samples in shared RAM.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(path: str | None, command: tuple[str, ...], **live: Any) -> None:
@@ -49,10 +44,11 @@ def run(path: str | None, command: tuple[str, ...], **live: Any) -> None:
       autotune run -- python train.py
       autotune run --profile profiles/mine.yaml -- python train.py
     """
-    source = click.get_current_context().get_parameter_source
-    if path is not None and (given := [name for name in live if source(name) is not ParameterSource.DEFAULT]):
-        raise click.UsageError(f"--{given[0].replace('_', '-')} is for tuning while it runs. Drop it, or --profile.")
-    orders = {LIVE_VARIABLE: _live_options(**live)} if path is None else {PROFILE_VARIABLE: _fixed_settings(path)}
+    if path is None:
+        orders = {LIVE_VARIABLE: _live_options(**live)}
+    else:
+        _refuse_live_options(live)
+        orders = {PROFILE_VARIABLE: _fixed_settings(path)}
     program = find_program(command[0])
     if skips_the_hook(command):
         raise AutotuneError("Python's -I, -E and -S keep autotune's hook from loading. Drop that flag.")
@@ -68,16 +64,19 @@ def run(path: str | None, command: tuple[str, ...], **live: Any) -> None:
         raise AutotuneError(f"Cannot run {command[0]!r}: {error.strerror}. Name its interpreter first.") from None
 
 
-def _live_options(*, out: str | None, ram_budget: str | None, **flags: Any) -> dict[str, Any]:
-    try:
-        budget = None if ram_budget is None else parse_size(ram_budget)
-    except AutotuneError as error:
-        raise click.UsageError(str(error)) from None
+def _refuse_live_options(names: Collection[str]) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{option.opts[0]} is for tuning while it runs. Drop it, or --profile.")
+
+
+def _live_options(*, out: str | None, **flags: Any) -> dict[str, Any]:
     if out is not None:
         refuse_to_replace_other_file(out)
         check_writable(out)
         flags |= {"out": os.path.abspath(os.path.expanduser(out)), "machine": probe_machine().to_dict()}
-    return asdict(Options(began=time.time(), state_folder=str(state_folder()), ram_budget_bytes=budget, **flags))
+    return asdict(Options(began=time.time(), state_folder=str(state_folder()), **flags))
 
 
 def _fixed_settings(path: str) -> dict[str, Any]:

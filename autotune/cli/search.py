@@ -5,21 +5,22 @@ import os
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 import psutil
 
+from autotune.cli.options import parsed_by, pin_memory_option, ram_budget_option, threads_option
 from autotune.errors import AutotuneError
 from autotune.export.catalog import TRAINER_NAMES, find_trainer
 from autotune.probe.machine import probe_machine
 from autotune.profile.destination import check_writable, refuse_to_replace_other_file
-from autotune.profile.validation import PIN_CHOICES, START_METHODS
+from autotune.profile.validation import START_METHODS
 from autotune.report.terminal import print_report
 from autotune.search.guard import signals
 from autotune.search.launch.target import command_target, model_target
 from autotune.search.leading import Finished, Request
 from autotune.search.tuning import search_target
-from autotune.units import parse_size
 
 # The system's record of our start is coarse, and its clock can be set; starting never takes longer than this.
 _MOST_START_UP_SECONDS = 2.0
@@ -30,24 +31,26 @@ _MOST_START_UP_SECONDS = 2.0
 @click.option("--data", type=click.Path(), help="For a named model: an image folder, or a text or JSON Lines file.")
 @click.option("--loader", metavar="FILE:LINE", help="Where COMMAND makes its training loader, if we pick another.")
 @click.option("--out", type=click.Path(), metavar="FILE", help="[default: profiles/<workload>-<machine>.yaml]")
-@click.option("--budget", type=float, metavar="SECONDS", help="Stop by then. [default: 55, more for slow workloads]")
+@click.option(
+    "--budget",
+    "budget_seconds",
+    type=float,
+    metavar="SECONDS",
+    help="Stop by then. [default: 55, more for slow workloads]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the profile as JSON instead of the report.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Seed for the search's proposals.")
-@click.option(
-    "--pin-memory",
-    type=click.Choice(PIN_CHOICES),
-    default="auto",
-    help="auto tries it with CUDA, on Windows and WSL only with 15% of VRAM free; allow lifts that rule.",
-)
+@pin_memory_option
 @click.option("--start-method", type=click.Choice(START_METHODS), help="How worker processes start.")
-@click.option("--ram-budget", metavar="SIZE", help="The most RAM that training may use, such as 24GB.")
-@click.option("--threads", is_flag=True, help="Also try thread workers. The dataset must be thread-safe.")
+@ram_budget_option
+@threads_option
 @click.option("--cache", is_flag=True, help="Also try keeping samples in shared RAM.")
 @click.option("--allow-write", multiple=True, metavar="PATH", help="Let trials change PATH for good. May be repeated.")
 @click.option(
     "--for",
     "trainer",
     metavar="TRAINER",
+    callback=parsed_by(lambda name: find_trainer(name).name),
     shell_complete=lambda _context, _option, start: [name for name in TRAINER_NAMES if name.startswith(start)],
     help="Search only what this trainer can express; pytorch means torch's own settings.",
 )
@@ -58,17 +61,10 @@ def search(
     data: str | None,
     loader: str | None,
     out: str | None,
-    budget: float | None,
     as_json: bool,
-    seed: int,
-    pin_memory: str,
-    start_method: str | None,
-    ram_budget: str | None,
-    threads: bool,
-    cache: bool,
     allow_write: tuple[str, ...],
-    trainer: str | None,
     command: tuple[str, ...],
+    **requested: Any,
 ) -> None:
     """Time short runs of your real training, and write the fastest safe settings as a profile.
 
@@ -80,19 +76,11 @@ def search(
     began = time.monotonic() - min(max(0, time.time() - psutil.Process().create_time()), _MOST_START_UP_SECONDS)
     _check_usage(model, data, loader, command)
     try:
-        request = Request(
-            budget_seconds=budget,
-            seed=seed,
-            pin_memory=pin_memory,
-            start_method=start_method,
-            ram_budget_bytes=None if ram_budget is None else parse_size(ram_budget),
-            threads=threads,
-            cache=cache,
-            trainer=None if trainer is None else find_trainer(trainer).name,
-        )
+        request = Request(**requested)
     except AutotuneError as error:
         raise click.UsageError(str(error)) from None
-    target = (model_target(model, data) if model else command_target(command, loader)).allowing(allow_write)
+    target = model_target(model, data) if model else command_target(command, loader)
+    target = target.allowing(allow_write)
     machine = probe_machine()
     path = out or str(Path("profiles", f"{target.name}-{machine.slug}.yaml"))
     refuse_to_replace_other_file(path)

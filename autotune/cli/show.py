@@ -43,7 +43,7 @@ def show(path: str, page: str | None) -> None:
 
 
 def _is_replaceable(target: Path, content: bytes) -> bool:
-    """Every release has begun its pages with the same lines, up to the style sheet."""
+    """Return whether `target` is new, empty or a page of ours, which all begin alike up to the style sheet."""
     if not os.path.isfile(target):
         return True  # or writing says why not
     opening = content.partition(b"<style>")[0]

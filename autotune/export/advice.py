@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from autotune.export.answer import number_in
 from autotune.export.description import Config, Trainer, Values
+from autotune.profile import unvalidated
 from autotune.profile.edits import edited_answers
 from autotune.profile.model import Profile
 from autotune.tuning.settings import LOADER_KEYS, Settings
@@ -16,13 +17,17 @@ _SHUFFLE = "changes the order of a seeded shuffle from the second epoch on."
 
 
 def quote_argument(text: str) -> str:
-    if os.name == "nt":
-        return text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"'
-    return shlex.quote(text)
+    if os.name != "nt":
+        return shlex.quote(text)
+    if re.fullmatch(r"[\w.:/\\-]+", text):
+        return text
+    return f'"{text}"'
 
 
 def spell(value: object) -> str:
-    return "null" if value is None else str(value).lower()
+    if value is None:
+        return "null"
+    return str(value).lower()
 
 
 def caveats(profile: Profile, trainer: Trainer, values: Values, config: Config) -> Iterator[str]:
@@ -30,8 +35,8 @@ def caveats(profile: Profile, trainer: Trainer, values: Values, config: Config) 
         yield "These settings are a starting point and were not measured. `autotune search` measures your training."
     yield from (caveat.text for caveat in trainer.caveats if caveat.applies(values, config))
     cores = number_in(profile.machine, "cores")
-    gpus = profile.machine.get("gpus")
-    most = trainer.most_workers(cores, lambda: len(gpus) if isinstance(gpus, list) else 0)
+    gpus = unvalidated.rows(profile.machine.get("gpus"), "name")
+    most = trainer.most_workers(cores, lambda: len(gpus))
     if trainer.caps_workers_at and cores and most < (workers := values.get("num_workers", 0)):
         yield f"{trainer.name} caps workers at the {trainer.caps_workers_at}, so it may start fewer than {workers}."
     if trainer.queue_argument:
@@ -43,7 +48,7 @@ def caveats(profile: Profile, trainer: Trainer, values: Values, config: Config) 
 
 
 def disturbances(trainer: Trainer, before: Values | None, after: Values) -> Iterator[str]:
-    """How the change can alter a run. `before` is None where the current settings are unknown."""
+    """Yield how the change can alter a run. `before` is None where the current settings are unknown."""
     if before is None:
         yield f"Changing the worker count {_RESUME}"
         yield f"Switching persistent workers on or off {_SHUFFLE}"
@@ -61,7 +66,7 @@ def _persists(trainer: Trainer, values: Values) -> bool:
 
 
 def left_out(profile: Profile, profile_path: str, trainer: Trainer, values: Values, written: Collection[str]) -> str:
-    """What the trainer will not get from this export, and the command that would give it; empty if nothing."""
+    """Return what the trainer will not get from this export, and the command that would give it, or ""."""
     items = [*_stock_gaps(profile, trainer, values, written), *_pipeline_gaps(profile, written)]
     if not items:
         return ""

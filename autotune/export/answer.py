@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.export.description import Trainer
+from autotune.profile import unvalidated
 from autotune.profile.model import Profile
 from autotune.tuning.settings import TORCH_DEFAULT_PREFETCH
 
@@ -15,14 +16,15 @@ _CACHE_SHARE_OF_RAM = 0.75
 
 @dataclass(frozen=True)
 class Answer:
+    """The values to export, with what had to be corrected in them."""
+
     values: dict[str, Any]  # by setting; a hand-written profile may leave some out
     notes: tuple[str, ...] = ()
 
 
 def number_in(section: Any, key: str) -> float:
-    """A positive number from a part of a file that nothing validates, or 0."""
-    value = section.get(key) if isinstance(section, dict) else None
-    return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e12 else 0
+    """Return a positive number from a part of a file that nothing validates, or 0."""
+    return unvalidated.positive(unvalidated.mapping(section).get(key)) or 0
 
 
 def cache_budget_gb(profile: Profile) -> float:
@@ -30,7 +32,7 @@ def cache_budget_gb(profile: Profile) -> float:
 
 
 def loader_answer(profile: Profile, trainer: Trainer, *, least_workers: int, current_workers: Any = None) -> Answer:
-    """The profile's `loader`, completed and corrected so that torch accepts the combination."""
+    """Return the profile's `loader`, completed and corrected so that torch accepts the combination."""
     values = dict(profile.loader)
     if not values and not (trainer.can_cache and cache_budget_gb(profile)):
         raise AutotuneError(
@@ -51,19 +53,22 @@ def loader_answer(profile: Profile, trainer: Trainer, *, least_workers: int, cur
 
 
 def cache_answer(profile: Profile, validation_gb: float) -> Answer:
-    """The cache budget, less what a validation cache takes of the same share of RAM."""
+    """Return the cache budget, less what a validation cache takes of the same share of RAM."""
     budget = cache_budget_gb(profile)
     if not budget:
         return Answer({})
     known = [ram for key in ("ram_gb", "ram_available_gb") if (ram := number_in(profile.machine, key))]
-    share = _CACHE_SHARE_OF_RAM * min(known) / (number_in(profile.machine, "ranks") or 1) if known else budget
+    share, whose = budget, ""
+    if known:
+        share = _CACHE_SHARE_OF_RAM * min(known) / (number_in(profile.machine, "ranks") or 1)
+        whose = f", {_CACHE_SHARE_OF_RAM:.0%} of the RAM of a process"
     fitted = math.floor(round(min(budget, share - validation_gb) * 1000, 3)) / 1000
-    limit = f"{share:g} GB, {_CACHE_SHARE_OF_RAM:.0%} of the RAM of a process" if known else f"{share:g} GB"
-    reason = f"all caches together get {limit}"
+    reason = f"all caches together get {share:g} GB{whose}"
     if validation_gb:
         reason += f", and validation's takes {validation_gb:g} GB"
     if fitted <= 0:  # a budget of 0 would also switch off the trainer's own small cache
         return Answer({}, (f"The cache budget was not written: {reason}. Lower that, then export again.",))
-    is_cut = budget - fitted >= 0.001
-    notes = (f"The cache budget is {fitted:g} GB, not the profile's {budget:g}: {reason}.",) if is_cut else ()
-    return Answer({"cache_ram_gb": int(fitted) if fitted.is_integer() else fitted}, notes)
+    values = {"cache_ram_gb": int(fitted) if fitted.is_integer() else fitted}
+    if budget - fitted < 0.001:
+        return Answer(values)
+    return Answer(values, (f"The cache budget is {fitted:g} GB, not the profile's {budget:g}: {reason}.",))

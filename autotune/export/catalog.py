@@ -34,6 +34,7 @@ def find_trainer(name: str) -> Trainer:
     for trainer in TRAINERS:
         if wanted in (trainer.name, *trainer.aliases):
             return trainer
-    close = difflib.get_close_matches(wanted, TRAINER_NAMES, n=1)
-    guess = f" Did you mean {close[0]}?" if close else ""
+    guess = ""
+    if close := difflib.get_close_matches(wanted, TRAINER_NAMES, n=1):
+        guess = f" Did you mean {close[0]}?"
     raise AutotuneError(f"Unknown trainer {name!r}.{guess} Choose from: {', '.join(TRAINER_NAMES)}.")

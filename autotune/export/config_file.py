@@ -18,6 +18,8 @@ _MARKS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codec
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """A config as it was read, with the encoding in which it must be written back."""
+
     path: Path
     content: bytes
     byte_order_mark: bytes

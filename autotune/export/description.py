@@ -22,12 +22,16 @@ def _gpu_count() -> int:
 
 @dataclass(frozen=True)
 class Caveat:
+    """A warning about a trainer, and when it applies."""
+
     text: str
     applies: Callable[[Values, Config], bool] = lambda values, config: True
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
+    """How one trainer takes loader settings, and what it does with them."""
+
     name: str
     aliases: tuple[str, ...] = ()
 
@@ -68,17 +72,19 @@ class Trainer:
         return "cache_ram_gb" in self.keys
 
     def constrain(self, settings: Settings) -> Settings:
-        """What this trainer would really run, on this machine, if it were asked for `settings`."""
+        """Return what this trainer would really run, on this machine, if it were asked for `settings`."""
         workers = max(settings.num_workers, self.least_workers)
         if self.caps_workers_at:
             workers = min(workers, self.most_workers(os.cpu_count() or workers, _gpu_count))
         return settings.updated(num_workers=workers, **self.forced(workers))
 
     def most_workers(self, cores: float, count_gpus: Callable[[], int]) -> int:
-        return int(cores // max(1, count_gpus() if self.caps_workers_at == "cores per GPU" else 1))
+        if self.caps_workers_at == "cores per GPU":
+            return int(cores // max(1, count_gpus()))
+        return int(cores)
 
     def forced(self, workers: int) -> dict[str, Any]:
-        """The settings that no key can change, at this worker count."""
+        """Return the settings that no key can change, at this worker count."""
         forced = dict(self.fixed)
         if self.pins_with_workers:
             forced["pin_memory"] = workers > 0
@@ -89,7 +95,9 @@ class Trainer:
         return forced
 
     def places_in(self, config: Config) -> Places:
-        return self.locate(self, config) if self.locate else self.places_under(self.section)
+        if self.locate:
+            return self.locate(self, config)
+        return self.places_under(self.section)
 
     def places_under(self, *sections: KeyPath) -> Places:
         return {setting: [(*section, key) for section in sections] for setting, key in self.keys.items()}

@@ -10,6 +10,7 @@ from autotune.export.advice import quote_argument
 from autotune.export.description import Config, Places
 from autotune.export.key_names import is_for_other_work, is_plain, says_training, setting_of, words_of
 from autotune.export.keypath import KeyPath, show_path, value_at
+from autotune.profile.unvalidated import mapping
 
 # Sections that only hold the arguments of the one above.
 _WRAPPER = re.compile(r"(init|dict)?(args|kwargs|params|parameters|options|config|cfg|settings)|")
@@ -42,7 +43,7 @@ class Candidate:
 
 
 def training_places(config: Config) -> Places:
-    """The keys of the one training loader, or an error that lists what could be it."""
+    """Return the keys of the one training loader, or raise an error that lists what could be it."""
     found = candidates_in(config)
     training = [one for one in found if one.trains]
     if len(training) == 1:
@@ -54,7 +55,9 @@ def training_places(config: Config) -> Places:
             f"its worker counts are for other work than training. {_IF_READ}\n{guesses}\n"
             f"Or, to change one of those anyway:\n{as_options(found)}"
         )
-    cause = "several places in it could be" if training else "no place in it is clearly"
+    cause = "no place in it is clearly"
+    if training:
+        cause = "several places in it could be"
     raise AutotuneError(
         f"{cause} the training loader's. Add the right line to the command:\n{as_options(training or found)}"
     )
@@ -68,7 +71,7 @@ def candidates_in(config: Config) -> list[Candidate]:
                 continue
             if not isinstance(value, dict | list):
                 found.append(_candidate(path, section, key, is_a_twin=_is_twin_of_training(config, path)))
-            elif is_plain(key) and not any(map(setting_of, value if isinstance(value, dict) else ())):
+            elif is_plain(key) and not any(map(setting_of, mapping(value))):
                 found += _one_for_each_split((*path, key), value)
     return found
 
@@ -76,7 +79,9 @@ def candidates_in(config: Config) -> list[Candidate]:
 def as_options(candidates: list[Candidate]) -> str:
     ordered = sorted(candidates, key=lambda one: (not one.trains, one.is_for_other_work, not one.says_training))
     lines = [f"  {_options(one.places)}" for one in ordered[:_MOST_LISTED]]
-    return "\n".join(lines + [f"  and {len(ordered) - _MOST_LISTED} more"] * (len(ordered) > _MOST_LISTED))
+    if len(ordered) > _MOST_LISTED:
+        lines.append(f"  and {len(ordered) - _MOST_LISTED} more")
+    return "\n".join(lines)
 
 
 def _options(places: Places) -> str:
@@ -95,16 +100,21 @@ def sections_in(holder: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict
 
 
 def _one_for_each_split(path: KeyPath, counts: dict[str, Any] | list[Any]) -> list[Candidate]:
-    """As in `num_workers: {train: 4, val: 2}`."""
+    """Return the candidates of a key such as `num_workers: {train: 4, val: 2}`."""
+    splits = counts.items() if isinstance(counts, dict) else enumerate(counts)
     return [
-        Candidate({"num_workers": [(*path, split)]}, any(map(is_for_other_work, (*path, split))), says_training(split))
-        for split, count in (counts.items() if isinstance(counts, dict) else enumerate(counts))
+        Candidate(
+            places={"num_workers": [(*path, split)]},
+            is_for_other_work=any(map(is_for_other_work, (*path, split))),
+            is_a_loaders=says_training(split),
+        )
+        for split, count in splits
         if type(count) is int
     ]
 
 
 def _is_twin_of_training(config: Config, path: KeyPath) -> bool:
-    """Beside a `train_loader`, a `query_loader` is for something else, whatever `query` means."""
+    """Return whether it stands beside a training section, as a `query_loader` does beside a `train_loader`."""
     if not path or len(words := words_of(path[-1])) < 2 or _LOADING.fullmatch(words[0]) or says_training(words[0]):
         return False
     twins = (words_of(name) for name in value_at(config, *path[:-1]))
@@ -123,8 +133,8 @@ def _candidate(path: KeyPath, section: dict[str, Any], key: str, *, is_a_twin: b
         is_shared = shares_with_none and setting != "pin_memory" and "train" not in words_of(name)
         if setting and is_plain(name) and not isinstance(section[name], dict | list) and not is_shared:
             places.setdefault(setting, [(*path, name)])
-    names = [name for step in path if not _WRAPPER.fullmatch(name := _joined(step))]
-    section_name, keys = names[-1] if names else "", list(map(_joined, section))
+    section_name = next((name for name in map(_joined, reversed(path)) if not _WRAPPER.fullmatch(name)), "")
+    keys = list(map(_joined, section))
     is_certain = len(places) > 1 or "loader" in section_name + _joined(key)
     has_other_workers = _CLUSTER.fullmatch(section_name) or any(map(_OTHER_WORKERS_KEY.fullmatch, keys))
     # A dataset's own workers fill its cache, as MONAI's do.
@@ -133,11 +143,14 @@ def _candidate(path: KeyPath, section: dict[str, Any], key: str, *, is_a_twin: b
     is_likely = (is_named_for_data or any(map(_TRAINING_KEY.fullmatch, keys))) and not has_other_workers
     # An item of a list says what it is for in a value, as in `split: val`.
     labels = [section[name] for name in section if _joined(name) in ("split", "mode", "phase", "stage")]
-    labels += [section.get("name")] if path and isinstance(path[-1], int) else []
+    if path and isinstance(path[-1], int):
+        labels.append(section.get("name"))
     is_other = any(is_for_other_work(word) for word in (*path, key, *labels) if isinstance(word, str))
     is_other |= is_a_twin or any(_IS_TRAINING.fullmatch(_joined(name)) and section[name] is False for name in section)
+    if is_for_other_work(key):
+        places = {"num_workers": places["num_workers"]}
     return Candidate(
-        places={"num_workers": places["num_workers"]} if is_for_other_work(key) else places,
+        places=places,
         is_for_other_work=is_other,
         is_a_loaders=is_plain(key) and (is_certain or is_likely),
     )
@@ -157,7 +170,7 @@ def _no_keys(config: Config) -> str:
 
 
 def _guesses(config: Config) -> str:
-    """Where a worker count would stand, if the trainer has a default for it."""
+    """Return where a worker count would stand, if the trainer has a default for it."""
     guesses = [
         f"  {_options({'num_workers': [(*path, 'num_workers')]})}"
         for path, section in sections_in(config)
@@ -168,7 +181,7 @@ def _guesses(config: Config) -> str:
 
 
 def referring_to(path: KeyPath, config: Config) -> Iterator[KeyPath]:
-    """In OmegaConf's form, or HyperPyYAML's."""
+    """Yield the keys that refer to `path`, in OmegaConf's form or HyperPyYAML's."""
     name = show_path(path)
     for above, section in sections_in(config):
         for key, value in section.items():

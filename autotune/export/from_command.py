@@ -1,5 +1,6 @@
 """Which trainer a profile's command runs, and how that command takes loader settings."""
 
+import contextlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -25,21 +26,26 @@ _HF_OPTIONS = {"--per-device-train-batch-size", "--do-train", "--num-train-epoch
 
 
 def trainer_of(workload: Mapping[str, Any]) -> Trainer | None:
-    """A description whose text to paste suits the command as it was typed, or None if nothing tells."""
+    """Return a description whose text to paste suits the command as it was typed, or None if nothing tells."""
     found = _from_command(workload)
-    asked = find_trainer(str(name)) if (name := workload.get("trainer")) else None
+    if not (name := workload.get("trainer")):
+        return found
+    asked = find_trainer(str(name))
     # A search for one trainer names it, and the command may still say how that one takes its settings.
-    return found if asked is None or (found and found.name == asked.name) else asked
+    if found and found.name == asked.name:
+        return found
+    return asked
 
 
 def _from_command(workload: Mapping[str, Any]) -> Trainer | None:
     words = words_of_command(workload)
     at = next((at for at, word in enumerate(words) if word.endswith(".py")), None)
-    arguments = words if at is None else words[at + 1 :]
-    source = "" if at is None else _source_of(words[at])
+    programs, arguments, source = words, words, ""
+    if at is not None:
+        programs, arguments, source = words[: at + 1], words[at + 1 :], _source_of(words[at])
     made_in = PureWindowsPath(str(workload.get("loader"))).parts
     return (
-        _by_program(words if at is None else words[: at + 1], arguments)
+        _by_program(programs, arguments)
         or _by_options(words, arguments, source, made_in)
         or _by_its_own_option(arguments, source, is_script=at is not None)
         or _by_library(source, made_in)
@@ -48,7 +54,9 @@ def _from_command(workload: Mapping[str, Any]) -> Trainer | None:
 
 def words_of_command(workload: Mapping[str, Any]) -> list[str]:
     command = workload.get("command")
-    words = [str(word) for word in command] if isinstance(command, list | tuple) else []
+    if not isinstance(command, list | tuple):
+        return []
+    words = [str(word) for word in command]
     if len(words) == 3 and Path(words[0]).name in ("sh", "bash", "zsh") and words[1].endswith("c"):
         try:
             return shlex.split(words[2])
@@ -58,18 +66,19 @@ def words_of_command(workload: Mapping[str, Any]) -> list[str]:
 
 
 def config_of(workload: Mapping[str, Any]) -> str | None:
-    """The config file that the command names, if it names only one."""
+    """Return the config file that the command names, if it names only one."""
     files = {word.rpartition("=")[2] for word in words_of_command(workload) if word.endswith(_CONFIGS)}
-    return files.pop() if len(files) == 1 else None
+    if len(files) != 1:
+        return None
+    return files.pop()
 
 
 def _source_of(script: str) -> str:
-    try:
+    with contextlib.suppress(OSError, ValueError):  # a profile is also read far from its script
         path = Path(script)
-        is_small = path.is_file() and path.stat().st_size < _MOST_SCRIPT_BYTES
-        return path.read_text(encoding="utf-8", errors="replace") if is_small else ""
-    except (OSError, ValueError):  # a profile is also read far from its script
-        return ""
+        if path.is_file() and path.stat().st_size < _MOST_SCRIPT_BYTES:
+            return path.read_text(encoding="utf-8", errors="replace")
+    return ""
 
 
 def _by_program(words: Sequence[str], arguments: Sequence[str]) -> Trainer | None:
@@ -87,7 +96,9 @@ def _by_program(words: Sequence[str], arguments: Sequence[str]) -> Trainer | Non
         return AXOLOTL
     if "torchtitan" in programs:
         return TORCHTITAN
-    return _mmengine(arguments) if "mim" in programs else None
+    if "mim" in programs:
+        return _mmengine(arguments)
+    return None
 
 
 def _by_options(words: Sequence[str], arguments: Sequence[str], source: str, made_in: Sequence[str]) -> Trainer | None:
@@ -108,8 +119,9 @@ def _by_options(words: Sequence[str], arguments: Sequence[str], source: str, mad
         return replace(TIMM, keys=keys, paste_as="switches", paste_where=_ADD)
     if re.search(r"\b(HfArgumentParser|TrlParser)\(", source) or (options & _HF_OPTIONS and not source):
         # Given one file and nothing else, the example scripts read only that.
-        is_one_file = len(arguments) == 1 and arguments[0].endswith(_CONFIGS)
-        return replace(HF_TRAINER, paste_as="YAML") if is_one_file else HF_TRAINER
+        if len(arguments) == 1 and arguments[0].endswith(_CONFIGS):
+            return replace(HF_TRAINER, paste_as="YAML")
+        return HF_TRAINER
     return None
 
 
@@ -120,12 +132,12 @@ def _mmengine(arguments: Sequence[str]) -> Trainer:
 
 
 def _by_its_own_option(arguments: Sequence[str], source: str, *, is_script: bool) -> Trainer | None:
-    """Any program that was given a worker count, or whose script declares an option for one."""
+    """Return a description of any program that was given a worker count, or whose script declares an option for one."""
     given = {word.partition("=")[0] for word in arguments if word.startswith("-") or "=" in word}
     names = set(filter(_counts_workers, given))
-    for pair in _DECLARED_OPTION.findall(source) if not names else ():
-        if any(map(_counts_workers, pair)):
-            names.add(next((name for name in pair if name in given), pair[0]))
+    if not names:
+        declared = (pair for pair in _DECLARED_OPTION.findall(source) if any(map(_counts_workers, pair)))
+        names = {next((name for name in pair if name in given), pair[0]) for pair in declared}
     if not names and is_script and not source and "-j" in given:
         names = {"-j"}
     if len(names) != 1:
@@ -147,7 +159,7 @@ def _counts_workers(option: str) -> bool:
 
 
 def _by_library(source: str, made_in: Sequence[str]) -> Trainer | None:
-    """A script that leaves the loader to a library, so that it has no DataLoader to give arguments to."""
+    """Return the library that makes a script's loader, where the script has no DataLoader to give arguments to."""
     if "ultralytics" in made_in or re.search(r"^from ultralytics import .*YOLO", source, re.MULTILINE):
         return replace(ULTRALYTICS, paste_as="python", paste_where="Pass this to `model.train`")
     if "LightningCLI(" in source:

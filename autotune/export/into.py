@@ -21,6 +21,8 @@ from autotune.profile.model import Profile
 
 @dataclass(frozen=True)
 class Outcome:
+    """What an export changed in a file, or would have."""
+
     trainer: Trainer
     diff: str  # empty if the file already held the settings
     notes: tuple[str, ...]
@@ -62,8 +64,9 @@ def _choose(document: Document, file_name: str, asked: Trainer | None, named: Pl
     if is_for_inference(document.config, file_name):
         if named:
             return UNDESCRIBED
-        found = candidates_in(document.config)
-        anyway = f" To change this one anyway, add a line to the command:\n{as_options(found)}" if found else ""
+        anyway = ""
+        if found := candidates_in(document.config):
+            anyway = f" To change this one anyway, add a line to the command:\n{as_options(found)}"
         raise AutotuneError(f"it is a config for inference or evaluation. Name the training config.{anyway}")
     if asked:
         if document.format not in asked.formats:

@@ -21,13 +21,13 @@ def words_of(name: object) -> list[str]:
 
 
 def setting_of(name: object) -> str | None:
-    """The loader setting that the name mentions, whoever it is for."""
+    """Return the loader setting that the name mentions, whoever it is for."""
     joined = "".join(words_of(name))
     return next((setting for setting, pattern in _SETTINGS.items() if pattern.search(joined)), None)
 
 
 def is_plain(name: object) -> bool:
-    """Whether it names a setting and no other purpose, as `render_workers` and `val_workers` do."""
+    """Return whether it names a setting and no other purpose, as `render_workers` and `val_workers` do."""
     setting = setting_of(name)
     if setting is None or is_for_other_work(name):
         return False
@@ -35,7 +35,7 @@ def is_plain(name: object) -> bool:
 
 
 def is_for_other_work(name: object) -> bool:
-    """Whether it speaks of validation, inference or the like, and not of training as well."""
+    """Return whether it speaks of validation, inference or the like, and not of training as well."""
     return any(map(_OTHER_WORK.fullmatch, words_of(name))) and not says_training(name)
 
 

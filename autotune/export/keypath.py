@@ -28,12 +28,19 @@ def parse_path(text: str) -> KeyPath:
 
 
 def show_path(path: KeyPath) -> str:
-    steps = (f"[{step}]" if isinstance(step, int) else f'."{step}"' if "." in step else f".{step}" for step in path)
-    return "".join(steps).removeprefix(".")
+    return "".join(map(_show_step, path)).removeprefix(".")
+
+
+def _show_step(step: str | int) -> str:
+    if isinstance(step, int):
+        return f"[{step}]"
+    if "." in step:
+        return f'."{step}"'
+    return f".{step}"
 
 
 def value_at(config: Any, *path: str | int) -> Any:
-    """The value at `path`, or MISSING."""
+    """Return the value at `path`, or MISSING."""
     for step in path:
         if not _holds(config, step):
             return MISSING
@@ -42,20 +49,18 @@ def value_at(config: Any, *path: str | int) -> Any:
 
 
 def has(config: Any, *dotted_paths: str) -> bool:
-    """Whether any of the paths exists."""
+    """Return whether any of the paths exists."""
     return any(value_at(config, *path.split(".")) is not MISSING for path in dotted_paths)
 
 
 def settable_path(config: Any, path: KeyPath) -> KeyPath:
-    """`path` with `items.0` read as `items[0]`, once it is known that a single value can go there."""
+    """Return `path` with `items.0` read as `items[0]`, once it is known that a single value can go there."""
     walked: KeyPath = ()
     for step in path:
         holder = value_at(config, *walked)
         if isinstance(holder, list) and re.fullmatch(r"[0-9]{1,9}", str(step)):
             step = int(step)
-        is_section = isinstance(holder, dict) or holder is None or holder is MISSING
-        if not (_holds(holder, step) if isinstance(step, int) else is_section):
-            lack = f"has no item {step}" if isinstance(step, int) else "is not a section of keys"
+        if lack := _why_not_settable(holder, step):
             raise AutotuneError(
                 f"`{show_path(walked)}` {lack}, so `{show_path(path)}` cannot be set. Name another place with --key."
             )
@@ -65,8 +70,16 @@ def settable_path(config: Any, path: KeyPath) -> KeyPath:
     return walked
 
 
+def _why_not_settable(holder: Any, step: str | int) -> str | None:
+    if isinstance(step, int) and not _holds(holder, step):
+        return f"has no item {step}"
+    if isinstance(step, str) and not (isinstance(holder, dict) or holder is None or holder is MISSING):
+        return "is not a section of keys"
+    return None
+
+
 def with_value(config: Any, path: KeyPath, value: Any) -> Any:
-    """A copy with one value set, or removed if it is MISSING. Parts that aliases share are not affected."""
+    """Return a copy with one value set, or removed if it is MISSING. Parts that aliases share are not affected."""
     if not path:
         return value
     copy: Any = config.copy() if isinstance(config, dict | list) else {}
@@ -88,7 +101,7 @@ def differences(left: Any, right: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
 
 
 def is_same(left: Any, right: Any) -> bool:
-    """Stricter than ==, for which 1 is true; and NaN equals itself."""
+    """Return whether both are equal and of one type, so 1 is not true. NaN equals itself."""
     return type(left) is type(right) and (left == right or (left != left and right != right))
 
 

@@ -9,6 +9,7 @@ from autotune.export.advice import spell
 from autotune.export.answer import cache_answer, cache_budget_gb, loader_answer, number_in
 from autotune.export.description import Config, Places, Trainer, Values
 from autotune.export.discovery import as_options, candidates_in, referring_to, sections_in
+from autotune.export.formats.splice import SWITCH_WORDS, switch_like
 from autotune.export.key_names import is_for_other_work, is_plain, setting_of
 from autotune.export.keypath import MISSING, KeyPath, settable_path, show_path, value_at
 from autotune.export.known.frameworks import PYTORCH
@@ -18,11 +19,13 @@ from autotune.tuning.settings import LOADER_KEYS
 NAMEABLE_SETTINGS = (*LOADER_KEYS, "cache_ram_gb", "collation_queue_size")
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers")
 _SWITCHED_OFF = ("null", "false", "0")
-_TRUTH_WORDS = (("false", "true"), ("no", "yes"), ("off", "on"), ("0", "1"))
+_TRUTH_WORDS = (*SWITCH_WORDS, ("0", "1"))
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The edits that one export makes to a config."""
+
     changes: dict[KeyPath, Any]
     values: Values  # the answer, including settings that have no place
     before: Values
@@ -35,12 +38,13 @@ def plan_changes(profile: Profile, trainer: Trainer, config: Config, named: Plac
     before = {
         setting: value for setting, paths in places.items() if (value := value_at(config, *paths[0])) is not MISSING
     }
-    current_workers = before.get("num_workers")
+    if (current_workers := before.get("num_workers")) is None:
+        current_workers = trainer.defaults.get("num_workers")
     loader = loader_answer(
         profile,
         trainer,
         least_workers=max(trainer.least_workers, int(trainer.needs_workers(config))),
-        current_workers=trainer.defaults.get("num_workers") if current_workers is None else current_workers,
+        current_workers=current_workers,
     )
     values, notes = dict(loader.values), list(loader.notes)
     if "cache_ram_gb" in places and cache_budget_gb(profile):
@@ -57,7 +61,9 @@ def plan_changes(profile: Profile, trainer: Trainer, config: Config, named: Plac
 
     changes: dict[KeyPath, Any] = {}
     for setting, paths in places.items():
-        for path in paths if setting in values else ():
+        if setting not in values:
+            continue
+        for path in paths:
             old = value_at(config, *path)
             if setting in named or _needs_writing(trainer, setting, values, old):
                 changes[path] = _in_the_files_type(trainer, setting in named, values[setting], old)
@@ -105,15 +111,18 @@ def _refuse_unread_section(trainer: Trainer, config: Config, path: KeyPath, *, i
         return
     found = [one for one in candidates_in(config) if one.trains]
     if (found and not trainer.recognises(config)) or (not is_named and len(new) == 1):
-        remedy = f"Its own keys are:\n{as_options(found)}" if found else "Check --for and the path."
+        remedy = "Check --for and the path."
+        if found:
+            remedy = f"Its own keys are:\n{as_options(found)}"
         raise AutotuneError(f"it has no section `{show_path(new)}`, and nothing would read a new one. {remedy}")
 
 
 def _validation_cache_gb(trainer: Trainer, section: Any) -> float:
-    key = trainer.validation_cache_key
-    if key and value_at(section, key) not in (MISSING, None, 0) and not number_in(section, key):
+    if not (key := trainer.validation_cache_key):
+        return 0
+    if value_at(section, key) not in (MISSING, None, 0) and not number_in(section, key):
         raise AutotuneError(f"`{key}` is not a number, so the room left for the cache is unknown. Write it in GB.")
-    return number_in(section, key) if key else 0
+    return number_in(section, key)
 
 
 def _needs_writing(trainer: Trainer, setting: str, values: Values, old: Any) -> bool:
@@ -130,25 +139,30 @@ def _in_the_files_type(trainer: Trainer, is_named: bool, value: Any, old: Any) -
         return value
     # Where we do not know the reader, the type that is there is the one known to work.
     if isinstance(value, bool):
-        if isinstance(old, str) and (pair := next((pair for pair in _TRUTH_WORDS if old.lower() in pair), None)):
-            return pair[value].upper() if old.isupper() else pair[value].title() if old.istitle() else pair[value]
-        return int(value) if type(old) is int else value
+        if type(old) is int:
+            return int(value)
+        if isinstance(old, str):
+            return switch_like(old, value, _TRUTH_WORDS) or value
+        return value
     if isinstance(old, str) and re.fullmatch(r"-?[0-9]*", old):
         return spell(value)
-    return float(value) if isinstance(old, float) else value
+    if isinstance(old, float):
+        return float(value)
+    return value
 
 
 def _refuse_leftovers(trainer: Trainer, config: Config, places: Places) -> None:
-    """torch raises at zero workers if a key that we were not told about still asks for prefetch or persistence."""
+    """Raise if a key that we were not told about asks for prefetch or persistence: torch would, at zero workers."""
+    if not (ours := places.get("num_workers")):
+        return
     unplaced = [setting for setting in _NEED_WORKERS if setting in trainer.keys and setting not in places]
     placed = [path for paths in places.values() for path in paths]
     placed += [one for path in placed for one in referring_to(path, config)]
-    ours = places.get("num_workers", [])
     followers = [one for path in ours for one in referring_to(path, config) if setting_of(one[-1]) == "num_workers"]
     counts = [one.places["num_workers"][0] for one in candidates_in(config)]
     around_ours = {path[:end] for path in ours + followers for end in range(len(path))}
     of_other_loaders = {path[:-1] for path in counts} - around_ours
-    for above, section in sections_in(config) if ours else ():
+    for above, section in sections_in(config):
         is_anothers = any(above[:end] in of_other_loaders for end in range(len(above) + 1))
         if above not in around_ours and (is_anothers or any(map(is_for_other_work, above))):
             continue

@@ -81,7 +81,7 @@ def candidates_for(document: Document) -> list[Trainer]:
 
 
 def _has_other_keys(trainer: Trainer, config: Config) -> bool:
-    """A few top-level names are a weak sign. A loader key under another name shows that other code reads the file."""
+    """Return whether a loader key stands under another name, which shows that other code reads the file."""
     if trainer.section or not (found := [one for one in candidates_in(config) if one.trains]):
         return False
     places = trainer.places_in(config)

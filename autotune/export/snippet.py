@@ -16,6 +16,8 @@ from autotune.tuning.settings import Settings
 
 @dataclass(frozen=True)
 class Snippet:
+    """Text to paste, with its warnings and what it cannot express."""
+
     text: str
     notes: tuple[str, ...]
     left_out: str
@@ -35,7 +37,9 @@ def snippet_for(profile: Profile, profile_path: str, trainer: Trainer) -> Snippe
     if trainer.paste_as == "python" and values.get("num_workers") and profile.options.get("start_method"):
         keys["start_method"], values["start_method"] = "multiprocessing_context", profile.options["start_method"]
     written = [setting for setting in keys if setting in values]
-    pairs = {keys[name]: advice.spell(values[name]) if trainer.wants_strings else values[name] for name in written}
+    pairs = {keys[name]: values[name] for name in written}
+    if trainer.wants_strings:
+        pairs = {key: advice.spell(value) for key, value in pairs.items()}
     text = _spell(trainer, pairs)
     if trainer.queue_argument and (size := (profile.pipeline or {}).get("collation_queue_size")):
         text += f"\n# In your script, pass to the loader: {trainer.queue_argument}={size}"
@@ -67,8 +71,10 @@ def _spell(trainer: Trainer, pairs: dict[str, Any]) -> str:
             overrides = (f"{prefix}{key}={given.get(key, trainer.null)}" for key in pairs)
             return " ".join(filter(None, (trainer.paste_after, *overrides)))
         case "TOML":
-            header = [f"[{prefix[:-1]}]"] if prefix else []
-            return "\n".join(header + [f"{key} = {value}" for key, value in given.items()])
+            lines = [f"{key} = {value}" for key, value in given.items()]
+            if trainer.section:
+                lines.insert(0, f"[{'.'.join(trainer.section)}]")
+            return "\n".join(lines)
         case "JSON":
             return json.dumps(tree, indent=4)
         case "YAML":

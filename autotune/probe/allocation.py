@@ -4,11 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from autotune.units import whole_number
+
 _MIB = 2**20
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """This process's share of its node, as the launcher's environment states it."""
+
     tasks: int  # Slurm tasks on this node, each of which has its own share of it
     running_tasks: int  # of those, how many srun has started: 1 in a batch script, which has all their shares
     ranks: int  # ranks that divide one task's share
@@ -18,20 +22,23 @@ class Allocation:
 
 def read_allocation(environment: Mapping[str, str]) -> Allocation:
     def number(name: str) -> int:
-        """0 for unset or malformed, which is also how Slurm writes "the whole node"."""
-        text = environment.get(name, "").strip()
-        return int(text) if text.isdecimal() else 0
+        """Return 0 for unset or malformed, which is also how Slurm writes "the whole node"."""
+        return whole_number(environment.get(name, "")) or 0
 
     def on_this_node(name: str) -> int:
         return _entry(environment.get(name, ""), number("SLURM_NODEID"))
 
     task_cpus = number("SLURM_CPUS_PER_TASK")
     # Outside srun, `--ntasks=8` alone is a common way to ask for 8 cores for one process.
-    planned_tasks = on_this_node("SLURM_TASKS_PER_NODE") if task_cpus else 0
+    planned_tasks = task_cpus and on_this_node("SLURM_TASKS_PER_NODE")
     step_tasks = on_this_node("SLURM_STEP_TASKS_PER_NODE")
     tasks = step_tasks or planned_tasks or 1
     node_cpus = number("SLURM_CPUS_ON_NODE") or on_this_node("SLURM_JOB_CPUS_PER_NODE") or task_cpus * tasks
-    cores = {"SLURM_CPUS_PER_TASK": float(task_cpus)} if task_cpus else {"SLURM_CPUS_ON_NODE": node_cpus / tasks}
+    cores = {}
+    if task_cpus:
+        cores["SLURM_CPUS_PER_TASK"] = float(task_cpus)
+    elif node_cpus:
+        cores["SLURM_CPUS_ON_NODE"] = node_cpus / tasks
     counts = {
         "SLURM_MEM_PER_NODE": 1,
         "SLURM_MEM_PER_CPU": node_cpus,
@@ -42,13 +49,13 @@ def read_allocation(environment: Mapping[str, str]) -> Allocation:
         running_tasks=step_tasks or 1,
         # LOCAL_WORLD_SIZE counts the whole node; with one task a rank, the shares are already divided.
         ranks=max(1, number("LOCAL_WORLD_SIZE") // tasks),
-        task_core_limits={name: value for name, value in cores.items() if value},
+        task_core_limits=cores,
         node_ram_limits={name: size for name, count in counts.items() if (size := number(name) * count * _MIB)},
     )
 
 
 def _entry(counts: str, node: int) -> int:
-    """One node's figure from a list such as `72(x2),36`, or 0."""
+    """Return one node's figure from a list such as `72(x2),36`, or 0."""
     for item in counts.split(","):
         match = re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", item.strip())
         if not match:

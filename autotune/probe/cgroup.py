@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from autotune.units import whole_number
+
 _V1_UNLIMITED_BYTES = 2**60  # v1 writes "no limit" as about 2^63
 
 
@@ -21,45 +23,48 @@ class Cgroups:
         return cls(_folders("cpu", groups, mounts), _folders("memory", groups, mounts))
 
     def core_limits(self) -> dict[str, float]:
-        """The tightest quota, by the name of its source."""
+        """Return the tightest quota, by the name of its source."""
         found: list[tuple[str, float]] = []
         for folder in self.cpu_folders:
             v1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
             for source, words in (("cgroup v2 cpu.max", _read(folder / "cpu.max").split()), ("cgroup v1 quota", v1)):
-                if len(words) == 2 and (quota := _number(words[0])) and (period := _number(words[1])):
+                if len(words) == 2 and (quota := whole_number(words[0])) and (period := whole_number(words[1])):
                     found.append((source, quota / period))
         return dict(sorted(found, key=lambda limit: limit[1])[:1])
 
     def ram_limits(self) -> dict[str, int]:
-        """The tightest limit in bytes, by the name of its source."""
+        """Return the tightest limit in bytes, by the name of its source."""
         found = [limit for folder in self.memory_folders if (limit := _ram_limit(folder))]
         return dict(sorted(found, key=lambda limit: limit[1])[:1])
 
     def ram_headroom_bytes(self) -> int | None:
-        """How much more can be allocated before some level reaches its limit; None without a limit."""
+        """Return how much more can be allocated before some level reaches its limit; None without a limit."""
         rooms = [limit[1] - _held_bytes(folder) for folder in self.memory_folders if (limit := _ram_limit(folder))]
-        return max(0, min(rooms)) if rooms else None
+        if not rooms:
+            return None
+        return max(0, min(rooms))
 
 
 def _ram_limit(folder: Path) -> tuple[str, int] | None:
-    if v1_limit := _number(_read(folder / "memory.limit_in_bytes")):
+    if v1_limit := whole_number(_read(folder / "memory.limit_in_bytes")):
         # The hierarchical figure covers ancestors that a container cannot see.
         limit = min(v1_limit, _statistics(folder)["hierarchical_memory_limit"] or v1_limit)
-        return ("cgroup v1 memory limit", limit) if limit < _V1_UNLIMITED_BYTES else None
+        if limit >= _V1_UNLIMITED_BYTES:
+            return None
+        return "cgroup v1 memory limit", limit
     # memory.high never kills, but a job above it is throttled to a crawl.
-    found = [
-        (f"cgroup v2 {name}", size) for name in ("memory.max", "memory.high") if (size := _number(_read(folder / name)))
-    ]
+    sizes = {name: whole_number(_read(folder / name)) for name in ("memory.max", "memory.high")}
+    found = [(f"cgroup v2 {name}", size) for name, size in sizes.items() if size]
     return min(found, key=lambda limit: limit[1], default=None)
 
 
 def _held_bytes(folder: Path) -> int:
-    """Usage less the clean page cache. Shared memory, which cannot be dropped, is on neither of the file lists."""
+    """Return usage less the clean page cache. Shared memory, which cannot be dropped, is on neither file list."""
     sizes = _statistics(folder)
-    if (usage := _number(_read(folder / "memory.current"))) is not None:
+    if (usage := whole_number(_read(folder / "memory.current"))) is not None:
         cache = sizes["inactive_file"] + sizes["active_file"] - sizes["file_dirty"] - sizes["file_writeback"]
     else:
-        usage = _number(_read(folder / "memory.usage_in_bytes")) or 0
+        usage = whole_number(_read(folder / "memory.usage_in_bytes")) or 0
         cache = sizes["total_inactive_file"] + sizes["total_active_file"]
         cache -= sizes["total_dirty"] + sizes["total_writeback"]
     return max(0, usage - max(0, cache))
@@ -73,10 +78,11 @@ def _folders(controller: str, groups: str, mounts: str) -> tuple[Path, ...]:
     if not (v1 or v2):
         return ()
     group = PurePosixPath((v1 or v2)[0])
+    wanted = "cgroup" if v1 else "cgroup2"
     fallback: tuple[Path, ...] = ()
     for line in mounts.splitlines():
         place, filesystem = (part.split() for part in line.partition(" - ")[::2])
-        if len(place) < 5 or not filesystem or filesystem[0] != ("cgroup" if v1 else "cgroup2"):
+        if len(place) < 5 or not filesystem or filesystem[0] != wanted:
             continue
         if v1 and controller not in filesystem[-1].split(","):
             continue
@@ -94,11 +100,6 @@ def _unescape(field: str) -> str:
 def _statistics(folder: Path) -> Counter[str]:
     lines = re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE)
     return Counter({name: int(size) for name, size in lines})
-
-
-def _number(text: str) -> int | None:
-    """None for `max`, -1 and a missing file."""
-    return int(text) if text.strip().isdecimal() else None
 
 
 def _read(path: Path) -> str:

@@ -26,6 +26,8 @@ _REASONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
+    """One visible GPU, as far as the driver describes it."""
+
     index: int  # as CUDA numbers it in this process
     name: str | None = None
     uuid: str | None = None
@@ -37,6 +39,8 @@ class Gpu:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuSurvey:
+    """All that the driver tells."""
+
     gpus: tuple[Gpu, ...] = ()
     driver: str | None = None
     unknown: dict[str, str] = field(default_factory=dict)  # for `gpus` and `driver`
@@ -45,6 +49,8 @@ class GpuSurvey:
 
 @dataclass(frozen=True)
 class _Answer:
+    """The value of one query, or the reason why it has none."""
+
     value: Any = None
     reason: str | None = None
 
@@ -54,7 +60,7 @@ def survey_gpus() -> GpuSurvey:
         return GpuSurvey(unknown={"gpus": reason, "driver": reason})
     try:
         driver, count = _ask(pynvml.nvmlSystemGetDriverVersion), _ask(pynvml.nvmlDeviceGetCount)
-        gpus, notes = _visible_gpus(count.value) if count.value else ((), ())
+        gpus, notes = _visible_gpus(count.value or 0)
         unknown = _reasons(driver=driver, gpus=count)
         if not gpus and not notes:
             unknown.setdefault("gpus", "the driver lists no GPU that this process may open")
@@ -64,15 +70,14 @@ def survey_gpus() -> GpuSurvey:
 
 
 def _visible_gpus(count: int) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
+    if not count:
+        return (), ()
     handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
     # NVML counts devices that a scheduler has fenced off. CUDA does not number those.
     handles = [handle for handle in handles if handle.reason != _REASONS[_NO_PERMISSION]]
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = visible_devices(selection, [_ask_about(handle, pynvml.nvmlDeviceGetUUID).value for handle in handles])
-    gpus = tuple(
-        _describe(index, handles[device] if isinstance(device, int) else _ask(pynvml.nvmlDeviceGetHandleByUUID, device))
-        for index, device in enumerate(devices)
-    )
+    gpus = tuple(_describe(index, _handle_of(device, handles)) for index, device in enumerate(devices))
     if handles and not gpus:
         return (), (f"CUDA_VISIBLE_DEVICES={selection!r} hides every GPU.",)
     names = {_ask_about(handle, pynvml.nvmlDeviceGetName).value for handle in handles} - {None}
@@ -82,6 +87,12 @@ def _visible_gpus(count: int) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
     return gpus, ()
 
 
+def _handle_of(device: int | str, handles: list[_Answer]) -> _Answer:
+    if isinstance(device, int):
+        return handles[device]
+    return _ask(pynvml.nvmlDeviceGetHandleByUUID, device)
+
+
 def _describe(index: int, handle: _Answer) -> Gpu:
     memory = _ask_about(handle, pynvml.nvmlDeviceGetMemoryInfo)
     if memory.value and not memory.value.total:
@@ -89,8 +100,8 @@ def _describe(index: int, handle: _Answer) -> Gpu:
     answers = {
         "name": _ask_about(handle, pynvml.nvmlDeviceGetName),
         "uuid": _ask_about(handle, pynvml.nvmlDeviceGetUUID),
-        "vram_bytes": memory if memory.reason else _Answer(memory.value.total),
-        "vram_free_bytes": memory if memory.reason else _Answer(memory.value.free),
+        "vram_bytes": _ask_about(memory, lambda info: info.total),
+        "vram_free_bytes": _ask_about(memory, lambda info: info.free),
         "driver_model": _ask_about(handle, _driver_model),
     }
     return Gpu(index=index, **{name: answer.value for name, answer in answers.items()}, unknown=_reasons(**answers))
@@ -101,8 +112,11 @@ def _driver_model(handle: Any) -> str:
     return _DRIVER_MODELS.get(current, f"model {current}")
 
 
-def _ask_about(handle: _Answer, query: Callable[[Any], Any]) -> _Answer:
-    return handle if handle.reason else _ask(query, handle.value)
+def _ask_about(earlier: _Answer, query: Callable[[Any], Any]) -> _Answer:
+    """Return the answer to a query about an earlier one's value, or the reason why that had none."""
+    if earlier.reason:
+        return earlier
+    return _ask(query, earlier.value)
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> _Answer:
@@ -112,7 +126,9 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> _Answer:
         return _Answer(reason=_REASONS.get(error.value, f"NVML error {error.value}"))
     except UnicodeDecodeError:
         return _Answer(reason="the driver's answer is not text")
-    return _Answer(value.decode(errors="replace") if isinstance(value, bytes) else value)
+    if isinstance(value, bytes):
+        return _Answer(value.decode(errors="replace"))
+    return _Answer(value)
 
 
 def _reasons(**answers: _Answer) -> dict[str, str]:

@@ -21,6 +21,8 @@ _FILLER = re.compile(r"nvidia|geforce|tesla|quadro|gpu|generation|edition|pcie|n
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
+    """What this process may use, with the source of each limit and the reason for each unknown."""
+
     os: str  # linux, windows or macos
     wsl: bool = False
     start_method: str
@@ -51,16 +53,21 @@ class Machine:
 
     @property
     def slug(self) -> str:
-        """A part of a file name, such as `h100-16cpu` or `linux-2cpu`."""
-        words = re.findall(r"[a-z0-9]+", (self.gpus[0].name or "gpu").lower()) if self.gpus else []
-        model = "".join(word for word in words if not _FILLER.fullmatch(word))[:16] or ("gpu" if self.gpus else "")
-        return f"{model or ('wsl' if self.wsl else self.os)}-{max(1, round(self.cores))}cpu"
+        """Return a part of a file name, such as `h100-16cpu` or `linux-2cpu`."""
+        name = self.os
+        if self.gpus:
+            words = re.findall(r"[a-z0-9]+", (self.gpus[0].name or "").lower())
+            name = "".join(word for word in words if not _FILLER.fullmatch(word))[:16] or "gpu"
+        elif self.wsl:
+            name = "wsl"
+        return f"{name}-{max(1, round(self.cores))}cpu"
 
     def for_ranks(self, ranks: int) -> "Machine":
-        """As a command that starts so many ranks here has it: each brings a Slurm task's share that is still unused."""
+        """Return what a command with so many ranks has here: each brings a Slurm task's share that is still unused."""
         shares = min(self.slurm_tasks // self.slurm_running_tasks, ranks)
         # Only Slurm's own limit on cores is for one task.
-        cores = {name: limit * (shares if name.startswith("SLURM") else 1) for name, limit in self.core_limits.items()}
+        scaled = {name: limit * shares for name, limit in self.core_limits.items() if name.startswith("SLURM")}
+        cores = self.core_limits | scaled
         return replace(
             self,
             cores=min(cores.values(), default=self.cores),
@@ -72,7 +79,7 @@ class Machine:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The short form that a profile keeps."""
+        """Return the short form that a profile keeps."""
         return {
             "os": self.os,
             "wsl": self.wsl,
@@ -86,7 +93,7 @@ class Machine:
         }
 
     def to_full_dict(self) -> dict[str, Any]:
-        """Everything, for `probe --json`."""
+        """Return everything, for `probe --json`."""
         per_rank = {
             "cores": self.cores / self.ranks,
             "ram_bytes": self.ram_bytes // self.ranks,
@@ -134,9 +141,10 @@ def probe_machine() -> Machine:
 
 
 def ram_headroom_bytes() -> int:
-    """`share.available_ram_bytes`, on macOS too."""
-    available = share.available_ram_bytes()
-    return psutil.virtual_memory().available if available is None else available
+    """Return `share.available_ram_bytes`, on macOS too."""
+    if (available := share.available_ram_bytes()) is not None:
+        return available
+    return psutil.virtual_memory().available
 
 
 def _shared_memory(unknown: dict[str, str]) -> tuple[int | None, int | None]:
@@ -156,4 +164,8 @@ def _shared_memory(unknown: dict[str, str]) -> tuple[int | None, int | None]:
 
 
 def _gb(size_bytes: int | None) -> float | None:
-    return None if size_bytes is None else round(size_bytes / GB, 2 if size_bytes < GB else 1)
+    if size_bytes is None:
+        return None
+    if size_bytes < GB:
+        return round(size_bytes / GB, 2)
+    return round(size_bytes / GB, 1)

@@ -15,12 +15,12 @@ own_cgroups = functools.cache(Cgroups.find)
 
 
 def usable_cores() -> float:
-    """Under Slurm, one task's. The ranks that torchrun starts divide them."""
+    """Return the tightest limit on cores: under Slurm, one task's. The ranks that torchrun starts divide them."""
     return min(core_limits().values())
 
 
 def core_limits() -> dict[str, float]:
-    """By the name of their source."""
+    """Return the limits on cores, by the name of their source."""
     host = os.cpu_count() or 1
     limits = {"host": float(host)}
     if hasattr(os, "sched_getaffinity"):
@@ -33,28 +33,31 @@ def core_limits() -> dict[str, float]:
 
 
 def available_ram_bytes() -> int | None:
-    """The least headroom of the host and of every cgroup level. Cheap enough to poll. None on macOS."""
+    """Return the least headroom of the host and of every cgroup level, or None on macOS. It is cheap to poll."""
     if sys.platform == "win32":
         status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
-        is_known = ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status))
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
+            return None
         # Windows refuses allocations once RAM plus page file is promised, even with physical memory free.
-        return int(min(status.physical_available, status.commit_available)) if is_known else None
+        return int(min(status.physical_available, status.commit_available))
     rooms = (proc_sizes("meminfo").get("MemAvailable"), own_cgroups().ram_headroom_bytes())
     return min((room for room in rooms if room is not None), default=None)
 
 
 def open_file_limit(*, hard: bool = False) -> int | None:
-    """None where the system sets none."""
+    """Return the limit on open files, or None where the system sets none."""
     if sys.platform == "win32":
         return None
     import resource
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[hard]
-    return None if limit == resource.RLIM_INFINITY else limit
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return limit
 
 
 def proc_sizes(report: str) -> dict[str, int]:
-    """The sizes that a file below /proc lists, in bytes. Empty if it cannot be read."""
+    """Return the sizes that a file below /proc lists, in bytes: none if it cannot be read."""
     try:
         text = Path("/proc", report).read_text(errors="replace")
     except OSError:

@@ -21,8 +21,11 @@ def machine_table(machine: Machine) -> str:
 def _rows(machine: Machine) -> list[tuple[str, str]]:
     cores = _with_binding_limit(machine.cores_bound_by, {k: f"{v:.4g}" for k, v in machine.core_limits.items()})
     ram = _with_binding_limit(machine.ram_bound_by, {k: format_size(v) for k, v in machine.ram_limits_bytes.items()})
+    system = _OS_NAMES[machine.os]
+    if machine.wsl:
+        system += " (WSL)"
     rows = [
-        ("OS", _OS_NAMES[machine.os] + (" (WSL)" if machine.wsl else "")),
+        ("OS", system),
         ("Start method", machine.start_method),
         ("Cores", cores),
         ("RAM", ram),
@@ -38,8 +41,10 @@ def _rows(machine: Machine) -> list[tuple[str, str]]:
     rows.append(("Open files", _open_files(machine)))
     for gpu in machine.gpus:
         rows += _gpu_rows(gpu, machine)
-    if not machine.gpus:
-        rows.append(("GPU", _unknown(machine.unknown, "gpus") if "gpus" in machine.unknown else "none visible"))
+    if "gpus" in machine.unknown:
+        rows.append(("GPU", _unknown(machine.unknown, "gpus")))
+    elif not machine.gpus:
+        rows.append(("GPU", "none visible"))
     if machine.gpus or machine.driver:
         rows.append(("Driver", machine.driver or _unknown(machine.unknown, "driver")))
     return rows + [("Note", note) for note in machine.notes]

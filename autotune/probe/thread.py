@@ -2,9 +2,10 @@
 
 
 def kernel_counters() -> tuple[float, float, float]:
-    """This thread's seconds of waiting for a core, and its bytes read: in all, and from the disk. Linux only."""
-    schedule, io = _numbers_in("schedstat"), _numbers_in("io")
-    return (schedule[1] / 1e9 if schedule else 0), *((io[0], io[4]) if io else (0, 0))
+    """Return this thread's seconds of waiting for a core, and its bytes read: in all, and from disk. 0 off Linux."""
+    _running_ns, waiting_ns, *_ = _numbers_in("schedstat") or [0] * 2
+    read_bytes, _written_bytes, _reads, _writes, disk_bytes, *_ = _numbers_in("io") or [0] * 5
+    return waiting_ns / 1e9, read_bytes, disk_bytes
 
 
 def _numbers_in(report: str) -> list[int]:

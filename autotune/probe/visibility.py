@@ -5,20 +5,15 @@ from collections.abc import Sequence
 
 
 def visible_devices(value: str | None, uuids: Sequence[str | None]) -> list[int | str]:
-    """Positions in `uuids`, or the names of MIG instances, in CUDA's order. A bad entry ends the list."""
+    """Return positions in `uuids`, or the names of MIG instances, in CUDA's order. A bad entry ends the list."""
     if value is None:
         return list(range(len(uuids)))
     entries = [entry.strip() for entry in value.split(",")]
+    # The first entry says what form they all have.
+    kind = next((prefix for prefix in ("MIG-", "GPU-") if entries[0].startswith(prefix)), "")
     chosen: list[int | str] = []
     for entry in entries:
-        device: int | str | None
-        if entries[0].startswith("MIG-"):
-            device = entry if entry.startswith("MIG-") else None
-        elif entries[0].startswith("GPU-"):
-            device = _by_uuid(entry, uuids)
-        else:
-            device = _by_index(entry, len(uuids))
-        if device is None:
+        if not entry.startswith(kind) or (device := _device(entry, kind, uuids)) is None:
             break
         if device in chosen:
             return []  # a repeat hides everything
@@ -26,11 +21,12 @@ def visible_devices(value: str | None, uuids: Sequence[str | None]) -> list[int 
     return chosen
 
 
-def _by_index(entry: str, count: int) -> int | None:
-    digits = re.match(r"\+?[0-9]+", entry)
-    return int(digits[0]) if digits and int(digits[0]) < count else None
-
-
-def _by_uuid(prefix: str, uuids: Sequence[str | None]) -> int | None:
-    matches = [position for position, uuid in enumerate(uuids) if uuid and uuid.startswith(prefix)]
-    return matches[0] if prefix.startswith("GPU-") and len(matches) == 1 else None
+def _device(entry: str, kind: str, uuids: Sequence[str | None]) -> int | str | None:
+    if kind == "MIG-":
+        return entry
+    if kind == "GPU-":
+        matches = [position for position, uuid in enumerate(uuids) if uuid and uuid.startswith(entry)]
+        return matches[0] if len(matches) == 1 else None
+    if (digits := re.match(r"\+?[0-9]+", entry)) and int(digits[0]) < len(uuids):
+        return int(digits[0])
+    return None

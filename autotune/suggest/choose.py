@@ -15,8 +15,8 @@ _BATCHES_HELD = 2  # by the training loop: the one just delivered and the one be
 
 
 def suggest_profile(machine: Machine, preset: str | None = None) -> Profile:
-    """The named preset, or the one that suits `machine`, never with more than the machine can carry."""
-    name = _pick(machine) if preset is None else preset
+    """Return the named preset, or the one that suits `machine`, never with more than the machine can carry."""
+    name = preset or _pick(machine)
     start = load_preset(name)
     wanted_workers, wanted_prefetch = start.loader["num_workers"], start.loader["prefetch_factor"]
     workers, prefetch = wanted_workers, wanted_prefetch
@@ -39,9 +39,11 @@ def suggest_profile(machine: Machine, preset: str | None = None) -> Profile:
     if cache_gb := min(start.evidence.get("advice_cache_ram_gb", 0), int(_CACHE_SHARE * available_gb)):
         evidence["advice_cache_ram_gb"] = cache_gb
         advice.append(f"If your trainer can cache data in RAM, give it up to {cache_gb} GB.")
-    changes = {"prefetch_factor": prefetch} if workers else {"prefetch_factor": None, "persistent_workers": False}
+    loader = {**start.loader, "num_workers": workers, "prefetch_factor": prefetch}
+    if not workers:
+        loader |= {"prefetch_factor": None, "persistent_workers": False}
     return Profile(
-        loader={**start.loader, "num_workers": workers, **changes},
+        loader=loader,
         machine=machine.to_dict(),
         evidence={**evidence, "notes": [*notes, *start.evidence.get("notes", [])]},
     )
@@ -54,18 +56,24 @@ def _pick(machine: Machine) -> str:
     if (model := machine.slug.partition("-")[0]) in GPU_PRESETS:
         return model
     fitting = [name for name, vram_gb in GPU_PRESETS.items() if vram_gb * GB <= vram_bytes]
-    return fitting[-1] if fitting else next(iter(GPU_PRESETS))
+    if not fitting:
+        return next(iter(GPU_PRESETS))
+    return fitting[-1]
 
 
 def _worker_limits(machine: Machine) -> dict[str, int]:
-    """The most workers for one rank, by the words for what limits them."""
+    """Return the most workers for one rank, by the words for what limits them."""
     cores, ram_bytes = machine.cores / machine.ranks, machine.ram_available_bytes / machine.ranks
-    each = " a rank" if machine.ranks > 1 else ""
+    each = ""
+    if machine.ranks > 1:
+        each = " a rank"
     worker_bytes = _FORKED_WORKER_BYTES if machine.start_method == "fork" else _SPAWNED_WORKER_BYTES
     # One core drives a GPU. Without one, the model itself needs its half.
-    spare_cores = max(0, int(cores - 1 if machine.gpus else cores / 2))
+    spare_cores = cores / 2
+    if machine.gpus:
+        spare_cores = max(0, cores - 1)
     limits = {
-        f"{cores:.4g} core{'' if cores == 1 else 's'}{each}": spare_cores,
+        f"{cores:.4g} core{'' if cores == 1 else 's'}{each}": int(spare_cores),
         f"{format_size(ram_bytes)} of available RAM{each}": int((1 - _CACHE_SHARE) * ram_bytes / worker_bytes),
     }
     if (room := _batches_in_shm(machine)) is not None:
@@ -75,7 +83,7 @@ def _worker_limits(machine: Machine) -> dict[str, int]:
 
 
 def _batches_in_shm(machine: Machine) -> int | None:
-    """How many batches one rank's workers may have in flight."""
+    """Return how many batches one rank's workers may have in flight."""
     if machine.shm_free_bytes is None:
         return None
     return max(0, machine.shm_free_bytes // machine.ranks // _BATCH_BYTES - _BATCHES_HELD)

@@ -17,5 +17,7 @@ def load_preset(name: str) -> Profile:
         raise AutotuneError(f"There is no preset {name!r}. Choose from: {', '.join(PRESETS)}.")
     package = Path(__file__).parent
     # A wheel carries them inside this package; a checkout has them at its top.
-    folder = package / "profiles" if (package / "profiles").is_dir() else package.parents[1] / "profiles"
+    folder = package / "profiles"
+    if not folder.is_dir():
+        folder = package.parents[1] / "profiles"
     return load_profile(folder / f"{name}.yaml")

@@ -19,6 +19,8 @@ _BY_HAND = "Make the change by hand: `autotune export PROFILE --for TRAINER` pri
 
 @dataclass(frozen=True)
 class Document:
+    """A config's text, with the values that it parses to."""
+
     format: str
     text: str
     config: dict[str, Any]
@@ -38,7 +40,7 @@ class Document:
         return cls(format, text, config)
 
     def edited(self, changes: Changes) -> "Document":
-        """The same document with these values set, or an error if anything else would differ."""
+        """Return the same document with these values set, or raise if anything else would differ."""
         if self.format == "TOML":
             changes = {path: MISSING if value is None else value for path, value in changes.items()}
         expected = self.config
@@ -47,10 +49,12 @@ class Document:
                 expected = with_value(expected, path, value)
         text = _EDITORS[self.format][1](self.text, changes)
         try:
-            result = self if text == self.text else Document.parse(self.format, text)
+            result = Document.parse(self.format, text)
         except AutotuneError:
             raise AutotuneError(f"its layout is one that autotune cannot edit safely. {_BY_HAND}") from None
         for path in differences(expected, result.config):
-            cause = ", which shares a YAML anchor with it. Give that its own value" if "*" in text else ""
+            cause = ""
+            if "*" in text:
+                cause = ", which shares a YAML anchor with it. Give that its own value"
             raise AutotuneError(f"the edit would also change `{show_path(path)}`{cause}. {_BY_HAND}")
         return result

@@ -20,7 +20,7 @@ from autotune.export.formats.splice import (
 )
 from autotune.export.keypath import KeyPath
 
-_PUNCTUATION = re.compile(r"[\s,:]*")
+_PUNCTUATION = re.compile(r"[\s,:]+")
 _DECODER = json.JSONDecoder()
 
 
@@ -66,17 +66,20 @@ def edit(text: str, changes: Changes) -> str:
 
 
 def _skip(text: str, position: int) -> int:
-    found = _PUNCTUATION.match(text, position)
-    return found.end() if found else position
+    if found := _PUNCTUATION.match(text, position):
+        return found.end()
+    return position
 
 
 def _entries(text: str, opening: int) -> Iterator[Entry]:
-    """The members of an object, or the items of an array under their indices."""
+    """Yield the members of an object, or the items of an array under their indices."""
     if text[opening] not in "{[":
         return
     position, index = _skip(text, opening + 1), 0
     while text[position] not in "}]":
-        key, key_end = _DECODER.raw_decode(text, position) if text[opening] == "{" else (str(index), position)
+        key, key_end = str(index), position
+        if text[opening] == "{":
+            key, key_end = _DECODER.raw_decode(text, position)
         value_start = _skip(text, key_end)
         end = _DECODER.raw_decode(text, value_start)[1]
         yield Entry(key, position, key_end, value_start, end)
@@ -89,8 +92,9 @@ def _pairs(text: str, siblings: list[Entry], tree: dict[str, Any]) -> list[str]:
         last = siblings[-1]
         colon = re.sub(r"\s+", " ", text[last.key_end : last.value_start])
         indent = indent_before(text, last.start)
-    first_indent = re.search(r'[\r\n]([ \t]+)"', text)
-    step = first_indent[1] if first_indent and indent else None
+    step = None
+    if indent and (first_indent := re.search(r'[\r\n]([ \t]+)"', text)):
+        step = first_indent[1]
     comma = "," if step or colon == ":" else ", "
 
     def spell(value: Any) -> str:

@@ -9,6 +9,7 @@ from autotune.errors import AutotuneError
 from autotune.export.keypath import KeyPath, show_path
 
 Changes = Mapping[KeyPath, Any]
+SWITCH_WORDS = (("false", "true"), ("no", "yes"), ("off", "on"))
 
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _REST_OF_LINE = re.compile(r"[ \t]*(,?)[ \t]*(?:#[^\r\n]*)?(?=[\r\n])")
@@ -16,6 +17,8 @@ _REST_OF_LINE = re.compile(r"[ \t]*(,?)[ \t]*(?:#[^\r\n]*)?(?=[\r\n])")
 
 @dataclass(frozen=True)
 class Splice:
+    """New text for one stretch of the old."""
+
     start: int
     end: int
     text: str
@@ -33,7 +36,7 @@ class Entry:
 
 
 def spliced(text: str, splices: Iterable[Splice]) -> str:
-    """Insertions at one position appear in the order given."""
+    """Return `text` with the splices made. Insertions at one position appear in the order given."""
     parts, position = [], 0
     for splice in sorted(splices, key=lambda splice: (splice.start, splice.end)):
         parts += [text[position : splice.start], splice.text]
@@ -42,8 +45,9 @@ def spliced(text: str, splices: Iterable[Splice]) -> str:
 
 
 def newline_of(text: str) -> str:
-    first = _LINE_BREAK.search(text)
-    return first[0] if first else "\n"
+    if first := _LINE_BREAK.search(text):
+        return first[0]
+    return "\n"
 
 
 def line_start(text: str, position: int) -> int:
@@ -52,18 +56,21 @@ def line_start(text: str, position: int) -> int:
 
 
 def line_end(text: str, position: int) -> int:
-    found = _LINE_BREAK.search(text, position)
-    return found.start() if found else len(text)
+    if found := _LINE_BREAK.search(text, position):
+        return found.start()
+    return len(text)
 
 
 def indent_before(text: str, position: int) -> str | None:
-    """None unless `position` is the first thing on its line."""
-    start = line_start(text, position)
-    return None if text[start:position].strip(" \t") else text[start:position]
+    """Return the indentation, or None unless `position` is the first thing on its line."""
+    before = text[line_start(text, position) : position]
+    if before.strip(" \t"):
+        return None
+    return before
 
 
 def lines_after(text: str, position: int, lines: Iterable[str]) -> Splice:
-    """New lines below the one at `position`, which keeps its comment. A missing final newline stays missing."""
+    """Add lines below the one at `position`, which keeps its comment. A missing final newline stays missing."""
     end = line_end(text, position)
     newline = newline_of(text[end : end + 2] or text)
     return Splice(end, end, "".join(newline + line for line in lines))
@@ -77,13 +84,34 @@ def add_in_braces(text: str, opening: int, entries: Sequence[Entry], pairs: Sequ
     indent, rest = indent_before(text, last.start), _REST_OF_LINE.match(text, last.end)
     if indent is not None and rest:
         lines = [f"{indent}{pair}," for pair in pairs[:-1]] + [indent + pairs[-1] + rest[1]]
-        return [Splice(last.end, last.end, "" if rest[1] else ","), lines_after(text, last.end, lines)]
+        if rest[1]:  # the last entry has its comma
+            return [lines_after(text, last.end, lines)]
+        return [Splice(last.end, last.end, ","), lines_after(text, last.end, lines)]
+    gap = " "
     if indent is not None:
         gap = newline_of(text) + indent
-    else:
-        is_compact = text[last.start - 1] == "," if len(entries) > 1 else last.value_start - last.key_end == 1
-        gap = "" if is_compact else " "
+    elif _is_compact(text, entries):
+        gap = ""
     return [Splice(last.end, last.end, "".join(f",{gap}{pair}" for pair in pairs))]
+
+
+def _is_compact(text: str, entries: Sequence[Entry]) -> bool:
+    last = entries[-1]
+    if len(entries) > 1:
+        return text[last.start - 1] == ","
+    return last.value_start - last.key_end == 1
+
+
+def switch_like(old: str, is_on: bool, vocabulary: Iterable[tuple[str, str]] = SWITCH_WORDS) -> str | None:
+    """Return the word for `is_on` in the manner of `old`, as `YES` for `NO`, or None if `old` is no such word."""
+    words = next((words for words in vocabulary if old.lower() in words), None)
+    if words is None:
+        return None
+    if old.isupper():
+        return words[is_on].upper()
+    if old.istitle():
+        return words[is_on].title()
+    return words[is_on]
 
 
 def nest(tree: dict[Any, Any], path: KeyPath, value: Any) -> None:

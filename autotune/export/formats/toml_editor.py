@@ -50,7 +50,7 @@ def read(text: str) -> Any:
 
 
 def edit(text: str, changes: Changes) -> str:
-    """TOML has no null: a key whose new value is MISSING is removed."""
+    """Return `text` with the changes made. TOML has no null: a key whose new value is MISSING is removed."""
     for path in [path for path, value in changes.items() if value is MISSING]:
         text = _without(text, path)
     layout = _Layout(text)
@@ -74,6 +74,8 @@ def edit(text: str, changes: Changes) -> str:
 
 @dataclass(frozen=True)
 class _Table:
+    """Where one table and its own keys lie in the text."""
+
     start: int  # of its header or opening brace
     is_inline: bool = False
     entries: dict[KeyPath, Entry] = field(default_factory=dict)
@@ -115,7 +117,9 @@ class _Layout:
         start, is_array = self._position, "[[" in self._take(_BRACKETS)
         path: KeyPath = ()
         for name in self._key():
-            path += (self._array_lengths[path] - 1, name) if path in self._array_lengths else (name,)
+            if path in self._array_lengths:  # the name is below the array's latest table
+                path += (self._array_lengths[path] - 1,)
+            path += (name,)
         if is_array:
             self._array_lengths[path] = self._array_lengths.get(path, 0) + 1
             path += (self._array_lengths[path] - 1,)
@@ -154,20 +158,23 @@ class _Layout:
 def _additions(
     layout: _Layout, path: KeyPath, values: dict[KeyPath, Any], changes: Changes
 ) -> tuple[list[Splice], list[Splice]]:
-    """The splices for new keys of this table, and those for new tables below it."""
+    """Return the splices for new keys of this table, and those for new tables below it."""
     text, table = layout.text, layout.tables[path]
     entries = list(table.entries.values())
     beside = next((entry for key, entry in reversed(table.entries.items()) if key in changes), None)
-    model = beside or (entries[-1] if entries else None)
-    equals = text[model.key_end : model.value_start] if model else " = "
-    equals = re.sub(r"[ \t]+", " ", equals)
+    # New keys imitate an old one, and follow it.
+    equals, model_start, model_end, table_end = " = ", table.start, table.start, table.start
+    if entries:
+        model = beside or entries[-1]
+        equals = re.sub(r"[ \t]+", " ", text[model.key_end : model.value_start])
+        model_start, model_end, table_end = model.start, model.end, entries[-1].end
 
     def pair(key: KeyPath, value: Any) -> str:
         return _spell_key(key) + equals + _spell(value, "")
 
     if table.is_inline:
         return add_in_braces(text, table.start, entries, [pair(*item) for item in values.items()]), []
-    indent = indent_before(text, model.start if model else table.start) or ""
+    indent = indent_before(text, model_start) or ""
     lines: list[str] = []
     sections: dict[KeyPath, list[str]] = {}
     for key, value in values.items():
@@ -180,13 +187,10 @@ def _additions(
     blocks = [
         line for key, body in sections.items() for line in ("", f"{header_indent}[{_spell_key(path + key)}]", *body)
     ]
-    if not model and not path:
-        return [Splice(0, 0, "".join(line + newline_of(text) for line in lines))], [
-            lines_after(text, len(text.rstrip()), blocks)
-        ]
-    return [lines_after(text, model.end if model else table.start, lines)], [
-        lines_after(text, entries[-1].end if entries else table.start, blocks)
-    ]
+    if not entries and not path:
+        at_the_top = Splice(0, 0, "".join(line + newline_of(text) for line in lines))
+        return [at_the_top], [lines_after(text, len(text.rstrip()), blocks)]
+    return [lines_after(text, model_end, lines)], [lines_after(text, table_end, blocks)]
 
 
 def _without(text: str, path: KeyPath) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.export.formats.splice import (
+    SWITCH_WORDS,
     Changes,
     Entry,
     Splice,
@@ -17,13 +18,13 @@ from autotune.export.formats.splice import (
     nest,
     newline_of,
     spliced,
+    switch_like,
 )
 from autotune.export.formats.yaml_tree import MERGE_KEY, Node, key_name, parse_tree
 from autotune.export.keypath import KeyPath, is_same, show_path, value_at
 
 _PROPERTIES = re.compile(r"(?:[&!]\S*(?:\s+|$))*")
-_SWITCH_WORDS = (("false", "true"), ("no", "yes"), ("off", "on"))
-_RESERVED_WORDS = ("null", *(word for words in _SWITCH_WORDS for word in words))
+_RESERVED_WORDS = ("null", *(word for words in SWITCH_WORDS for word in words))
 
 
 def read(text: str) -> Any:
@@ -34,10 +35,14 @@ def edit(text: str, changes: Changes) -> str:
     # An alias needs no edit of its own if its anchor gets the same one, so anchors go first.
     first = _Editor(text, changes, overrides_aliases=False)
     edited = first.edited()
-    return _Editor(edited, changes, overrides_aliases=True).edited() if first.skipped_an_alias else edited
+    if not first.skipped_an_alias:
+        return edited
+    return _Editor(edited, changes, overrides_aliases=True).edited()
 
 
 class _Editor:
+    """One pass over a text, which sets the values that it can reach."""
+
     def __init__(self, text: str, changes: Changes, *, overrides_aliases: bool) -> None:
         self.skipped_an_alias = False
         self._text = text
@@ -88,8 +93,8 @@ class _Editor:
             nest(self._additions.setdefault(node, {}), rest, value)
 
     def _child(self, node: Node, path: KeyPath) -> Node | None:
-        if isinstance(path[-1], int):
-            return node.children[path[-1]] if node.kind == "sequence" else None
+        if isinstance(path[-1], int) and node.kind == "sequence":
+            return node.children[path[-1]]
         found = [(key, value) for key, value in node.pairs if key_name(self._text, key) == path[-1]]
         if len(found) > 1:
             raise given_twice(path)
@@ -119,8 +124,10 @@ class _Editor:
         return Splice(node.start, node.start + len(self._source(node).rstrip()), spelling)
 
     def _add(self, node: Node, tree: dict[str, Any]) -> list[Splice]:
+        if node.kind == "mapping" and node.is_flow:
+            return self._add_to_flow(node, tree)
         if node.kind == "mapping":
-            return self._add_to_flow(node, tree) if node.is_flow else [self._add_to_block(node, tree)]
+            return [self._add_to_block(node, tree)]
         pairs = self._flow_pairs(tree, "")
         if node.kind == "alias" and node.value is not None:
             pairs.insert(0, f"{MERGE_KEY}: {self._source(node)}")
@@ -173,13 +180,13 @@ class _Editor:
         return 2
 
     def _spell(self, value: Any, old: str) -> str:
-        """`value` in the manner of the text that it replaces."""
+        """Return `value` in the manner of the text that it replaces."""
         old = _PROPERTIES.sub("", old, count=1)
         if isinstance(value, bool):
-            words = next((words for words in _SWITCH_WORDS if old.lower() in words), None)
-            if words is None:
-                return str(value) if self._capitalises else str(value).lower()
-            return words[value].upper() if old.isupper() else words[value].title() if old.istitle() else words[value]
+            if word := switch_like(old, value):
+                return word
+            if self._capitalises:
+                return str(value)
         if isinstance(value, str) and old.startswith("'"):
             return "'" + value.replace("'", "''") + "'"
         return json.dumps(value, ensure_ascii=False)
@@ -187,6 +194,8 @@ class _Editor:
 
 def _spell_key(name: str, sibling: str) -> str:
     is_plain = re.fullmatch(r"[^\W\d][\w-]*", name) and name.lower() not in _RESERVED_WORDS
-    if is_plain and not sibling.startswith('"'):
-        return f"'{name}'" if sibling.startswith("'") else name
-    return json.dumps(name, ensure_ascii=False)
+    if not is_plain or sibling.startswith('"'):
+        return json.dumps(name, ensure_ascii=False)
+    if sibling.startswith("'"):
+        return f"'{name}'"
+    return name

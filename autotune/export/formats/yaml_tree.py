@@ -7,6 +7,7 @@ from typing import Any, Literal
 import yaml
 
 from autotune.errors import AutotuneError
+from autotune.profile.file import invalid_yaml
 
 MERGE_KEY = "<<"
 _CORE_TAG = "tag:yaml.org,2002:"
@@ -26,6 +27,8 @@ class Opaque:
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One YAML value, with its place in the text."""
+
     kind: Literal["scalar", "mapping", "sequence", "alias"]
     start: int  # its anchor and tag included
     end: int
@@ -40,7 +43,9 @@ class Node:
 
     @property
     def pairs(self) -> list[tuple["Node", "Node"]]:
-        return list(zip(self.children[::2], self.children[1::2], strict=True)) if self.kind == "mapping" else []
+        if self.kind != "mapping":
+            return []
+        return list(zip(self.children[::2], self.children[1::2], strict=True))
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -52,18 +57,21 @@ def parse_tree(text: str) -> Node:
     try:
         return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
-        where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AutotuneError(f"invalid YAML{where}: {error.problem}. Correct it; indent with spaces.") from None
+        raise invalid_yaml(error) from None
     except yaml.YAMLError:
         raise AutotuneError("invalid YAML: it holds a control character. Remove that.") from None
 
 
 def key_name(text: str, key: Node) -> str:
-    """Keys are matched as they are written, so that `on` and `1` are names like any other."""
-    return key.value if isinstance(key.value, str) else text[key.start : key.end]
+    """Return a key as it is written, so that `on` and `1` are names like any other."""
+    if isinstance(key.value, str):
+        return key.value
+    return text[key.start : key.end]
 
 
 class _Builder:
+    """Makes nodes of the parser's events."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._events = yaml.parse(text, _Parser)
@@ -74,7 +82,9 @@ class _Builder:
         roots = [self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)]
         if len(roots) > 1:
             raise AutotuneError("it holds several YAML documents. Keep only the training config, with no second `---`.")
-        return roots[0] if roots else Node("scalar", 0, 0, None)
+        if not roots:
+            return Node("scalar", 0, 0, None)
+        return roots[0]
 
     def _node(self, event: Any, depth: int) -> Node:
         start, end = event.start_mark.index, event.end_mark.index
@@ -114,14 +124,18 @@ class _Builder:
         size = 1 + sum(child.size for child in children)
         if size > _MOST_VALUES:
             raise AutotuneError("with its aliases expanded it is far too large for a config. Write the values out.")
-        is_mapping, is_flow = isinstance(opening, yaml.MappingStartEvent), bool(opening.flow_style)
+        kind: Literal["mapping", "sequence"] = "sequence"
+        value: Any = [child.value for child in children]
+        if isinstance(opening, yaml.MappingStartEvent):
+            kind, value = "mapping", self._mapping(children)
+        is_flow = bool(opening.flow_style)
         closing: Any = event
         return Node(
-            "mapping" if is_mapping else "sequence",
-            opening.start_mark.index,
-            closing.end_mark.index if is_flow else children[-1].end,  # a block's own end lies past its comments
-            self._mapping(children) if is_mapping else [child.value for child in children],
-            size,
+            kind=kind,
+            start=opening.start_mark.index,
+            end=closing.end_mark.index if is_flow else children[-1].end,  # a block's own end lies past its comments
+            value=value,
+            size=size,
             anchor=opening.anchor,
             is_flow=is_flow,
             ends_in_block_scalar=not is_flow and children[-1].ends_in_block_scalar,

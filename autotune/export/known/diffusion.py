@@ -14,7 +14,9 @@ _KOHYA_SIGNS_BESIDE_A_MODEL = {"max_train_epochs", "dataset_config", "output_nam
 
 def _processes(config: Config) -> list[object]:
     processes = value_at(config, "config", "process")
-    return processes if isinstance(processes, list) else []
+    if not isinstance(processes, list):
+        return []
+    return processes
 
 
 def _every_dataset(trainer: Trainer, config: Config) -> Places:
@@ -70,10 +72,13 @@ LTX_TRAINER = Trainer(
 
 
 def _flattened(config: Config) -> dict[str, KeyPath]:
-    """Where kohya's scripts take each key from: first-level tables are merged, and the last one wins."""
+    """Return where kohya's scripts take each key from: first-level tables are merged, and the last one wins."""
     found: dict[str, KeyPath] = {}
     for name, value in config.items():
-        found.update({key: (name, key) for key in value} if isinstance(value, dict) else {name: (name,)})
+        if isinstance(value, dict):
+            found.update({key: (name, key) for key in value})
+        else:
+            found[name] = (name,)
     return found
 
 

@@ -28,7 +28,9 @@ def _keys_already_there(trainer: Trainer, config: Config) -> Places:
     }
     if isinstance(elsewhere := config.get("data"), str) and elsewhere.endswith((".yaml", ".yml", ".json")):
         raise AutotuneError(f"its data settings are in another file, {elsewhere!r}. Export into that one.")
-    return places if "num_workers" in places else training_places(config)
+    if "num_workers" in places:
+        return places
+    return training_places(config)
 
 
 LIGHTNING_CLI = Trainer(

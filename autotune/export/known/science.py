@@ -27,11 +27,13 @@ BASKERVILLE = Trainer(
 
 
 def _spelling(section: object, camel: str, snake: str, otherwise: str) -> str:
-    """Protobuf takes either spelling, and with both present one replaces the other."""
+    """Return the spelling that `section` uses. Protobuf takes either, and with both one replaces the other."""
     present = [name for name in (camel, snake) if has(section, name)]
     if len(present) > 1:
         raise AutotuneError(f"it has both `{camel}` and `{snake}`, so one hides the other. Merge them.")
-    return present[0] if present else otherwise
+    if present:
+        return present[0]
+    return otherwise
 
 
 def _gigl_arguments(trainer: Trainer, config: Config) -> Places:
