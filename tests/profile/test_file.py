@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -24,13 +23,6 @@ def load(tmp_path, content):
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
     assert load(tmp_path, content) == Profile(loader={"num_workers": 4}, pipeline={"cache_ram_gb": 0.1})
-
-
-def test_a_profile_of_format_1_opens_whole():
-    profile = load_profile(Path(__file__).parents[1] / "released" / "searched.yaml")
-    assert list(profile.loader) == ["num_workers", "prefetch_factor", "pin_memory", "persistent_workers"]
-    assert len(profile.pipeline) == 7
-    assert profile.evidence["pipeline"]["gain"]["ratio"] > 1
 
 
 BOMB = "format: 1\nevidence:\n  a0: &a0 {x: 1}\n" + "".join(

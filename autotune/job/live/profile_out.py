@@ -18,7 +18,7 @@ from autotune.units import GB, MB
 # A cache's budget must also hold its index, which takes up to an eighth of what its entries do.
 _CACHE_MARGIN = 1.15
 _PERSISTENCE_ADVICE = (
-    "`loader` starts its workers anew in each epoch, which is slow here. Add persistent_workers only if your loop "
+    "`loader` starts its workers anew in each epoch. Add persistent_workers only if your loop "
     "never changes the dataset, as set_epoch does: torch's workers would miss that."
 )
 
