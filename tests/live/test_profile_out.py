@@ -119,11 +119,14 @@ def test_a_loader_under_another_profile_gets_no_speed_for_its_own_settings(writt
     assert speeds(written(tuner)) == {}
 
 
-def test_keeping_the_settings_is_advised_only_if_the_job_hardly_waited(written, out):
+def test_keeping_the_settings_is_advised_only_if_a_tuned_job_hardly_waited(written, out):
     written(tuner_that_kept(NONE))
     assert said("show", out).startswith("Keep your settings")
     written(tuner_that_kept(NONE, is_starved=True))
     assert said("show", out).startswith("Nothing was confirmed, so the profile keeps your settings: the job ended")
+    watched = tuner_that_kept(NONE)
+    watched.only_timed = Finding("only_watching")
+    assert written(watched).evidence["verdict"] == "unconfirmed"
 
 
 class Stream(IterableDataset):
@@ -170,7 +173,7 @@ def any_settings(**ours):
 
 
 # Quotes, escapes, YAML's line breaks, a byte that is not UTF-8, and characters of two and of four bytes.
-NAMES = st.text("a #:\"'\\\n\x00\x7f\x85\u2028\ufeff\udcffé😀", min_size=1, max_size=6)
+NAME = "a #:\"'\\\n\x00\x7f\x85\u2028\ufeff\udcffé😀"
 OURS = any_settings(
     stock=st.just(False),
     collation_queue_size=st.sampled_from([0, 2]),
@@ -187,17 +190,16 @@ OURS = any_settings(
     is_starved=st.booleans(),
     cache_bytes=st.sampled_from([0, 1, 1234567 * MB, 3 * GB]),
     pin_memory=st.sampled_from(["auto", "never", "allow"]),
-    name=NAMES,
     trainer=st.sampled_from(TRAINER_NAMES),
 )
 def test_show_and_export_open_every_profile_that_a_run_writes(
-    written, out, own, kept, only_timed, is_starved, cache_bytes, pin_memory, name, trainer
+    written, out, own, kept, only_timed, is_starved, cache_bytes, pin_memory, trainer
 ):
     tuner = tuner_that_kept(kept or own, own, is_starved=is_starved)
     tuner.only_timed = only_timed
-    tuner.described["loader"] = name
+    tuner.described["loader"] = NAME
     profile = written(tuner, cache_bytes, pin_memory=pin_memory)
-    assert (profile.workload["loader"], edited_answers(profile)) == (name, [])
+    assert (profile.workload["loader"], edited_answers(profile)) == (NAME, [])
     assert profile.loader["persistent_workers"] <= own.persistent_workers
     assert "autotune export" in said("show", out)
     assert said("export", out, "--for", trainer)

@@ -93,11 +93,8 @@ def _results(options: Options, tuner: Tuner, cache_bytes: int) -> dict[Settings,
     """Return the speeds that were measured, by the settings that they hold for."""
     if tuner.only_timed and tuner.only_timed.kind == "has_a_profile":  # it ran under settings that we do not see
         return {}
-    readings = [tuner.controller.first, tuner.controller.latest]
-    if cache_bytes:  # the first was taken while the cache filled
-        readings = [tuner.controller.latest]
     results = {}
-    for reading in filter(None, readings):
+    for reading in filter(None, (tuner.controller.first, tuner.controller.latest)):
         settings = _as_it_ran(reading.settings, options, tuner, cache_bytes)
         results[settings] = Result(
             setting=settings.describe(),
