@@ -86,6 +86,17 @@ def test_a_speed_that_the_cache_gave_is_claimed_only_with_the_cache(written, kep
     assert (profile.evidence["verdict"], speeds(profile)) == ("tuned_live", {"pipeline": 40})
 
 
+@pytest.mark.usefixtures("clock")
+def test_a_run_with_the_cache_writes_it_into_the_profile(new_job, out):
+    new_job(out=str(out), cache=True)
+    loader = wrap(DataLoader(Numbers(30)))
+    for _ in range(3):
+        list(loader)
+    job.current()._write_profile()
+    profile = load_profile(out)
+    assert (profile.pipeline["cache_ram_gb"], "baseline" in profile.evidence) == (0.001, False)
+
+
 def test_a_speed_of_torchs_workers_is_not_claimed_for_ours(written, out):
     own = NONE.updated(num_workers=2)
     profile = written(tuner_that_kept(own, own), cache_bytes=200 * MB)

@@ -255,8 +255,9 @@ class Job:
     def _write_profile(self) -> None:
         tuners = [one for one in self._tuners.values() if one.controller.first and one.is_on_first_rank]
         if self.options.out and tuners:
+            tuner = max(tuners, key=lambda one: (one.trains, one.stopwatch.wait_seconds))
             try:
-                write_profile(self.options, max(tuners, key=lambda one: (one.trains, one.stopwatch.wait_seconds)))
+                write_profile(self.options, tuner, self.caches.held_bytes)
             except AutotuneError as error:
                 say(str(error))
 

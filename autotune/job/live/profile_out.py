@@ -7,8 +7,9 @@ from pathlib import Path
 
 from autotune.files import write_atomically
 from autotune.findings.finding import Finding
+from autotune.guess.stock import why_unsafe_on_stock
 from autotune.job.live.options import Options
-from autotune.job.live.tuner import Tuner
+from autotune.job.live.tuner import LiveTuner
 from autotune.profile.evidence import Result, RunEvidence
 from autotune.profile.model import Profile
 from autotune.tuning.settings import Settings
@@ -23,18 +24,18 @@ _PERSISTENCE_ADVICE = (
 )
 
 
-def write_profile(options: Options, tuner: Tuner, cache_bytes: int = 0) -> None:
+def write_profile(options: Options, tuner: LiveTuner, cache_bytes: int) -> None:
     """Write the profile of a loader that has been timed. `cache_bytes` is what the job keeps in RAM for it."""
     assert options.out is not None
     write_atomically(Path(options.out), _as_yaml(_profile_of(options, tuner, cache_bytes)))
 
 
-def _profile_of(options: Options, tuner: Tuner, cache_bytes: int) -> Profile:
+def _profile_of(options: Options, tuner: LiveTuner, cache_bytes: int) -> Profile:
     own = _as_it_ran(tuner.own, options, tuner)
     found = own
     if not (tuner.only_timed or tuner.has_failed):
         found = _as_it_ran(tuner.controller.kept, options, tuner, cache_bytes)
-    loader, loader_advice = _loader_section(own, found, objection=None)
+    loader, loader_advice = _loader_section(own, found, objection=why_unsafe_on_stock(tuner.known.evidence))
     results = _results(options, tuner, cache_bytes)
     evidence = RunEvidence(
         verdict="tuned_live",
@@ -78,7 +79,7 @@ def _loader_section(own: Settings, found: Settings, objection: Finding | None) -
     return loader, []
 
 
-def _as_it_ran(settings: Settings, options: Options, tuner: Tuner, cache_bytes: int = 0) -> Settings:
+def _as_it_ran(settings: Settings, options: Options, tuner: LiveTuner, cache_bytes: int = 0) -> Settings:
     """Return `settings` with what the job did to them behind the controller's back."""
     if options.pin_memory == "never" and not tuner.only_timed:
         settings = replace(settings, pin_memory=False)
@@ -89,7 +90,7 @@ def _as_it_ran(settings: Settings, options: Options, tuner: Tuner, cache_bytes: 
     return replace(settings, cache_ram_gb=cache_gb, stock=settings.stock and settings.processes > 0)
 
 
-def _results(options: Options, tuner: Tuner, cache_bytes: int) -> dict[Settings, Result]:
+def _results(options: Options, tuner: LiveTuner, cache_bytes: int) -> dict[Settings, Result]:
     """Return the speeds that were measured, by the settings that they hold for."""
     if tuner.only_timed and tuner.only_timed.kind == "has_a_profile":  # it ran under settings that we do not see
         return {}
@@ -105,7 +106,7 @@ def _results(options: Options, tuner: Tuner, cache_bytes: int) -> dict[Settings,
     return results
 
 
-def _why_inconclusive(tuner: Tuner) -> str | None:
+def _why_inconclusive(tuner: LiveTuner) -> str | None:
     """Return why the run does not show that the user's settings are good, or None if it does."""
     if tuner.only_timed:
         return str(tuner.only_timed)
@@ -117,7 +118,7 @@ def _why_inconclusive(tuner: Tuner) -> str | None:
     return str(tuner.why_it_waits() or "the job ended while its loader still kept it waiting.")
 
 
-def _advice(tuner: Tuner, found: Settings) -> list[str]:
+def _advice(tuner: LiveTuner, found: Settings) -> list[str]:
     advice = []
     latest = tuner.controller.latest
     if found != tuner.own and latest and latest.is_starved and (why := tuner.why_it_waits()):
