@@ -48,7 +48,6 @@ class Write:
     old: Any = MISSING
     new: Any = MISSING
     is_shared: bool = False  # in memory that worker processes see too
-    holder_path: str = ""
 
 
 @dataclass
@@ -154,14 +153,11 @@ def _compare(part: _Part) -> list[Write]:
         return []
     if contents.is_container(part.holder):
         keys = [key for key in old.keys() | new.keys() if not _is_same(old.get(key, MISSING), new.get(key, MISSING))]
-        return [
-            Write(part.path, part.holder, key, old.get(key, MISSING), new.get(key, MISSING), holder_path=part.path)
-            for key in keys
-        ]
+        return [Write(part.path, part.holder, key, old.get(key, MISSING), new.get(key, MISSING)) for key in keys]
     # A library's object that gains a private attribute has only worked something out.
     is_librarys = contents.is_installed(type(part.holder).__module__) and not isinstance(part.holder, _USERS_OWN)
     return [
-        Write(contents.path_of(part.path, part.holder, key), part.holder, key, before, after, holder_path=part.path)
+        Write(contents.path_of(part.path, part.holder, key), part.holder, key, before, after)
         for key in old.keys() | {key for key in new if not (is_librarys and str(key).startswith("_"))}
         if not _is_same(before := old.get(key, MISSING), after := new.get(key, MISSING))
     ]

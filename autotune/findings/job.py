@@ -53,18 +53,6 @@ KINDS = {
         "{path} changed in the middle of an epoch, which any batches already read ahead have missed",
         "Change it between epochs.",
     ),
-    "sampler_shares_generator": Kind(
-        "the sampler draws from {generator} as it goes, so reading ahead would change the order of draws",
-        "Give the sampler a generator of its own.",
-    ),
-    "sampler_drew_early": Kind(
-        "the sampler was read ahead and drew from {generator} out of turn, so the run differs from the plain one",
-        "Give the sampler a generator of its own.",
-    ),
-    "sampler_writes_to_dataset": Kind(
-        "the sampler writes to {path}, which reading ahead would do too early", "Pass that through its indices."
-    ),
-    "ticket_cannot_be_copied": Kind("what the sampler yields ({type}) cannot be copied", "Yield lists of indices."),
     "stream_shares_generator": Kind("the stream's new workers would all draw the same from {generator}", RESEED),
     "script_would_run_again": Kind(
         "{script} has no main guard, so every worker that {method} starts would run it again",

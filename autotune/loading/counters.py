@@ -121,8 +121,6 @@ class Counters:
     batches: int = 0
     wait_seconds: float = 0  # the trainer inside iter() and next()
     load_seconds: float = 0
-    load_squared: float = 0  # for the spread
-    load_cpu_seconds: float = 0
     native_seconds: float = 0
     full_collections: int = 0
     size_bytes: int = 0
@@ -132,8 +130,6 @@ class Counters:
     def count(self, loaded: Loaded) -> None:
         self.batches += 1
         self.load_seconds += loaded.seconds
-        self.load_squared += loaded.seconds**2
-        self.load_cpu_seconds += loaded.cpu_seconds
         self.native_seconds += loaded.native_seconds
         self.full_collections += loaded.full_collections
         self.size_bytes += loaded.size_bytes

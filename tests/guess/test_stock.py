@@ -57,7 +57,8 @@ def path(tmp_path):
 def test_global_draws_a_memo_and_a_handle_opened_on_first_use_are_safe(path):
     memo = functools.cache(lambda index: index % 3)
     assert objection(Records(lambda _, index: memo(index) + random.random())) is None
-    assert objection(dataset := Records(open_on_first_use, path=path)) is None
+    dataset = Records(open_on_first_use, path=path)
+    assert objection(dataset) is None
     dataset.file.close()
 
 

@@ -350,7 +350,7 @@ def test_added_workers_that_are_killed_or_hang_lose_no_batch(monkeypatch, worker
     with forced(Settings(stock=False).updated(num_workers=2, prefetch_factor=1)):
         for batch in batches:
             seen.append(batch)
-            the_tuner()._cap = None
+            the_tuner()._caps.clear()
             if batch >= 12 * blows + 8 and blows < BLOWS and (added := set(multiprocessing.active_children()) - own):
                 os.kill(added.pop().pid, signal.SIGKILL if blows % 5 else signal.SIGSTOP)
                 blows += 1

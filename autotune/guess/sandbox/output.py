@@ -129,7 +129,7 @@ class Recorder:
         try:
             self.add(_Logged(pickle.dumps(record)))
         except Exception:  # whatever its arguments' own pickling raises
-            self._problem = "logs an error, or an object that cannot be pickled"
+            self._problem = "logs a traceback, or an object that cannot be pickled"
 
     def _warn(
         self, message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
