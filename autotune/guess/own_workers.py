@@ -34,6 +34,11 @@ class InOwnWorkers(OwnWay):
     def persists(self) -> bool:
         return self.plan.original.persistent_workers and self.plan.real.persistent_workers
 
+    @property
+    def _is_deeper(self) -> bool:
+        """Then batches are sent by a forecast, and none may be delivered before the real sampler has given it."""
+        return self.plan.real.batches_ahead > self.plan.original.batches_ahead
+
     def start_epoch(self) -> None:
         if self._workers and self.persists:
             self._finish_what_was_read_ahead()
@@ -57,14 +62,14 @@ class InOwnWorkers(OwnWay):
         self._sent = first
         self._foreseen: dict[int, Ticket] = {}  # sent before the real sampler had given them
         self._forecast: Forecast | None = None
-        if self.plan.real.batches_ahead > self.plan.original.batches_ahead and self.indices.is_harmless:
+        if self._is_deeper and self.indices.is_harmless:
             self._forecast = self.indices.forecast()
 
     def _start_workers(self) -> None:
         count, is_forked = self.plan.real.processes, self.method == "fork"
         self.started_ns = time.time_ns()
         self._queue = Prefetcher(self.state.standby)
-        self._workers = Workers(self.method, in_order=self.recipe.in_order)
+        self._workers = Workers(self.method, in_order=self.recipe.in_order or self._is_deeper)
         self._workers.timeout_seconds = self.recipe.timeout_seconds or None
         if not is_forked and self.plan.settings.persistent_workers and not self.persists:
             self._workers.standby = self.state.standby
@@ -121,10 +126,11 @@ class InOwnWorkers(OwnWay):
         """Have the workers load all that was read ahead, up to that batch."""
         assert self._queue is not None
         self._drop_wrong_forecast()
+        last = min(last, self.number + self.plan.real.batches_ahead)
         for number, ticket in self.tickets.items():
             if self._sent <= number <= last:
                 self._submit(number, ticket, settings)
-        while self._forecast and self._sent <= self.number + self.plan.real.batches_ahead:
+        while self._forecast and self._sent <= last:
             if (ticket := self._forecast.ticket(self._sent)) is END:
                 self._forecast = None
             else:

@@ -84,7 +84,9 @@ def living() -> list[DataLoader[Any]]:
 
 def origin_of(loader: Any) -> Origin | None:
     note = note_of(loader)
-    return (None if note is None else note.origin) or _by_dataset.get(id(getattr(loader, "dataset", None)))
+    if note is not None and note.origin:
+        return note.origin  # type: ignore[no-any-return]
+    return _by_dataset.get(id(getattr(loader, "dataset", None)))
 
 
 def _origin_of(loader: DataLoader[Any]) -> Origin:

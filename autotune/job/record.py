@@ -82,12 +82,16 @@ def note_of(loader: Any) -> Note | None:
 
 
 def record_of(loader: Any) -> Record | None:
-    return (None if (note := note_of(loader)) is None else note.record) or Record.default
+    if (note := note_of(loader)) is not None and note.record:
+        return note.record
+    return Record.default
 
 
 def attach(loader: Any, **changes: Any) -> None:
     note, earlier = Note(loader.timeout), note_of(loader)
-    vars(note).update({"record": None, "origin": None, **(vars(earlier) if earlier is not None else {})})
+    vars(note).update(record=None, origin=None)
+    if earlier is not None:
+        vars(note).update(vars(earlier))
     vars(note).update(changes, dataset=loader.dataset)
     vars(loader).update({"timeout": note, _NOTE: note})
 

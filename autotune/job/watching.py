@@ -64,6 +64,14 @@ def watch_loaders(consider: Callable[[Any], None]) -> None:
         if not (seen or origins.made):
             say(str(Finding("no_loader")))
 
+    def consider_if_unchangeable(_iterator: Any, loader: Any) -> None:
+        if why_unchangeable(loader):
+            consider_safely(loader)
+
+    def count_step(steps: int) -> None:
+        if steps == STEPS_WITHOUT_A_LOADER:
+            say_none_is_seen()
+
     def at_exit() -> None:
         # A launcher has no loader either, but it has had children.
         is_the_command = os.environ.get(COMMAND_VARIABLE) == str(os.getpid()) and not multiprocessing.parent_process()
@@ -74,10 +82,8 @@ def watch_loaders(consider: Callable[[Any], None]) -> None:
     patches.around_iter(consider_first)
     patches.around_new_iterator(consider_first)
     stateful.around_new_iterator(consider_first)
-    patches.after_torch_makes_an_iterator(
-        lambda _, loader: consider_safely(loader) if why_unchangeable(loader) else None
-    )
-    on_steps_without_a_loader(lambda steps: say_none_is_seen() if steps == STEPS_WITHOUT_A_LOADER else None)
+    patches.after_torch_makes_an_iterator(consider_if_unchangeable)
+    on_steps_without_a_loader(count_step)
     atexit.register(at_exit)
 
 

@@ -121,6 +121,7 @@ class Counters:
     batches: int = 0
     wait_seconds: float = 0  # the trainer inside iter() and next()
     load_seconds: float = 0
+    load_cpu_seconds: float = 0
     native_seconds: float = 0
     full_collections: int = 0
     size_bytes: int = 0
@@ -130,6 +131,7 @@ class Counters:
     def count(self, loaded: Loaded) -> None:
         self.batches += 1
         self.load_seconds += loaded.seconds
+        self.load_cpu_seconds += loaded.cpu_seconds
         self.native_seconds += loaded.native_seconds
         self.full_collections += loaded.full_collections
         self.size_bytes += loaded.size_bytes

@@ -205,7 +205,8 @@ class _Ideas:
             yield self._workers(count, "thread")
             yield self._workers(count)
         if present.num_workers:
-            yield from [fewer] if crowding > 1.1 else []
+            if crowding > 1.1:
+                yield fewer
             yield from self._smoother()
         if self._is_full and present.num_workers > self._room.cores:
             yield self._workers(self._untried(max(count, round(self._room.cores))))

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from autotune import AutotuneError, Profile, wrap
+from autotune.loading.processes import Workers
 from tests.datasets import Augmented, Curriculum, Numbers, Pids, Sharded, assert_same, pipeline, seeded_epochs
 
 KINDS = {
@@ -265,3 +266,14 @@ import torch
 list(autotune.wrap(torch.utils.data.DataLoader([1]), autotune.Profile(pipeline={"collation_queue_size": 1})))
 assert "optuna" not in sys.modules"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize(("workers", "prefetch"), [(1, 1), (3, 4)])
+def test_a_profile_sets_how_far_the_users_workers_load_ahead(monkeypatch, workers, prefetch, in_order):
+    sent, submit = [], Workers.submit
+    monkeypatch.setattr(Workers, "submit", lambda *given, **more: sent.append(1) or submit(*given, **more))
+    own = DataLoader(Numbers(40), None, num_workers=2, prefetch_factor=3, in_order=in_order)
+    batches = iter(wrap(own, pipeline(workers, prefetch_factor=prefetch)))
+    assert len(sent) == workers * prefetch
+    assert sorted(batches) == list(range(40))

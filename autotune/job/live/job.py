@@ -120,7 +120,11 @@ def _timed_next(torchs_way: Any, iterator: Any) -> Any:
     try:
         is_here = type(iterator).__name__.endswith("SingleProcessDataLoaderIter")  # torch's, or torchdata's
         with current().caches.while_only_timed(tuner):
-            batch, has_batch = tuner.lines.loading.call(torchs_way, iterator) if is_here else torchs_way(iterator), True
+            if is_here:
+                batch = tuner.lines.loading.call(torchs_way, iterator)
+            else:
+                batch = torchs_way(iterator)
+        has_batch = True
         return batch
     finally:
         tuner.stopwatch.leave(asked, has_batch=has_batch)
@@ -181,7 +185,9 @@ class Job:
                 name += f" (no. {namesakes + 1})"
             tuner = self._tuners[identity] = LiveTuner(name, own, self.options, self.timeline, self._footprint, file)
             tuner.only_timed, tuner.on_news = why, self._write_profile
-            tuner.described = about | ({"loader": str(origin), "loader_id": origins.id_of(origin)} if origin else {})
+            tuner.described = dict(about)
+            if origin:
+                tuner.described |= {"loader": str(origin), "loader_id": origins.id_of(origin)}
             tuner.trains = is_known and origins.looks_like_training(loader)
             self._kinds.setdefault(kind, []).append(tuner)
         tuner.described |= about
@@ -274,6 +280,7 @@ class Job:
             say(
                 "\n".join([summary(self.options.began, time.time(), self.timeline, tuners), *self.caches.lines(tuners)])
             )
-            if self.options.out:
-                is_written = any(one.controller.first for one in tuners)
-                say(f"wrote {self.options.out}" if is_written else "the job was too short to measure: no profile")
+            if self.options.out and any(one.controller.first for one in tuners):
+                say(f"wrote {self.options.out}")
+            elif self.options.out:
+                say("the job was too short to measure: no profile")

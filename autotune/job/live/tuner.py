@@ -56,9 +56,10 @@ class LiveTuner(Tuner):
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._on_batch)
         self.source: Callable[[], Any] = lambda: None  # the dataset that was last used
-        self.controller = Controller(
-            own, None if options.fresh else remembered.recall(file, own), has_peers=has_ranks()
-        )
+        earlier = None
+        if not options.fresh:
+            earlier = remembered.recall(file, own)
+        self.controller = Controller(own, earlier, has_peers=has_ranks())
         self.on_news: Callable[[], None] = lambda: None
         self.held_at: Settings | None = None  # while workers get ready for the next settings
         self.is_on_first_rank = rank() == 0
@@ -127,8 +128,10 @@ class LiveTuner(Tuner):
         may_move = has_cause and not self.only_timed
         change = controller.conclude(reading, allowed, self.room() if may_move else _NO_ROOM)
         if not self._allowed(known).permits(controller.settings):
-            is_kept_fine = self._allowed(known).permits(controller.kept)
-            controller.impose(controller.kept if is_kept_fine else self.own)
+            if self._allowed(known).permits(controller.kept):
+                controller.impose(controller.kept)
+            else:
+                controller.impose(self.own)
         self._allow_for_warm_up(window.settings)
         may_train = self.trains or torch.is_grad_enabled()
         self.stopwatch.watches_the_step = may_train and self.is_on_first_rank and self._is_fed
@@ -243,9 +246,11 @@ class LiveTuner(Tuner):
         count = min(count - count % max(1, own.processes), running.processes)
         self._cap_workers(count, shortage)
         end(GuessersStandby.shared().workers)
-        fewer = running.updated(num_workers=count, prefetch_factor=min(2, running.prefetch_factor or 2))
-        self.controller.impose(settings := fewer if count > own.processes else own.updated(num_workers=count))
-        self._tell(shortage, f"down to {settings.describe()}")
+        fewer = own
+        if count > own.processes:
+            fewer = running.updated(num_workers=count, prefetch_factor=min(2, running.prefetch_factor or 2))
+        self.controller.impose(fewer)
+        self._tell(shortage, f"down to {fewer.describe()}")
 
     def _vram_objection(self) -> Finding | None:
         if self._options.pin_memory == "allow" or not pinning.vram_can_spill():
@@ -285,21 +290,22 @@ class LiveTuner(Tuner):
         return timeline.step_watch.findings()
 
     def why_it_waits(self) -> Finding | None:
-        """As far as that is known."""
-        latest = self.controller.latest
-        capped = self.cap.finding if self.cap else None
-        is_full = latest and latest.load and cores_are_full(latest, self.room().cores)
-        evidence = self.known.evidence
-        limit = next(filter(None, evidence.limits.values()), self._unguarded) or self.known.why_draws_must_stay
+        """Return the cause, as far as that is known."""
+        latest, evidence = self.controller.latest, self.known.evidence
+        limits = (self.only_timed, *evidence.limits.values(), self._unguarded, self.known.why_draws_must_stay)
+        if limit := next(filter(None, limits), None):
+            return limit
         if latest and latest.has_busy_pools and evidence.is_exact:
-            limit = limit or Finding("cap_under_exact")
-        starting = None
+            return Finding("cap_under_exact")
+        if self.cap:
+            return self.cap.finding
         if self.held_at == self.own:
-            starting = Finding("workers_still_starting")
-        elif not (self.forks or self.worker_starts or is_full):
-            starting = Finding("workers_start_slowly", method=self.start_method)
-        full = Finding("cores_are_full") if is_full else None
-        return self.only_timed or limit or capped or starting or evidence.last_miss or full
+            return Finding("workers_still_starting")
+        if latest and latest.load and cores_are_full(latest, self.room().cores):
+            return evidence.last_miss or Finding("cores_are_full")
+        if not (self.forks or self.worker_starts):
+            return Finding("workers_start_slowly", method=self.start_method)
+        return evidence.last_miss
 
 
 def _wording(change: Change, own: Settings) -> str:
