@@ -9,12 +9,10 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from autotune.cache import decoders as cache_decoders
-from autotune.cache import estimate as cache_estimate
-from autotune.cache import images as cache_images
-from autotune.cache import transforms as cache_transforms
-from autotune.cache.parts import SAMPLES_REFUSED, Parts, serving
-from autotune.cache.samples import CachedDataset, why_samples_vary
+from autotune.cache import decoders, images, transforms
+from autotune.cache.estimate import Surveyor, leave
+from autotune.cache.parts import Parts, serving
+from autotune.cache.samples import CachedDataset, SampleCache, why_samples_vary
 from autotune.cache.store import CacheStore
 from autotune.dataset.contents import Opaque
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
@@ -32,7 +30,7 @@ _SURVEYED_IN_EACH_PROCESS = 64
 
 
 def cached(dataset: Any, *, ram_gb: float) -> Dataset[Any]:
-    """`dataset`, keeping up to `ram_gb` of its samples in memory that all workers share.
+    """Return `dataset`, keeping up to `ram_gb` of its samples in memory that all workers share.
 
     Use it beneath random augmentation. If samples turn out to vary, it warns and stops caching.
     """
@@ -41,25 +39,27 @@ def cached(dataset: Any, *, ram_gb: float) -> Dataset[Any]:
     if finding := why_samples_vary(dataset):
         raise AutotuneError(f"autotune.cached: {finding}")
     patch_libraries()  # to learn which files native decoders read
-    return CachedDataset(dataset, _reserve(len(dataset), ram_gb))
+    return CachedDataset(SampleCache(dataset, _reserve(len(dataset), ram_gb)))
 
 
 def open_cache(dataset: Any, ram_gb: float, *, is_watched: bool = True, keeps_samples: bool = True) -> "Cache":
     patch_libraries()
-    cache_decoders.reach_imported_names()
-    samples = None if isinstance(dataset, IterableDataset) else length_of(dataset)
-    store = _reserve(_ENTRIES_A_SAMPLE * (samples or _STREAM_SAMPLES), ram_gb)
-    whole = None
+    decoders.reach_imported_names()
+    epoch_samples = _STREAM_SAMPLES
+    if not isinstance(dataset, IterableDataset):
+        epoch_samples = length_of(dataset) or _STREAM_SAMPLES
+    store = _reserve(_ENTRIES_A_SAMPLE * epoch_samples, ram_gb)
+    samples = None
     if keeps_samples and not why_samples_vary(dataset):
-        whole = CachedDataset(dataset, store, is_watched, has_parts=True)
-    store.notes[SAMPLES_REFUSED] = whole is None
-    return Cache(store, whole, Parts(store, samples or _STREAM_SAMPLES))
+        samples = SampleCache(dataset, store, is_owner=is_watched, has_parts=True)
+    store.notes.samples_refused = samples is None
+    return Cache(store, samples, Parts(store, epoch_samples))
 
 
 @functools.cache
 def patch_libraries() -> None:
-    """Each patch does nothing outside the loading of a cached loader."""
-    for module in (cache_decoders, cache_images, cache_transforms):
+    """Patch the decoders and transforms. Each patch does nothing outside the loading of a cached loader."""
+    for module in (decoders, images, transforms):
         module.install()
 
 
@@ -72,36 +72,41 @@ def _reserve(entries: int, ram_gb: float) -> CacheStore:
 
 @dataclass(eq=False)
 class Cache(Opaque):
+    """One loader's cache."""
+
     store: CacheStore
-    whole: CachedDataset | None
+    samples: SampleCache | None
     parts: Parts
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         patch_libraries()
-        cache_decoders.reach_imported_names()
+        decoders.reach_imported_names()
 
     @property
     def keeps_samples(self) -> bool:
-        return self.whole is not None and not self.store.notes[SAMPLES_REFUSED]
+        return self.samples is not None and not self.samples.is_refused()
 
     def why_empty(self, dataset: Any) -> Finding:
-        if self.keeps_samples:
-            return Finding("no_room_for_cache" if self.store.is_full else "cache_sees_new_files")
-        refusal = self.whole._books.refusal if self.whole else why_samples_vary(dataset)
-        return refusal or Finding("cache_finds_nothing")
+        if self.samples is None:
+            return why_samples_vary(dataset) or Finding("cache_finds_nothing")
+        if self.samples.is_refused():
+            return self.samples.refusal or Finding("cache_finds_nothing")
+        if self.store.is_full:
+            return Finding("no_room_for_cache")
+        return Finding("cache_sees_new_files")
 
     def follow(self, dataset: Any) -> None:
-        """A loader that is made anew may have another dataset. Parts are right for any."""
-        if self.whole is not None and self.whole.dataset is not dataset:
-            self.whole._books.refuse(None)
-            self.whole = None
+        """Drop the samples if a loader that was made anew has another dataset. Parts are right for any."""
+        if self.samples is not None and self.samples.dataset is not dataset:
+            self.samples.refuse(None)
+            self.samples = None
 
     def around(self, fetching: Fetching) -> Fetching:
         dataset = fetching.dataset
-        if self.keeps_samples and self.whole is not None and self.whole.dataset is dataset:
-            dataset = self.whole
-            dataset._books.hits = dataset._books.asked = 0
+        if self.samples is not None and self.keeps_samples and self.samples.dataset is dataset:
+            self.samples.begin_epoch()
+            dataset = CachedDataset(self.samples)
         return _Through(dataset, fetching.batched, fetching.collate_fn, fetching.drop_last, self)
 
     def load(self, fetch: Fetch, ticket: Ticket, count: int) -> Any:
@@ -110,7 +115,7 @@ class Cache(Opaque):
 
     @contextlib.contextmanager
     def serving(self, samples: int) -> Iterator[None]:
-        """While this thread loads that many."""
+        """Serve this thread while it loads that many samples."""
         self.store.mind_memory()
         self.parts.count_samples(samples)
         with serving(self.parts):
@@ -118,7 +123,7 @@ class Cache(Opaque):
 
 
 class DryRun(Opaque):
-    """In a cache's place: it keeps nothing, and leaves a survey with a few of each process's batches."""
+    """A stand-in for a cache, which keeps nothing, and leaves a survey with a few of each process's batches."""
 
     def __init__(self, *, at_any_speed: bool = False) -> None:
         self._at_any_speed = at_any_speed
@@ -135,7 +140,7 @@ class DryRun(Opaque):
             batch = fetch(ticket)
             self._last_seconds = time.perf_counter() - began
             return batch
-        surveyor, began = cache_estimate.Surveyor(), time.perf_counter()
+        surveyor, began = Surveyor(), time.perf_counter()
         patch_libraries()
         self._surveyed += count
         survey = surveyor.survey
@@ -143,19 +148,27 @@ class DryRun(Opaque):
         with serving(surveyor):
             batch = fetch(ticket)
         survey.samples, survey.seconds = count, time.perf_counter() - began - survey.own_seconds
-        cache_estimate.leave(survey)
+        leave(survey)
         return batch
 
 
 def through_cache(fetching: Fetching, cache: Cache | DryRun | None) -> Fetching:
-    """For one epoch."""
-    return fetching if cache is None else cache.around(fetching)
+    """Return the fetching for one epoch."""
+    if cache is None:
+        return fetching
+    return cache.around(fetching)
 
 
 @dataclass(frozen=True)
 class _Through(Fetching):
+    """Fetching that loads each batch through a cache."""
+
     cache: Cache | DryRun
 
     def start(self) -> Fetch:
-        fetch, load, is_batched = super().start(), self.cache.load, self.batched
-        return lambda ticket: load(fetch, ticket, len(ticket) if is_batched and hasattr(ticket, "__len__") else 1)
+        return functools.partial(self._load, super().start())
+
+    def _load(self, fetch: Fetch, ticket: Ticket) -> Any:
+        if self.batched and hasattr(ticket, "__len__"):
+            return self.cache.load(fetch, ticket, len(ticket))
+        return self.cache.load(fetch, ticket, 1)

@@ -1,11 +1,11 @@
 """Keeping what OpenCV, torchvision.io, `numpy.load` and `torch.load` decode."""
 
 import contextlib
-import enum
 import inspect
 import io
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from autotune.cache import sources as cache_sources
-from autotune.cache.parts import Parts, current, key_or_none
-from autotune.dataset.contents import SCALARS
+from autotune.cache.files import identity, may_change_unseen, note_read
+from autotune.cache.parts import Parts, current, serving
+from autotune.cache.values import is_data, key_of
+from autotune.dataset.contents import MISSING, SCALARS
 from autotune.dataset.generators import global_generators, marks
 from autotune.dataset.raw import is_array
 from autotune.imports import when_imported
@@ -36,12 +37,13 @@ def install() -> None:
 
 
 def reach_imported_names() -> None:
-    """`from cv2 import imread` may have come before the patch, and a native function cannot be changed in place."""
-    for name in _OPENCV if "cv2" in sys.modules else ():
-        patched = getattr(sys.modules["cv2"], name, None)
-        for module in list(sys.modules.values()) if patched else ():
+    """Patch what `from cv2 import imread` bound earlier, since a native function cannot be changed in place."""
+    for name in _OPENCV:
+        if (patched := getattr(sys.modules.get("cv2"), name, None)) is None:
+            continue
+        for module in list(sys.modules.values()):
             is_plain = type(module) is ModuleType and module.__name__ != "autotune.cache.opencv"
-            if is_plain and vars(module).get(name) is inspect.unwrap(patched):  # type: ignore[arg-type]
+            if is_plain and vars(module).get(name) is inspect.unwrap(patched):
                 setattr(module, name, patched)
 
 
@@ -66,13 +68,11 @@ def _patch_numpy(numpy: Any) -> None:
 def _decode(original: Any, /, *arguments: Any, **options: Any) -> Any:
     source, rest = _split(arguments, options)
     if isinstance(source, str | os.PathLike):
-        cache_sources.note_read(source)  # native code raises no audit event
+        note_read(source)  # native code raises no audit event
     make = partial(original, *arguments, **options)
     if (parts := current()) is None:
         return make()
-    is_encoded = isinstance(source, torch.Tensor) or is_array(source)
-    identify = (lambda: source) if is_encoded else partial(cache_sources.identity, source)
-    return _recall(parts, identify, (original.__name__, rest), make, lambda made: made is not None)
+    return _recall(parts, source, (original.__name__, rest), make, lambda made: made is not None)
 
 
 def _unpickle(original: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -81,18 +81,17 @@ def _unpickle(original: Any, /, *arguments: Any, **options: Any) -> Any:
         return make()
     source, rest = _split(arguments, options)
     is_open = isinstance(source, io.IOBase)
-    if cache_sources.identity(source) is None:
+    if identity(source) is None:
         return make()
 
     def is_worth_keeping(made: Any) -> bool:
         # An archive is only opened here, and an object may draw numbers as it is unpickled.
         is_pure = marks(generators) == before or all(map(_is_numeric, tree_leaves(made)))
-        return type(made[0]).__name__ != "NpzFile" and is_pure and not cache_sources.may_change_unseen(source)
+        return type(made[0]).__name__ != "NpzFile" and is_pure and not may_change_unseen(source)
 
     generators = global_generators()
     before, call = marks(generators), (original.__module__, is_open and source.tell(), rest)
-    identify = partial(cache_sources.identity, source)
-    value, end = _recall(parts, identify, call, lambda: (make(), is_open and source.tell()), is_worth_keeping)
+    value, end = _recall(parts, source, call, lambda: (make(), is_open and source.tell()), is_worth_keeping)
     if is_open and source.tell() != end:
         source.seek(end)
     return value
@@ -102,27 +101,33 @@ def _read_member(original: Any, archive: Any, key: Any) -> Any:
     make = partial(original, archive, key)
     if (parts := current()) is None:
         return make()
-    identify = partial(cache_sources.identity, getattr(archive.zip, "fp", None))
-    return _recall(parts, identify, ("npz", key, archive.allow_pickle, archive.pickle_kwargs), make, is_array)
+    file = getattr(archive.zip, "fp", None)
+    return _recall(parts, file, ("npz", key, archive.allow_pickle, archive.pickle_kwargs), make, is_array)
 
 
 def _recall(
-    parts: Parts, identify: Callable[[], Any], call: Any, make: Callable[[], Any], is_worth_keeping: Callable[..., bool]
+    parts: Parts, source: Any, call: Any, make: Callable[[], Any], is_worth_keeping: Callable[..., bool]
 ) -> Any:
-    source = identify()
-    if source is None or not _is_plain(call) or not (key := key_or_none(source, call)):
+    """Return what `make` decodes from `source`, which is encoded bytes in a tensor or an array, or else a file."""
+    is_encoded = isinstance(source, torch.Tensor) or is_array(source)
+    known_by = source if is_encoded else identity(source)
+    # An array among the arguments would be one to decode into.
+    if known_by is None or not is_data(call, (torch.device,)) or not (key := key_of(known_by, call)):
         return make()
-
-    def keep(key: bytes, made: Any, seconds: float) -> None:
-        with contextlib.suppress(OSError):
-            if not parts.is_full and is_worth_keeping(made) and (type(source) is not tuple or identify() == source):
-                parts.keep(key, made, seconds=seconds)
-
-    return parts.recall(key, make, keep)
+    if (kept := parts.get(key)) is not MISSING:
+        return parts.checked(kept, make)
+    began = time.perf_counter()
+    with serving(None):
+        made = make()
+    seconds = time.perf_counter() - began
+    with contextlib.suppress(OSError):
+        if not parts.is_full and is_worth_keeping(made) and (is_encoded or identity(source) == known_by):
+            parts.keep(key, made, seconds=seconds)
+    return made
 
 
 def _split(arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
-    """What is decoded, and the other arguments."""
+    """Return what is decoded, and the other arguments."""
     if arguments:
         return arguments[0], (arguments[1:], options)
     name = next((name for name in _SOURCES if name in options), "")
@@ -131,10 +136,3 @@ def _split(arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, An
 
 def _is_numeric(value: Any) -> bool:
     return isinstance(value, (*SCALARS, torch.Tensor)) or (is_array(value) and not value.dtype.hasobject)
-
-
-def _is_plain(value: Any) -> bool:
-    """Unlike a function, which may behave otherwise under the same name, or an array to decode into."""
-    if type(value) in (tuple, dict):
-        return all(map(_is_plain, value.items() if type(value) is dict else value))
-    return isinstance(value, (*SCALARS, enum.Enum, torch.device))

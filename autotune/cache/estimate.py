@@ -21,6 +21,8 @@ _HIT_SECONDS, _HIT_BYTES_A_SECOND = 30e-6, 2e9
 
 
 class _Left(threading.local):
+    """The survey of the batch that this thread loaded last."""
+
     survey: "Survey | None" = None
 
 
@@ -33,6 +35,8 @@ def hit_seconds(entries: int, size_bytes: int) -> float:
 
 @dataclass
 class Survey:
+    """What a cache would have kept and saved for some samples."""
+
     samples: int = 0
     seconds: float = 0  # that loading them took
     saved_seconds: float = 0  # of those, on what would be kept
@@ -48,23 +52,31 @@ class Survey:
 
     @property
     def saved_share(self) -> float:
-        return min(1.0, max(0.0, self.saved_seconds / self.seconds)) if self.seconds > 0 else 0
+        if self.seconds <= 0:
+            return 0
+        return min(1.0, max(0.0, self.saved_seconds / self.seconds))
 
     def needed_bytes(self, epoch_samples: int) -> int:
-        """Samples may share files. How many were met once, and how many twice, tells how many are yet to be met."""
+        """Return the size for an epoch.
+
+        Samples may share files. How many were met once, and how many twice, tells how many are yet to be met.
+        """
         sizes = dict(self.entries)
         # Reading a shard from end to end meets it once.
         counts = Counter(key for key, _ in groupby(key for key, _ in self.entries))
         once = [key for key, count in counts.items() if count == 1]
         twice = sum(count == 2 for count in counts.values())
-        rounds_to_go = max(0.0, epoch_samples / max(1, self.samples) - 1)
+        unmet = max(0.0, epoch_samples / max(1, self.samples) - 1)
         # Chao's estimate, with the count that it divides by taken low: too large a cache costs nothing.
         surely_twice = twice - 2 * math.sqrt(twice)
-        unmet = min(rounds_to_go, len(once) / (2 * surely_twice)) if surely_twice > 0 else rounds_to_go
+        if surely_twice > 0:
+            unmet = min(unmet, len(once) / (2 * surely_twice))
         return int(sum(sizes.values()) + unmet * sum(sizes[key] for key in once))
 
 
 class Surveyor(Parts):
+    """Parts that always miss, and note what they were asked to keep."""
+
     is_on, is_full, contents_repeat = True, False, True
 
     def __init__(self) -> None:
@@ -88,7 +100,7 @@ class Surveyor(Parts):
 
 
 def leave(survey: Survey) -> None:
-    """For whoever reports on the batch that this thread has just loaded."""
+    """Leave it for whoever reports on the batch that this thread has just loaded."""
     _left.survey = survey
 
 

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autotune.cache import sources as cache_sources
-from autotune.cache.parts import Parts, current, key_or_none, serving
+from autotune.cache.files import identity
+from autotune.cache.parts import Parts, current, serving
+from autotune.cache.values import key_of
 from autotune.dataset.contents import MISSING, Opaque
 from autotune.imports import when_imported
 from autotune.patches import surround
@@ -46,21 +47,23 @@ def install() -> None:
 
 
 def key_of_sealed(image: Any) -> bytes | None:
-    """Of all that it holds. None for anything but a sealed image."""
+    """Return the key of all that it holds, or None for anything but a sealed image."""
     seal = getattr(image, "__dict__", {}).get(_SEAL)
     if seal is None or _pixels_name() in vars(image):
         return None
-    return key_or_none(seal.key, image.mode, image.size, image.info, image.palette)
+    return key_of(seal.key, image.mode, image.size, image.info, image.palette)
 
 
 def unsealed_twin(image: Any) -> Any:
-    """The same image, for code that only reads it. `image` stays sealed."""
+    """Return the same image, for code that only reads it. `image` stays sealed."""
     twin = _shell_of(image)
     vars(twin)[_pixels_name()] = vars(twin).pop(_SEAL).peek().im
     return twin
 
 
 class _Seal(Opaque):
+    """What a sealed image has in place of its pixels: their key, and the way to make them."""
+
     def __init__(self, parts: Parts, key: bytes, make: Callable[[], Any], made: Any = None) -> None:
         self.key = key
         self._parts, self._make, self._picture = parts, make, made
@@ -69,16 +72,19 @@ class _Seal(Opaque):
         self.readers: weakref.WeakSet[_Seal] = weakref.WeakSet()  # conversions that are still to be made from it
 
     def peek(self) -> Any:
-        """An image with the pixels."""
+        """Return an image with the pixels, to be read only."""
         if self._picture is None:
             kept = self._parts.get(self._pixels_key)
             self._is_stored = kept is not MISSING
             with serving(None):
-                self._picture = self._parts.checked(kept, self._make) if self._is_stored else self._make()
+                if self._is_stored:
+                    self._picture = self._parts.checked(kept, self._make)
+                else:
+                    self._picture = self._make()
         return self._picture
 
     def open(self) -> Any:
-        """The pixels, which the caller may edit."""
+        """Return the pixels, which the caller may edit."""
         for reader in list(self.readers):
             reader.peek()
         picture = self.peek()
@@ -149,7 +155,7 @@ def seal_if_unread(image: Any) -> None:
 def _key_of_unread(image: Any) -> bytes | None:
     file = image.fp
     try:
-        source = file.getvalue() if type(file) is io.BytesIO else cache_sources.identity(file)
+        source = file.getvalue() if type(file) is io.BytesIO else identity(file)
         if source is None or (getattr(image, "is_animated", False) and image.format != "MPO"):
             return None
         if image.format == "TIFF" and (
@@ -160,7 +166,7 @@ def _key_of_unread(image: Any) -> bytes | None:
         return None
     drafted = [vars(image).get(name) for name in _DRAFTED]
     tolerates_truncation = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
-    return key_or_none(source, image.tell(), drafted, image.palette, image._exclusive_fp, tolerates_truncation)
+    return key_of(source, image.tell(), drafted, image.palette, image._exclusive_fp, tolerates_truncation)
 
 
 def _decode(kind: Any, data: bytes, drafted: dict[str, Any]) -> Any:
@@ -176,7 +182,7 @@ def _convert(original: Any, image: Any, /, *arguments: Any, **options: Any) -> A
     if parts is None or (image.mode in ("P", "PA") and "transparency" in image.info):  # it would change that palette
         return original(image, *arguments, **options)
     source_key = key_of_sealed(image)
-    if not (key := source_key and key_or_none(source_key, arguments, options)):
+    if not (key := source_key and key_of(source_key, arguments, options)):
         return original(image, *arguments, **options)
     source, pillow = _shell_of(image), sys.modules["PIL.Image"]
 
@@ -205,18 +211,18 @@ def _convert(original: Any, image: Any, /, *arguments: Any, **options: Any) -> A
 
 def _shell_of(image: Any) -> Any:
     shell = object.__new__(type(image))
-    info = {name: list(value) if type(value) is list else value for name, value in image.info.items()}
+    info = image.info | {name: list(value) for name, value in image.info.items() if type(value) is list}
     vars(shell).update(vars(image), info=info, palette=copy.copy(image.palette))
     return shell
 
 
 def _news(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
-    """A photo's Exif block and colour profile can be larger than what is kept of its pixels."""
+    """Return only what changed. A photo's Exif block and colour profile can be larger than its kept pixels."""
     return {name: value for name, value in new.items() if old.get(name, MISSING) is not value}
 
 
 def _bare(image: Any) -> Any:
-    """Its very pixels, and nothing else of it."""
+    """Return an image with its very pixels, and nothing else of it."""
     return sys.modules["PIL.Image"].Image()._new(image.im)
 
 

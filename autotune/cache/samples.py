@@ -4,14 +4,14 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable
-from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
-from autotune.cache.parts import HITS_BETWEEN_CHECKS, SAMPLES_REFUSED
-from autotune.cache.sources import DatasetWatch, changed_file, files_read, may_change_unseen, note_read
+from autotune.cache.dataset_watch import DatasetWatch
+from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
+from autotune.cache.parts import HITS_BETWEEN_CHECKS, serving
 from autotune.cache.store import KEY_BYTES, CacheStore
 from autotune.dataset.contents import MISSING, Opaque, walk
 from autotune.dataset.digest import digest
@@ -20,9 +20,9 @@ from autotune.dataset.generators import Generator, all_generators, marks
 from autotune.dataset.handles import files_behind
 from autotune.dataset.summary import length_of
 from autotune.findings.finding import Finding
-from autotune.handover.packing import pack, unpack
+from autotune.handover.packing import pack
 
-# The first samples stored are loaded twice, and after that one hit in so many is loaded again.
+# The first samples stored are loaded twice.
 _CHECKED_FIRST = 8
 _MOST_HELD_FILES = 64  # each is looked at for every hit
 
@@ -32,50 +32,178 @@ _Load = Callable[[list[Any]], Any]
 def why_samples_vary(dataset: Any) -> Finding | None:
     if isinstance(dataset, IterableDataset) or length_of(dataset) is None or not hasattr(dataset, "__getitem__"):
         return Finding("cache_needs_length")
-    for path, value in walk(Fetching(dataset, True, default_collate, False)):
+    for path, value in walk(_fetching(dataset)):
         if callable(getattr(type(value), "set_epoch", None)) or path.endswith((".epoch", "._epoch", ".current_epoch")):
             return Finding("cache_depends_on_epoch", path=path)
     return None
 
 
-class _Books(Opaque):
-    def __init__(self, store: CacheStore, name: str, has_parts: bool) -> None:
-        self.hits = self.asked = self.doubted = 0
-        self.refusal: Finding | None = None
-        self.generators: list[Generator] | None = None
-        self.held_files: set[str] | None = None
+class SampleCache(Opaque):
+    """One process's access to a dataset's kept samples. Once any process refuses them, all load as without it.
+
+    It checks samples where they are loaded: loading one up front could open handles that workers then share.
+    With `has_parts`, those are kept once samples are not, so a dataset that augments is no news.
+    """
+
+    def __init__(self, dataset: Any, store: CacheStore, *, is_owner: bool = True, has_parts: bool = False) -> None:
+        self.dataset = dataset
+        self.store = store
         self.has_parts = has_parts
-        self._store, self._name = store, name
+        self.refusal: Finding | None = None
+        self.watch = DatasetWatch(dataset, self.refuse, self.is_refused, is_owner=is_owner)
+        self._hits = 0
+        self._asked_this_epoch = 0
+        self._doubts = 0
+        self._generators: list[Generator] | None = None
+        self._held_files: set[str] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.dataset, self.store, True, self.has_parts)
+
+    def _share(self) -> tuple[Any, ...]:
+        self.watch.look(wholly=True)
+        return _reopen, (self.dataset, self.store, False, self.has_parts)
 
     def is_refused(self) -> bool:
-        """In any process."""
-        return bool(self._store.notes[SAMPLES_REFUSED])
+        return bool(self.store.notes.samples_refused)
 
     def refuse(self, finding: Finding | None) -> None:
+        """Drop the samples for good, in every process."""
         if self.is_refused():
             return
-        self._store.notes[SAMPLES_REFUSED], self.refusal = 1, finding
-        self._store.start_over()
-        if finding and not (self.has_parts and finding.kind not in ("cache_outdated", "cache_was_stale")):
-            warnings.warn(f"autotune has stopped caching the samples of {self._name}: {finding}", stacklevel=2)
+        self.store.notes.samples_refused, self.refusal = True, finding
+        self.store.start_over()
+        if finding and (not self.has_parts or finding.kind in ("cache_outdated", "cache_was_stale")):
+            name = type(self.dataset).__name__
+            warnings.warn(f"autotune has stopped caching the samples of {name}: {finding}", stacklevel=2)
+
+    def begin_epoch(self) -> None:
+        self._hits = self._asked_this_epoch = 0
+
+    def one_by_one(self, indices: list[Any]) -> list[Any]:
+        """Return those samples. Each that is missing loads alone, and so depends on its own files only."""
+        if not self._admit(indices):
+            return self._load_each(indices)
+        with self.watch.loading():
+            samples = self._recall_all(indices, self._load_each)
+            for place, index in enumerate(indices):
+                if samples[place] is MISSING:
+                    samples[place] = self._load_and_keep([index], self._load_each)[0]
+        return samples
+
+    def together(self, indices: list[Any]) -> Any:
+        """Return what the dataset's `__getitems__` would. The missing samples load in one call of it."""
+        load = self.dataset.__getitems__
+        if not self._admit(indices):
+            return load(indices)
+        with self.watch.loading():
+            samples = self._recall_all(indices, load)
+            missing = [place for place, sample in enumerate(samples) if sample is MISSING]
+            if not missing:
+                return samples
+            loaded = self._load_and_keep([indices[place] for place in missing], load)
+        if len(missing) == len(indices):
+            return loaded
+        if not _are_samples(loaded, len(missing)):
+            return load(indices)
+        for place, sample in zip(missing, loaded, strict=True):
+            samples[place] = sample
+        return samples
+
+    def _load_each(self, indices: list[Any]) -> list[Any]:
+        return [self.dataset[index] for index in indices]
+
+    def _admit(self, indices: list[Any]) -> bool:
+        """Return whether kept samples are still of use. The first call of an epoch compares the whole dataset."""
+        if self.is_refused():
+            return False
+        self.store.mind_memory()
+        self.watch.look(wholly=self._asked_this_epoch == 0)
+        self._asked_this_epoch += len(indices)
+        if self._asked_this_epoch >= len(self.dataset):
+            self._asked_this_epoch = 0
+        return not self.is_refused()
+
+    def _recall_all(self, indices: list[Any], load: _Load) -> list[Any]:
+        samples = [self._recall(index, load) for index in indices]
+        if self.is_refused():  # those recalled before may be stale too
+            return [MISSING] * len(indices)
+        return samples
+
+    def _recall(self, index: Any, load: _Load) -> Any:
+        if not (key := _key(index)) or (entry := self.store.get(key)) is MISSING:
+            return MISSING
+        sample, stamps = entry
+        note_stamps(stamps)  # for a cache around this one
+        self._hits += 1
+        if file := changed_file(stamps):
+            self.refuse(Finding("cache_outdated", what=file))
+        elif self._hits % HITS_BETWEEN_CHECKS == 1 and not _loads_alike([sample], load, [index]):
+            self.refuse(Finding("cache_was_stale", index=operator.index(index)))
+        return sample
+
+    def _load_and_keep(self, indices: list[Any], load: _Load) -> Any:
+        if self.is_refused():
+            return load(indices)
+        if self._generators is None:
+            self._generators = all_generators(_fetching(self.dataset))
+        rng_states = marks(self._generators)
+        # No parts: a kept one would hide its file from these stamps. And if another worker refused the samples
+        # meanwhile, parts would begin in the middle of a decoder, and keep a picture that is about to be shrunk.
+        with files_read() as stamps, serving(None):
+            samples = load(indices)
+            self._note_held_files()
+        has_drawn = marks(self._generators) != rng_states
+        if not _are_samples(samples, len(indices)):
+            self.refuse(Finding("cache_gets_whole_batches"))
+        elif self.has_parts and not any(map(_key, indices)):
+            self.refuse(Finding("cache_needs_numbers"))
+        elif self._has_room_for(indices) and self._do_repeat(samples, load, indices, has_drawn=has_drawn):
+            self._keep(indices, samples, stamps)
+        return samples
+
+    def _note_held_files(self) -> None:
+        if self._held_files is None or self.store.stored < _CHECKED_FIRST:  # by then it has opened them
+            self._held_files = files_behind(value for _, value in walk(_fetching(self.dataset)))
+        if len(self._held_files) > _MOST_HELD_FILES:
+            self.refuse(Finding("cache_cannot_watch"))
+        for path in self._held_files:
+            note_read(path)
+
+    def _has_room_for(self, indices: list[Any]) -> bool:
+        return any(map(_key, indices)) and not (self.is_refused() or self.store.is_full)
+
+    def _do_repeat(self, samples: list[Any], load: _Load, indices: list[Any], *, has_drawn: bool) -> bool:
+        """Return whether these samples are the same in every epoch. Refuse all samples if they are not."""
+        if has_drawn and threading.current_thread() is not threading.main_thread():
+            self._doubts += 1  # the trainer may have drawn, so these are only left out unless they do vary
+            is_random = self._doubts <= _CHECKED_FIRST and not _loads_alike(samples, load, indices)
+        else:
+            is_random = has_drawn or (self.store.stored < _CHECKED_FIRST and not _loads_alike(samples, load, indices))
+        if is_random:
+            self.refuse(Finding("cache_random"))
+        return not (is_random or has_drawn)
+
+    def _keep(self, indices: list[Any], samples: list[Any], stamps: Stamps) -> None:
+        if any(may_change_unseen(path) for path, stamp in stamps if stamp and stamp[2]):
+            return
+        try:
+            for index, sample in zip(indices, samples, strict=True):
+                if key := _key(index):
+                    self.store.put(key, pack((sample, stamps), for_one_reader=False))
+        except Exception as error:  # whatever a sample's own pickling raises
+            self.refuse(Finding("cache_cannot_pickle", error=str(error)))
+
+
+ForkingPickler.register(SampleCache, SampleCache._share)
 
 
 class CachedDataset(Dataset[Any]):
-    """Checks samples where they are loaded: loading one up front could open handles that workers then share."""
+    """A dataset whose samples come through a cache. Its other attributes are the original's."""
 
-    def __init__(self, dataset: Any, store: CacheStore, is_owner: bool = True, has_parts: bool = False) -> None:
-        """With `has_parts`, those are kept once samples are not, so a dataset that augments is no news."""
-        self.dataset = dataset
-        self._store = store
-        self._books = _Books(store, type(dataset).__name__, has_parts)
-        self._watch = DatasetWatch(dataset, self._books.refuse, self._books.is_refused, is_owner=is_owner)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CachedDataset, (self.dataset, self._store, True, self._books.has_parts)
-
-    def _share(self) -> tuple[Any, ...]:
-        self._watch.look(wholly=True)
-        return CachedDataset, (self.dataset, self._store, False, self._books.has_parts)
+    def __init__(self, samples: SampleCache) -> None:
+        self.dataset = samples.dataset
+        self._samples = samples
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -86,90 +214,20 @@ class CachedDataset(Dataset[Any]):
         return getattr(self.dataset, name)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._samples([index], self._load_each)[0]
+        return self._samples.one_by_one([index])[0]
 
     def __getitems__(self, indices: list[Any]) -> Any:
-        return self._samples(list(indices), self.dataset.__getitems__ if _loads_batches(self.dataset) else None)
-
-    def _load_each(self, indices: list[Any]) -> list[Any]:
-        return [self.dataset[index] for index in indices]
-
-    def _samples(self, indices: list[Any], load: _Load | None) -> Any:
-        books = self._books
-        if not books.is_refused():
-            self._store.mind_memory()
-            self._watch.look(wholly=books.asked == 0)
-            books.asked = 0 if books.asked + len(indices) >= len(self) else books.asked + len(indices)
-        if books.is_refused():
-            return (load or self._load_each)(indices)
-        with self._watch.loading():
-            samples = [self._recall(index, load or self._load_each) for index in indices]
-            missing = [index for index, sample in zip(indices, samples, strict=True) if sample is MISSING]
-            if books.is_refused():  # those recalled before may be stale too
-                return (load or self._load_each)(indices)
-            if load is None:  # one by one, so that each depends on its own files only
-                loaded = [self._load_and_keep([index], self._load_each)[0] for index in missing]
-            else:
-                loaded = self._load_and_keep(missing, load) if missing else []
-        if load and not (isinstance(loaded, list) and len(loaded) == len(missing)):
-            return loaded if len(missing) == len(indices) else load(indices)
-        fresh = iter(loaded)
-        return [next(fresh) if sample is MISSING else sample for sample in samples]
-
-    def _recall(self, index: Any, load: _Load) -> Any:
-        if not (key := _key(index)) or (entry := self._store.get(key, _rebuild)) is MISSING:
-            return MISSING
-        sample, stamps = entry
-        self._books.hits += 1
-        if file := changed_file(stamps):
-            self._books.refuse(Finding("cache_outdated", what=file))
-        elif self._books.hits % HITS_BETWEEN_CHECKS == 1 and digest(load([index])[0]) != digest(sample):
-            self._books.refuse(Finding("cache_was_stale", index=operator.index(index)))
-        return sample
-
-    def _load_and_keep(self, indices: list[Any], load: _Load) -> Any:
-        books, store = self._books, self._store
-        if books.is_refused():
-            return load(indices)
-        if books.generators is None:
-            books.generators = all_generators(Fetching(self.dataset, True, default_collate, False))
-        states = partial(marks, books.generators)
-        before = states()
-        with files_read() as stamps:
-            samples = load(indices)
-            if books.held_files is None or store.stored < _CHECKED_FIRST:  # by now it has opened them
-                books.held_files = files_behind(
-                    one for _, one in walk(Fetching(self.dataset, True, default_collate, False))
-                )
-            for path in books.held_files:
-                note_read(path)
-        if len(books.held_files) > _MOST_HELD_FILES:
-            books.refuse(Finding("cache_cannot_watch"))
-        if not isinstance(samples, list) or len(samples) != len(indices):
-            books.refuse(Finding("cache_gets_whole_batches"))
-            return samples
-        wanted = [(key, one) for key, one in zip(map(_key, indices), samples, strict=True) if key]
-        if books.has_parts and not wanted:
-            books.refuse(Finding("cache_needs_numbers"))
-        if books.is_refused() or store.is_full or not wanted:
-            return samples
-        has_drawn = before != states()
-        if has_drawn and threading.current_thread() is not threading.main_thread():
-            books.doubted += 1  # the trainer may have, so these are only left out unless they do vary
-            if books.doubted <= _CHECKED_FIRST and digest(samples) != digest(load(indices)):
-                books.refuse(Finding("cache_random"))
-        elif has_drawn or (store.stored < _CHECKED_FIRST and digest(samples) != digest(load(indices))):
-            books.refuse(Finding("cache_random"))
-        elif not any(may_change_unseen(path) for path, stamp in stamps if stamp and stamp[2]):
-            try:
-                for key, sample in wanted:
-                    store.put(key, pack((sample, stamps), for_one_reader=False))
-            except Exception as error:  # whatever a sample's own pickling raises
-                books.refuse(Finding("cache_cannot_pickle", error=str(error)))
-        return samples
+        if _loads_batches(self.dataset):
+            return self._samples.together(list(indices))
+        return self._samples.one_by_one(list(indices))
 
 
-ForkingPickler.register(CachedDataset, CachedDataset._share)
+def _reopen(dataset: Any, store: CacheStore, is_owner: bool, has_parts: bool) -> SampleCache:
+    return SampleCache(dataset, store, is_owner=is_owner, has_parts=has_parts)
+
+
+def _fetching(dataset: Any) -> Fetching:
+    return Fetching(dataset, batched=True, collate_fn=default_collate, drop_last=False)
 
 
 def _loads_batches(dataset: Any) -> bool:
@@ -178,13 +236,21 @@ def _loads_batches(dataset: Any) -> bool:
     return bool(getattr(dataset, "__getitems__", None))
 
 
+def _are_samples(loaded: Any, count: int) -> bool:
+    return isinstance(loaded, list) and len(loaded) == count
+
+
+def _loads_alike(samples: list[Any], load: _Load, indices: list[Any]) -> bool:
+    expected = digest(samples)  # before the load, which may fill the same memory again
+    with serving(None):
+        return digest(load(indices)) == expected
+
+
 def _key(index: Any) -> bytes | None:
-    """None for names and slices."""
+    """Return None for names, slices and arrays of indices."""
+    if getattr(index, "ndim", 0):
+        return None
     try:
-        return None if getattr(index, "ndim", 0) else operator.index(index).to_bytes(KEY_BYTES, "little")
+        return operator.index(index).to_bytes(KEY_BYTES, "little")
     except (TypeError, OverflowError):
         return None
-
-
-def _rebuild(skeleton: bytes, buffers: list[memoryview]) -> Any:
-    return unpack(skeleton, [bytearray(buffer) if buffer.readonly else buffer for buffer in buffers])

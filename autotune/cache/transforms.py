@@ -1,19 +1,20 @@
 """Keeping what the leading deterministic steps of a torchvision `Compose` make of their input."""
 
-import enum
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from autotune.cache import images as cache_images
-from autotune.cache.parts import Parts, current, key_or_none, serving
-from autotune.cache.values import is_image
-from autotune.dataset.contents import MISSING, SCALARS
+from autotune.cache.images import key_of_sealed, seal_if_unread, unsealed_twin
+from autotune.cache.parts import Parts, current, serving
+from autotune.cache.values import is_data, is_image, key_of
+from autotune.dataset.contents import MISSING
 from autotune.dataset.raw import is_array, is_dense
 from autotune.imports import when_imported
 from autotune.patches import surround
@@ -36,8 +37,21 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # An input that is not a sealed image is known by its checksum. That must cost much less than the steps do.
 _TIMED_FIRST, _LEAST_STEPS_A_CHECKSUM = 8, 2
 
-# By the steps' key, in this process: how often both were timed, the checksums' seconds, and the steps'.
-_costs: defaultdict[bytes, list[float]] = defaultdict(lambda: [0, 0, 0])
+
+@dataclass
+class _Costs:
+    """The time that this process has spent on some steps, and on their inputs' checksums."""
+
+    timings: int = 0
+    checksum_seconds: float = 0
+    step_seconds: float = 0
+
+    @property
+    def is_checksum_worthwhile(self) -> bool:
+        return self.timings < _TIMED_FIRST or self.step_seconds >= _LEAST_STEPS_A_CHECKSUM * self.checksum_seconds
+
+
+_costs: defaultdict[bytes, _Costs] = defaultdict(_Costs)
 
 
 def install() -> None:
@@ -50,19 +64,27 @@ def _compose(original: Any, compose: Any, /, *inputs: Any, **options: Any) -> An
         return original(compose, *inputs, **options)
     steps = list(_flattened(compose))
     count = _leading(steps)
-    if not count or not (steps_key := key_or_none(list(map(_state, steps[:count])), torch.get_default_dtype())):
+    if not count or not (steps_key := key_of(list(map(_state, steps[:count])), torch.get_default_dtype())):
         return original(compose, *inputs)
-
-    def apply(some: list[Any], given: Any) -> Any:
-        given = tuple(given) if len(inputs) > 1 else (given,)
-        for step in some:
-            given = step(*given) if len(inputs) > 1 else (step(*given),)
-        return given if len(inputs) > 1 else given[0]
-
-    if len(inputs) > 1 and not isinstance(compose, torch.nn.Module):  # v1 takes one, and will say so
+    if len(inputs) == 1:
+        return _apply(steps[count:], _recall(parts, steps_key, partial(_apply, steps[:count]), inputs[0]))
+    if not isinstance(compose, torch.nn.Module):  # v1 takes one, and will say so
         return original(compose, *inputs)
-    given = inputs if len(inputs) > 1 else inputs[0]
-    return apply(steps[count:], _recall(parts, steps_key, partial(apply, steps[:count]), given))
+    return _apply_to_several(
+        steps[count:], _recall(parts, steps_key, partial(_apply_to_several, steps[:count]), inputs)
+    )
+
+
+def _apply(steps: list[Any], given: Any) -> Any:
+    for step in steps:
+        given = step(given)
+    return given
+
+
+def _apply_to_several(steps: list[Any], given: Any) -> Any:
+    for step in steps:
+        given = step(*given)
+    return given
 
 
 def _flattened(compose: Any) -> Iterator[Any]:
@@ -74,21 +96,25 @@ def _flattened(compose: Any) -> Iterator[Any]:
 
 
 def _name(step: Any) -> str | None:
-    """None for anything that may do more than torchvision's class of that name does."""
+    """Return its class's name, or None if it may do more than torchvision's class of that name does."""
     kind, held = type(step), getattr(step, "__dict__", {})
     is_own = kind.__module__.startswith("torchvision.transforms.") and not any(map(held.get, _HOOKS))
-    return kind.__name__ if is_own and "forward" not in held else None
+    if not is_own or "forward" in held:
+        return None
+    return kind.__name__
 
 
 def _leading(steps: list[Any]) -> int:
-    count = 0
+    """Return how many of the first steps are worth keeping the result of."""
+    count, kinds = 0, (torch.dtype, type, torch.Tensor, sys.modules["numpy"].ndarray)
     for at, step in enumerate(steps, 1):
         name = _name(step)
         if (name not in _COSTLY and name not in _CHEAP) or getattr(step, "inplace", False):
             break
-        if not _is_plain(_state(step)):
+        if not is_data(_state(step), kinds):
             break
-        count = at if name in _COSTLY else count
+        if name in _COSTLY:
+            count = at
     return count
 
 
@@ -101,51 +127,50 @@ def _modules_own() -> frozenset[str]:
     return frozenset(vars(torch.nn.Module()))
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if type(value) is dict else value))
-    return isinstance(value, (*SCALARS, enum.Enum, torch.dtype, type, torch.Tensor)) or is_array(value)
-
-
 def _recall(parts: Parts, steps_key: bytes, apply: Callable[[Any], Any], given: Any) -> Any:
-    """v2 takes any nest of images, masks and boxes, and passes the rest through."""
+    """Return `apply(given)`. v2 takes any nest of images, masks and boxes, and passes the rest through."""
     leaves, nest = tree_flatten(given)
     for leaf in leaves:
-        cache_images.seal_if_unread(leaf)
-    sealed = [cache_images.key_of_sealed(leaf) if is_image(leaf) else None for leaf in leaves]
-    by_content, costs, began = not any(sealed), _costs[steps_key], time.perf_counter()
-    is_too_cheap = costs[0] >= _TIMED_FIRST and costs[2] < _LEAST_STEPS_A_CHECKSUM * costs[1]
-    if by_content and (is_too_cheap or not parts.contents_repeat):
+        seal_if_unread(leaf)
+    sealed = {place: key for place, leaf in enumerate(leaves) if is_image(leaf) and (key := key_of_sealed(leaf))}
+    costs, began = _costs[steps_key], time.perf_counter()
+    if not (sealed or (costs.is_checksum_worthwhile and parts.contents_repeat)):
         return apply(given)
-    known = [(key, None if key else leaf) for key, leaf in zip(sealed, leaves, strict=True)]
-    if not (key := key_or_none(steps_key, known, None if nest.is_leaf() else repr(nest))):
+    contents = [leaf for place, leaf in enumerate(leaves) if place not in sealed]
+    if not (key := key_of(steps_key, sealed, contents, nest.is_leaf() or repr(nest))):
         return apply(given)
-    key_seconds = time.perf_counter() - began
+    checksum_seconds = time.perf_counter() - began
 
     def make() -> list[tuple[int | None, Any]]:
-        """For each leaf of the result, its place in the input or else its value."""
-        twins = [cache_images.unsealed_twin(leaf) if key else leaf for key, leaf in zip(sealed, leaves, strict=True)]
-        places = {id(twin): at for at, twin in enumerate(twins)}
+        """Return, for each leaf of the result, its place in the input or else its value."""
+        twins = list(leaves)
+        for place in sealed:
+            twins[place] = unsealed_twin(leaves[place])
+        passed_through = {id(twin): (place, None) for place, twin in enumerate(twins)}
         results = nest.flatten_up_to(apply(tree_unflatten(twins, nest)))
-        return [(places[id(one)], None) if id(one) in places else (None, one) for one in results]
+        return [passed_through.get(id(result), (None, result)) for result in results]
 
     began, kept = time.perf_counter(), parts.get(key)
-    if by_content:
+    if not sealed:
         parts.count_content(is_hit=kept is not MISSING)
     if kept is MISSING:
         with serving(None):
             kept = make()
         seconds = time.perf_counter() - began
-        if by_content:
-            costs[:] = costs[0] + 1, costs[1] + key_seconds, costs[2] + seconds
-        borrowed = frozenset(map(_address, leaves))
-        parts.keep(key, kept, seconds=0 if by_content else seconds, borrowed=borrowed)
+        if not sealed:
+            costs.timings += 1
+            costs.checksum_seconds += checksum_seconds
+            costs.step_seconds += seconds
+            seconds = 0  # the input may never come again, so a survey must promise nothing
+        parts.keep(key, kept, seconds=seconds, borrowed=frozenset(map(_address, leaves)))
     else:
         kept = parts.checked(kept, make)
-    return tree_unflatten([value if at is None else leaves[at] for at, value in kept], nest)
+    return tree_unflatten([value if place is None else leaves[place] for place, value in kept], nest)
 
 
 def _address(leaf: Any) -> int:
     if isinstance(leaf, torch.Tensor) and is_dense(leaf):
         return leaf.untyped_storage().data_ptr()
-    return int(leaf.ctypes.data) if is_array(leaf) else -1
+    if is_array(leaf):
+        return int(leaf.ctypes.data)
+    return -1

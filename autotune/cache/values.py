@@ -1,8 +1,7 @@
 """Keys for the cache, and decoded values packed so that they come back with every stride and alias as it was."""
 
+import enum
 import hashlib
-import io
-import pickle
 import sys
 from importlib import import_module
 from typing import Any
@@ -10,149 +9,72 @@ from typing import Any
 import torch
 
 from autotune.cache.store import KEY_BYTES
-from autotune.dataset.raw import bytes_at, is_array, is_dense
-from autotune.handover.packing import Packed
+from autotune.dataset.contents import SCALARS
+from autotune.dataset.raw import is_array
+from autotune.handover.packing import Packed, Packer, is_plain
 
 
-def key_of(*parts: Any) -> bytes:
-    """Of their whole content. It raises what pickling them raises."""
-    total = hashlib.sha1(usedforsecurity=False)
-    pickler = _KeyPickler(_Into(total.update), protocol=5)
-    pickler.fast = True  # equal values must give equal bytes, whether or not they are the same object
-    pickler.dump(parts)
-    return total.digest()[:KEY_BYTES]
+def key_of(*values: Any) -> bytes | None:
+    """Return a checksum of all that they hold, or None if they cannot be read whole."""
+    packer = Packer(own_way=_reduce_for_key)
+    packer.fast = True  # equal values must give equal bytes, whether or not they are the same object
+    try:
+        packed = packer.pack(values)
+    except Exception:  # whatever their own pickling raises
+        return None
+    checksum = hashlib.sha1(packed.skeleton, usedforsecurity=False)
+    for buffer in packed.buffers:
+        checksum.update(buffer)
+    return checksum.digest()[:KEY_BYTES]
 
 
 def pack_exactly(value: Any, *, borrowed: frozenset[int] = frozenset()) -> Packed:
-    """It raises for what would not come back the same, such as a view of the `borrowed` addresses' memory."""
-    stream = io.BytesIO()
-    buffers: list[memoryview] = []
-
-    def is_left_inside(buffer: pickle.PickleBuffer) -> bool:
-        if is_ours := id(buffer) in pickler.buffers:
-            buffers.append(buffer.raw())
-        return not is_ours  # nothing would copy another library's buffer out of the store
-
-    pickler = _ExactPickler(stream, protocol=5, buffer_callback=is_left_inside)
-    pickler.buffers, pickler.storages, pickler.borrowed = {}, {}, borrowed
-    pickler.dump(value)
-    return Packed(stream.getvalue(), buffers)
-
-
-def unpack_exactly(skeleton: bytes, buffers: list[memoryview]) -> Any:
-    return pickle.loads(skeleton, buffers=buffers)
+    """Raise for what would not come back the same, such as a view of the storages at the `borrowed` addresses."""
+    packer = Packer(takes_whole_storage=lambda tensor: True, own_way=_reduce_exactly)
+    packed = packer.pack(value)
+    if any(tensor.untyped_storage().data_ptr() in borrowed for tensor in packer.tensors):
+        raise TypeError("a view of the input is not kept")
+    return packed
 
 
 def is_image(value: Any) -> bool:
     return (pillow := sys.modules.get("PIL.Image")) is not None and isinstance(value, pillow.Image)
 
 
-class _Into:
-    def __init__(self, write: Any) -> None:
-        self.write = lambda data: write(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+def is_data(value: Any, also: tuple[type, ...]) -> bool:
+    """Return whether it holds only scalars and the `also` kinds. A function may behave otherwise under one name."""
+    if type(value) is dict:
+        value = list(value.items())
+    if type(value) in (list, tuple):
+        return all(is_data(part, also) for part in value)
+    return isinstance(value, (*SCALARS, enum.Enum, *also))
 
 
-class _KeyPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            _require_plain(value)
-            order = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
-            dense = value.as_subclass(torch.Tensor).permute(order).contiguous()
-            memory = bytes_at(dense.data_ptr(), dense.nbytes, dense) if dense.numel() else b""
-            about = type(value), vars(value), value.dtype, tuple(value.shape), value.stride()
-            return list, ((about, pickle.PickleBuffer(memory)),)
-        if is_image(value):
-            return list, ((_pixels_of(value), value.info, value.palette),)
-        return NotImplemented
-
-
-class _Storage:
-    def __init__(self, buffer: pickle.PickleBuffer) -> None:
-        self._buffer = buffer
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _storage, (self._buffer,)
-
-
-class _ExactPickler(pickle.Pickler):
-    buffers: dict[int, pickle.PickleBuffer]
-    storages: dict[int, _Storage]
-    borrowed: frozenset[int]
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return self._reduce_tensor(value)
-        if is_array(value):
-            if type(value).__name__ != "ndarray" or not (value.flags.forc and value.flags.writeable):
-                raise TypeError("only plain arrays are kept")
-            if value.dtype.hasobject or not value.nbytes:
-                return NotImplemented
-            order = "C" if value.flags.c_contiguous else "F"
-            return _array, (self._lend(value.ravel(order).view("u1")), value.dtype, value.shape, order)
-        if is_image(value):
-            if type(value) is not sys.modules["PIL.Image"].Image:
-                raise TypeError("an image that belongs to a file is not kept")
-            mode, size, data, colours = _pixels_of(value)
-            return _image, (mode, size, self._lend(data), colours, value.info, value.palette)
-        if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
-            raise TypeError("only tensors are kept")
-        return NotImplemented
-
-    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        _require_plain(tensor)
-        storage = tensor.untyped_storage()
-        address, size = storage.data_ptr(), storage.nbytes()
-        if address in self.borrowed:
-            raise TypeError("a view of the input is not kept")
-        if address not in self.storages:
-            self.storages[address] = _Storage(self._lend(bytes_at(address, size, storage) if size else b""))
-        layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _tensor, (self.storages[address], tensor.dtype, layout, type(tensor), vars(tensor))
-
-    def _lend(self, memory: Any) -> pickle.PickleBuffer:
-        buffer = pickle.PickleBuffer(memory)
-        self.buffers[id(buffer)] = buffer
-        return buffer
-
-
-def _require_plain(tensor: torch.Tensor) -> None:
-    is_special = tensor.is_quantized or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    if is_special or not is_dense(tensor) or type(tensor).__reduce_ex__ is not torch.Tensor.__reduce_ex__:
+def _reduce_for_key(packer: Packer, value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and not is_plain(value):
         raise TypeError("only plain tensors in the host's memory are kept")
+    if not is_image(value):
+        return NotImplemented
+    pixels, colours = packer.lend(value.tobytes()), None
+    if value.mode in ("P", "PA"):
+        palette_mode = value.im.getpalettemode()
+        colours = value.im.getpalette(palette_mode, palette_mode), palette_mode
+    return _image, (value.mode, value.size, pixels, colours, value.info, value.palette)
 
 
-def _pixels_of(image: Any) -> tuple[Any, ...]:
-    data, colours = image.tobytes(), None
-    if image.mode in ("P", "PA"):
-        kind = image.im.getpalettemode()
-        colours = image.im.getpalette(kind, kind), kind
-    return image.mode, image.size, data, colours
+def _reduce_exactly(packer: Packer, value: Any) -> Any:
+    if is_array(value) and not (type(value).__name__ == "ndarray" and value.flags.forc and value.flags.writeable):
+        raise TypeError("only plain arrays are kept")
+    if is_image(value) and type(value) is not sys.modules["PIL.Image"].Image:
+        raise TypeError("an image that belongs to a file is not kept")
+    if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
+        raise TypeError("only tensors are kept")
+    return _reduce_for_key(packer, value)
 
 
-def _storage(memory: memoryview) -> torch.UntypedStorage:
-    if not memory.readonly:
-        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-    storage = torch.UntypedStorage(len(memory), device="cpu")
-    if memory:
-        bytes_at(storage.data_ptr(), len(memory), storage)[:] = memory
-    return storage
-
-
-def _tensor(storage: Any, dtype: torch.dtype, layout: Any, kind: Any, attributes: dict[str, Any]) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
-    tensor = tensor if kind is torch.Tensor else tensor.as_subclass(kind)
-    vars(tensor).update(attributes)
-    return tensor
-
-
-def _array(memory: memoryview, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
-    array = import_module("numpy").ndarray(shape, dtype, memory, order=order)
-    return array.copy(order) if memory.readonly else array
-
-
-def _image(mode: str, size: tuple[int, int], data: memoryview, colours: Any, info: Any, palette: Any) -> Any:
+def _image(mode: str, size: tuple[int, int], pixels: memoryview, colours: Any, info: Any, palette: Any) -> Any:
     image = import_module("PIL.Image").new(mode, size, None)  # with no colour, it is not filled first
-    image.frombytes(data)
+    image.frombytes(pixels)
     if colours:
         image.putpalette(*colours)
         image.load()

@@ -36,12 +36,18 @@ KINDS = {
 def holding(size_bytes: int, is_whole: bool, *, is_full: bool, has_shed: bool) -> str:
     if not size_bytes and not is_full:
         return "holds nothing: no sample or decoded file could be kept, or stay kept."
-    ending = ", after giving memory back" if has_shed else ", which is all that there is room for" if is_full else ""
-    return f"holds {format_size(size_bytes)} of {_WHAT[is_whole]}{ending}."
+    held = f"holds {format_size(size_bytes)} of {_WHAT[is_whole]}"
+    if has_shed:
+        return f"{held}, after giving memory back."
+    if is_full:
+        return f"{held}, which is all that there is room for."
+    return f"{held}."
 
 
 def prospect(size_bytes: float, is_whole: bool, spared_share: float, gain: float, fitting_share: float = 1) -> str:
-    room = f", of which {fitting_share:.0%} fits" if fitting_share < 1 else ""
+    room = ""
+    if fitting_share < 1:
+        room = f", of which {fitting_share:.0%} fits"
     return (
         f"--cache would keep {_WHAT[is_whole]} in about {format_size(int(size_bytes))} of RAM{room}, and spare "
         f"{spared_share:.0%} of the loading: its batches up to {gain:.1f}x as fast from the second epoch (an estimate)."

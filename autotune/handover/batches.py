@@ -26,7 +26,7 @@ def map_tensors(
     *,
     copy_containers: bool = False,
 ) -> Any:
-    """`batch` with each tensor changed, in copies of the containers that hold one. Types are kept.
+    """Return `batch` with each tensor changed, in copies of the containers that hold one. Types are kept.
 
     `own_way` is offered each container first, and answers NotImplemented to decline it.
     """
@@ -38,7 +38,10 @@ def map_tensors(
 
 @dataclass
 class _Mapper:
-    """Not a closure: one that calls itself is a cycle, which would hold both batches until a garbage collection."""
+    """One walk of a batch.
+
+    A closure that called itself would be a cycle, and hold both batches until a garbage collection.
+    """
 
     change: Callable[[torch.Tensor], torch.Tensor]
     own_way: Callable[[Any], Any] | None
@@ -58,15 +61,19 @@ class _Mapper:
         return self.done[id(value)][1]
 
     def redirect_back_references(self) -> None:
-        """A part that refers to its whole, as PyG's stores do, must refer to the whole's copy."""
+        """Make a part that refers to its whole, as PyG's stores do, refer to the whole's copy."""
         for original, clone in self.done.values():
             if clone is original or type(clone) in (list, tuple, dict) or isinstance(clone, torch.Tensor):
                 continue
             for name, attribute in attributes_of(clone).items():
-                is_weak = type(attribute) is weakref.ref
-                target = attribute() if is_weak else attribute
-                if (copied := self.done.get(id(target), (None, target))[1]) is not target:
-                    object.__setattr__(clone, name, weakref.ref(copied) if is_weak else copied)
+                if type(attribute) is weakref.ref:
+                    if (copied := self._copy_of(attribute())) is not attribute():
+                        object.__setattr__(clone, name, weakref.ref(copied))
+                elif (copied := self._copy_of(attribute)) is not attribute:
+                    object.__setattr__(clone, name, copied)
+
+    def _copy_of(self, value: Any) -> Any:
+        return self.done.get(id(value), (value, value))[1]
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
@@ -97,7 +104,7 @@ def _rebuilt(value: Any, visit: Callable[[Any], Any], *, always: bool) -> Any:
         if not always and all(new is old for new, old in zip(items, value, strict=True)):
             return value
         if isinstance(value, tuple):
-            return value._make(items) if hasattr(value, "_make") else type(value)(items)
+            return getattr(value, "_make", type(value))(items)
         sequence = copy.copy(value)
         sequence.clear()
         sequence.extend(items)
@@ -123,7 +130,7 @@ def _rebuilt(value: Any, visit: Callable[[Any], Any], *, always: bool) -> Any:
 
 
 def _set_attributes(value: Any, attributes: Mapping[str, Any]) -> None:
-    """Past frozen dataclasses, and past properties of the same name."""
+    """Set them past frozen dataclasses, and past properties of the same name."""
     for name, attribute in attributes.items():
         if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
             object.__setattr__(value, name, attribute)

@@ -36,6 +36,8 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(frozen=True)
 class Parcel:
+    """What goes through the pipe for one batch: its pickle, and its buffers or where they lie."""
+
     skeleton: bytes
     spans: list[Span]
     inline: list[bytearray] | None = None
@@ -44,7 +46,7 @@ class Parcel:
 
 
 class Outbox:
-    """One worker's side."""
+    """One worker's side of the hand-over."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, memoryview] = {}
@@ -59,25 +61,28 @@ class Outbox:
         return Parcel(packed.skeleton, [], [bytearray(buffer) for buffer in packed.buffers]), None
 
     def _send_shared(self, packed: Packed, most_buffers: int) -> tuple[Parcel, SharedBlock | None]:
-        needed, buffers, block = ALIGNMENT + packed.buffer_bytes, self._buffers, None
-        unused = [slot for slot, buffer in buffers.items() if buffer[0] != _LENT]
-        slot = next((slot for slot in unused if buffers[slot][0] == _FREE and len(buffers[slot]) >= needed), None)
-        if slot is not None:
-            memory = buffers[slot]
-        else:
+        needed = ALIGNMENT + packed.buffer_bytes
+        for slot, buffer in self._buffers.items():
+            if buffer[0] == _FREE and len(buffer) >= needed:
+                return Parcel(packed.skeleton, _lend(packed, buffer), slot=slot), None
+        unused = [slot for slot, buffer in self._buffers.items() if buffer[0] != _LENT]
+        if not unused and len(self._buffers) >= most_buffers:
             # With every buffer held by the caller, this batch gets memory of its own, as with torch.
-            slot = unused[0] if unused else len(buffers) if len(buffers) < most_buffers else None
-            block = SharedBlock(needed if slot is None else int(needed * _GROWTH))
-            memory = block.view()
-            if slot is not None:
-                buffers[slot] = memory
-        spans = packed.write(memory, ALIGNMENT)
-        memory[0] = _LENT
-        return Parcel(packed.skeleton, spans, slot=slot, new_bytes=block.size if block else 0), block
+            block = SharedBlock(needed)
+            return Parcel(packed.skeleton, _lend(packed, block.view()), new_bytes=block.size), block
+        slot, block = min(unused, default=len(self._buffers)), SharedBlock(int(needed * _GROWTH))
+        self._buffers[slot] = block.view()
+        return Parcel(packed.skeleton, _lend(packed, self._buffers[slot]), slot=slot, new_bytes=block.size), block
+
+
+def _lend(packed: Packed, buffer: memoryview) -> list[Span]:
+    spans = packed.write(buffer, ALIGNMENT)
+    buffer[0] = _LENT
+    return spans
 
 
 class Inbox:
-    """The trainer's side, for one worker."""
+    """The trainer's side of the hand-over, for one worker."""
 
     def __init__(self) -> None:
         self._blocks: dict[int | None, SharedBlock] = {}
@@ -85,15 +90,17 @@ class Inbox:
     def open(self, parcel: Parcel, handle: Any) -> Any:
         if parcel.inline is not None:
             return unpack(parcel.skeleton, parcel.inline)
-        block = SharedBlock(parcel.new_bytes, handle) if parcel.new_bytes else self._blocks[parcel.slot]
-        block.close_descriptor()
+        if parcel.new_bytes:
+            block = SharedBlock(parcel.new_bytes, handle)
+            block.close_descriptor()
+        else:
+            block = self._blocks[parcel.slot]
+        least = block.size  # a loop that keeps every batch must not run the process out of mappings
         if parcel.slot is not None:
-            self._blocks[parcel.slot] = block
+            self._blocks[parcel.slot], least = block, _BORROW_FROM_BYTES
         loan = block.view()
         weakref.finalize(loan.obj, _give_back, block, os.getpid(), _forks).atexit = False
         views = (loan[start:end] for start, end in parcel.spans)
-        # A loop that keeps every batch must not run the process out of mappings.
-        least = _BORROW_FROM_BYTES if parcel.slot is not None else block.size
         return unpack(parcel.skeleton, [view if len(view) >= least else bytearray(view) for view in views])
 
 

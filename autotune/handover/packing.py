@@ -1,9 +1,10 @@
-"""Any batch as a small pickle plus the raw bytes of its tensors and arrays."""
+"""Any value as a small pickle plus the raw bytes of its tensors and arrays."""
 
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Packed:
+    """A pickle, and the memory that was left out of it. The buffers are views of the value, not copies."""
+
     skeleton: bytes
     buffers: list[memoryview]
 
@@ -33,7 +36,7 @@ class Packed:
         return sum(aligned(len(buffer)) for buffer in self.buffers)
 
     def write(self, memory: memoryview, start: int) -> list[Span]:
-        """Copy the buffers into `memory`, and say where each begins and ends."""
+        """Copy the buffers into `memory`, and return where each begins and ends."""
         spans = []
         for buffer in self.buffers:
             memory[start : start + len(buffer)] = buffer
@@ -47,104 +50,147 @@ def aligned(size: int) -> int:
 
 
 def pack(value: Any, *, for_one_reader: bool) -> Packed:
-    """`for_one_reader` lets CUDA tensors travel by handle, as torch's workers send them.
+    """Pack `value` so that an edit of one tensor still reaches those that overlap it."""
+    packer = Packer(for_one_reader=for_one_reader)
+    packed = packer.pack(value)
+    if len(packer.tensors) < 2 or not (shared := shared_storages(packer.tensors)):
+        return packed
 
-    Nothing else goes torch's way, which moves a storage into shared memory and frees the bytes that we point at.
-    """
-    packed, tensors = _packed(value, for_one_reader, set())
-    if len(tensors) > 1 and (shared := shared_storages(tensors)):
-        packed, _ = _packed(value, for_one_reader, shared)
-    return packed
+    def overlaps(tensor: torch.Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        return storage._cdata in shared and storage.nbytes() <= _MOST_BYTES_A_VIEWED_BYTE * len(extent(tensor))
 
-
-def _packed(value: Any, for_one_reader: bool, shared: set[int]) -> tuple[Packed, list[torch.Tensor]]:
-    stream = io.BytesIO()
-    buffers: list[memoryview] = []
-    pickler = _Pickler(stream, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
-    pickler.for_one_reader, pickler.wholes, pickler.tensors = for_one_reader, dict.fromkeys(shared), []
-    pickler.dump(value)
-    return Packed(stream.getvalue(), buffers), pickler.tensors
+    return Packer(for_one_reader=for_one_reader, takes_whole_storage=overlaps).pack(value)
 
 
 def unpack(skeleton: bytes, buffers: Iterable[Any]) -> Any:
+    """Rebuild the value. It lives in the writable buffers, and has its own copy of the read-only ones."""
     return pickle.loads(skeleton, buffers=buffers)
 
 
 def copied(value: Any) -> Any:
-    """A copy that shares no memory with `value`."""
+    """Return a copy that shares no memory with `value`."""
     packed = pack(value, for_one_reader=False)
-    return unpack(packed.skeleton, map(bytearray, packed.buffers))
+    return unpack(packed.skeleton, [buffer.toreadonly() for buffer in packed.buffers])
 
 
 def points_into(batch: Any, fetching: Fetching) -> bool:
-    """Whether the batch shares memory with the dataset or the collate function, which may fill it again."""
+    """Return whether the batch shares memory with the dataset or the collate function, which may fill it again."""
     if fetching.is_stream and fetching.collate_fn is not default_collate:
         return True  # a generator's own variables are out of sight
-    parts = [value for _, value in reach({"batch": batch}, (Dataset,)) if not issubclass(type(value), SCALARS)]
     held = [value for _, value in walk(fetching)]
     reusable = {id(value) for value in held if issubclass(type(value), (list, dict, bytearray))}
     spans = [span for span in map(extent, held) if span]
-    return any(
-        id(part) in reusable or (own and any(own.start < span.stop and span.start < own.stop for span in spans))
-        for part, own in zip(parts, map(extent, parts), strict=True)
-    )
+    for _, part in reach({"batch": batch}, (Dataset,)):
+        if issubclass(type(part), SCALARS):
+            continue
+        own = extent(part)
+        if id(part) in reusable or (own and any(own.start < span.stop and span.start < own.stop for span in spans)):
+            return True
+    return False
 
 
-class _Pickler(pickle.Pickler):
-    for_one_reader: bool
-    tensors: list[torch.Tensor]
-    # Storages that travel whole and once, so that an edit of one view still reaches the other.
-    wholes: dict[int, torch.Tensor | None]
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether its bytes, layout, class and attributes are all that there is to it."""
+    is_special = tensor.is_quantized or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    return is_dense(tensor) and not is_special and type(tensor).__reduce_ex__ is torch.Tensor.__reduce_ex__
 
-    def _reduce_plain(self, tensor: torch.Tensor) -> Any:
-        storage = tensor.untyped_storage()
-        self.tensors.append(tensor)
-        is_affordable = storage.nbytes() <= _MOST_BYTES_A_VIEWED_BYTE * len(extent(tensor))
-        if storage._cdata not in self.wholes or tensor is self.wholes[storage._cdata] or not is_affordable:
-            return _reduce_tensor(tensor)
-        if self.wholes[storage._cdata] is None:
-            self.wholes[storage._cdata] = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _view, (self.wholes[storage._cdata], tensor.dtype, *layout)
+
+class Packer(pickle.Pickler):
+    """A pickler for one value, which leaves the bytes of tensors and arrays where they are.
+
+    `for_one_reader` lets CUDA tensors travel by handle, as torch's workers send them, and other libraries' buffers
+    leave the pickle. Nothing else goes torch's way, which moves a storage and frees the bytes that we point at.
+    A tensor for which `takes_whole_storage` holds comes back as the same view of the same bytes.
+    `own_way` is offered each object first, and answers NotImplemented to decline it.
+    """
+
+    def __init__(
+        self,
+        *,
+        for_one_reader: bool = False,
+        takes_whole_storage: Callable[[torch.Tensor], bool] = lambda tensor: False,
+        own_way: Callable[["Packer", Any], Any] = lambda packer, value: NotImplemented,
+    ) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._for_one_reader = for_one_reader
+        self._takes_whole_storage = takes_whole_storage
+        self._own_way = own_way
+        self._wholes: dict[int, torch.Tensor] = {}
+        self._stream = io.BytesIO()
+        # The callback must not hold `self`: the cycle would keep the value alive until a garbage collection.
+        lent: dict[int, pickle.PickleBuffer] = {}
+        buffers: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if id(buffer) not in lent and not for_one_reader:
+                return True  # that library would not copy it out of memory that others read too
+            buffers.append(buffer.raw())
+            return False
+
+        self._lent, self._buffers = lent, buffers
+        super().__init__(self._stream, protocol=5, buffer_callback=stays_inside)
+
+    def pack(self, value: Any) -> Packed:
+        self.dump(value)
+        return Packed(self._stream.getvalue(), self._buffers)
+
+    def lend(self, memory: Any) -> pickle.PickleBuffer:
+        """Leave `memory` out of the pickle. Whatever rebuilds from it must copy it if it comes back read-only."""
+        buffer = pickle.PickleBuffer(memory)
+        self._lent[id(buffer)] = buffer
+        return buffer
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if issubclass(kind, torch.Tensor):
-            if value.requires_grad and not value.is_leaf:
-                raise RuntimeError("A tensor that requires grad cannot leave the process that computed it.")
-            if value.is_cuda and self.for_one_reader:
-                return reduce_tensor(value)
-            if kind.__reduce_ex__ is torch.Tensor.__reduce_ex__ and _is_plain(value):
-                if kind is torch.Tensor and not vars(value):
-                    return self._reduce_plain(value)
-                return _subclassed, (value.as_subclass(torch.Tensor), kind, vars(value))
-        elif is_array(value) and kind.__module__ == "numpy" and not (value.flags.writeable and value.flags.forc):
-            # Only contiguous arrays leave the pickle, and a read-only one would arrive read-only.
-            return value.copy().__reduce_ex__(5)
+        if (reduced := self._own_way(self, value)) is not NotImplemented:
+            return reduced
+        if issubclass(type(value), torch.Tensor):
+            return self._reduce_tensor(value)
+        if is_array(value):
+            return self._reduce_array(value)
         return NotImplemented
 
+    def _reduce_array(self, array: Any) -> Any:
+        if type(array).__name__ != "ndarray" or array.dtype.hasobject or not array.nbytes:
+            return NotImplemented
+        order = "F" if array.flags.fnc else "C"
+        return _array, (self.lend(array.ravel(order).view("u1")), array.dtype, array.shape, order)
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and not (tensor.is_quantized or tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if tensor.requires_grad and not tensor.is_leaf:
+            raise RuntimeError("A tensor that requires grad cannot leave the process that computed it.")
+        if tensor.is_cuda and self._for_one_reader:
+            return reduce_tensor(tensor)
+        if not is_plain(tensor):
+            return NotImplemented
+        if type(tensor) is not torch.Tensor or vars(tensor):
+            return _subclassed, (tensor.as_subclass(torch.Tensor), type(tensor), vars(tensor))
+        self.tensors.append(tensor)
+        storage = tensor.untyped_storage()
+        if not self._takes_whole_storage(tensor) or tensor is self._wholes.get(storage._cdata):
+            return self._reduce_viewed_bytes(tensor)
+        if storage._cdata not in self._wholes:
+            self._wholes[storage._cdata] = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return _view, (self._wholes[storage._cdata], tensor.dtype, *layout)
+
+    def _reduce_viewed_bytes(self, tensor: torch.Tensor) -> Any:
+        """Permuted and expanded tensors keep their strides. A slice with gaps keeps the order of its dimensions."""
+        if not tensor.numel():
+            return _empty_tensor, (tensor.dtype, tuple(tensor.shape))
+        size = tensor.nbytes
+        if not tensor.is_contiguous():
+            size = min(size, spanned := len(extent(tensor)))
+            if spanned > size:
+                tensor = tensor.clone()
+        memory = self.lend(bytes_at(tensor.data_ptr(), size, tensor))
+        return _tensor, (memory, tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
 def _subclassed(plain: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
     tensor = plain.as_subclass(kind)
     vars(tensor).update(attributes)
     return tensor
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    count, shape = tensor.numel(), tuple(tensor.shape)
-    if count == 0:
-        return _empty_tensor, (tensor.dtype, shape)
-    if not tensor.is_contiguous():
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, tensor.stride(), strict=True))
-        if reach > count:  # a slice with gaps; permuted and expanded tensors keep their strides
-            tensor = tensor.contiguous()
-        count = min(reach, count)
-    memory = bytes_at(tensor.data_ptr(), count * tensor.element_size(), tensor)
-    return _tensor, (pickle.PickleBuffer(memory), tensor.dtype, shape, tensor.stride())
 
 
 def _view(whole: torch.Tensor, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
@@ -156,5 +202,16 @@ def _empty_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _tensor(memory: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
-    # The storage holds `memory`, so it lives exactly as long as the tensor and all its views.
-    return torch.frombuffer(memory, dtype=dtype).as_strided_(shape, stride)
+    if not memoryview(memory).readonly:
+        # The storage holds `memory`, so it lives exactly as long as the tensor and all its views.
+        return torch.frombuffer(memory, dtype=dtype).as_strided_(shape, stride)
+    tensor = torch.empty(len(memory) // dtype.itemsize, dtype=dtype, device="cpu")
+    bytes_at(tensor.data_ptr(), len(memory), tensor)[:] = memory
+    return tensor.as_strided_(shape, stride)
+
+
+def _array(memory: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
+    array = import_module("numpy").ndarray(shape, dtype, memory, order=order)
+    if array.flags.writeable:
+        return array
+    return array.copy(order)

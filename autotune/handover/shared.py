@@ -42,10 +42,14 @@ class SharedBlock:
             descriptor = handle[0].detach()
             self._storage = storages._new_shared_fd_cpu(descriptor, size)
             os.close(descriptor)
+        elif isinstance(handle, int):
+            self._map(handle)
         elif handle is not None:
-            self._map(handle if isinstance(handle, int) else handle.detach())
+            self._map(handle.detach())
+        elif sys.platform != "linux":
+            self._storage = storages._new_shared(size)
         elif not self._create_anonymous():
-            self._storage = storages._new_using_fd_cpu(size) if sys.platform == "linux" else storages._new_shared(size)
+            self._storage = storages._new_using_fd_cpu(size)
 
     def _create_anonymous(self) -> bool:
         if sys.platform == "linux" and hasattr(_libc(), "memfd_create"):  # conda's Python lacks the one in `os`
@@ -68,7 +72,7 @@ class SharedBlock:
         return bytes_at(self._storage.data_ptr(), self.size, self._storage)
 
     def handle(self) -> Any:
-        """What one other process passes to the constructor. Send it through multiprocessing."""
+        """Return what one other process passes to the constructor. Send it through multiprocessing."""
         if sys.platform != "win32" and self.descriptor is not None:
             return reduction.DupFd(self.descriptor)
         if sys.platform == "linux":  # torch would move it from under our views if the script changed sharing strategy
@@ -76,13 +80,13 @@ class SharedBlock:
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage)
 
     def close_descriptor(self) -> None:
-        """The mapping stays, but no more handles can be made."""
+        """Close the file. The mapping stays, but no more handles can be made."""
         if self.descriptor is not None:
             self._closer()
             self.descriptor = None
 
     def write(self, start: int, data: bytes | memoryview) -> None:
-        """Into pages that nothing has touched, this is faster than through the mapping."""
+        """Write `data`. Into pages that nothing has touched, this is faster than through the mapping."""
         rest = memoryview(data)
         while rest and sys.platform == "linux" and self.descriptor is not None:
             count = os.pwrite(self.descriptor, rest, start)
@@ -92,7 +96,7 @@ class SharedBlock:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Against other threads and processes. The kernel frees it when its holder is killed. Needs a descriptor."""
+        """Lock out other threads and processes, by the descriptor. The kernel frees it if its holder is killed."""
         assert sys.platform == "linux"
         with self._reopened() as own:
             fcntl.flock(own, fcntl.LOCK_EX)
@@ -102,7 +106,7 @@ class SharedBlock:
                 fcntl.flock(own, fcntl.LOCK_UN)  # another thread's fork may have copied the descriptor
 
     def private_view(self, start: int, size: int) -> memoryview | None:
-        """Those bytes, copied only where they are written to. `release` spares them for as long as the view lives."""
+        """Return those bytes, copied only where they are written to. `release` spares them while the view lives."""
         if sys.platform != "linux" or self.descriptor is None:
             return None
         lead = start % mmap.PAGESIZE
@@ -135,7 +139,7 @@ class SharedBlock:
 
     @contextlib.contextmanager
     def _reopened(self) -> Iterator[int]:
-        """Locks belong to an opening of the file, which copies of a descriptor share."""
+        """Open the file again. Locks belong to an opening, which copies of a descriptor share."""
         own = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY)
         try:
             yield own

@@ -2,9 +2,11 @@
 
 import copy
 import io
+import itertools
 import multiprocessing
 import os
 import pickle
+import sys
 import time
 import warnings
 from functools import partial
@@ -17,15 +19,15 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFile, ImageOps, PngImagePlugin
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchvision import datasets, tv_tensors
 from torchvision import io as vision
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+import autotune
 from autotune import wrap
-from autotune.cache import parts as cache_parts
-from autotune.cache import transforms as cache_transforms
 from autotune.cache.caches import DryRun, open_cache, through_cache
 from autotune.cache.estimate import Survey, take_left
 from autotune.dataset.digest import digest
@@ -111,8 +113,8 @@ class Drawing(Dataset):
 
 @pytest.fixture(autouse=True)
 def no_checks_and_no_clock(monkeypatch):
-    monkeypatch.setattr(cache_parts, "HITS_BETWEEN_CHECKS", 1)
-    monkeypatch.setattr(cache_transforms, "_LEAST_STEPS_A_CHECKSUM", 0)
+    monkeypatch.setattr("autotune.cache.parts.HITS_BETWEEN_CHECKS", 1)
+    monkeypatch.setattr("autotune.cache.transforms._LEAST_STEPS_A_CHECKSUM", 0)
 
 
 def counting(monkeypatch, owner, name):
@@ -171,6 +173,68 @@ def test_an_augmented_image_folder_is_decoded_once_and_kept_at_its_resized_size(
     counting(monkeypatch, ImageFile.ImageFile, "load_prepare")
     assert count_in(lambda: list(loader)) == COUNT
     assert store_of(loader).entry_bytes < 320 * 240
+
+
+def interrupted(load, call_number, interruption):
+    """The result of `load`, with `interruption` run before that step of Pillow's. None if it makes fewer."""
+    calls = itertools.count()
+
+    def on_event(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("convert", "load", "resize") and next(calls) == call_number:
+            interruption()
+
+    sys.setprofile(on_event)
+    try:
+        result = load()
+    finally:
+        sys.setprofile(None)
+    return result if next(calls) > call_number else None
+
+
+@pytest.mark.parametrize("opening", [Image.open, datasets.folder.pil_loader], ids=["opened", "converted"])
+def test_whenever_another_worker_gives_up_on_whole_samples_a_photo_is_right_and_not_kept_at_full_size(folder, opening):
+    photos = datasets.ImageFolder(folder / "photos", v2.Compose([v2.Resize(32), v2.RandomCrop(24)]), loader=opening)
+    torch.manual_seed(0)
+    expected = digest(photos[0])
+    for call_number in itertools.count():
+        cache = open_cache(photos, 0.01)
+        fetch = through_cache(Fetching(photos, False, same, False), cache).start()
+        torch.manual_seed(0)
+        if (sample := interrupted(partial(fetch, 0), call_number, partial(cache.follow, None))) is None:
+            break
+        assert digest(sample) == expected
+        assert cache.store.entry_bytes < 320 * 240
+    assert call_number > 2
+
+
+class Drawn(Drawing):
+    def __getitem__(self, index):
+        return self.read[index], torch.rand(1)
+
+
+class Fixed(Drawing):
+    def __getitem__(self, index):
+        return self.read[index]
+
+
+class Rows(Drawing):
+    def __getitem__(self, index):
+        return int(np.load(self.read)[index])
+
+
+@pytest.mark.parametrize("outer", [Drawn, Fixed], ids=["parts", "samples"])
+def test_a_cache_inside_a_cache_hides_no_file_from_either(tmp_path, outer):
+    rewrite(path := tmp_path / "a.npy", 1)
+    settle()
+    inner = autotune.cached(Rows(path), ram_gb=0.01)
+    inner[0], inner[1]
+    dataset = outer(inner)
+    fetch = through_cache(Fetching(dataset, False, same, False), open_cache(dataset, 0.01)).start()
+    for index in [*range(COUNT), *range(COUNT)]:
+        fetch(index)
+    rewrite(path, 2)
+    with pytest.warns(UserWarning, match="a.npy has changed"):
+        assert tree_leaves(fetch(COUNT - 1))[0] == 2
 
 
 def observed(image):
@@ -318,7 +382,7 @@ def edited(value):
 def test_decoded_files_come_from_the_cache_as_private_copies(folder, monkeypatch, decode):
     loader = assert_like_uncached(Drawing(lambda index: edited(decode(folder / str(index)))))
     stored = store_of(loader).stored
-    counting(monkeypatch, cache_parts, "unpack_exactly")
+    counting(monkeypatch, autotune.cache.store, "unpack")
     assert count_in(lambda: list(loader)) == stored >= COUNT
 
 
@@ -448,7 +512,7 @@ def test_a_broken_file_raises_where_it_would_have(tmp_path):
 def test_what_no_key_shows_is_caught_by_loading_again(folder, monkeypatch):
     loader = cached(datasets.ImageFolder(folder / "photos", v1.Compose([v1.Resize(8), v1.RandomCrop(4)])))
     epochs(loader, 2)
-    monkeypatch.setattr(cache_parts, "HITS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr("autotune.cache.parts.HITS_BETWEEN_CHECKS", 2)
     monkeypatch.setattr(v1.Resize, "forward", lambda _, image: Image.new("RGB", (8, 8)))
     with pytest.warns(UserWarning, match="stopped caching"):
         list(loader)

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from autotune import wrap
-from autotune.cache import store as cache_store
 from autotune.cache.store import CacheStore
-from autotune.cache.values import key_of, pack_exactly, unpack_exactly
+from autotune.cache.values import key_of, pack_exactly
 from autotune.dataset.contents import MISSING
+from autotune.handover.packing import unpack
 from autotune.handover.shared import SharedBlock
 from autotune.job.record import record_of
 from autotune.units import GB, MB
@@ -27,7 +27,7 @@ def put(store, name, value):
 
 
 def get(store, name):
-    return store.get(key_of(name), unpack_exactly)
+    return store.get(key_of(name))
 
 
 def ram_bytes(store):
@@ -39,7 +39,7 @@ def ram_bytes(store):
 @given(st.lists(st.tuples(st.sampled_from(["put"] * 6 + ["shed", "over"]), st.integers(0, 30), st.integers(0, 9000))))
 def test_whatever_happens_a_key_gives_its_own_value_or_none_and_the_budget_holds(is_anonymous, actions):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache_store, "_LEAST_BUCKETS", 3)
+        patch.setattr("autotune.cache.store._LEAST_BUCKETS", 3)
         if not is_anonymous:
             patch.setattr(SharedBlock, "_create_anonymous", lambda _: False)
         store, kept, has_shed = CacheStore(1, 60_000), {}, False
@@ -92,21 +92,22 @@ def test_shedding_frees_memory_but_never_under_a_shard_that_is_in_use():
 
 
 @on_linux
-def test_an_entry_that_is_shed_while_it_is_being_read_is_a_miss():
+def test_an_entry_that_is_shed_while_it_is_being_read_is_a_miss(monkeypatch):
     store = CacheStore(1, 10 * MB)
     put(store, "a", np.ones(100_000))
-    assert store.get(key_of("a"), lambda *entry: (store.shed(GB), unpack_exactly(*entry))) is MISSING
+    monkeypatch.setattr("autotune.cache.store.unpack", lambda *entry: (store.shed(GB), unpack(*entry)))
+    assert get(store, "a") is MISSING
 
 
 @on_linux
 @pytest.mark.parametrize("workers", [0, 2])
 def test_when_the_machine_runs_short_the_cache_shrinks_and_the_batches_stay_right(monkeypatch, workers):
-    monkeypatch.setattr(cache_store, "_MEMORY_POLL_SECONDS", 0)
-    monkeypatch.setattr(cache_store, "available_ram_bytes", lambda: 10 * GB)
+    monkeypatch.setattr("autotune.cache.store._MEMORY_POLL_SECONDS", 0)
+    monkeypatch.setattr("autotune.cache.store.available_ram_bytes", lambda: 10 * GB)
     loader = wrap(DataLoader(Large(40), 4), pipeline(workers, cache_ram_gb=1))
     expected, store = [values for values, _ in loader], record_of(loader).plan.cache.store
     whole = ram_bytes(store)
-    monkeypatch.setattr(cache_store, "available_ram_bytes", lambda: 1.5 * GB + whole / 2 - ram_bytes(store))
+    monkeypatch.setattr("autotune.cache.store.available_ram_bytes", lambda: 1.5 * GB + whole / 2 - ram_bytes(store))
     assert all(map(torch.equal, (values for values, _ in loader), expected))
     assert whole / 3 < ram_bytes(store) <= whole / 2
     with pytest.warns(UserWarning, match="RAM ran short"):

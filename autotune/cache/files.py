@@ -1,0 +1,140 @@
+"""The files that cached values were made from, and whether they are still the same."""
+
+import contextlib
+import functools
+import io
+import os
+import pathlib
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from autotune.stamps import TICK_SECONDS, Stamp, is_settled, stamp_of
+
+# By then the kernel has written a mapped page back, so that the next write to it changes the file's time again.
+_WRITE_BACK_SECONDS = 120
+_READING_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect"))
+
+Stamps = list[tuple[str, Stamp | None]]
+
+
+class _Recording(threading.local):
+    """Where this thread's reads are noted, while they are."""
+
+    stamps: Stamps | None = None
+
+
+_recording = _Recording()
+_stat = os.stat
+
+
+@contextlib.contextmanager
+def files_read() -> Iterator[Stamps]:
+    """Yield the files and folders that this thread opens, lists or asks about through Python, as they were then."""
+    _listen()
+    stamps: Stamps = []
+    outer, _recording.stamps = _recording.stamps, stamps
+    try:
+        yield stamps
+    finally:
+        _recording.stamps = outer
+        note_stamps(stamps)
+
+
+@functools.cache
+def _listen() -> None:
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _READING_EVENTS or _recording.stamps is None:
+            return
+        if event == "sqlite3.connect":
+            database = unquote(re.sub(r"^file:|\?.*", "", os.fsdecode(arguments[0])))
+            note_read(database)
+            note_read(f"{database}-wal")
+        elif event == "open":
+            if not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                note_read(arguments[0])
+        elif not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            note_read(arguments[0] or os.curdir)
+
+    def noting_stat(*arguments: Any, **options: Any) -> os.stat_result:
+        if arguments:
+            note_read(arguments[0])
+        return _stat(*arguments, **options)
+
+    sys.addaudithook(on_event)
+    # `os.path.exists` raises no event. shutil looks the function up in these sets.
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        if _stat in able:
+            able.add(noting_stat)
+    os.stat = noting_stat
+    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's pathlib keeps its own reference
+        accessor.stat = noting_stat
+
+
+def note_read(path: Any) -> None:
+    if _recording.stamps is None or not isinstance(path, str | bytes | os.PathLike):
+        return
+    name = os.path.abspath(os.fsdecode(path))
+    if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
+        _recording.stamps.append((name, stamp_of(name)))
+
+
+def note_stamps(stamps: Stamps) -> None:
+    if _recording.stamps is not None:
+        _recording.stamps += stamps
+
+
+def identity(source: Any) -> Stamp | None:
+    """Return the stamp of a path or of a plain open file, or None where it would not tell every change."""
+    if type(source) is io.BufferedReader:
+        source = source.raw
+    if type(source) is io.FileIO and not source.closed:
+        source = source.fileno()
+    elif not isinstance(source, str | os.PathLike):
+        return None
+    if (stamp := stamp_of(source)) is None or not is_settled(stamp):
+        return None
+    _, inode, size, _, _ = stamp
+    # Some mounts of remote storage number no files, and files that the kernel makes up have no size.
+    return stamp if inode and size else None
+
+
+def may_change_unseen(source: Any) -> bool:
+    """Return whether it has only just been written, or this process or its parent has it mapped for writing."""
+    if (stamp := identity(source)) is None:
+        return True
+    _, inode, _, _, changed_ns = stamp
+    if sys.platform != "linux" or time.time() - changed_ns / 1e9 > _WRITE_BACK_SECONDS:
+        return False
+    return inode in _mapped_files.since(changed_ns)
+
+
+class _MappedFiles:
+    """The inodes that are mapped for writing.
+
+    Reading the lists takes milliseconds, so they are kept. The first write through a newer map changes the file's time.
+    """
+
+    _read_at = 0.0
+    _inodes: frozenset[int] = frozenset()
+
+    def since(self, changed_ns: int) -> frozenset[int]:
+        if self._read_at <= changed_ns + TICK_SECONDS * 1e9:
+            self._read_at, maps = time.time_ns(), b""
+            for pid in (os.getpid(), os.getppid()):
+                with contextlib.suppress(OSError):
+                    maps += Path(f"/proc/{pid}/maps").read_bytes()
+            self._inodes = frozenset(map(int, re.findall(rb" .w.s \w+ \S+ (\d+) ", maps)))
+        return self._inodes
+
+
+_mapped_files = _MappedFiles()
+
+
+def changed_file(stamps: Stamps) -> str | None:
+    return next((path for path, stamp in stamps if stamp_of(path) != stamp), None)
