@@ -8,12 +8,16 @@ _MINOR_SHARE = 0.15
 
 
 class Place(NamedTuple):
+    """A line of code, as it is named to the user."""
+
     what: str  # a transform, a library's function that the line calls, or the function that holds the line
     where: str  # FILE:LINE, or the package of a transform that none of the user's lines calls
 
 
 @dataclass(frozen=True)
 class CostlyLine:
+    """A line and the time that it takes."""
+
     place: Place
     share: float  # of the time that it takes to supply a batch
     waiting: float | None  # the part of that in which its thread needed no core; None where that is unknown
@@ -22,6 +26,8 @@ class CostlyLine:
         words = f"{self.share:.0%} {self.place.what}, {self.place.where}"
         if self.waiting is None:
             return words
-        if _MINOR_SHARE < self.waiting < 1 - _MINOR_SHARE:
-            return f"{words} ({1 - self.waiting:.0%} computing, {self.waiting:.0%} waiting)"
-        return f"{words} ({'waiting' if self.waiting > 0.5 else 'computing'})"
+        if self.waiting <= _MINOR_SHARE:
+            return f"{words} (computing)"
+        if self.waiting >= 1 - _MINOR_SHARE:
+            return f"{words} (waiting)"
+        return f"{words} ({1 - self.waiting:.0%} computing, {self.waiting:.0%} waiting)"

@@ -9,7 +9,7 @@ from types import FrameType
 
 @contextlib.contextmanager
 def innermost_frames() -> Iterator[dict[int, FrameType]]:
-    """Yield each thread's, by its id. Read them, and their callers, only within this block.
+    """Yield each thread's innermost frame, by its id. Read them, and their callers, only within this block.
 
     Before Python 3.12 a collection can start inside `f_back` or `f_locals`. It lets the other thread return from
     the frame, and the interpreter then reads freed memory.

@@ -1,6 +1,5 @@
 """Where one loader's time goes, line by line, from samples of a few of its batches."""
 
-import operator
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,15 +21,26 @@ _FEW_LOOKS, _MANY_LOOKS, _PACE_RATIO = 100, 3000, 4
 _LEAST_SEEN_SECONDS, _LEAST_SHARE, _MOST_LINES = 0.02, 0.1, 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tally:
+    """The time spent at one place. `computing` and `waiting` are the seconds that are known to be either."""
+
     seen_seconds: float = 0  # in the calls that were sampled
     seconds: float = 0
     computing: float = 0
     waiting: float = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*map(operator.add, vars(self).values(), vars(other).values()))
+    def add(self, other: "Tally") -> None:
+        self.seen_seconds += other.seen_seconds
+        self.seconds += other.seconds
+        self.computing += other.computing
+        self.waiting += other.waiting
+
+    @property
+    def waiting_share(self) -> float | None:
+        if not (self.computing or self.waiting):
+            return None
+        return self.waiting / (self.computing + self.waiting)
 
 
 class Stage:
@@ -40,86 +50,106 @@ class Stage:
         self.seconds = 0.0
         self.holding_up = 0.0  # the same, with calls that ran side by side counted once
         self._tallies: defaultdict[Place | None, Tally] = defaultdict(Tally)
-        self._share, self._samples_first_call = share_of_job, samples_first_call
-        self._calls = self._sampled_at = self._sampled = self._look_count = 0
-        self._busy = self._spent = self._due = 0.0
+        self._share_of_job = share_of_job
+        self._samples_first_call = samples_first_call
+        self._calls = 0
+        self._sampled_calls = 0
+        self._last_sampled_call = 0
+        self._looks = 0
+        self._busy_seconds = 0.0
+        self._looking_seconds = 0.0
+        self._next_sample_at = 0.0
 
     def wants_samples(self) -> bool:
-        """Of the call that is about to be made."""
-        is_slow = self.seconds > _LEAST_CALL_SECONDS * self._calls if self._calls else self._samples_first_call
-        if not is_slow or (now := time.perf_counter()) < self._due:
+        """Return whether to sample the call that is about to be made."""
+        if not self._calls and not self._samples_first_call:
             return False
-        cost = _START_SECONDS + _COST_RATIO * self._spent / max(1, self._sampled)
-        pace = _PACE_RATIO ** ((self._look_count < _FEW_LOOKS) - (self._look_count > _MANY_LOOKS))
-        self._due = now + cost / (self._share * pace)
+        if self.seconds < _LEAST_CALL_SECONDS * self._calls or (now := time.perf_counter()) < self._next_sample_at:
+            return False
+        cost = _START_SECONDS + _COST_RATIO * self._looking_seconds / max(1, self._sampled_calls)
+        share = self._share_of_job
+        if self._looks < _FEW_LOOKS:
+            share *= _PACE_RATIO
+        elif self._looks > _MANY_LOOKS:
+            share /= _PACE_RATIO
+        self._next_sample_at = now + cost / share
         return True
 
     def count(self, seconds: float, samples: Samples | None, side_by_side: int = 1) -> None:
+        """Count one call. A sampled one stands for all the calls since the last."""
         self._calls += 1
         self.seconds += seconds
         self.holding_up += seconds / side_by_side
         if samples is None:
             return
-        stands_for, self._sampled_at = self._calls - self._sampled_at, self._calls
-        self._sampled += 1
-        self._spent += samples.cpu_seconds
-        self._look_count += len(samples.looks)
-        self._busy += stands_for * samples.busy_seconds
-        for place, seen, is_waiting in samples.looks:
-            weight = stands_for * seen
-            self._tallies[place] += Tally(seen, weight, weight * (is_waiting is False), weight * (is_waiting is True))
+        stands_for = self._calls - self._last_sampled_call
+        self._last_sampled_call = self._calls
+        self._sampled_calls += 1
+        self._looking_seconds += samples.cpu_seconds
+        self._looks += len(samples.looks)
+        self._busy_seconds += stands_for * samples.busy_seconds
+        for look in samples.looks:
+            tally, weight = self._tallies[look.place], stands_for * look.seconds
+            tally.seen_seconds += look.seconds
+            tally.seconds += weight
+            if look.is_waiting:
+                tally.waiting += weight
+            elif look.is_waiting is not None:
+                tally.computing += weight
 
     def tallies(self, seconds: float) -> Iterator[tuple[Place | None, Tally]]:
-        """Scaled to `seconds` in all. A thread that looked busy may have been in line for a core, which is neither."""
-        whole = sum(self._tallies.values(), Tally())
-        scale, on_a_core = seconds / (whole.seconds or 1), min(1, self._busy / (whole.computing or 1))
-        for place, one in self._tallies.items():
-            yield (
-                place,
-                Tally(one.seen_seconds, scale * one.seconds, scale * on_a_core * one.computing, scale * one.waiting),
-            )
+        """Yield each place's tally, scaled to `seconds` in all."""
+        scale = seconds / (sum(tally.seconds for tally in self._tallies.values()) or 1)
+        # A thread that looked busy may have been in line for a core, which is neither computing nor waiting.
+        on_a_core = min(1, self._busy_seconds / (sum(tally.computing for tally in self._tallies.values()) or 1))
+        for place, tally in self._tallies.items():
+            computing = scale * on_a_core * tally.computing
+            yield place, Tally(tally.seen_seconds, scale * tally.seconds, computing, scale * tally.waiting)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        samples, began = Samples() if self.wants_samples() else None, time.perf_counter()
+        samples, began = None, time.perf_counter()
         try:
-            return samples.of(function, *arguments) if samples else function(*arguments)
+            if not self.wants_samples():
+                return function(*arguments)
+            samples = Samples()
+            return samples.of(function, *arguments)
         finally:
             self.count(time.perf_counter() - began, samples)
 
 
 class LineProfile:
-    """Give it to a feed as `LoaderState.lines`. Several may share one, in turn."""
+    """The stages of one loader: its loading and its sampler. Several feeds may share one, in turn."""
 
     def __init__(self, share_of_job: float = 0.004) -> None:
         self.loading = Stage(share_of_job / 2)
         # A sampler may do an epoch's work in `iter()` or for its first ticket, which a few later ones would not show.
-        self.sampler_start, self.first_ticket, self.later_tickets = (
-            Stage(share_of_job / 6, samples_first_call=is_once) for is_once in (True, True, False)
-        )
+        self.sampler_start = Stage(share_of_job / 6, samples_first_call=True)
+        self.first_ticket = Stage(share_of_job / 6, samples_first_call=True)
+        self.later_tickets = Stage(share_of_job / 6)
         self._stages = self.loading, self.sampler_start, self.first_ticket, self.later_tickets
 
     @property
     def seconds(self) -> float:
-        """Of all workers together, and the sampler."""
+        """The time of all workers together, and the sampler."""
         return sum(stage.seconds for stage in self._stages)
 
     def costliest(self, share_of_epochs: float = 1) -> list[CostlyLine]:
-        """The worst first. A worker's second counts for less than the sampler's, since workers run side by side.
+        """Return the worst lines first.
 
-        Where only a share of each epoch was run, only that share of its start counts.
+        A worker's second counts for less than the sampler's, since workers run side by side. Where only a share of
+        each epoch was run, only that share of its start counts.
         """
-        starts = self.sampler_start, self.first_ticket
-        seconds = {stage: stage.holding_up * (share_of_epochs if stage in starts else 1) for stage in self._stages}
+        seconds = {stage: stage.holding_up for stage in self._stages}
+        seconds[self.sampler_start] *= share_of_epochs
+        seconds[self.first_ticket] *= share_of_epochs
         total = sum(seconds.values())
         tallies: defaultdict[Place | None, Tally] = defaultdict(Tally)
         for stage in self._stages:
             for place, tally in stage.tallies(seconds[stage]):
-                tallies[place] += tally
+                tallies[place].add(tally)
         lines = [
-            CostlyLine(
-                place, one.seconds / total, one.waiting / known if (known := one.computing + one.waiting) else None
-            )
-            for place, one in tallies.items()
-            if place and one.seen_seconds >= _LEAST_SEEN_SECONDS and one.seconds >= _LEAST_SHARE * total
+            CostlyLine(place, tally.seconds / total, tally.waiting_share)
+            for place, tally in tallies.items()
+            if place and tally.seen_seconds >= _LEAST_SEEN_SECONDS and tally.seconds >= _LEAST_SHARE * total
         ]
         return sorted(lines, key=lambda line: -line.share)[:_MOST_LINES]

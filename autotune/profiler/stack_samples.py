@@ -26,6 +26,8 @@ _GOLDEN_RATIO = 0.6180339887
 
 
 class Look(NamedTuple):
+    """What one look at the stack saw."""
+
     place: Place | None
     seconds: float  # that it stands for
     is_waiting: bool | None
@@ -33,6 +35,8 @@ class Look(NamedTuple):
 
 @dataclass
 class Samples:
+    """The looks at one call."""
+
     looks: list[Look] = field(default_factory=list)
     cpu_seconds: float = 0  # of the thread that looks
     busy_seconds: float = 0  # the call's own, on a core
@@ -91,7 +95,10 @@ def _beneath_the_call(innermost: FrameType) -> Stack:
 
 
 def _is_waiting(status: int | None) -> bool | None:
-    """Reading gives the GIL back first, so a thread that we held up counts as running, as does one without a core."""
+    """Return whether the thread sleeps.
+
+    Reading gives the GIL back first, so a thread that we held up counts as running, as does one without a core.
+    """
     if sys.platform != "linux" or status is None:
         return None
     return not os.pread(status, 128, 0).rpartition(b") ")[2].startswith(b"R")

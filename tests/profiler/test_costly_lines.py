@@ -8,6 +8,7 @@ import random
 import sys
 import time
 import traceback
+import types
 
 import numpy as np
 import pytest
@@ -16,6 +17,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, default_collate
 
 from autotune.loading.state import LoaderState
+from autotune.patches import surround, surround_in_place
+from autotune.profiler.authors import Author, author_of
+from autotune.profiler.blame import blame
 from autotune.profiler.costly_lines import CostlyLine, Place
 from autotune.profiler.line_profile import LineProfile, Stage
 from autotune.profiler.stack_samples import Look, Samples
@@ -140,6 +144,34 @@ def test_a_costly_sampler_is_named_first(indices):
 def test_without_a_line_of_the_users_the_librarys_own_is_named():
     place = costliest(DataLoader([tuple(SHUFFLED)] * 5, None, collate_fn=json.dumps)).place
     assert place.where.startswith("json/encoder.py:")
+
+
+def stack_from(outermost):
+    stack = list(traceback.walk_stack(sys._getframe(1)))[::-1]
+    return stack[next(at for at, (frame, _) in enumerate(stack) if frame.f_code is outermost.__code__) :]
+
+
+@pytest.mark.parametrize("patch", [surround, surround_in_place])
+@pytest.mark.parametrize("file", ["/venv/site-packages/reader.py", os.path.join(os.path.dirname(os.__file__), "io.py")])
+def test_a_patch_of_ours_between_the_user_and_a_library_is_never_blamed(patch, file):
+    library = types.ModuleType("reader")
+    exec(compile("def load(stack_from, *roots): return stack_from(*roots)", file, "exec"), vars(library))
+    patch(library, "load", types.FunctionType.__call__)  # a wrapper that adds no frame of its own
+
+    def read():
+        return library.load(stack_from, read)  # costly
+
+    stack = read()
+    assert (blame(stack).what, os.path.basename(blame(stack).where)) == ("load", line_of(read))
+    assert blame(stack[1:]) == ("load", "reader.py:1")
+    assert blame(stack[1:-1]) is None
+
+
+def test_code_is_told_apart_by_its_file():
+    functions = storage, default_collate, json.dumps, os.path.abspath, blame
+    authors = [Author.USER, Author.PACKAGE, Author.PYTHON, Author.PYTHON, Author.AUTOTUNE]
+    assert [author_of(function.__code__.co_filename) for function in functions] == authors
+    assert author_of("/home/me/autotune/random.py") is Author.USER
 
 
 def test_looking_draws_no_random_number_and_lets_errors_through():
