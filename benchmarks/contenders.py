@@ -1,64 +1,76 @@
-"""The ways to load batches that are compared. Equal contenders are timed once."""
+"""The ways to load a workload's batches that are compared."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
-from autotune.tuning.settings import Settings
+import torch
+from torch.utils.data import DataLoader
+
+import autotune
+from benchmarks.window import batches_per_second, endless
+
+# `wrap` may load its first batches in the trainer, before any worker starts.
+_FIRST_BATCHES = 8
 
 
 @dataclass(frozen=True)
 class Contender:
-    kind: str  # stock, wrap, live, spdl, nodes or ceiling
-    settings: Settings = field(default_factory=Settings)
+    """Stock torch with these arguments, or `wrap` with a profile that holds them. Equal contenders are timed once."""
+
+    num_workers: int = 0
+    prefetch_factor: int | None = None
+    persistent_workers: bool = False
+    pin_memory: bool = False
     intra_op_threads: int | None = None  # None leaves torch's default
-    profile_path: str | None = field(default=None, compare=False)
+    profile_path: str | None = None
+    queue_size: int = 0
 
     @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> "Contender":
-        return cls(saved["kind"], Settings(**saved["settings"]), saved["intra_op_threads"])
+    def of(cls, settings: dict[str, Any], **others: Any) -> "Contender":
+        if not settings["num_workers"]:
+            return cls(pin_memory=settings["pin_memory"], **others)
+        return cls(**{name: settings[name] for name in cls().arguments}, **others)
 
-    def describe(self) -> str:
-        if self.kind == "ceiling":
-            return "one batch, replayed"
-        peer = self.kind in ("spdl", "nodes")
-        words = f"{self.kind}, concurrency {self.settings.num_workers}" if peer else self.settings.describe()
-        return words + (f", intra-op {self.intra_op_threads}" if self.intra_op_threads else "")
+    @property
+    def arguments(self) -> dict[str, Any]:
+        names = "num_workers", "prefetch_factor", "persistent_workers", "pin_memory"
+        return {name: getattr(self, name) for name in names}
 
-
-CEILING = Contender("ceiling")
-
-
-def stock(workers: int, prefetch: int = 2, *, persistent: bool = False) -> Contender:
-    settings = Settings().updated(num_workers=workers, prefetch_factor=prefetch, persistent_workers=persistent)
-    return Contender("stock", settings)
-
-
-def rules(cores: int) -> dict[str, Contender]:
-    return {"default": stock(0), "cores - 1": stock(cores - 1), "per core": stock(cores, 4, persistent=True)}
-
-
-def _counts(cores: int) -> list[int]:
-    return sorted({1, *(max(1, int(share * cores)) for share in (0.5, 1, 1.5, 2, 3, 4, 6, 8))})
+    def __str__(self) -> str:
+        words = {f"prefetch {self.prefetch_factor}": self.num_workers, "persistent": self.persistent_workers}
+        words |= {f"queue {self.queue_size}": self.queue_size, "pipeline": self.profile_path}
+        return ", ".join([f"{self.num_workers} workers", *filter(words.get, words)])
 
 
 def stock_grid(cores: int) -> list[Contender]:
     """Workers are all persistent: restarting them is never the faster way."""
-    deep = [stock(share * cores, 4, persistent=True) for share in (1, 2, 4)]
-    return [stock(0), *(stock(count, persistent=True) for count in _counts(cores)), *deep]
+    counts = sorted({max(1, int(share * cores)) for share in (0.5, 1, 1.5, 2, 3, 6)})
+    return [Contender(), *(Contender(count, 2, True) for count in counts), Contender(2 * cores, 4, True)]
 
 
-def peer_grid(kind: str, cores: int) -> list[Contender]:
-    grid = [Contender(kind, Settings(num_workers=count), 1) for count in _counts(cores)]
-    # torchdata limits torch's own threads in its workers. With SPDL that is the user's choice, so try both.
-    return [*grid, Contender(kind, Settings(num_workers=1))] if kind == "spdl" else grid
+def build(workload: str, arguments: dict[str, Any] | None = None) -> tuple[DataLoader[Any], Any]:
+    """Return the loader and the step of `MODULE` or `MODULE:FUNCTION`, with other DataLoader `arguments` if given."""
+    warnings.filterwarnings("ignore", message="This DataLoader will create")
+    module, _, function = workload.partition(":")
+    loader, step = getattr(import_module(f"benchmarks.workloads.{module}"), function or "build")()
+    if arguments:
+        kept = {"batch_sampler": loader.batch_sampler, "collate_fn": loader.collate_fn}
+        loader = DataLoader(loader.dataset, **kept, **arguments)
+    return loader, step
 
 
-def loader_answer(profile: Mapping[str, Any]) -> Contender:
-    return Contender("stock", Settings().updated(**profile["loader"]))
-
-
-def best_answer(profile: Mapping[str, Any], path: str) -> Contender:
-    if profile["pipeline"] is None:
-        return loader_answer(profile)
-    return Contender("wrap", Settings().overlaid(profile["loader"], profile["pipeline"]), profile_path=path)
+def speed(workload: str, contender: Contender, seconds: float, seed: int) -> tuple[float, object]:
+    """Return the batches per second, and the iterator, whose workers are still running."""
+    stockpile = contender.num_workers * (contender.prefetch_factor or 0) + contender.queue_size
+    if contender.profile_path:
+        loader, step = build(workload)
+        loader, stockpile = autotune.wrap(loader, contender.profile_path), stockpile + _FIRST_BATCHES
+    else:
+        loader, step = build(workload, contender.arguments)
+    if contender.intra_op_threads:
+        torch.set_num_threads(contender.intra_op_threads)
+    torch.manual_seed(seed)
+    batches, shape = endless(loader), {"workers": contender.num_workers, "epoch_batches": len(loader)}
+    return batches_per_second(batches, step, seconds, stockpile=stockpile, **shape), batches

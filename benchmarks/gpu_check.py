@@ -15,7 +15,7 @@ from benchmarks.plan import ROOT
 _COMMAND_LINE = ("click", "cloudpickle", "filelock", "platformdirs", "psutil", "pynvml", "rich", "yaml")
 _JOB = ("numpy", "PIL")
 # Autotune says one of these when it gives up, or when it claims a gain.
-_GAVE_UP, _CLAIM = "back to your settings:", "a batch before"
+_GAVE_UP, CLAIM = "back to your settings:", "a batch before"
 
 # Gives the exit code and the standard error.
 Runner = Callable[[Sequence[str], float], tuple[int, str]]
@@ -23,6 +23,8 @@ Runner = Callable[[Sequence[str], float], tuple[int, str]]
 
 @dataclass(frozen=True)
 class Part:
+    """One command of the check."""
+
     label: str
     arguments: Sequence[str]
     most_seconds: float
@@ -38,7 +40,7 @@ def parts(folder: str) -> list[Part]:
         command = ["autotune", "run", "--fresh", "--", sys.executable, "-m", *job(kind)]
         return Part(f"run, {kind}", command, most_seconds, (*_COMMAND_LINE, *_JOB), must_gain)
 
-    model = "resnet18" if importlib.util.find_spec("torchvision") else "demo"
+    model = "resnet18" if is_installed("torchvision") else "demo"
     search = ["autotune", "search", "--model", model, "--budget", "60", "--out", str(Path(folder, "gpu.yaml"))]
     return [
         Part("probe", ["autotune", "probe"], 15, _COMMAND_LINE),
@@ -57,7 +59,9 @@ def parts(folder: str) -> list[Part]:
 def cuda_device_name() -> str | None:
     import torch
 
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    if not torch.cuda.is_available():
+        return None
+    return torch.cuda.get_device_name()
 
 
 def is_installed(name: str) -> bool:
@@ -92,7 +96,7 @@ def main(
             began = time.monotonic()
             code, said = run(part.arguments, part.most_seconds)
             print(said, end="", flush=True)
-            is_right = not code and _GAVE_UP not in said and part.must_gain in (None, _CLAIM in said)
+            is_right = not code and _GAVE_UP not in said and part.must_gain in (None, CLAIM in said)
             has_failed |= not is_right
             results.append(f"{part.label}: {'passed' if is_right else 'FAILED'} in {time.monotonic() - began:.0f} s")
     print("\n  ".join([f"\ngpu-check on {name}", *results]))

@@ -15,8 +15,6 @@ from torch.utils.data import DataLoader
 from benchmarks.window import endless
 from benchmarks.workloads.photos import Photos
 
-KINDS = ("input-bound", "gpu-bound", "amp", "compiled", "nccl", "pinned-epochs")
-
 
 def main(kind: str, seconds: float) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,14 +25,18 @@ def main(kind: str, seconds: float) -> None:
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)).to(device)
     if kind == "nccl":
         store = f"file://{tempfile.mkdtemp()}/store"
-        torch.distributed.init_process_group("nccl" if device == "cuda" else "gloo", store, rank=0, world_size=1)
+        torch.distributed.init_process_group(
+            torch.distributed.get_default_backend_for_device(device), store, rank=0, world_size=1
+        )
         model = nn.parallel.DistributedDataParallel(model)
     elif kind == "compiled":
         model = torch.compile(model)
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.GradScaler(device, enabled=kind == "amp")
-    options = {"num_workers": 4, "pin_memory": True} if kind == "pinned-epochs" else {}
-    dataset = Photos(copies=1 if kind == "pinned-epochs" else 400)
-    loader = DataLoader(dataset, 4 if kind == "gpu-bound" else 32, shuffle=True, **options)
+    loader = DataLoader(Photos(copies=400), 32, shuffle=True)
+    if kind == "gpu-bound":
+        loader = DataLoader(loader.dataset, 4, shuffle=True)
+    elif kind == "pinned-epochs":
+        loader = DataLoader(Photos(copies=1), 32, shuffle=True, num_workers=4, pin_memory=True)
     ends, idle, descriptors, began = [], [], [], None
     for images, classes in endless(loader):
         images, classes = images.to(device), classes.to(device)

@@ -1,88 +1,82 @@
-"""Whole jobs under `autotune run`, from each workload's own settings."""
+"""Whole jobs under `autotune run`, from each workload's own settings, with the tuning counted."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
+from statistics import geometric_mean
+from typing import NamedTuple
 
-from autotune.errors import AutotuneError
-from benchmarks.arithmetic import alternating
-from benchmarks.contenders import Contender
-from benchmarks.plan import ROOT, Plan
-from benchmarks.store import Saved, Store
+from click import ClickException
 
-SLOW_STORAGE = ("shifting", "objects")
-SHAPES = ("slow_validation", "two_loaders", "inference")
-# Each with its job's seconds and its pairs.
-NOTHING_TO_GAIN = {
-    "step_1ms": ("nothing_to_gain:step_1ms", 4, 4),
-    "step_10ms": ("nothing_to_gain:step_10ms", 5, 4),
-    "step_10ms_workers": ("nothing_to_gain:step_10ms_workers", 5, 4),
-    "behind": ("behind", 15, 2),
-    "step_2s": ("slow_step", 15, 2),
-    "table": ("table", 4, 6),
+from benchmarks.gpu_check import CLAIM
+from benchmarks.plan import CORES, Plan, Row
+from benchmarks.processes import isolated_speed, run_module
+from benchmarks.racing import alternating, finalists, paired_ratio, race
+
+
+class Job(NamedTuple):
+    """Two commands of `benchmarks.jobs`: the one that `autotune run` tunes, and the rival that runs plainly."""
+
+    tuned: str
+    rival: str
+    pairs: int = 2
+    figure: str = "speed"
+    options: tuple[str, ...] = ()
+
+
+def _job(workload: str, seconds: int, rival: str = "", **others: object) -> Job:
+    command = f"one_loader {workload} {seconds}"
+    return Job(command, f"{command} {rival}", **others)
+
+
+_BY_HAND = '{"num_workers":8}'  # twice as many as keep the step fed
+_ONE_A_CORE = f'{{"num_workers":{CORES},"persistent_workers":true}}'
+_SHAPES = "slow_validation", "two_loaders", "inference"
+_TRAITS = "memo", "lazy_handle", "debug_logging", "frame", "records"
+_WASTES = "blas_threads", "collector_pauses"
+JOBS = {
+    **{name: _job(f"slow_storage:{name}", 60, "ceiling", figure="second_half") for name in ("shifting", "objects")},
+    **{name: Job(f"other_shapes {name}", f"other_shapes {name} by-hand") for name in _SHAPES},
+    **{name: _job(f"harmless:{name}", 10, _BY_HAND) for name in _TRAITS},
+    **{name: Job(f"one_loader wasteful:{name} 10", f"one_loader wasteful:{name}_cured 10") for name in _WASTES},
+    **{name: _job(name, 30, _ONE_A_CORE, options=("--cache",), figure="second_half") for name in ("folder", "tiles")},
+    **{name: _job(f"nothing_to_gain:{name}", 5, pairs=4) for name in ("step_1ms", "step_10ms", "step_10ms_workers")},
+    **{name: _job(name, 15) for name in ("behind", "slow_step")},
+    "table": _job("table", 4, pairs=6),
 }
 
 
-def run_job(module: str, *arguments: object, state: str | None = None) -> Saved:
-    """With a `state` folder, under `autotune run`."""
-    prefix = [sys.executable, "-m", "autotune", "run", "--"] if state else []
-    command = [*prefix, sys.executable, "-m", f"benchmarks.jobs.{module}", *map(str, arguments)]
-    began = time.time()
-    done = subprocess.run(
-        command, cwd=ROOT, env={**os.environ, "XDG_STATE_HOME": state or ""}, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise AutotuneError(f"`{' '.join(command)}` failed:\n{done.stderr[-2000:]}")
-    figures = json.loads(done.stdout)
-    return {**figures, "start_seconds": figures.get("first_step_at", began) - began, "said": done.stderr}
+def run_job(command: str, run_options: tuple[str, ...] | None = None, state: str = "") -> Row:
+    """Return the job's figures. With `run_options`, even none, it runs under `autotune run`."""
+    arguments = f"benchmarks.jobs.{command}".split()
+    if run_options is not None:
+        arguments = ["autotune", "run", *run_options, "--", sys.executable, "-m", *arguments]
+    done = run_module(*arguments, state=state)
+    return {**json.loads(done.stdout), "claims_a_gain": CLAIM in done.stderr}
 
 
-def against_stock(store: Store, plan: Plan, workload: str) -> None:
-    """The best stock setting runs between the two tuned runs, so that each has a neighbour to be compared with."""
-    best, seconds = Contender.from_saved(store.need("grid", workload)["pick"]).settings, plan.job_seconds
-
-    def measure() -> Saved:
-        with tempfile.TemporaryDirectory() as state:
-            runs = {"plain": run_job("one_loader", workload, seconds / 4)} if best.num_workers else {}
-            runs["first"] = run_job("one_loader", workload, seconds, state=state)
-            runs["stock"] = run_job("one_loader", workload, seconds, json.dumps(best.section()))
-            runs["second"] = run_job("one_loader", workload, seconds, state=state)
-        return {"plain": runs["stock"], **runs}
-
-    store.keep("live", workload, measure, [best.describe(), seconds])
+def against_stock(plan: Plan, workload: str) -> Row:
+    """The grid's pick runs between the two tuned runs, so that each has a neighbour to be compared with."""
+    timer, command = partial(isolated_speed, workload), f"one_loader {workload} {plan.job_seconds}"
+    speeds = race(timer, finalists(timer, plan), 2, plan.window_seconds / 2)
+    pick = max(speeds, key=lambda contender: geometric_mean(speeds[contender]))
+    with tempfile.TemporaryDirectory() as state:
+        plain = run_job(f"one_loader {workload} {plan.job_seconds / 4}")["speed"]
+        first = run_job(command, (), state)["speed"]
+        stock = max(plain, run_job(f"{command} {json.dumps(pick.arguments, separators=(',', ':'))}")["speed"])
+        second = run_job(command, (), state)["speed"]
+    return {"first / best stock": first / stock, "second / best stock": second / stock, "first / plain": first / plain}
 
 
-def against_ceiling(store: Store, _plan: Plan, name: str) -> None:
-    def measure() -> Saved:
-        with tempfile.TemporaryDirectory() as state:
-            run = run_job("one_loader", f"slow_storage:{name}", 60, state=state)
-        return {"run": run, "ceiling": run_job("one_loader", f"slow_storage:{name}", 5, "ceiling")}
-
-    store.keep("live-storage", name, measure)
-
-
-def against_hand(store: Store, _plan: Plan, shape: str) -> None:
-    def measure() -> Saved:
-        with tempfile.TemporaryDirectory() as state:
-            return {
-                "run": run_job("other_shapes", shape, state=state),
-                "hand": run_job("other_shapes", shape, "by-hand"),
-            }
-
-    store.keep("live-shapes", shape, measure)
-
-
-def against_plain(store: Store, _plan: Plan, name: str) -> None:
-    workload, seconds, pairs = NOTHING_TO_GAIN[name]
-
-    def measure() -> Saved:
-        runs: Saved = {"plain": [], "run": []}
-        for _, side in alternating(list(runs), pairs):
-            with tempfile.TemporaryDirectory() as state:
-                runs[side].append(run_job("one_loader", workload, seconds, state=state if side == "run" else None))
-        return runs
-
-    store.keep("live-cost", name, measure)
+def against_rival(_plan: Plan, name: str) -> Row:
+    if (job := JOBS.get(name)) is None:
+        raise ClickException(f"There is no job `{name}`. Choose from: {', '.join(JOBS)}.")
+    sides = {"tuned": partial(run_job, job.tuned, job.options), "rival": partial(run_job, job.rival)}
+    runs: dict[str, list[Row]] = {side: [] for side in sides}
+    for _, side in alternating(list(sides), job.pairs):
+        runs[side].append(sides[side]())
+    return {
+        "run / rival": paired_ratio(*([run[job.figure] for run in runs[side]] for side in sides)),
+        "gains claimed": f"{sum(run['claims_a_gain'] for run in runs['tuned'])} in {job.pairs}",
+    }

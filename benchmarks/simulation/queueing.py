@@ -47,10 +47,14 @@ def deliveries(
     cores_free_at, device_free_at, trainer_free_at = 0.0, 0.0, free_at[-1]
     while True:
         number = len(delivered)
-        size = dice.lognormvariate(-(costs.spread**2) / 2, costs.spread) * (
-            10 if dice.random() < costs.outlier_share else 1
-        )
-        asked_at = trainer_free_at if not depth else delivered[number - depth] if number >= depth else 0
+        size = dice.lognormvariate(-(costs.spread**2) / 2, costs.spread)
+        if dice.random() < costs.outlier_share:
+            size *= 10
+        asked_at = 0.0
+        if not depth:
+            asked_at = trainer_free_at
+        elif number >= depth:
+            asked_at = delivered[number - depth]
         began = max(asked_at, free_at[number % workers])
         work = cpu * size + receiving + costs.step_cpu * slowdown
         cores_free_at = max(cores_free_at, asked_at) + work / costs.cores
@@ -61,12 +65,17 @@ def deliveries(
         began = max(delivered[-1], device_free_at)
         yield began, delivered[-1] - trainer_free_at, size
         device_free_at = began + costs.step * (slowdown if costs.step_cpu else 1)
-        trainer_free_at = began + costs.step_cpu if costs.runs_behind else device_free_at
+        trainer_free_at = device_free_at
+        if costs.runs_behind:
+            trainer_free_at = began + costs.step_cpu
 
 
 def hand_over(costs: Costs, settings: Settings) -> tuple[float, float]:
-    share = 0 if not settings.processes else 1 if settings.stock else 0.15
-    return costs.sending * share, costs.receiving * share
+    if not settings.processes:
+        return 0, 0
+    if settings.stock:
+        return costs.sending, costs.receiving
+    return 0.15 * costs.sending, 0.15 * costs.receiving
 
 
 def true_speed(costs: Costs, settings: Settings) -> float:

@@ -1,1 +1,0 @@
-"""Saved results as tables, targets and a chart."""
