@@ -219,22 +219,24 @@ class Fixed(Drawing):
 
 class Rows(Drawing):
     def __getitem__(self, index):
-        return int(np.load(self.read)[index])
+        return int(np.load(self.read)[0])
 
 
+@pytest.mark.parametrize("asked", [0, 19], ids=["kept before", "kept meanwhile"])
 @pytest.mark.parametrize("outer", [Drawn, Fixed], ids=["parts", "samples"])
-def test_a_cache_inside_a_cache_hides_no_file_from_either(tmp_path, outer):
+def test_a_cache_inside_a_cache_hides_no_file_from_either(tmp_path, outer, asked):
     rewrite(path := tmp_path / "a.npy", 1)
     settle()
-    inner = autotune.cached(Rows(path), ram_gb=0.01)
-    inner[0], inner[1]
-    dataset = outer(inner)
+    inner = autotune.cached(Rows(path, 20), ram_gb=0.01)
+    inner[0]
+    dataset = outer(inner, 20)
     fetch = through_cache(Fetching(dataset, False, same, False), open_cache(dataset, 0.01)).start()
-    for index in [*range(COUNT), *range(COUNT)]:
+    fetch(1), fetch(1)  # by the second load, the outer cache has settled on what it keeps
+    for index in range(20):
         fetch(index)
     rewrite(path, 2)
     with pytest.warns(UserWarning, match="a.npy has changed"):
-        assert tree_leaves(fetch(COUNT - 1))[0] == 2
+        assert tree_leaves(fetch(asked))[0] == 2
 
 
 def observed(image):

@@ -147,6 +147,15 @@ class Labelled(Numbers):
         return int(self.source(index))
 
 
+def test_a_change_that_nothing_can_watch_is_caught_by_loading_a_hit_again():
+    label = multiprocessing.RawValue("i", 0)
+    dataset = cached(Labelled(lambda _: label.value), ram_gb=0.01)
+    assert dataset[0] == 0
+    label.value = 1
+    with pytest.warns(UserWarning, match="changed unseen"):
+        assert dataset[0] == 1
+
+
 def file_that_appears(folder):
     return lambda index: (folder / f"{index}.txt").exists(), (folder / "3.txt").touch
 

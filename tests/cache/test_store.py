@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 import sys
 
 import numpy as np
@@ -58,6 +59,41 @@ def test_whatever_happens_a_key_gives_its_own_value_or_none_and_the_budget_holds
             else:
                 assert value.tolist() == [name] * kept[name]
         assert store.used_bytes <= 60_000
+
+
+class Foreign:
+    """Like an Arrow array, it keeps whatever memory it is rebuilt from."""
+
+    def __init__(self, memory):
+        self.memory = memory
+
+    def __reduce__(self):
+        return Foreign, (pickle.PickleBuffer(self.memory),)
+
+
+def test_what_was_got_outlives_the_stores_memory_and_can_grow():
+    store = CacheStore(1, MB)
+    put(store, "a", (np.ones(9000), torch.ones(9000), Foreign(b"1" * 9000)))
+    array, tensor, foreign = get(store, "a")
+    store.start_over()
+    array.resize(9001, refcheck=False)
+    assert (array.sum(), tensor.resize_(9001)[:9000].sum(), bytes(foreign.memory)) == (9000, 9000, b"1" * 9000)
+
+
+def test_a_view_of_the_input_is_not_kept():
+    picture = torch.ones(4, 4)
+    with pytest.raises(TypeError, match="view of the input"):
+        pack_exactly(picture[1:3], borrowed=frozenset([picture.data_ptr()]))
+
+
+def test_keys_follow_content_and_layout_and_not_identity():
+    square, name = torch.ones(4, 4), "größe"
+    assert key_of(square, square, name, name) == key_of(square, square.clone(), name, name.encode().decode())
+    wide = torch.ones(8, 8)
+    tensors = square, square.t(), square * 2, square.int(), square.view(2, 8)
+    assert len({key_of(value) for value in (*tensors, square.numpy(), square.numpy().T)}) == 7
+    assert key_of(wide[:4, :4]) != key_of(wide[:4, :4].t())
+    assert key_of(square.requires_grad_()) is None
 
 
 @on_linux
