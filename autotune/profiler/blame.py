@@ -16,7 +16,7 @@ Stack = list[tuple[FrameType, int]]  # with each frame's line, outermost first
 
 def blame(stack: Stack) -> Place | None:
     """Return the user's innermost line, or else that of the library which the dataset comes from. Never one of ours."""
-    stack = [(frame, line) for frame, line in stack if not _is_plumbing(frame)]
+    stack = _without_plumbing(stack)
     if not stack:
         return None
     frames = [frame for frame, _ in stack]
@@ -67,8 +67,15 @@ def _package(frame: FrameType) -> str:
     return _module(frame).partition(".")[0]
 
 
-def _is_plumbing(frame: FrameType) -> bool:
-    return _author(frame) is Author.AUTOTUNE or _module(frame) in _TORCHS_PLUMBING
+def _without_plumbing(stack: Stack) -> Stack:
+    """Leave out torch's fetcher, our own code, and the standard library where it works for us."""
+    kept, is_ours = [], False
+    for frame, line in stack:
+        if _author(frame) is not Author.PYTHON:
+            is_ours = _author(frame) is Author.AUTOTUNE
+        if not is_ours and _module(frame) not in _TORCHS_PLUMBING:
+            kept.append((frame, line))
+    return kept
 
 
 def _is_third_party(frame: FrameType) -> bool:

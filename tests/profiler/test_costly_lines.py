@@ -151,20 +151,24 @@ def stack_from(outermost):
     return stack[next(at for at, (frame, _) in enumerate(stack) if frame.f_code is outermost.__code__) :]
 
 
-@pytest.mark.parametrize("patch", [surround, surround_in_place])
-@pytest.mark.parametrize("file", ["/venv/site-packages/reader.py", os.path.join(os.path.dirname(os.__file__), "io.py")])
-def test_a_patch_of_ours_between_the_user_and_a_library_is_never_blamed(patch, file):
+def through_a_patch(patch, file):
+    """The stack from a line of the user's, through a patch of ours, to the function in `file` that it surrounds."""
     library = types.ModuleType("reader")
-    exec(compile("def load(stack_from, *roots): return stack_from(*roots)", file, "exec"), vars(library))
+    exec(compile("def load(stack_from, root): return stack_from(root)", file, "exec"), vars(library))
     patch(library, "load", types.FunctionType.__call__)  # a wrapper that adds no frame of its own
+    return library.load(stack_from, through_a_patch)  # costly
 
-    def read():
-        return library.load(stack_from, read)  # costly
 
-    stack = read()
-    assert (blame(stack).what, os.path.basename(blame(stack).where)) == ("load", line_of(read))
+@pytest.mark.parametrize("patch", [surround, surround_in_place])
+def test_a_patch_of_ours_between_the_user_and_a_library_is_never_blamed(patch):
+    stack = through_a_patch(patch, "/venv/site-packages/reader.py")
+    assert (blame(stack).what, os.path.basename(blame(stack).where)) == ("load", line_of(through_a_patch))
     assert blame(stack[1:]) == ("load", "reader.py:1")
     assert blame(stack[1:-1]) is None
+
+
+def test_nor_is_the_standard_library_for_what_we_ask_of_it():
+    assert blame(through_a_patch(surround, json.__file__)[1:]) is None
 
 
 def test_code_is_told_apart_by_its_file():
