@@ -20,6 +20,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from autotune.dataset.fetching import Fetching
+from autotune.profiler.authors import Author, author_of
 
 # Bounds a walk to some milliseconds, whatever the dataset's size.
 _MOST_OBJECTS = 3000
@@ -60,7 +61,7 @@ def is_library(module_name: str | None) -> bool:
 def is_installed(module_name: str | None) -> bool:
     """Whether it is a package's code. Its globals are that package's affair, not the training loop's."""
     file = str(getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__"))
-    return is_library(module_name) or "site-packages" in file or "dist-packages" in file
+    return is_library(module_name) or author_of(file) is Author.PACKAGE
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

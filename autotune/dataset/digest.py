@@ -30,18 +30,22 @@ def _collect(value: Any, path: str, fields: Digest, depth: int) -> None:
     if content is not None or depth > _MOST_DEPTH:
         fields[path] = content or type(value).__name__
         return
-    if isinstance(value, Mapping):
-        parts = dict(value.items())
-    elif isinstance(value, list | tuple):
-        parts = dict(enumerate(value))
-    else:
-        parts = attributes_of(value)
+    parts = parts_of(value)
     fields[path] = f"{type(value).__name__} of {len(parts)}"
     if not parts:
         with contextlib.suppress(Exception):  # whatever its own pickling raises, its type is all we can tell
             fields[path] += _checksum(pickle.dumps(value))
     for key, part in parts.items():
         _collect(part, f"{path}/{key}", fields, depth + 1)
+
+
+def parts_of(value: Any) -> dict[Any, Any]:
+    """Return what a part of a batch holds, by key, index or name."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return attributes_of(value)
 
 
 def _content(value: Any) -> str | None:

@@ -1,12 +1,12 @@
 """Telling a sum that was added up in another order from a different result."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from autotune.dataset.contents import attributes_of
+from autotune.dataset.digest import parts_of
 
 # Of a field's largest value: what float32 loses over a million terms, at its epsilon times their square root.
 _ROUNDING_SHARE = 1e-4
@@ -22,17 +22,9 @@ def fields_within_rounding(one: Any, other: Any, path: str = "", depth: int = 0)
             yield path
         if not isinstance(one, list):
             return
-    parts, other_parts = _parts(one), _parts(other)
+    parts, other_parts = parts_of(one), parts_of(other)
     for key in parts.keys() & other_parts.keys():
         yield from fields_within_rounding(parts[key], other_parts[key], f"{path}/{key}", depth + 1)
-
-
-def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    return attributes_of(value)
 
 
 def _floats(value: Any) -> torch.Tensor | None:

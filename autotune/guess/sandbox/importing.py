@@ -6,6 +6,7 @@ import traceback
 from typing import Any
 
 from autotune.guess.sandbox import calls
+from autotune.profiler.authors import Author, author_of
 from autotune.seccomp import WRITING
 
 EXIT_CODE = 86
@@ -45,6 +46,5 @@ def _has_effect(event: str, arguments: tuple[Any, ...]) -> bool:
 def _is_the_scripts_doing() -> bool:
     """A package may prepare its caches as it is imported, in every process."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"]
-    innermost = next((file for file in files if not file.startswith("<")), "site-packages")
-    is_standard = innermost.startswith(os.path.dirname(os.__file__))
-    return not (is_standard or "site-packages" in innermost or "dist-packages" in innermost)
+    innermost = next((file for file in files if not file.startswith("<")), None)
+    return innermost is not None and author_of(innermost) is Author.USER
