@@ -1,16 +1,19 @@
+import re
+import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
+from autotune.errors import AutotuneError
 from autotune.search.launch.failures import explain
 from autotune.search.launch.launch import Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
-from autotune.search.launch.target import model_target
+from autotune.search.launch.target import command_target, model_target
 from autotune.search.mailbox import Ending
 from autotune.tuning.measure import TrialFailed, Window
 from autotune.tuning.settings import Settings
+from tests.commands.support import processes_in
 
 
 @pytest.fixture
@@ -50,9 +53,13 @@ def test_many_trials_share_a_launch_and_a_replay_survives_a_step_that_edits_its_
 
 
 @pytest.mark.usefixtures("forked")
-def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_process(supervise, launchers):
-    before = set(psutil.Process().children(recursive=True))
+def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_process(
+    supervise, launchers, tmp_path, monkeypatch
+):
+    # Its folder marks a launch's processes. Our descendants would lack orphans, and include the fork server's own.
+    monkeypatch.chdir(tmp_path)
     supervisor = supervise("fragile")
+    assert processes_in(tmp_path)
     budget = supervisor.time(window(0)).ram_bytes + 600_000_000
     with pytest.raises(TrialFailed, match="worker was killed"):
         supervisor.time(window(2))
@@ -61,13 +68,41 @@ def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_proc
     launchers[0].watch = Watch(budget, 0)
     with pytest.raises(TrialFailed, match="went over"):
         supervisor.time(window(4, batches=80))
-    assert set(psutil.Process().children(recursive=True)) <= before
+    assert not processes_in(tmp_path)
 
 
 @pytest.mark.usefixtures("forked")
 def test_workers_that_in_process_loading_has_spoilt_get_a_clean_launch(supervise):
     supervisor = supervise("opens_a_global")
     assert (supervisor.time(window(1)).batches, supervisor.launches) == (12, 2)
+
+
+CRASHING = """import os, resource, signal
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+print("OSError: this one was handled")
+def decode(): os.kill(os.getpid(), signal.{})
+decode()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses signals and sh")
+@pytest.mark.parametrize(
+    ("name", "wrapper", "words"),
+    [
+        ("SIGSEGV", [], r"a crash in native code \(Segmentation fault\) at train.py:4 in decode\. The traceback"),
+        ("SIGBUS", ["sh", "-c", '"$@"; exit 1', "sh"], r"a crash in native code \(Bus error\) at train.py:4"),
+        ("SIGTERM", [], r"failed with signal 15 \(Terminated"),
+    ],
+)
+def test_a_launch_that_dies_of_a_signal_says_which_and_where(tmp_path, monkeypatch, name, wrapper, words):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(CRASHING.format(name))
+    launcher = Launcher(command_target([*wrapper, sys.executable, "train.py"], None), None, Watch(None, 0))
+    with pytest.raises(AutotuneError) as raised:
+        Supervisor(launcher).launch()
+    launcher.close()
+    assert re.search(words, str(raised.value).splitlines()[0])
+    assert ("line 4 in decode" in launcher.log.read_text()) == (name != "SIGTERM")
 
 
 @pytest.mark.parametrize(

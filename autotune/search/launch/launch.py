@@ -13,6 +13,7 @@ from typing import Any
 
 from autotune.findings.finding import Finding
 from autotune.probe.machine import ram_headroom_bytes
+from autotune.search.launch.failures import KILLED, exit_ending
 from autotune.search.launch.footprint import Footprint
 from autotune.search.launch.unhooked import HOOK_DID_NOT_LOAD, unhooked_pids
 from autotune.search.mailbox import FOLDER_VARIABLE, POLL_SECONDS, Briefing, Ending, Mailbox
@@ -138,12 +139,14 @@ class Launch:
         # A recorded reason outranks the exit code: stopping one rank makes its peers crash.
         if endings := self.mailbox.all("ending-"):
             raise LaunchEnded(endings[0])
-        if exited:
-            code = int((self.mailbox.folder / "exit").read_text()) if self.mailbox.has("exit") else -9
-            if code:
-                killed = Finding("trainer_killed") if code == -9 else None
-                raise LaunchEnded(Ending("failed", f"exit code {code}", finding=killed))
-            raise LaunchEnded(Ending("finished", delivered=min(self.mailbox.all("delivered-"), default=0)))
+        if not exited:
+            return
+        code = KILLED  # unless the reaper lived to record another
+        if self.mailbox.has("exit"):
+            code = int((self.mailbox.folder / "exit").read_text())
+        if code:
+            raise LaunchEnded(exit_ending(code))
+        raise LaunchEnded(Ending("finished", delivered=min(self.mailbox.all("delivered-"), default=0)))
 
     def where_it_is(self) -> str:
         self.mailbox.put("tell-stacks")

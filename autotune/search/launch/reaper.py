@@ -27,6 +27,8 @@ from autotune.search.mailbox import Ending, Mailbox
 REAPER_VARIABLE = "AUTOTUNE_REAPER"
 _PR_SET_CHILD_SUBREAPER = 36
 _COULD_NOT_START = 127
+_JANITOR_SECONDS = 1
+_DYING_SECONDS = 20  # a process that waits for a lost network disk never dies
 
 
 def main(exit_file: str, *command: str) -> None:
@@ -95,6 +97,28 @@ def _adopt_descendants() -> None:
 
 
 def _kill_descendants() -> None:
+    _kill_those_in_sight()
+    if sys.platform == "linux":
+        # A list of processes can miss one whose parent exits meanwhile. Only the kernel knows when none is left.
+        deadline = time.monotonic() + _DYING_SECONDS
+        while _has_living_children() and time.monotonic() < deadline:
+            _kill_those_in_sight()
+    elif sys.platform != "win32":
+        os.killpg(0, signal.SIGKILL)  # without a subreaper, orphans are only found by their group
+
+
+def _has_living_children() -> bool:
+    """Collect the dead ones, and return whether any others remain."""
+    assert sys.platform == "linux"
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _kill_those_in_sight() -> None:
     me = psutil.Process()
     frozen: dict[int, psutil.Process] = {}
     janitors: list[psutil.Process] = []
@@ -105,14 +129,8 @@ def _kill_descendants() -> None:
     for process in janitors:
         with contextlib.suppress(psutil.Error):
             process.resume()
-    _wait_until_dead(janitors, 1)
+    _wait_until_dead(janitors, _JANITOR_SECONDS)
     _kill(janitors)
-    if sys.platform == "linux":
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-    elif sys.platform != "win32":
-        os.killpg(0, 9)  # without a subreaper, orphans are only found by their group
 
 
 def _freeze_new(me: psutil.Process, frozen: dict[int, psutil.Process]) -> list[psutil.Process]:
@@ -127,9 +145,11 @@ def _freeze_new(me: psutil.Process, frozen: dict[int, psutil.Process]) -> list[p
 
 
 def _is_janitor(process: psutil.Process) -> bool:
-    """These remove the others' semaphores and shared files, and then exit by themselves."""
+    """Return whether it removes the others' semaphores and shared files, and then exits by itself."""
+    if sys.platform == "win32":
+        return False
     with contextlib.suppress(psutil.Error, OSError):
-        line = "" if sys.platform == "win32" else " ".join(process.cmdline())
+        line = " ".join(process.cmdline())
         return "multiprocessing.resource_tracker" in line or "torch_shm_manager" in line
     return False
 
@@ -138,7 +158,7 @@ def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
             process.kill()
-    _wait_until_dead(processes, 20)
+    _wait_until_dead(processes, _DYING_SECONDS)
 
 
 def _wait_until_dead(processes: list[psutil.Process], seconds: float) -> None:

@@ -20,6 +20,8 @@ from autotune.search.workloads.spec import parse_workload
 _LOAD_AND_TRAIN = (
     "import sys; sys.path.append(sys.argv.pop()); from autotune.search.trial.model_loop import main; main()"
 )
+# Without its fault handler, a Python that crashes in native code prints nothing.
+_PYTHON_OPTIONS = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONFAULTHANDLER": "1"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +35,7 @@ class Target:
     allowed_paths: Sequence[str] = ()  # that the file guard leaves alone
 
     def environment(self) -> dict[str, str]:
-        own = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-        return hooked_environment(own | TRACKERS_OFF)
+        return hooked_environment({**os.environ, **_PYTHON_OPTIONS, **TRACKERS_OFF})
 
     def allowing(self, paths: Iterable[str | os.PathLike[str]]) -> "Target":
         names = [os.path.expanduser(path) for path in paths]
