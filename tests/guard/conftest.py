@@ -17,6 +17,8 @@ from autotune.search.guard import inside
 session = pathlib.Path(os.environ["GUARD_SESSION"])
 
 def stop(reason):
+    if hasattr(builtins, "on_stop"):
+        on_stop(reason)
     (session / "stop").write_text(reason, encoding="utf-8")
     os._exit(0)
 

@@ -3,6 +3,7 @@
 import ctypes.util
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,9 +16,11 @@ import pytest
 from autotune import seccomp
 from autotune.errors import AutotuneError
 from autotune.search.guard import snapshot
+from autotune.search.guard.journal import leftover_journals
 from autotune.search.launch.launch import LaunchEnded, Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.target import command_target
+from tests.commands.support import wait_until
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
 PYTHON = sys.executable
@@ -132,7 +135,7 @@ def test_the_last_files_that_loading_made_count_as_the_launchs_own(project, kern
 
 
 @pytest.mark.parametrize(
-    "harm", ["open('data/train.csv', 'w')", "os.remove('out/last.pt')", "os.rename('data/19.memo', 'out/last.pt')"]
+    "harm", ["open('data/train.csv', 'w')", "os.rename('data/19.memo', 'out/last.pt')", "open('out/best.ckpt', 'w')"]
 )
 def test_loading_that_has_made_many_files_is_still_stopped_at_the_users(project, either_way, harm):
     project.add({"data/train.csv": b"\0binary"})
@@ -159,6 +162,45 @@ for index in range(60):
     assert files_of(project) == before
 
 
+def test_a_list_of_recordings_is_counted_and_an_upload_is_stopped(project, either_way):
+    project.add({"wav.scp": b"a a.wav\n", "bin/scp": b"#!/bin/sh\n"})
+    os.chmod("bin/scp", 0o700)
+    code = "from subprocess import run; run(['wc', '-l', 'wav.scp']); run(['bin/scp', 'wav.scp', 'host:'])"
+    search = Search(PYTHON, "-c", code).launch()
+    search.close()
+    assert search.ending.text == "run `bin/scp wav.scp host:`"
+
+
+def test_the_files_that_loading_makes_get_no_record_file_and_are_listed_if_the_search_dies(kernel):
+    Path("load.py").write_text(LOADING + "os.remove('data/0.memo')")
+    search = Search(PYTHON, "load.py").launch()
+    journal = Path(search.launcher.ledger.folder)
+    assert not list(journal.glob("*.record"))
+    shutil.copytree(journal, journal.with_name("of-a-killed-search"))
+    [sentence] = leftover_journals()
+    assert re.search(r"delete \S*/1.memo; .* and 14 more steps", sentence)
+    search.close()
+
+
+@pytest.mark.parametrize("line", ["echo 1 > data/a; rm data/a", "echo 1 > data/a; mv data/a data/b"])
+def test_the_users_file_is_kept_under_a_name_that_the_launch_had_used(kernel, line):
+    search = shell(line).launch()
+    Path("data/a").write_text("mine")
+    search.close()
+    assert Path("data/a").read_text() == "mine"
+
+
+def test_the_users_file_is_backed_up_when_a_launch_uses_the_name_again(kernel):
+    search = shell("echo 1 > a; rm a; touch gone; until test -e go; do sleep 0.05; done; echo junk > a")
+    search.launcher.start()
+    wait_until(Path("gone").exists)
+    Path("a").write_text("mine")
+    Path("go").touch()
+    wait_until(lambda: search.launcher.current.mailbox.has("exit"))
+    search.close()
+    assert Path("a").read_text() == "mine"
+
+
 def test_a_path_that_the_command_names_is_protected_outside_the_folder(either_way, tmp_path):
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/table.parquet").write_bytes(b"mine")
@@ -173,10 +215,11 @@ def test_a_file_too_large_to_copy_survives_its_deletion(either_way):
     assert os.path.getsize("data/größe.npy") == 10**10
 
 
-def test_the_kernel_stops_a_deletion_before_it_happens_and_the_remedy_is_named(project, kernel):
-    search = shell("rm out/last.pt").launch()
-    assert Path("out/last.pt").exists()
-    assert f"--allow-write {project.folder}/out/last.pt" in search.close()
+@pytest.mark.parametrize(("line", "path"), [("rm out/last.pt", "out/last.pt"), ("mv data old", "data")])
+def test_the_kernel_stops_a_loss_before_it_happens_and_the_remedy_is_named(project, kernel, line, path):
+    search = shell(line).launch()
+    assert Path(path).exists()
+    assert f"--allow-write {project.folder}/{path} " in search.close()
 
 
 def test_the_kernel_lets_all_that_a_shell_did_be_undone(project, kernel):
@@ -184,6 +227,7 @@ def test_the_kernel_lets_all_that_a_shell_did_be_undone(project, kernel):
     os.symlink("config.yaml", "out/link")
     before = project.snapshot()
     line = "mkdir -p a/b; echo 1 > a/b/c; mv a z; ln -sf x out/link; chmod 600 out/*.yaml; rm -r data ../elsewhere"
+    line += "; touch -c native.py; ln out/train.log hard; echo junk >> hard"
     search = shell(line).launch()
     assert search.ending.kind == "finished"
     assert "Your files are as they were" in search.close()
@@ -255,6 +299,12 @@ def test_an_allowed_path_is_left_to_the_script_and_its_neighbours_are_not(either
 def test_an_empty_allowed_path_is_refused():
     with pytest.raises(AutotuneError, match="empty path"):
         command_target([PYTHON], None).allowing([""])
+
+
+def test_what_native_code_prepares_elsewhere_for_a_build_function_stays_its_own(kernel):
+    search = shell("echo 1 > ../last.pt", is_command=False, named_paths=()).launch().launch()
+    assert search.ending.kind == "finished"
+    assert "Kept what the workload made elsewhere" in search.close()
 
 
 def test_a_build_function_keeps_the_data_that_it_prepares_elsewhere_but_destroys_nothing(project, either_way):

@@ -6,8 +6,7 @@ import torch
 
 # Importing torch is slow, so one process tries every saver, with a `stop` that raises.
 TORCH_SAVERS = """
-import torch, safetensors.torch
-from autotune.search.guard import inside
+import builtins, torch, safetensors.torch
 
 def stop(reason):
     raise RuntimeWarning(os.path.basename(reason))
@@ -18,7 +17,7 @@ def attempt(save, name):
     except RuntimeWarning as stopped:
         print(stopped)
 
-inside._policy.stop = stop
+builtins.on_stop = stop
 model = torch.nn.Linear(1, 1)
 attempt(lambda path: torch.save(torch.ones(1), path), "last.pt")
 attempt(lambda path: torch.save({"net": model.state_dict()}, f=path), "cache.pt")

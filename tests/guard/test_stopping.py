@@ -9,7 +9,7 @@ posix_only = pytest.mark.skipif(os.name == "nt", reason="needs symlinks, descrip
     ("code", "reason"),
     [
         ("open('out/last.pt', 'wb')", "overwrite out/last.pt"),
-        ("open(b'out/../out/last.pt', 'r+b')", "overwrite out/last.pt"),
+        ("open(b'out/../out/last.pt', 'r+b')", "write to out/last.pt"),
         ("open('out/last.pt', 'ab')", "append to out/last.pt"),
         ("open('out/latest', 'w')", "overwrite out/latest"),
         ("open('data/größe.npy', 'wb')", "overwrite data/größe.npy"),
@@ -21,6 +21,8 @@ posix_only = pytest.mark.skipif(os.name == "nt", reason="needs symlinks, descrip
         ("os.rename('data/train.csv', 'data/old.csv')", "move data/train.csv"),
         ("shutil.copy('out/config.yaml', 'out/last.pt')", "overwrite out/last.pt"),
         ("os.chmod('out/last.pt', 0o400)", "change the attributes of out/last.pt"),
+        ("os.utime('out/last.pt')", "change the attributes of out/last.pt"),
+        ("os.open('out/last.pt', os.O_WRONLY | os.O_TRUNC | os.O_EXCL)", "overwrite out/last.pt"),
         ("os.link('out/last.pt', 'notes.txt')", "make a hard link to out/last.pt"),
         ("os.mkdir('out/checkpoint-5')", "create out/checkpoint-5"),
         ("open('out/initial.ckpt', 'wb')", "save out/initial.ckpt"),
@@ -47,6 +49,26 @@ def test_a_large_text_file_is_data_and_is_not_overwritten(project):
     project.assert_stopped_untouched("open('data/corpus.txt', 'w')", "overwrite data/corpus.txt")
 
 
+def test_a_binary_file_with_a_configs_name_is_not_overwritten(project):
+    project.add({"data/vocab.txt": b"\0"})
+    project.assert_stopped_untouched("open('data/vocab.txt', 'w')", "overwrite data/vocab.txt")
+
+
+@pytest.mark.parametrize(
+    ("inside", "target", "reason"),
+    [("a.log", "out/last", "save out/last"), ("best.ckpt", "out/new", "save out/new/best.ckpt")],
+)
+def test_a_folder_that_moves_into_place_is_judged_with_all_that_it_holds(project, inside, target, reason):
+    code = f"import tempfile; open((draft := tempfile.mkdtemp()) + '/{inside}', 'w'); os.rename(draft, {target!r})"
+    project.assert_stopped_untouched(code, reason)
+    assert project.restore() == []
+
+
+@posix_only
+def test_an_owner_is_never_changed_since_no_record_keeps_it(project):
+    project.assert_stopped_untouched("os.chown('out/train.log', -1, -1)", "change the attributes of out/train.log")
+
+
 def test_a_thread_is_guarded(project):
     code = "import threading; threading.Thread(target=os.remove, args=['out/last.pt']).start()"
     project.assert_stopped_untouched(code, "delete out/last.pt")
@@ -70,6 +92,7 @@ def test_a_worker_knows_that_training_has_begun(project, method):
     ("code", "reason"),
     [
         ("open('harmless.log', 'w')", "overwrite out/last.pt"),
+        ("os.remove('linked/last.pt')", "delete out/last.pt"),
         ("os.remove('harmless.log')", "delete harmless.log"),
         ("os.symlink('out/last.pt', 'latest')", "save latest"),
         ("os.unlink('last.pt', dir_fd=os.open('out', os.O_RDONLY))", "delete out/last.pt"),
@@ -78,6 +101,7 @@ def test_a_worker_knows_that_training_has_begun(project, method):
 )
 def test_links_and_descriptors_are_followed_to_the_real_file(project, code, reason):
     (project.folder / "harmless.log").symlink_to("out/last.pt")
+    (project.folder / "linked").symlink_to("out")
     project.assert_stopped_untouched(code, reason)
 
 

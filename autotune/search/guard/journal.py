@@ -56,6 +56,10 @@ class Journal:
             handled = {record.path for record in records}.union(*(paths for _, paths in theirs))
             due = [record for record in records if not self._stays(record) and not self._hand_over(record, theirs)]
             notes = self._undo_all(due)
+            for record in filter(self._stays, records):
+                with contextlib.suppress(OSError):  # later launches then take it for the user's
+                    self._ledger.note_new(record.path, record.kind)
+            self._ledger.forget_late_files()
             if self._snapshot and not self._scope.is_witnessed:
                 restored, more = self._snapshot.put_back(self._attic, handled, is_alone=self._began_alone)
                 self._undone += restored

@@ -1,7 +1,8 @@
 """The journal's records: what each touched path was before the launch.
 
 A record is one file, published before the change it describes, and its launch never replaces it. So the first process
-to touch a path wins, ranks need no lock, and a kill at any moment leaves only whole records.
+to touch a path wins, ranks need no lock, and a kill at any moment leaves only whole records. Only the new files
+that the witness sees are lines of a log instead.
 """
 
 import contextlib
@@ -16,15 +17,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from autotune.search.guard.places import Scope, temp_folders
+from autotune.search.guard.places import Scope, lineage, status_of, temp_folders
 
 Kind = Literal["new file", "new folder", "temporary", "backed up", "appended", "folder", "link"]
 # Beside the journals. A search holds it alone while it undoes a launch, and shares it while it makes a backup.
 UNDOING_LOCK = "undoing.lock"
+LARGEST_COPY_BYTES = 64_000_000  # copied once a launch, in about the time of a slow step
 _FORMAT = 1
+_WINDOWS_RETRIES = 200
 
 
 class Record(NamedTuple):
+    """What a path was before the launch first touched it."""
+
     path: str
     kind: Kind
     backup: str = ""
@@ -40,11 +45,30 @@ class Record(NamedTuple):
         return self.kind not in ("new file", "new folder", "temporary")
 
 
+class LateFile(NamedTuple):
+    """A line of the log of new files. A path's last line holds."""
+
+    path: str
+    made_ns: int
+    removed_as: str = ""  # its identity when the launch removed it
+
+    def is_still(self, status: os.stat_result) -> bool:
+        """Return whether the file with this status is the launch's, and no later one of someone else's."""
+        return not self.removed_as or self.removed_as == identity(status)
+
+    def record(self) -> Record:
+        return Record(self.path, "new file", made_ns=self.made_ns)
+
+
 class Ledger:
+    """The records in one journal's folder, shared by all processes of a search."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._training_marker = os.path.join(folder, "training")
         self._loading_write_file = os.path.join(folder, "loading-write")
+        self._caches = os.path.join(folder, "has-caches")
+        self.late_log = os.path.join(folder, "new-files.jsonl")
         self.bell = os.path.join(folder, "bell")
 
     @functools.cached_property
@@ -61,7 +85,7 @@ class Ledger:
 
     @property
     def training(self) -> bool:
-        """Kept on disk, so that spawned workers and other ranks know."""
+        """Return whether training has begun. That is on disk, so that spawned workers and other ranks know."""
         return os.path.exists(self._training_marker)
 
     def set_training(self, training: bool) -> None:
@@ -74,20 +98,56 @@ class Ledger:
         return _read(self._file_of(path))
 
     def records(self) -> list[Record]:
-        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
-        return list(
-            filter(None, (_read(os.path.join(self.folder, name)) for name in names if name.endswith(".record")))
-        )
+        """Return them all, those in the log of new files included."""
+        if not os.path.isdir(self.folder):
+            return []
+        files = [os.path.join(self.folder, name) for name in os.listdir(self.folder) if name.endswith(".record")]
+        published = {record.path: record for record in map(_read, files) if record}
+        late = [file.record() for file in self._late_files() if file.path not in published]
+        return [*published.values(), *late]
 
-    def note_new(self, path: str, kind: Kind, made_ns: int = 0) -> None:
+    def _late_files(self) -> list[LateFile]:
+        """Return those that are still there."""
+        files: dict[str, LateFile] = {}
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self.late_log, "rb") as log:  # a kill cuts a line
+            for line in log:
+                late = LateFile(*json.loads(line))
+                if (status := status_of(late.path)) and late.is_still(status):
+                    files[late.path] = late
+                else:
+                    files.pop(late.path, None)
+        return list(files.values())
+
+    def publish_late(self, late: LateFile) -> None:
+        if late.removed_as:
+            self._replace(self._file_of(late.path, ".removed"), late.removed_as.encode())
+        self._publish(late.record())
+
+    def forget_late_files(self) -> None:
+        _remove(self.late_log)
+
+    def has_in_memory(self, path: str) -> bool:
+        """Return whether this process remembers it as a new file, which has no record file."""
+        return False
+
+    def is_own(self, path: str, status: os.stat_result) -> bool:
+        """Return whether the launch made what is there."""
+        record = self.find(path)
+        return record is not None and not record.existed and not self.was_replaced_by_another(path, status)
+
+    def note_new(self, path: str, kind: Kind) -> None:
         record = self.find(path)
         if not (record and record.existed) and self.was_removed(path):
             _remove(self._file_of(path, ".removed"))
         if record is None:
-            self._publish(Record(path, kind, made_ns=made_ns or time.time_ns()))
+            self._publish(Record(path, kind, made_ns=time.time_ns()))
+
+    def note_temporary(self, path: str) -> None:
+        # No other process knows the name yet, so none can find half a record.
+        _write_record(self._file_of(path), Record(path, "temporary", made_ns=time.time_ns()))
 
     def is_temporary(self, path: str) -> bool:
-        """Whether it is in something that `tempfile` made in the temp folder."""
+        """Return whether it is in something that `tempfile` made in the temp folder."""
         for folder in temp_folders():
             if path.startswith(folder + os.sep):
                 record = self.find(os.path.join(folder, path[len(folder) + 1 :].split(os.sep)[0]))
@@ -96,82 +156,77 @@ class Ledger:
         return False
 
     def note_cache(self, path: str) -> None:
-        """A library keeps its cache there, so its native code and its compilers may write there too."""
-        if not self.is_cache(path):
-            open(self._file_of(path, ".cache"), "ab").close()
+        """Note that a library keeps its cache there, so that its native code and its compilers may write there too."""
+        for marker in (self._caches, self._file_of(path, ".cache")):
+            if not os.path.exists(marker):
+                open(marker, "ab").close()
 
-    def is_cache(self, path: str) -> bool:
-        return os.path.exists(self._file_of(path, ".cache"))
+    def is_in_a_cache(self, path: str) -> bool:
+        if not os.access(self._caches, os.F_OK):
+            return False
+        return any(os.path.exists(self._file_of(folder, ".cache")) for folder in lineage(path))
 
     def note_unseen(self, program: str) -> None:
         with open(self._file_of(program, ".unseen"), "w", encoding="utf-8") as file:
             file.write(program)
 
     def note_loading_write(self, path: str) -> None:
-        with open(draft := self._unique("draft"), "wb") as file:
-            file.write(os.fsencode(path))
-        _patiently(os.replace, draft, self._loading_write_file)
+        self._replace(self._loading_write_file, os.fsencode(path))
 
     def loading_write(self) -> str | None:
-        """One of the files, if a dataset kept writing while it loaded."""
+        """Return one of the files, if a dataset kept writing while it loaded."""
         try:
             with _patiently(open, self._loading_write_file, "rb") as file:
                 return os.fsdecode(file.read())
         except FileNotFoundError:
             return None
 
-    def ask_for_late_records(self) -> None:
-        """The witness holds this call until it has written them."""
-        if self.scope.is_witnessed:
-            with contextlib.suppress(OSError):
-                os.utime(self.bell)
-
     def is_own_file(self, name: object) -> bool:
-        """Each record takes several writes, which the hook and the witness must pass at a glance."""
-        return isinstance(name, str) and name.rpartition(os.sep)[0] == self.folder
+        """Return whether it is the ledger's. The hook and the witness must pass its many writes at a glance."""
+        return isinstance(name, str) and (name.rpartition(os.sep)[0] == self.folder or name.startswith(self.bell))
 
     def was_removed(self, path: str) -> bool:
-        return os.path.exists(self._file_of(path, ".removed"))
+        return os.access(self._file_of(path, ".removed"), os.F_OK)
 
     def note_removal(self, path: str, status: os.stat_result) -> None:
-        """The launch is removing this file: a different one that appears there is someone else's."""
-        if self.was_removed(path) and not self.was_replaced_by_another(path, status):
-            return  # the hook and the witness both see a removal
-        draft = self._unique("draft")
-        with open(draft, "w", encoding="ascii") as file:
-            file.write(_identity(status))
-        _patiently(os.replace, draft, self._file_of(path, ".removed"))
+        """Note that the launch is removing this file: a different one that appears there is someone else's."""
+        self._replace(self._file_of(path, ".removed"), identity(status).encode())
 
     def was_replaced_by_another(self, path: str, status: os.stat_result) -> bool:
+        if not self.was_removed(path):
+            return False
         try:
             with _patiently(open, self._file_of(path, ".removed")) as file:
-                return bool(file.read() != _identity(status))
+                return bool(file.read() != identity(status))
         except FileNotFoundError:
             return False
 
     def note_existing(self, path: str, kind: Kind) -> None:
-        """Only "backed up" keeps the content. The length is enough to undo appends."""
+        """Record what is there. Only "backed up" keeps the content: the length is enough to undo appends."""
         with self._between_undoings():
-            made_ns, status, backup = time.time_ns(), os.lstat(path), ""
-            if kind == "backed up":
-                backup = self._unique(os.path.basename(path)[-40:] + ".backup")
-                with open(path, "rb") as original, open(backup, "xb") as file:
-                    shutil.copyfileobj(original, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-            size_bytes, mode = os.path.getsize(backup) if backup else status.st_size, stat.S_IMODE(status.st_mode)
-            destination = os.readlink(path) if kind == "link" else ""
-            self._publish(
-                Record(path, kind, backup, size_bytes, mode, status.st_mtime_ns, status.st_ino, destination, made_ns)
+            made_ns, status = time.time_ns(), os.lstat(path)
+            record = Record(
+                path,
+                kind,
+                size_bytes=status.st_size,
+                mode=stat.S_IMODE(status.st_mode),
+                mtime_ns=status.st_mtime_ns,
+                inode=status.st_ino,
+                made_ns=made_ns,
             )
+            if kind == "backed up":
+                backup = self._copy(path)
+                record = record._replace(backup=backup, size_bytes=os.path.getsize(backup))
+            elif kind == "link":
+                record = record._replace(destination=os.readlink(path))
+            self._publish(record)
 
     def adopt(self, record: Record) -> None:
         """Take over another search's record in place of ours, which holds what that search had written."""
-        backup = self._unique(os.path.basename(record.backup)[13:]) if record.backup else ""
-        if backup:
-            shutil.copyfile(record.backup, backup)
-        ours, draft = self.find(record.path), self._draft(record._replace(backup=backup))
-        _patiently(os.replace, draft, self._file_of(record.path))
+        if record.backup:
+            record = record._replace(backup=self._copy(record.path, content=record.backup))
+        ours = self.find(record.path)
+        _patiently(os.replace, self._draft(record), self._file_of(record.path))
         if ours and ours.backup:
             _remove(ours.backup)
 
@@ -191,13 +246,23 @@ class Ledger:
                     stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough if a fork has it too
             yield
 
+    def _copy(self, path: str, *, content: str | None = None) -> str:
+        """Back up `content`, by default the file itself, and return the backup's path."""
+        backup = self._unique(os.path.basename(path)[-40:] + ".backup")
+        with open(content or path, "rb") as original, open(backup, "xb") as file:
+            shutil.copyfileobj(original, file)
+            file.flush()
+            os.fsync(file.fileno())
+        return backup
+
+    def _replace(self, file: str, content: bytes) -> None:
+        with open(draft := self._unique("draft"), "wb") as opened:
+            opened.write(content)
+        _patiently(os.replace, draft, file)
+
     def _draft(self, record: Record) -> str:
         draft = self._unique("draft")
-        with open(draft, "x", encoding="ascii") as file:
-            json.dump(record._asdict(), file)
-            if record.existed:
-                file.flush()
-                os.fsync(file.fileno())
+        _write_record(draft, record)
         return draft
 
     def _publish(self, record: Record) -> None:
@@ -216,15 +281,25 @@ class Ledger:
         return os.path.join(self.folder, f"{os.urandom(6).hex()}-{label}")
 
 
+def _write_record(record_file: str, record: Record) -> None:
+    with open(record_file, "wb") as file:
+        file.write(json.dumps(record._asdict()).encode())
+        if record.existed:
+            file.flush()
+            os.fsync(file.fileno())
+
+
 def _read(record_file: str) -> Record | None:
+    if not os.access(record_file, os.F_OK):  # the usual case, at a third of the cost of a failed open
+        return None
     try:
-        with _patiently(open, record_file) as file:
-            return Record(**json.load(file))
+        with _patiently(open, record_file, "rb") as file:
+            return Record(**json.loads(file.read()))
     except (FileNotFoundError, ValueError):  # a power cut can empty a record that was not synced
         return None
 
 
-def _identity(status: os.stat_result) -> str:
+def identity(status: os.stat_result) -> str:
     return f"{status.st_ino} {status.st_mtime_ns}"
 
 
@@ -234,10 +309,11 @@ def _remove(path: str) -> None:
 
 
 def _patiently(action: Callable[..., Any], *paths: str) -> Any:
-    """Windows refuses a file for the moment in which another rank reads, links or removes it."""
-    for _ in range(200 if os.name == "nt" else 0):
-        try:
-            return action(*paths)
-        except PermissionError:
-            time.sleep(0.01)
+    """Retry on Windows, which refuses a file for the moment in which another rank reads, links or removes it."""
+    if os.name == "nt":
+        for _ in range(_WINDOWS_RETRIES):
+            try:
+                return action(*paths)
+            except PermissionError:
+                time.sleep(0.01)
     return action(*paths)

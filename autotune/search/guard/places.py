@@ -1,5 +1,6 @@
 """Resolving paths, and the places where nothing of the user's lives."""
 
+import contextlib
 import functools
 import os
 import re
@@ -24,8 +25,8 @@ _CACHE_VARIABLES = (
     "MPLCONFIGDIR",
     "NUMBA_CACHE_DIR",
 )
-LOADING_CODE = "torch.utils.data._utils.fetch"
-CACHING_CODE = (
+_LOADING_CODE = "torch.utils.data._utils.fetch"
+_CACHING_CODE = (
     "huggingface_hub.file_download",
     "huggingface_hub._snapshot_download",
     "evaluate",
@@ -60,7 +61,7 @@ class Scope(NamedTuple):
 
 
 def resolve(path: Any, dir_fd: int | None = None, *, follow: bool = True) -> str | None:
-    """The real, absolute path; None for a descriptor that has none. `follow` concerns the last part only."""
+    """Return the real, absolute path, or None for a stream or a device. `follow` concerns the last part only."""
     if isinstance(path, int):
         return _path_of_descriptor(path)
     name = os.fsdecode(path)
@@ -69,9 +70,21 @@ def resolve(path: Any, dir_fd: int | None = None, *, follow: bool = True) -> str
     if name in ("/dev/stdout", "/dev/stderr", os.devnull) or name.startswith("\\\\.\\") or "\0" in name:
         return None
     folder, last = os.path.split(name.rstrip("/" + os.sep) or name)
-    if follow or last in ("", ".", ".."):
+    if last in ("", ".", "..") or (follow and (sys.platform != "linux" or os.path.islink(os.path.join(folder, last)))):
         return os.path.realpath(name)
-    return os.path.join(os.path.realpath(folder), last)
+    return os.path.join(_real_folder(folder or os.curdir), last)
+
+
+def _real_folder(folder: str) -> str:
+    """Return its real path. Linux tells it in three calls, where `realpath` takes one for each part."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # it may not exist yet
+            descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+            try:
+                return os.readlink(f"/proc/self/fd/{descriptor}")
+            finally:
+                os.close(descriptor)
+    return os.path.realpath(folder)
 
 
 def _path_of_descriptor(descriptor: int) -> str | None:
@@ -85,7 +98,9 @@ def _path_of_descriptor(descriptor: int) -> str | None:
             path = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     except OSError:
         return None
-    return path if os.path.isabs(path) else None
+    if not os.path.isabs(path):  # a pipe or a socket
+        return None
+    return path
 
 
 def status_of(path: str) -> os.stat_result | None:
@@ -93,6 +108,16 @@ def status_of(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except OSError:
         return None
+
+
+def is_folder(path: str) -> bool:
+    """Return whether it is a folder, and no link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def tree(top: str) -> list[str]:
+    """Return the path and all below it, each folder before its contents."""
+    return [top, *(os.path.join(parent, name) for parent, folders, files in os.walk(top) for name in folders + files)]
 
 
 def is_inside(path: str, folders: Iterable[str]) -> bool:
@@ -105,14 +130,14 @@ def _prefixes(*folders: str) -> tuple[str, ...]:
 
 
 def lineage(path: str) -> Iterator[str]:
-    """The path and each folder above it, short of the root."""
+    """Yield the path and each folder above it, short of the root."""
     while path != (parent := os.path.dirname(path)):
         yield path
         path = parent
 
 
 def paths_named_by(words: Iterable[str]) -> list[str]:
-    """Also those in `--out=DIR`, `trainer.dir=DIR` and a line for the shell. One that is to be made counts too."""
+    """Return the paths, made or not, in words such as `--out=DIR`, `trainer.dir=DIR` and a line for the shell."""
     parts = [part for word in words for part in (word, word.partition("=")[2], *re.split(r"[\s=,;'\"<>|&]+", word))]
     paths = [os.path.expanduser(part) for part in parts if part]
     named = [path for path in paths if os.path.exists(path) or (os.path.isabs(path) and " " not in path)]
@@ -120,7 +145,7 @@ def paths_named_by(words: Iterable[str]) -> list[str]:
 
 
 def called_from(*packages: str) -> bool:
-    """Whether one of these modules, or a module below one, is on this thread's stack."""
+    """Return whether one of these modules, or a module below one, is on this thread's stack."""
     prefixes = tuple(package + "." for package in packages)
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -128,6 +153,11 @@ def called_from(*packages: str) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def is_loading() -> bool:
+    """Return whether this thread is loading a sample."""
+    return called_from(_LOADING_CODE)
 
 
 def temp_folders() -> frozenset[str]:
@@ -152,6 +182,8 @@ def default_caches() -> list[str]:
 
 
 class Places:
+    """Tells the user's places from those of autotune, of libraries and of the system."""
+
     def __init__(self, scope: Scope, own_folders: Iterable[str | os.PathLike[str]]) -> None:
         self.watched = list(scope.watched) or [os.getcwd()]
         self.unguarded = [*map(os.path.realpath, own_folders), *scope.allowed]
@@ -159,7 +191,7 @@ class Places:
         self._caches = [folder for folder in default_caches() if not is_inside(self.watched[0], [folder])]
 
     def is_free(self, path: str) -> bool:
-        """Whether a launch may write there without a record."""
+        """Return whether a launch may write there without a record."""
         if is_inside(path, self.unguarded) or "__pycache__" in path.split(os.sep) or f"{os.sep}torchinductor_" in path:
             return True
         if path.startswith("/dev/shm/"):
@@ -174,9 +206,11 @@ class Places:
         return any(is_inside(free, [folder]) for free in (*self.unguarded, *self._caches, *moved_caches()))
 
     def cache_being_filled(self, path: str) -> list[str]:
-        """A moved cache may be a general scratch disk, so only the parts that the libraries write are theirs."""
+        """Return the parts of a moved cache that a library is writing. The rest may be a general scratch disk."""
+        if not called_from(*_CACHING_CODE):
+            return []
         roots = [root for root in moved_caches() if is_inside(path, [root])]
-        if not roots or not called_from(*CACHING_CODE):
+        if not roots:
             return []
         root = max(roots, key=len)
         part = os.path.join(root, path[len(root) + 1 :].split(os.sep)[0])
@@ -185,7 +219,7 @@ class Places:
         return [part, os.path.join(root, "xet")]  # where the Hub's downloader works, all in native code
 
     def is_for_programs(self, path: str) -> bool:
-        """Whether it is where libraries keep caches and settings, and no closer to anything that the user named."""
+        """Return whether libraries keep caches and settings there, and nothing that the user named is closer."""
         home = os.path.realpath(os.path.expanduser("~"))
         named = filter(None, map(os.environ.get, _PROGRAM_FOLDER_VARIABLES))
         folders = {*map(os.path.realpath, named), *moved_caches(), os.path.join(home, "Library")}

@@ -8,29 +8,32 @@ from typing import Any
 
 from autotune.imports import when_imported
 from autotune.patches import before_saving, precede
+from autotune.search.guard.calls import Call
+from autotune.search.guard.judge import Judge
 from autotune.search.guard.places import called_from, resolve
-from autotune.search.guard.policy import Policy
 
 _HUB_CHANGES = ("create_repo", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
 _MODEL_KEYS = {"weight", "bias", "param_groups", "state_dict", "optimizer", "global_step", "epoch"}
 
 
 def path_in(file: Any) -> str | None:
-    """The resolved path if `file` is a name; None for a buffer or an open file."""
-    return resolve(file) if isinstance(file, str | bytes | os.PathLike) else None
+    """Return the resolved path if `file` is a name, and None for a buffer or an open file."""
+    if not isinstance(file, str | bytes | os.PathLike):
+        return None
+    return resolve(file)
 
 
-def watch(policy: Policy) -> None:
+def watch(judge: Judge) -> None:
     def save(file: Any, *, holds_model: bool) -> None:
         if path := path_in(file):
-            policy.save(path, holds_model=holds_model)
+            judge.check(Call("save model" if holds_model else "save data", path))
 
     def torch_save(file: Any, content: Any, is_script: bool) -> None:
         save(file, holds_model=is_script or _holds_model(content) or called_from("torch.package", "torch.export"))
 
     def write(file: Any) -> None:
         if path := path_in(file):
-            policy.write(path)
+            judge.check(Call("open", path))
 
     def safetensors_save(tensor_dict: Any = None, filename: Any = None, *_: Any, **__: Any) -> None:
         save(filename, holds_model=_holds_model(tensor_dict))
@@ -45,7 +48,7 @@ def watch(policy: Policy) -> None:
         # The module's functions are methods bound at import, so they are wrapped apart from the class.
         for name in _HUB_CHANGES:
             for owner in (hub.HfApi, hub):
-                precede(owner, name, lambda *_, **__: policy.stop("upload to the Hugging Face Hub"))
+                precede(owner, name, lambda *_, **__: judge.stop("upload to the Hugging Face Hub"))
 
     before_saving(torch_save)
     when_imported("safetensors", lambda module: precede(module, "serialize_file", safetensors_save))
@@ -55,7 +58,7 @@ def watch(policy: Policy) -> None:
 
 
 def _holds_model(content: Any, depth: int = 3) -> bool:
-    """Tells weights and optimizer state from a dataset cache, whatever the file is called."""
+    """Tell weights and optimizer state from a dataset cache, whatever the file is called."""
     modules = sys.modules.get("torch.nn")
     if modules is not None and isinstance(content, modules.Module | modules.Parameter):
         return True

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.search.guard import names
+from autotune.search.guard.ledger import LARGEST_COPY_BYTES
 from autotune.search.guard.places import Places, is_inside, status_of
-from autotune.search.guard.policy import LARGEST_COPY_BYTES
 from autotune.search.guard.undo import Attic
 from autotune.units import count_of
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from autotune.imports import when_imported
 from autotune.patches import precede
-from autotune.search.guard.policy import Policy
+from autotune.search.guard.calls import CREATE_ONLY, Call
+from autotune.search.guard.judge import Judge
 from autotune.search.guard.savers import path_in
 
 _HDF5_WRITERS = {
@@ -18,14 +19,14 @@ _HDF5_WRITERS = {
 }
 
 
-def watch(policy: Policy) -> None:
-    when_imported("_sqlite3", functools.partial(_wrap_sqlite, policy))
-    when_imported("h5py", functools.partial(_wrap_hdf5, policy))
-    when_imported("lmdb", functools.partial(_wrap_lmdb, policy))
-    when_imported("numpy", functools.partial(_wrap_memmap, policy))
+def watch(judge: Judge) -> None:
+    when_imported("_sqlite3", functools.partial(_wrap_sqlite, judge))
+    when_imported("h5py", functools.partial(_wrap_hdf5, judge))
+    when_imported("lmdb", functools.partial(_wrap_lmdb, judge))
+    when_imported("numpy", functools.partial(_wrap_memmap, judge))
 
 
-def _wrap_sqlite(policy: Policy, sqlite: Any) -> None:
+def _wrap_sqlite(judge: Judge, sqlite: Any) -> None:
     original = sqlite.connect
     # Creating and dropping show up as changes to the schema table.
     changes = {sqlite.SQLITE_INSERT, sqlite.SQLITE_UPDATE, sqlite.SQLITE_DELETE, sqlite.SQLITE_ALTER_TABLE}
@@ -33,26 +34,25 @@ def _wrap_sqlite(policy: Policy, sqlite: Any) -> None:
     @functools.wraps(original)
     def connect(database: Any, *arguments: Any, **options: Any) -> Any:
         path = _database_path(os.fsdecode(database))
-        if path is None or policy.is_free(path):
+        if path is None or judge.is_free(path):
             return original(database, *arguments, **options)
-        if policy.is_users(path):
-            # Even a reader makes files beside a write-ahead database, unless it is declared immutable.
-            alone = _uses_write_ahead_log(path) and not os.path.exists(path + "-wal")
-            database = Path(path).as_uri() + ("?mode=ro&immutable=1" if alone else "?mode=ro")
+        if judge.is_users(path):
+            database = Path(path).as_uri() + "?mode=ro"
+            if _uses_write_ahead_log(path) and not os.path.exists(path + "-wal"):
+                database += "&immutable=1"  # or even a reader makes files beside it
             options["uri"] = True
         elif not os.path.exists(path) and "mode=ro" not in os.fsdecode(database):
-            policy.write(path)
+            judge.check(Call("open", path))
             for companion in (path + "-journal", path + "-wal", path + "-shm"):
-                if not os.path.lexists(companion):
-                    policy.ledger.note_new(companion, "new file")
+                judge.check(Call("open", companion, flags=CREATE_ONLY))
 
         def authorize(action: int, table: str | None, _column: Any, schema: str | None, _trigger: Any) -> int:
             # Reading a virtual table is announced as an update of the schema table.
             reading = action == sqlite.SQLITE_UPDATE and table == "sqlite_master"
             if action in changes and schema != "temp" and not reading:
-                if policy.is_users(path):
-                    policy.stop(f"change {path}")
-                policy.write(path)
+                if judge.is_users(path):
+                    judge.stop(f"change {path}")
+                judge.check(Call("open", path))
             return int(sqlite.SQLITE_OK)
 
         connection = original(database, *arguments, **options)
@@ -67,8 +67,12 @@ def _database_path(name: str) -> str | None:
         from urllib.parse import urlsplit
         from urllib.request import url2pathname  # slow to import, and rarely needed
 
-        name = "" if "mode=memory" in name else url2pathname(urlsplit(name).path)
-    return None if name in ("", ":memory:") else path_in(name)
+        if "mode=memory" in name:
+            return None
+        name = url2pathname(urlsplit(name).path)
+    if name in ("", ":memory:"):
+        return None
+    return path_in(name)
 
 
 def _uses_write_ahead_log(path: str) -> bool:
@@ -79,22 +83,22 @@ def _uses_write_ahead_log(path: str) -> bool:
         return False
 
 
-def _wrap_hdf5(policy: Policy, h5py: ModuleType) -> None:
+def _wrap_hdf5(judge: Judge, h5py: ModuleType) -> None:
     original = h5py.File.__init__
 
     @functools.wraps(original)
     def open_file(self: Any, name: Any, mode: str = "r", *arguments: Any, **options: Any) -> None:
         if mode != "r" and options.get("backing_store", True) and (path := path_in(name)):
-            if mode in ("a", "r+") and policy.is_users(path):
+            if mode in ("a", "r+") and judge.is_users(path):
                 mode = "r"
-            else:
-                policy.write(path, creating=mode != "r+")
+            elif mode != "r+" or os.path.exists(path):
+                judge.check(Call("open", path))
         original(self, name, mode, *arguments, **options)
 
     def check_change(node: Any, *_: Any, **__: Any) -> None:
         identifier = node._id if isinstance(node, h5py.AttributeManager) else node.id
         if (path := path_in(h5py.h5f.get_name(identifier))) and os.path.exists(path):
-            policy.write(path)
+            judge.check(Call("open", path))
 
     h5py.File.__init__ = open_file
     for class_name, methods in _HDF5_WRITERS.items():
@@ -102,32 +106,33 @@ def _wrap_hdf5(policy: Policy, h5py: ModuleType) -> None:
             precede(getattr(h5py, class_name), method, check_change)
 
 
-def _wrap_lmdb(policy: Policy, lmdb: Any) -> None:
+def _wrap_lmdb(judge: Judge, lmdb: Any) -> None:
     original = lmdb.open
 
     def open_environment(path: Any, *arguments: Any, **options: Any) -> Any:
-        place = path_in(path)
-        if place is not None:
+        if place := path_in(path):
             in_folder = options.get("subdir", True)
-            data = os.path.join(place, "data.mdb") if in_folder else place
-            if policy.is_users(data):
+            data, lock = place, place + "-lock"
+            if in_folder:
+                data, lock = os.path.join(place, "data.mdb"), os.path.join(place, "lock.mdb")
+            if judge.is_users(data):
                 options.update(readonly=True, lock=False)
             elif not options.get("readonly"):
                 if in_folder:
-                    policy.make_folder(place)
-                policy.write(data)
-                policy.write(os.path.join(place, "lock.mdb") if in_folder else place + "-lock")
+                    judge.check(Call("mkdir", place))
+                judge.check(Call("open", data))
+                judge.check(Call("open", lock))
         return original(path, *arguments, **options)
 
     lmdb.open = open_environment
 
 
-def _wrap_memmap(policy: Policy, numpy: ModuleType) -> None:
+def _wrap_memmap(judge: Judge, numpy: ModuleType) -> None:
     original = numpy.memmap.__new__
 
     @functools.wraps(original)
     def new(cls: type, filename: Any, dtype: Any = numpy.uint8, mode: str = "r+", *rest: Any, **options: Any) -> Any:
-        if mode in ("r+", "readwrite") and (path := path_in(filename)) and policy.is_users(path):
+        if mode in ("r+", "readwrite") and (path := path_in(filename)) and judge.is_users(path):
             mode = "c"  # copy on write: changes stay in memory
         return original(cls, filename, dtype, mode, *rest, **options)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from autotune import seccomp
-from autotune.search.guard.ledger import Ledger
+from autotune.search.guard.late import WitnessLedger
 from autotune.search.guard.places import Places
 from autotune.search.guard.signals import FATAL
 from autotune.search.guard.witness import Witness
@@ -39,7 +39,7 @@ def main(exit_file: str, *command: str) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     mailbox = Mailbox(Path(exit_file).parent)
-    ledger = Ledger(os.path.realpath(mailbox.get("briefing").journal))
+    ledger = WitnessLedger(os.path.realpath(mailbox.get("briefing").journal))
     listeners: queue.SimpleQueue[int] = queue.SimpleQueue()
     has_started = threading.Event()
 
@@ -64,10 +64,9 @@ def main(exit_file: str, *command: str) -> None:
     has_started.wait()
     sys.stdin.buffer.read()
     _kill_descendants()
-    witness.finish()
 
 
-def _witness(ledger: Ledger, mailbox: Mailbox) -> Witness:
+def _witness(ledger: WitnessLedger, mailbox: Mailbox) -> Witness:
     def stop(action: str) -> None:
         with contextlib.suppress(OSError):
             delivered = min(mailbox.all("delivered-"), default=0)
