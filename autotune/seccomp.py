@@ -21,6 +21,8 @@ Action = Literal["open", "truncate", "remove", "rename", "mkdir", "create", "lin
 
 
 class Call(NamedTuple):
+    """A system call that the kernel is holding."""
+
     action: Action
     paths: list[str]  # absolute, with links not yet followed
     number: int  # open's flags, chmod's mode, or a socket's type
@@ -101,7 +103,7 @@ def is_available() -> bool:
 
 
 def filter_this_thread(*, with_reads: bool = False) -> int:
-    """Returns the descriptor to `serve`, from a thread that this one did not start."""
+    """Return the descriptor to `serve`, from a thread that this one did not start."""
     _, seccomp, architecture = _MACHINES[os.uname().machine]
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
     for number, (action, layout) in _calls_here(with_reads).items():
@@ -121,7 +123,7 @@ def filter_this_thread(*, with_reads: bool = False) -> int:
 
 
 def _verdict(action: Action, layout: str, with_reads: bool) -> list[tuple[int, int, int, int]]:
-    """The part of a filter that decides on one call."""
+    """Return the part of a filter that decides on one call."""
     hold, allow = (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)
     if "n" not in layout:
         return [hold]
@@ -142,7 +144,7 @@ def serve(listener: int, may_go_on: Callable[[Call], bool], on_unreadable: Calla
 
 
 def answer_one(listener: int, judge: Callable[[Call], int | None], on_unreadable: Callable[[int], None]) -> None:
-    """`judge` gives 0 to let the call go on, the error that it is to fail with, or None to leave it held."""
+    """Answer a call. `judge` gives 0 to let it go on, the error that it is to fail with, or None to leave it held."""
     import fcntl
 
     message = bytearray(80)
@@ -158,25 +160,33 @@ def answer_one(listener: int, judge: Callable[[Call], int | None], on_unreadable
         on_unreadable(thread)
     except (OSError, OverflowError, struct.error):  # killed, or a bad address that the kernel will refuse
         pass
-    if (error := 0 if call is None else judge(call)) is not None:
-        with contextlib.suppress(OSError):
-            fcntl.ioctl(listener, _SEND, struct.pack("QqiI", ticket, 0, -error, 0 if error else _CONTINUE))
+    answer = struct.pack("QqiI", ticket, 0, 0, _CONTINUE)
+    if call is not None:
+        if (error := judge(call)) is None:
+            return
+        if error:
+            answer = struct.pack("QqiI", ticket, 0, -error, 0)
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(listener, _SEND, answer)
 
 
 @functools.cache
 def _calls_here(with_reads: bool) -> dict[int, tuple[Action, str]]:
     column = _MACHINES[os.uname().machine][0]
-    rows = _CALLS + _READING_CALLS if with_reads else _CALLS
+    rows = list(_CALLS)
+    if with_reads:
+        rows += _READING_CALLS
     return {number: (row[2], row[3]) for row in rows if (number := row[:2][column]) is not None}
 
 
 def _read_call(thread: int, action: Action, layout: str, arguments: list[int]) -> Call | None:
-    process, paths, number, folder = f"/proc/{thread}", [], 0, _WORKING_FOLDER
+    process, paths, number, folder = f"/proc/{thread}", [], 0, "cwd"
     memory = os.open(process + "/mem", os.O_RDONLY)
     try:
         for role, argument in zip(layout, arguments, strict=False):
             if role == "d":
-                folder = ctypes.c_int(argument).value
+                descriptor = ctypes.c_int(argument).value
+                folder = "cwd" if descriptor == _WORKING_FOLDER else f"fd/{descriptor}"
             elif role == "n":
                 number = argument & 0xFFFFFFFF
             elif role == "s":
@@ -185,8 +195,7 @@ def _read_call(thread: int, action: Action, layout: str, arguments: list[int]) -
                 name = os.fsdecode(os.pread(memory, _LONGEST_PATH, argument).partition(b"\0")[0])
                 if name.startswith(_SHARED_TENSOR):
                     return None
-                start = f"{process}/cwd" if folder == _WORKING_FOLDER else f"{process}/fd/{folder}"
-                paths.append(_as_seen_by(process, os.path.join(start, name)))
+                paths.append(_as_seen_by(process, os.path.join(process, folder, name)))
     finally:
         os.close(memory)
     return Call(action, paths, number)

@@ -55,9 +55,9 @@ def _start_search() -> None:
         error = sys.exc_info()[1]
         if isinstance(error, RuntimeError) and re.search("DataLoader worker|out of memory", str(error)):
             end_launch(Ending("failed", f"{type(error).__name__}: {error}"))
-        searching = sys.modules.get("autotune.search.trial.observer")
-        delivered = searching.delivered() if searching else min(mailbox.all("delivered-"), default=0)
-        end_launch(Ending("stopped", action, delivered))
+        if observer := sys.modules.get("autotune.search.trial.observer"):
+            end_launch(Ending("stopped", action, observer.delivered()))
+        end_launch(Ending("stopped", action, min(mailbox.all("delivered-"), default=0)))
 
     def on_torch(torch: ModuleType) -> None:
         if complaint := _torch_complaint(torch):

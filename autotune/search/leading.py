@@ -5,7 +5,7 @@ import multiprocessing
 import time
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from autotune import seccomp
 from autotune.errors import AutotuneError
@@ -16,6 +16,7 @@ from autotune.profile.validation import PIN_CHOICES
 from autotune.report.progress import Progress
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
+from autotune.search.launch.target import Target
 from autotune.search.study.options import Options
 from autotune.suggest.choose import suggest_profile
 from autotune.tuning.memory import Resources
@@ -31,7 +32,7 @@ _HELD_SECONDS, _NOTABLE_SHARE = 0.0003, 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Request(Options):
-    """With what only the launches need."""
+    """A search's options, with those that only the launches need."""
 
     start_method: str | None = None
     ram_budget_bytes: int | None = None
@@ -47,13 +48,19 @@ class Request(Options):
             raise AutotuneError(
                 f"The start method {self.start_method!r} does not exist here. Use {' or '.join(methods)}."
             )
-        if self.trainer and (self.threads or (self.cache and not find_trainer(self.trainer).can_cache)):
-            flag = "--threads" if self.threads else "--cache"
-            raise AutotuneError(f"{self.trainer} cannot express what {flag} searches. Drop {flag} or --for.")
+        if self.trainer and self.threads:
+            self._refuse("--threads")
+        if self.trainer and self.cache and not find_trainer(self.trainer).can_cache:
+            self._refuse("--cache")
+
+    def _refuse(self, flag: str) -> NoReturn:
+        raise AutotuneError(f"{self.trainer} cannot express what {flag} searches. Drop {flag} or --for.")
 
 
 @dataclass(frozen=True)
 class Finished:
+    """A search's profile, and how the search ended."""
+
     profile: Profile
     was_interrupted: bool = False
     is_followers_copy: bool = False  # another node led, and writes the profile
@@ -65,12 +72,11 @@ def lead(
     # Imported now, while the first launch is loading torch.
     from autotune.search.study.loaders import Loaders
 
-    trainer = find_trainer(request.trainer) if request.trainer else None
-    suggested = Settings().updated(**suggest_profile(machine).loader)
-    options = replace(request, constrain=trainer.constrain if trainer else None, suggested=suggested)
+    options = replace(request, suggested=Settings().updated(**suggest_profile(machine).loader))
+    if request.trainer:
+        options = replace(options, constrain=find_trainer(request.trainer).constrain)
     loaders = Loaders(supervisor, partial(resources_of, machine, request.ram_budget_bytes), options, progress.say)
     outcome, *others = loaders.search(only_one=bool(launcher.briefing.loader))
-    facts, target = outcome.facts, launcher.target
     evidence = replace(
         outcome.evidence,
         notes=[*outcome.evidence.notes, *_guards_handicap(outcome)],
@@ -80,21 +86,33 @@ def lead(
         log=str(launcher.log) if launcher.has_output() else None,
     )
     chosen = {"start_method": request.start_method, "pin_memory": request.pin_memory != "auto" and request.pin_memory}
-    workload = {"name": target.name, **target.described, **facts.summary, "device": facts.device}
-    workload |= {"ranks": facts.ranks if facts.ranks > 1 else None, "trainer": trainer and trainer.name}
-    workload |= {"accumulation": facts.accumulation if facts.accumulation > 1 else None}
-    workload["other_loaders"] = {
-        other.facts.summary["loader_id"]: other.sections() | {"evidence": other.evidence.to_dict()} for other in others
-    } or None
     profile = Profile(
         loader=outcome.loader.section(),
         pipeline=outcome.pipeline.section() if outcome.pipeline else None,
         options={key: value for key, value in chosen.items() if value},
-        machine=machine.for_ranks(facts.ranks_on_node).to_dict(),
-        workload={key: value for key, value in workload.items() if value is not None},
+        machine=machine.for_ranks(outcome.facts.ranks_on_node).to_dict(),
+        workload=_workload(launcher.target, request, outcome, others),
         evidence=evidence.to_dict(),
     )
     return Finished(profile, loaders.was_interrupted)
+
+
+def _workload(target: Target, request: Request, outcome: "Outcome", others: list["Outcome"]) -> dict[str, Any]:
+    """Return the profile's section on what was searched."""
+    facts = outcome.facts
+    workload = {"name": target.name, **target.described, **facts.summary, "device": facts.device}
+    if facts.ranks > 1:
+        workload["ranks"] = facts.ranks
+    if request.trainer:
+        workload["trainer"] = find_trainer(request.trainer).name
+    if facts.accumulation > 1:
+        workload["accumulation"] = facts.accumulation
+    if others:
+        workload["other_loaders"] = {
+            other.facts.summary["loader_id"]: other.sections() | {"evidence": other.evidence.to_dict()}
+            for other in others
+        }
+    return {key: value for key, value in workload.items() if value is not None}
 
 
 def _guards_distortion(launcher: Launcher) -> str | None:
@@ -107,7 +125,7 @@ def _guards_distortion(launcher: Launcher) -> str | None:
 
 
 def _guards_handicap(outcome: "Outcome") -> list[str]:
-    """The kernel's filter holds two calls for each tensor that torch's own workers share, and none of ours."""
+    """Return a note if it matters that the kernel holds two calls for each tensor that torch's workers share."""
     seconds, facts, evidence = outcome.facts.batch.tensors * _HELD_SECONDS, outcome.facts, outcome.evidence
     is_notable = facts.own.processes and seconds * evidence.baseline.batches_per_second > _NOTABLE_SHARE
     if not (evidence.verdict == "faster" and is_notable and seccomp.is_available()):

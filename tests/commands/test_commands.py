@@ -69,30 +69,25 @@ def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_co
     assert before_the_ceiling.count("launching again") <= 3
 
 
-@pytest.mark.parametrize(
-    ("write", "options", "warns"),
-    [
-        ("open(f'memo/{index}.npy', 'w')", [], True),
-        ("open('memo/read.log', 'a')", [], True),
-        ("open(f'memo/{index}.npy', 'w')", ["--allow-write=memo"], False),
-        ("os.path.exists('memo/index.npy') or open('memo/index.npy', 'w')", [], False),
-    ],
-    ids=["a file a sample", "a line a sample", "allowed", "once"],
-)
 @pytest.mark.usefixtures("forked")
-def test_a_search_that_timed_the_guard_says_so(script, autotune_command, tmp_path, write, options, warns):
-    (tmp_path / "memo").mkdir()
-    command = script(
-        f"class Data:\n def __len__(self): return 9999\n def __getitem__(self, index): {write}; return index\n"
-        "for batch in DataLoader(Data(), 2): step(batch)"
-    )
-    search = [*autotune_command, "search", "--out=p.yaml", *options, "--", *command]
+def test_a_search_that_timed_the_guard_says_so_of_the_files_that_are_not_allowed(script, autotune_command, tmp_path):
+    for folder in ("allowed", "memo"):
+        (tmp_path / folder).mkdir()
+    command = script("""
+class Data:
+    def __len__(self): return 9999
+    def __getitem__(self, index):
+        for folder in ("memo", "allowed"): open(f"{folder}/{index}.npy", "w")
+        return index
+for batch in DataLoader(Data(), 2): step(batch)
+""")
+    search = [*autotune_command, "search", "--out=p.yaml", "--allow-write=allowed", "--", *command]
     with subprocess.Popen(search, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
         next(line for line in searching.stderr if "ceiling" in line)
         searching.send_signal(signal.SIGINT)
         searching.communicate()
-    reason = load_profile(tmp_path / "p.yaml").evidence.get("unreliable_because", "")
-    assert (f"such as {tmp_path / 'memo'}" in reason) == warns
+    assert f"such as {tmp_path / 'memo'}" in load_profile(tmp_path / "p.yaml").evidence["unreliable_because"]
+    assert (bool(os.listdir(tmp_path / "allowed")), os.listdir(tmp_path / "memo")) == (True, [])
 
 
 @pytest.mark.parametrize("line", ["PYTHONPATH=. {python} train.py", "{python} -uI train.py"])

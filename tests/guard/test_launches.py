@@ -182,12 +182,12 @@ def test_the_files_that_loading_makes_get_no_record_file_and_are_listed_if_the_s
     search.close()
 
 
-@pytest.mark.parametrize("line", ["echo 1 > data/a; rm data/a", "echo 1 > data/a; mv data/a data/b"])
-def test_the_users_file_is_kept_under_a_name_that_the_launch_had_used(kernel, line):
-    search = shell(line).launch()
-    Path("data/a").write_text("mine")
+def test_the_users_files_are_kept_under_names_that_the_launch_had_used(kernel):
+    search = shell("touch a b; rm a; mv b c").launch()
+    for name in "ab":
+        Path(name).write_text("mine")
     search.close()
-    assert Path("data/a").read_text() == "mine"
+    assert (Path("a").read_text(), Path("b").read_text()) == ("mine", "mine")
 
 
 def test_the_users_file_is_backed_up_when_a_launch_uses_the_name_again(kernel):
@@ -317,6 +317,7 @@ def test_a_build_function_keeps_the_data_that_it_prepares_elsewhere_but_destroys
     assert not Path("samples.pt").exists()
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_model_file_cannot_save_over_a_checkpoint_as_it_is_imported(project, autotune_cli):
     project.add({"job.py": b"import torch\ntorch.save({}, 'out/last.pt')\ndef build(): ...\n"})
     before = files_of(project)

@@ -7,6 +7,7 @@ import pytest
 
 from autotune.errors import AutotuneError
 from autotune.search.guard.journal import Journal, leftover_journals, new_journal_dir
+from autotune.search.guard.ledger import Ledger
 
 
 def test_a_typical_start_up_runs_and_is_undone(project):
@@ -47,6 +48,16 @@ def test_an_append_to_a_large_log_is_undone_without_a_copy(project):
     assert project.launch("open('out/run.jsonl', 'w')") == "overwrite out/run.jsonl"
     assert project.restore() == []
     assert project.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("write", "is_noted"),
+    [("open('out/train.log', 'a')", True), ("os.path.exists('data/index.npy') or open('data/index.npy', 'w')", False)],
+    ids=["a line a sample", "once"],
+)
+def test_loading_that_keeps_writing_is_noted(project, write, is_noted):
+    project.launch(f"__name__ = 'torch.utils.data._utils.fetch'\nfor _ in range(20): {write}")
+    assert bool(Ledger(str(project.journal_dir)).loading_write()) == is_noted
 
 
 def test_ranks_may_write_the_same_files_at_once(project):

@@ -27,6 +27,8 @@ _held_locks: dict[Path, filelock.BaseFileLock] = {}
 
 
 class Journal:
+    """One search's backups. It undoes each launch, and says at the end what was checked."""
+
     def __init__(self, journal_dir: Path) -> None:
         self._folder = journal_dir
         self._ledger = Ledger(os.path.realpath(journal_dir))
@@ -39,7 +41,7 @@ class Journal:
         self._undone = 0
 
     def prepare(self) -> None:
-        """Before each launch."""
+        """Take stock of the watched files, before each launch."""
         if self._snapshot and self._scope.is_witnessed:
             return
         places = Places(self._scope, [self._folder.parent, self._attic.folder.parent])
@@ -49,17 +51,14 @@ class Journal:
             self._began_alone = not self._other_searches()
 
     def restore(self) -> list[str]:
-        """Undo a launch whose processes are all dead. Returns a sentence for each thing that is not as it was."""
+        """Undo a launch whose processes are all dead. Return a sentence for each thing that is not as it was."""
         with _one_at_a_time(self._folder.parent):
             records, others = self._ledger.records(), self._other_searches()
             theirs = [(other, {record.path: record for record in other.records()}) for other in others]
             handled = {record.path for record in records}.union(*(paths for _, paths in theirs))
             due = [record for record in records if not self._stays(record) and not self._hand_over(record, theirs)]
             notes = self._undo_all(due)
-            for record in filter(self._stays, records):
-                with contextlib.suppress(OSError):  # later launches then take it for the user's
-                    self._ledger.note_new(record.path, record.kind)
-            self._ledger.forget_late_files()
+            self._ledger.close_late_log(keeping=filter(self._stays, records))
             if self._snapshot and not self._scope.is_witnessed:
                 restored, more = self._snapshot.put_back(self._attic, handled, is_alone=self._began_alone)
                 self._undone += restored
@@ -75,31 +74,44 @@ class Journal:
         return notes
 
     def summary(self) -> str:
-        """What was checked, once the last launch is undone."""
-        assert self._snapshot is not None
-        scope, changed = self._scope, []
-        gaps = [f"what {file.read_text('utf-8')} wrote" for file in self._folder.glob("*.unseen")]
-        if not scope.is_witnessed:
-            gaps += [f"{_some(folders)} (too large)"] if (folders := self._snapshot.not_covered) else []
-            gaps.append("what shells and native code wrote outside this folder and the command's paths")
-        elif changed := [path for path in self._snapshot.changed() if path not in self._handed_over]:
-            changed = sorted(set(changed) - open_for_writing())
-        gaps += [f"{_some(sorted(self._handed_over))} (another search will put it back)"] if self._handed_over else []
-        gaps += [f"{', '.join(scope.allowed)} (--allow-write)"] if scope.allowed else []
-        undone = f" ({count_of(self._undone, 'change')} undone)" if self._undone else ""
-        if not self._is_exact:
-            parts = [f"Some files needed more than undoing: see above{undone}"]
-        elif changed:
-            parts = [f"Kept {_some(changed)}, changed meanwhile by something outside the search{undone}"]
-        else:
-            parts = [f"{'The files that were checked' if gaps else 'Your files'} are as they were{undone}"]
-        if added := sorted(r.path for r in self._ledger.records() if self._stays(r) and os.path.lexists(r.path)):
+        """Return what was checked, once the last launch is undone."""
+        gaps = self._gaps()
+        parts = [self._verdict(has_gaps=bool(gaps))]
+        if self._undone:
+            parts[0] += f" ({count_of(self._undone, 'change')} undone)"
+        staying = filter(self._stays, self._ledger.records())
+        if added := sorted(record.path for record in staying if os.path.lexists(record.path)):
             parts.append(f"Kept what the workload made elsewhere: {_some(added)}")
         if gaps:
             parts.append(f"Not checked: {'; '.join(gaps)}")
         if self._attic.folder.exists():
             parts.append(f"What was undone is kept for {_ATTIC_DAYS} days in {self._attic.folder}")
         return ". ".join(parts) + "."
+
+    def _verdict(self, *, has_gaps: bool) -> str:
+        assert self._snapshot is not None
+        if not self._is_exact:
+            return "Some files needed more than undoing: see above"
+        if self._scope.is_witnessed:
+            changed = set(self._snapshot.changed()) - self._handed_over
+            if changed and (changed := changed - open_for_writing()):
+                return f"Kept {_some(sorted(changed))}, changed meanwhile by something outside the search"
+        if has_gaps:
+            return "The files that were checked are as they were"
+        return "Your files are as they were"
+
+    def _gaps(self) -> list[str]:
+        assert self._snapshot is not None
+        gaps = [f"what {file.read_text('utf-8')} wrote" for file in self._folder.glob("*.unseen")]
+        if not self._scope.is_witnessed:
+            if self._snapshot.not_covered:
+                gaps.append(f"{_some(self._snapshot.not_covered)} (too large)")
+            gaps.append("what shells and native code wrote outside this folder and the command's paths")
+        if self._handed_over:
+            gaps.append(f"{_some(sorted(self._handed_over))} (another search will put it back)")
+        if self._scope.allowed:
+            gaps.append(f"{', '.join(self._scope.allowed)} (--allow-write)")
+        return gaps
 
     def discard(self) -> None:
         """Remove the journal, unless it holds the only copy of something."""
@@ -110,13 +122,14 @@ class Journal:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _stays(self, record: Record) -> bool:
-        """Its record stays too, so that later launches count it as their own."""
+        """Return whether the path is kept. Its record stays too, so that later launches count it as their own."""
         return record.kind in ("new file", "new folder") and self._scope.lets_add_to(record.path)
 
     def _undo_all(self, records: list[Record]) -> list[str]:
-        notes, in_use = [], open_for_writing() if records else set()
-        # What is new goes first, and a folder is emptied before its turn. Then folders return before their files.
-        for record in sorted(records, key=lambda r: (r.existed, len(r.path) * (1 if r.existed else -1), r.path)):
+        if not records:
+            return []
+        notes, in_use = [], open_for_writing()
+        for record in sorted(records, key=_undoing_order):
             try:
                 has_changed = not is_as_recorded(record)
                 if has_changed and (record.path in in_use or self._was_replaced_by_another(record)):
@@ -149,7 +162,7 @@ class Journal:
         return [note]
 
     def _hand_over(self, record: Record, theirs: list[tuple[Ledger, dict[str, Record]]]) -> bool:
-        """The last search to finish with a path puts it back, from the oldest record."""
+        """Return whether another search takes the path over. The last to finish puts back the oldest record."""
         for other, records in theirs:
             own = records.get(record.path)
             if own or (record.kind == "new folder" and any(is_inside(path, [record.path]) for path in records)):
@@ -172,7 +185,7 @@ class Journal:
 
 @contextlib.contextmanager
 def _one_at_a_time(journals: Path) -> Iterator[None]:
-    """Also for asking whether a journal is in use, which takes its lock for a moment."""
+    """Keep other searches from undoing, and from asking whether a journal is in use, which takes its lock."""
     lock = filelock.FileLock(journals / UNDOING_LOCK, timeout=_LOCK_PATIENCE_SECONDS)
     with contextlib.suppress(OSError, NotImplementedError):  # files come back with or without it
         lock.acquire()
@@ -183,7 +196,16 @@ def _one_at_a_time(journals: Path) -> Iterator[None]:
 
 
 def _some(paths: list[str]) -> str:
-    return paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    if len(paths) == 1:
+        return paths[0]
+    return f"{paths[0]} and {len(paths) - 1} more"
+
+
+def _undoing_order(record: Record) -> tuple[bool, int, str]:
+    """Put what is new first, with a folder emptied before its turn. Then folders return before their files."""
+    if record.existed:
+        return True, len(record.path), record.path
+    return False, -len(record.path), record.path
 
 
 def _describe_failure(record: Record, error: OSError) -> str:
@@ -204,7 +226,7 @@ def _describe_failure(record: Record, error: OSError) -> str:
 
 
 def new_journal_dir() -> Path:
-    """A private folder that outlives a crash and a reboot. It counts as in use until discarded or this process ends."""
+    """Make a private folder that outlives a reboot. It counts as in use until discarded or this process ends."""
     root = state_folder() / "journals"
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -220,7 +242,7 @@ def new_journal_dir() -> Path:
 
 
 def leftover_journals() -> list[str]:
-    """One sentence a killed search that left changes. Nothing is restored: the files may hold newer work."""
+    """Return a sentence for each killed search that left changes. Restore nothing: it may hold newer work."""
     for folder in state_folder().glob("undone/*"):
         with contextlib.suppress(OSError):
             if time.time() - folder.stat().st_mtime > _ATTIC_DAYS * 86_400:
@@ -245,12 +267,14 @@ def leftover_journals() -> list[str]:
 
 
 def _step_to_undo(record: Record) -> str | None:
-    if not record.existed:
-        return f"delete {record.path}" if record.kind != "temporary" and os.path.lexists(record.path) else None
-    if is_as_recorded(record):
+    if record.kind == "temporary" or is_as_recorded(record):
         return None
-    if record.kind in ("folder", "link"):
-        return f"link {record.path} to {record.destination}" if record.destination else f"make the folder {record.path}"
+    if not record.existed:
+        return f"delete {record.path}"
+    if record.kind == "link":
+        return f"link {record.path} to {record.destination}"
+    if record.kind == "folder":
+        return f"make the folder {record.path}"
     if record.backup:
         return f"copy {record.backup} over {record.path}"
     return f"cut {record.path} to its first {record.size_bytes} bytes"
@@ -278,7 +302,7 @@ def _is_in_use(folder: Path) -> bool:
 
 
 def _try_lock(folder: Path) -> filelock.BaseFileLock | None:
-    """None if a running search holds it."""
+    """Return the journal's lock, or None if a running search holds it."""
     lock = filelock.FileLock(folder / "lock", thread_local=False)
     try:
         lock.acquire(blocking=False)

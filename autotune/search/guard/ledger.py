@@ -14,7 +14,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from autotune.search.guard.places import Scope, lineage, status_of, temp_folders
@@ -123,7 +123,12 @@ class Ledger:
             self._replace(self._file_of(late.path, ".removed"), late.removed_as.encode())
         self._publish(late.record())
 
-    def forget_late_files(self) -> None:
+    def close_late_log(self, *, keeping: Iterable[Record]) -> None:
+        """Remove the log once its launch is undone. The files that stay get record files."""
+        with contextlib.suppress(OSError):  # later launches then take them for the user's
+            for record in keeping:
+                if self.find(record.path) is None:
+                    self._publish(record)
         _remove(self.late_log)
 
     def has_in_memory(self, path: str) -> bool:

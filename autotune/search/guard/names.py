@@ -6,6 +6,8 @@ import re
 
 
 class Purpose(enum.Enum):
+    """What a file is for."""
+
     CHECKPOINT = enum.auto()  # or a marker that a later run could resume from
     LOG = enum.auto()
     TEXT = enum.auto()  # configs, notes, copies of the source
@@ -59,8 +61,10 @@ def purpose_of_file(path: str, *, appending: bool = False) -> Purpose:
         return Purpose.DATA if _names_a_dataset(path) else Purpose.CHECKPOINT
     if suffix and suffix not in _TEXT_SUFFIXES | _TABLE_SUFFIXES:
         return Purpose.CHECKPOINT if _words(stem + suffix) & _CHECKPOINT_WORDS else Purpose.DATA
+    if words & _RESUME_WORDS and words & _CONFIG_WORDS:
+        return Purpose.TEXT
     if words & _RESUME_WORDS:
-        return Purpose.TEXT if words & _CONFIG_WORDS else Purpose.CHECKPOINT
+        return Purpose.CHECKPOINT
     if words & _LOG_WORDS or suffix in _TABLE_SUFFIXES or (appending and suffix in _TEXT_SUFFIXES):
         return Purpose.LOG
     if words & _CONFIG_WORDS:
@@ -69,18 +73,20 @@ def purpose_of_file(path: str, *, appending: bool = False) -> Purpose:
         return Purpose.CHECKPOINT
     if suffix == ".txt" and _words(_parent_name(path)) & _LOG_WORDS:
         return Purpose.LOG
-    return Purpose.TEXT if suffix else Purpose.DATA
+    if suffix:
+        return Purpose.TEXT
+    return Purpose.DATA
 
 
 def is_plainly_a_log(path: str) -> bool:
-    """`metrics.csv` is; `train.csv` may be a log or a dataset."""
+    """Return True for `metrics.csv`, but not for `train.csv`, which may be a dataset."""
     stem, suffix = _split(path)
     named = suffix in _LOG_SUFFIXES or ".tfevents." in os.path.basename(path) or bool(_words(stem) & _LOG_WORDS)
     return named and purpose_of_file(path) is Purpose.LOG
 
 
 def is_anonymous(path: str) -> bool:
-    """A name from `tempfile` that no search for checkpoints would match."""
+    """Return whether no search for checkpoints would match this name from `tempfile`."""
     stem, suffix = _split(path)
     if re.fullmatch(r"\.?(tmp)?\w{8}(\.tmp)?", os.path.basename(path)):
         return True
@@ -88,7 +94,7 @@ def is_anonymous(path: str) -> bool:
 
 
 def says_checkpoint(path: str) -> bool:
-    """`last.pkl` does. `grammar.pkl` only has the ending of one."""
+    """Return True for `last.pkl`, but not for `grammar.pkl`, which only has the ending of a checkpoint."""
     stem, suffix = _split(path)
     is_named = suffix in _WEIGHT_SUFFIXES or bool(_words(stem) & _CHECKPOINT_WORDS)
     return is_named and purpose_of_file(path) is Purpose.CHECKPOINT
@@ -102,7 +108,7 @@ def _names_a_dataset(path: str) -> bool:
 
 
 def is_checkpoint_folder(path: str, *, training: bool) -> bool:
-    """`checkpoints` only holds them; `checkpoint-500` is one, even when empty."""
+    """Return True for `checkpoint-500`, even when empty, but not for `checkpoints`, which only holds them."""
     name = os.path.basename(path).lower()
     if _CHECKPOINT_FOLDER.fullmatch(name):
         return True

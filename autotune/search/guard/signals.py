@@ -17,6 +17,8 @@ _BURST_SECONDS = 5.0
 
 
 class _Interruptions:
+    """The signals that a search has received, and whether a KeyboardInterrupt is owed for them."""
+
     def __init__(self) -> None:
         self.received: list[int] = []
         self.holds = 0
@@ -55,8 +57,8 @@ def as_interruptions(*, pass_on: bool) -> Iterator[None]:
         interruptions.holds, _current = 1, None
         for number, handler in earlier.items():
             signal.signal(number, handler)
-        for number in interruptions.received if pass_on else ():
-            if earlier[number] == signal.SIG_DFL:
+        for number in interruptions.received:
+            if pass_on and earlier[number] == signal.SIG_DFL:
                 signal.raise_signal(number)
 
 

@@ -28,12 +28,16 @@ _NOT_THE_WORK = {".git", ".hg", "node_modules", "site-packages"}
 
 
 class _Kept(NamedTuple):
+    """A watched file as it was before the launch."""
+
     status: os.stat_result
     spare: str  # a copy, a hard link, or "" for neither
     is_copy: bool
 
 
 class Snapshot:
+    """The watched files before a launch, with spares where the kernel does not show changes."""
+
     def __init__(self, folder: Path, places: Places) -> None:
         self._folder = folder
         self._places = places
@@ -43,7 +47,7 @@ class Snapshot:
         self.not_covered: list[str] = []
 
     def take(self, *, with_spares: bool) -> None:
-        """Spares of the last launch are used again."""
+        """Note the files as they are now. Spares of the last launch are used again."""
         if with_spares:
             self._folder.mkdir(exist_ok=True)
         earlier, self._files, self._listed, self.not_covered = self._files, {}, {}, []
@@ -56,18 +60,19 @@ class Snapshot:
             else:
                 kept = self._spare(path, status, copy=status.st_size <= min(room, LARGEST_COPY_BYTES))
             self._files[path] = kept
-            room -= status.st_size if kept.is_copy else 0
+            if kept.is_copy:
+                room -= status.st_size
         for kept in earlier.values():
             with contextlib.suppress(OSError):
                 os.unlink(kept.spare)
 
     def changed(self) -> list[str]:
-        """A file that was put back has its old size and time, but may be a new inode."""
+        """Return the files whose size or time differs. One that was put back may be a new inode."""
         now = {path: status_of(path) for path, kept in self._files.items() if stat.S_ISREG(kept.status.st_mode)}
         return [p for p, new in now.items() if not new or _signature(new)[1:] != _signature(self._files[p].status)[1:]]
 
     def put_back(self, attic: Attic, handled: Collection[str], *, is_alone: bool) -> tuple[int, list[str]]:
-        """How many files were put back, and what to tell. `is_alone`: no other search had changed them already."""
+        """Return how many files were put back, and what to tell. `is_alone`: no other search had changed them."""
         restored, notes = 0, []
         for path, kept in list(self._files.items()):
             now = status_of(path)
@@ -78,13 +83,17 @@ class Snapshot:
                 was_put_back, note = self._settle(path, kept, now, attic, is_alone)
             except OSError as error:
                 was_put_back, note = False, f"Could not restore {path}: {error.strerror or error}."
-                with contextlib.suppress(OSError):
-                    note += f" Its earlier content is in {attic.take(path, content=kept.spare)}." if kept.spare else ""
+                if kept.spare:
+                    with contextlib.suppress(OSError):
+                        note += f" Its earlier content is in {attic.take(path, content=kept.spare)}."
             restored += was_put_back
-            notes += [note] if note else []
+            if note:
+                notes.append(note)
         if new := [path for path in self._new_paths() if path not in handled and not self._places.is_free(path)]:
-            others = f" and {count_of(len(new) - 1, 'other path')}" if new[1:] else ""
-            notes.append(f"Kept the new {new[0]}{others}: the script or something else made that during the search.")
+            what = new[0]
+            if len(new) > 1:
+                what += f" and {count_of(len(new) - 1, 'other path')}"
+            notes.append(f"Kept the new {what}: the script or something else made that during the search.")
         return restored, notes
 
     def _settle(
@@ -127,7 +136,7 @@ class Snapshot:
         return _Kept(status, spare, copy)
 
     def _walk(self, deadline: float) -> Iterator[tuple[str, os.stat_result]]:
-        """Breadth first, so that a deep dataset cannot crowd out the files near the top."""
+        """Yield the files breadth first, so that a deep dataset cannot crowd out the files near the top."""
         queue, seen = collections.deque(self._places.watched), set()
         streams = _own_streams()
         while queue:
@@ -154,7 +163,7 @@ class Snapshot:
 
 
 def _own_streams() -> list[os.stat_result]:
-    """The search's own output may be going to a file in the working folder."""
+    """Return the search's own output streams, which may be files in the working folder."""
     with contextlib.suppress(OSError):
         return [os.fstat(1), os.fstat(2)]
     return []

@@ -9,6 +9,7 @@ import stat
 from pathlib import Path
 
 from autotune.search.guard.ledger import LARGEST_COPY_BYTES, Record
+from autotune.search.guard.places import is_folder
 
 # Files that a launch itself created are deleted outright beyond this: a dataset cache must not fill the home folder.
 _MOST_NEW_FILES, _MOST_NEW_BYTES = 2000, 256_000_000
@@ -71,10 +72,10 @@ def is_as_recorded(record: Record) -> bool:
 
 
 def undo(record: Record, attic: Attic) -> None:
-    """Raises OSError unless the path is then as recorded."""
+    """Put the path back as recorded, or raise OSError."""
     path = record.path
     if not is_as_recorded(record):
-        if record.kind == "temporary" and os.path.isdir(path) and not os.path.islink(path):
+        if record.kind == "temporary" and is_folder(path):
             shutil.rmtree(path)
         elif record.existed:
             _put_back(record, attic)
@@ -94,7 +95,7 @@ def undo(record: Record, attic: Attic) -> None:
 
 
 def open_for_writing() -> set[str]:
-    """The files that living processes are writing, where the system tells."""
+    """Return the files that living processes are writing, where the system tells."""
     paths = set()
     for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
@@ -115,8 +116,8 @@ def _put_back(record: Record, attic: Attic) -> None:
         return
     if is_file and os.path.getsize(path):
         attic.keep(path)
-    stays = same_file if record.kind == "backed up" else record.kind == "folder" and not os.path.islink(path)
-    if os.path.lexists(path) and not (stays and is_file == (record.kind == "backed up")):
+    stays = (record.kind == "backed up" and same_file) or (record.kind == "folder" and is_folder(path))
+    if os.path.lexists(path) and not stays:
         _delete(path)
     if record.kind == "link":
         os.symlink(record.destination, path)
@@ -130,7 +131,7 @@ def _put_back(record: Record, attic: Attic) -> None:
 
 
 def _delete(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
+    if is_folder(path):
         os.rmdir(path)
         return
     if os.name == "nt":

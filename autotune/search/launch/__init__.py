@@ -1,1 +1,1 @@
-"""Running a workload: the supervisor here, and under `inside` the meter in the training process."""
+"""Starting a workload, watching it, and ending every process of it."""

@@ -22,20 +22,22 @@ def why_it_never_trained(ending: Ending, launch: Launch, target: Target, log: Pa
 
 
 def too_soon(ending: Ending, when: str) -> str:
-    what = f"was about to {ending.text}" if ending.kind == "stopped" else "ended"
-    allow = f" {how_to_allow(ending.text)}" if ending.kind == "stopped" else ""
+    what, remedies = "ended", _RUN_INSTEAD
+    if ending.kind == "stopped":
+        what, remedies = f"was about to {ending.text}", f"{how_to_allow(ending.text)} {_RUN_INSTEAD}"
     return (
         f"The script {what} {when}, too soon for a trial. "
-        f"For the search, let it train 50 batches or more before it saves or ends.{allow} {_RUN_INSTEAD}"
+        f"For the search, let it train 50 batches or more before it saves or ends. {remedies}"
     )
 
 
 def how_to_allow(action: str) -> str:
-    """`action` is the guard's phrase for what it stopped: a verb, and then the path."""
+    """Return the remedy for what the guard stopped. `action` is its phrase: a verb, and then the path."""
     if action.startswith(("run ", "upload ")):
         return "Turn that off for the search: --allow-write covers only files that autotune sees change."
-    found = re.search(r" ((?:/|[A-Za-z]:\\|\\\\).*?)(, which could not be backed up .*)?$", action, re.DOTALL)
-    path = shlex.quote(found[1]) if found else "PATH"
+    path = "PATH"
+    if found := re.search(r" ((?:/|[A-Za-z]:\\|\\\\).*?)(, which could not be backed up .*)?$", action, re.DOTALL):
+        path = shlex.quote(found[1])
     return f"If that may change for good, add --allow-write {path} (or a folder above it)."
 
 

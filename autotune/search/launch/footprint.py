@@ -10,7 +10,7 @@ from autotune.probe.share import proc_sizes
 
 
 class Footprint:
-    """Shared pages count once: summing each process's resident size would count them for every worker."""
+    """What the processes below one use. Pages that workers share count once."""
 
     def __init__(self, root_pid: int, tasks_on_node: int) -> None:
         self._tasks_on_node = tasks_on_node
@@ -53,7 +53,7 @@ class Footprint:
         return private + max(shared, self._queued_bytes()) + min(files, self._library_bytes)
 
     def _queued_bytes(self) -> int:
-        """Torch's batches in /dev/shm, those on their way included, which no process has mapped."""
+        """Return the size of torch's batches in /dev/shm, those on their way included, which no process has mapped."""
         # The node has one /dev/shm, and its other tasks run the same trial.
         return max(0, _shm_used_bytes() - self._shm_before) // self._tasks_on_node
 

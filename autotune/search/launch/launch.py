@@ -35,18 +35,24 @@ _LOW_READINGS = 100 if sys.platform == "win32" else 1
 
 
 class LaunchEnded(Exception):
+    """The launch cannot answer any more."""
+
     def __init__(self, ending: Ending) -> None:
         self.ending = ending
 
 
 @dataclass(frozen=True)
 class Watch:
+    """The limits on a launch's memory."""
+
     ram_budget_bytes: int | None
     ram_reserve_bytes: int  # stop when the machine has less left, before the kernel kills something
     tasks_on_node: int = 1  # that each run a search like this one
 
 
 class Launch:
+    """A running command under its reaper, and the mailbox through which it takes orders."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -66,7 +72,9 @@ class Launch:
         self.on_slow_step: Callable[[float], None] = lambda seconds: None  # told of each further stretch
         self.on_waiting: Callable[[str], None] = lambda what: None
         # Its own group, so that Ctrl-C reaches only us and the script's `finally` never runs.
-        apart: dict[str, Any] = {"creationflags": 0x200} if sys.platform == "win32" else {"start_new_session": True}
+        apart: dict[str, Any] = {"start_new_session": True}
+        if sys.platform == "win32":
+            apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
         # runpy, because running the file would put its folder on the import path.
         reaper = [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"]
         with log.open("ab") as output:
@@ -118,7 +126,9 @@ class Launch:
                 if now > (deadline() if callable(deadline) else deadline):
                     raise OutOfTime
                 self._raise_if_ended()
-                low_readings = low_readings + 1 if (left := ram_headroom_bytes()) < self._reserve_bytes else 0
+                low_readings += 1
+                if (left := ram_headroom_bytes()) >= self._reserve_bytes:
+                    low_readings = 0
                 if low_readings >= _LOW_READINGS:
                     raise LaunchEnded(Ending("memory", finding=Finding("ram_ran_low", left=left)))
             if now - slow_checked > _SLOW_CHECK_SECONDS:
@@ -131,8 +141,10 @@ class Launch:
 
     @property
     def _reserve_bytes(self) -> int:
-        """None while the script starts as it would without us, nor where the user has set the limit."""
-        return self._watch.ram_reserve_bytes if self._orders and not self._watch.ram_budget_bytes else 0
+        """Return 0 while the script starts as it would without us, and where the user has set the limit."""
+        if not self._orders or self._watch.ram_budget_bytes:
+            return 0
+        return self._watch.ram_reserve_bytes
 
     def _raise_if_ended(self) -> None:
         exited = self.mailbox.has("exit") or self._reaper.poll() is not None
@@ -153,16 +165,19 @@ class Launch:
         time.sleep(_SLOW_CHECK_SECONDS)
         (self.mailbox.folder / "tell-stacks").unlink()
         places = [place for places in self.mailbox.all("stack-") for place in places]
-        return str(max(places, key=lambda place: (place[0], places.count(place)))[1]) if places else ""
+        # A thread that is loading comes first, and then the place where most threads are.
+        _, line = max(places, key=lambda place: (place[0], places.count(place)), default=(False, ""))
+        return str(line)
 
     def output(self) -> str:
-        """The end of what this launch printed."""
+        """Return the end of what this launch printed."""
         with contextlib.suppress(FileNotFoundError), self._log.open("rb") as log:  # a cleaner may empty /tmp
             log.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
             return log.read().decode(errors="replace")
         return ""
 
     def end(self) -> None:
+        """Return once the reaper has ended every process of the launch."""
         assert self._reaper.stdin is not None
         self._reaper.stdin.close()
         while True:
@@ -173,26 +188,34 @@ class Launch:
                 continue
 
 
+@dataclass(frozen=True)
+class _CpuReading:
+    """The CPU time that a launch had used at one moment."""
+
+    at: float
+    cpu_seconds: float
+
+
 class _Stall:
+    """Tells a hung launch from a slow one, by its heartbeats and its CPU time."""
+
     def __init__(self, launch: Launch, patience_seconds: float) -> None:
         self._launch = launch
         self._patience_seconds = patience_seconds
         self._beats: list[tuple[int, bool]] = []
         self._since = time.monotonic()
-        self._cpu: tuple[float, float] | None = None
+        self._last_work: _CpuReading | None = None
         self._checked, self._next_word = self._since, _SECONDS_BEFORE_A_WORD
 
     def is_hung(self, now: float) -> bool:
         beats = self._launch.mailbox.all("beat-")
         if beats != self._beats:
-            self._beats, self._since, self._cpu = beats, now, None
+            self._beats, self._since, self._last_work = beats, now, None
         quiet_seconds, stretch, self._checked = now - self._since, now - self._checked, now
         is_loading = any(loading for _, loading in beats)
         if quiet_seconds > self._next_word:
             self._next_word *= 3
-            what = "a batch" if is_loading else "the script's own code" if beats else "the script's first batch"
-            place = self._launch.where_it_is()
-            self._launch.on_waiting(f"{quiet_seconds:.0f} s of waiting for {what}{', at ' * bool(place)}{place}")
+            self._launch.on_waiting(f"{quiet_seconds:.0f} s of waiting for {self._awaited(is_loading)}")
         if not is_loading:
             if quiet_seconds > self._patience_seconds:
                 self._launch.on_slow_step(stretch)
@@ -201,7 +224,18 @@ class _Stall:
             return True
         if quiet_seconds < self._patience_seconds / 2:
             return False
-        cpu = self._launch.footprint.cpu_seconds()
-        if self._cpu is None or cpu - self._cpu[1] > _IDLE_CPU_SHARE * (now - self._cpu[0]):
-            self._cpu = now, cpu
-        return now - self._cpu[0] > self._patience_seconds / 2
+        cpu_seconds, last = self._launch.footprint.cpu_seconds(), self._last_work
+        if last is None or cpu_seconds - last.cpu_seconds > _IDLE_CPU_SHARE * (now - last.at):
+            last = self._last_work = _CpuReading(now, cpu_seconds)
+        return now - last.at > self._patience_seconds / 2
+
+    def _awaited(self, is_loading: bool) -> str:
+        if is_loading:
+            what = "a batch"
+        elif self._beats:
+            what = "the script's own code"
+        else:
+            what = "the script's first batch"
+        if place := self._launch.where_it_is():
+            return f"{what}, at {place}"
+        return what

@@ -20,6 +20,8 @@ from autotune.tuning.settings import Settings
 
 
 class Launcher:
+    """The launches of one search. Each is undone before the next starts."""
+
     def __init__(
         self, target: Target, start_method: str | None, watch: Watch, say: Callable[[str], None] = lambda _: None
     ) -> None:
@@ -53,7 +55,7 @@ class Launcher:
         return self.current
 
     def end(self) -> str:
-        """Returns the last of what the launch printed by itself."""
+        """End and undo the launch, and return the last of what it printed by itself."""
         with signals.held():
             launch, self.current = self.current, None
             if launch is None:
@@ -70,7 +72,7 @@ class Launcher:
         return self.log.exists() and self.log.stat().st_size > 0
 
     def close(self, error: str = "") -> None:
-        """A stop that the search's `error` is about is not told twice."""
+        """End the search, and say how the files are. A stop that `error` is about is not told twice."""
         with signals.held(interrupt_after=False):  # the search is over, and its result stands
             if self._is_closed:
                 return
@@ -78,14 +80,17 @@ class Launcher:
             self.end()
             told = [sentence for action, sentence in self._stops.items() if action in error]
             self._untold = [sentence for sentence in self._untold if sentence not in told]
-            self._untold += [self._journal.summary()] if self.launches else []
+            if self.launches:
+                self._untold.append(self._journal.summary())
             self._journal.discard()
             if not self.has_output():
                 shutil.rmtree(self.log.parent, ignore_errors=True)
             self._tell()
 
     def _note_stop(self, launch: Launch) -> None:
-        endings = launch.mailbox.all("ending-") if launch.mailbox.folder.exists() else []
+        if not launch.mailbox.folder.exists():
+            return
+        endings = launch.mailbox.all("ending-")
         if endings and endings[0].kind == "stopped" and (action := endings[0].text) not in self._stops:
             sentence = f"stopped launch {self.launches}, which was about to {action}. {how_to_allow(action)}"
             self._stops[action] = sentence

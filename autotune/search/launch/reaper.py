@@ -50,10 +50,11 @@ def main(exit_file: str, *command: str) -> None:
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         except OSError as error:
             print(f"Cannot start {command[0]}: {error.strerror}", flush=True)
-            child = None
+            _record(exit_file, _COULD_NOT_START)
+            return
         finally:
             has_started.set()
-        _record(exit_file, child.wait() if child else _COULD_NOT_START)
+        _record(exit_file, child.wait())
 
     def serve() -> None:
         seccomp.serve(listeners.get(), witness.may_go_on, witness.on_unreadable)

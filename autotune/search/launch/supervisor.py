@@ -47,7 +47,7 @@ class _History:
 
     @property
     def used(self) -> int:
-        """Batches, by windows."""
+        """Return how many batches its windows have taken."""
         return self.delivered - self.greeted_at
 
 
@@ -119,7 +119,9 @@ class Supervisor:
             self._say(f"launching again, {self._why_relaunch}")
         # The caller may have started the first launch, to do other things while it loads.
         # A job that does not train may write a file for each sample, so it keeps to its own order.
-        read = self._history.delivered if self._facts and self._facts.trains else 0
+        read = 0
+        if self._facts and self._facts.trains:
+            read = self._history.delivered
         launch = (self._facts is None and launcher.current) or launcher.start(settings, read)
         self._history, self._why_relaunch = _History(), ""
         launch.on_waiting, launch.on_slow_step = self._say, self._excuse
@@ -140,9 +142,14 @@ class Supervisor:
         self._facts, delivered = facts, greeting[1]
         waiting_seconds = _PATIENCE_IN_BATCHES * facts.batch_seconds * max(1, facts.own.num_workers)
         # A spawned worker repeats the script's imports, and on slow storage looks idle meanwhile.
-        spawning_seconds = 0 if facts.start_method == "fork" else _PATIENCE_IN_LAUNCHES * self.launch_seconds
-        patience = _LEAST_PATIENCE_SECONDS + waiting_seconds + spawning_seconds
-        self._history = _History(delivered, delivered, not (settings or facts.own).processes, False, patience)
+        if facts.start_method != "fork":
+            waiting_seconds += _PATIENCE_IN_LAUNCHES * self.launch_seconds
+        self._history = _History(
+            greeted_at=delivered,
+            delivered=delivered,
+            loaded_in_process=not (settings or facts.own).processes,
+            patience_seconds=_LEAST_PATIENCE_SECONDS + waiting_seconds,
+        )
         return facts
 
     def _ask(self, order: Any, settings: Settings, needed_batches: int) -> Any:
@@ -182,7 +189,7 @@ class Supervisor:
                 self._fail(ending, settings)
 
     def _may_be_spoilt(self, ending: Ending, settings: Settings) -> bool:
-        """Loading in the training process can leave handles open that break the workers forked later."""
+        """Return whether a handle that loading in the training process left open may have broken the workers."""
         return settings.processes > 0 and ending.kind == "failed" and "in DataLoader worker process" in ending.text
 
     def _ran_out(self, ending: Ending, needed_batches: int) -> None:

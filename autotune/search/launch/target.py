@@ -1,6 +1,7 @@
 """What a search runs: a build function or a command."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ _PYTHON_OPTIONS = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1", "PYT
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
+    """The command that each launch runs, and what the launch and the file guard are told of it."""
+
     name: str
     command: Sequence[str]
     briefing: Briefing
@@ -57,12 +60,15 @@ def model_target(model: str, data: str | None) -> Target:
         described["data"] = str(spec.data)
     if spec.generated_data:
         described["generated_data"] = True
+    named = [data or ""]
+    if spec.kind == "file":
+        named.append(os.path.dirname(spec.target))
     return Target(
         name=spec.name,
         command=_model_loop(),
         briefing=Briefing(model=model, data=data),
         described=described,
-        named_paths=paths_named_by([data or "", os.path.dirname(spec.target) if spec.kind == "file" else ""]),
+        named_paths=paths_named_by(named),
     )
 
 
@@ -86,15 +92,20 @@ def function_target(build: Callable[[], Any], start_method: str) -> Target:
     return Target(name=name.strip("<>"), command=_model_loop(), briefing=briefing)
 
 
+def _name_of(command: Sequence[str]) -> str:
+    if scripts := [word for word in command if word.endswith((".py", ".sh"))]:
+        return Path(scripts[0]).stem
+    if modules := [command[at + 1] for at, word in enumerate(command[:-1]) if word == "-m"]:
+        return modules[-1]
+    return Path(command[0]).stem
+
+
 def command_target(command: Sequence[str], loader: str | None) -> Target:
     program = find_program(command[0])
     if skips_the_hook(command):
         raise AutotuneError(HOOK_DID_NOT_LOAD)
-    scripts = [word for word in command if word.endswith((".py", ".sh"))]
-    modules = [command[at + 1] for at, word in enumerate(command[:-1]) if word == "-m"]
-    name = Path(scripts[0]).stem if scripts else modules[-1] if modules else Path(command[0]).stem
     return Target(
-        name="".join(letter if letter.isalnum() else "_" for letter in name),
+        name=re.sub(r"\W", "_", _name_of(command)),
         command=[program, *command[1:]],
         briefing=Briefing(loader=loader),
         is_command=True,

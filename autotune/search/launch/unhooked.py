@@ -24,8 +24,10 @@ def is_python(command: Sequence[str]) -> bool:
 
 
 def skips_the_hook(command: Sequence[str]) -> bool:
-    """Whether it is a Python with a flag that ignores PYTHONPATH or sitecustomize."""
-    words = iter(command[1:] if is_python(command) else ())
+    """Return whether it is a Python with a flag that ignores PYTHONPATH or sitecustomize."""
+    if not is_python(command):
+        return False
+    words = iter(command[1:])
     for word in words:
         flags = re.match(r"-([A-Za-z]*?)(?:([WXcm])(.*))?$", word)
         if flags is None:
@@ -52,7 +54,7 @@ def unhooked_pids(processes: Iterable[psutil.Process]) -> set[int]:
 
 
 def _finds_the_hook(search_path: str, cwd: str) -> bool:
-    """Python loads only the first sitecustomize that it finds."""
+    """Return whether ours is the first sitecustomize on the path, since Python loads only that."""
     for entry in search_path.split(os.pathsep):
         if entry == str(SITE_FOLDER):
             return True
