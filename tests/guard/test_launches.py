@@ -15,8 +15,11 @@ import pytest
 
 from autotune import seccomp
 from autotune.errors import AutotuneError
-from autotune.search.guard import snapshot
+from autotune.search.guard import rules, snapshot
 from autotune.search.guard.journal import leftover_journals
+from autotune.search.guard.late import WitnessLedger
+from autotune.search.guard.places import Places
+from autotune.search.guard.witness import Witness
 from autotune.search.launch.launch import LaunchEnded, Watch
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.target import command_target
@@ -199,6 +202,23 @@ def test_the_users_file_is_backed_up_when_a_launch_uses_the_name_again(kernel):
     wait_until(lambda: search.launcher.current.mailbox.has("exit"))
     search.close()
     assert Path("a").read_text() == "mine"
+
+
+def test_a_file_that_the_user_makes_between_launches_is_not_the_first_launchs(kernel):
+    search = shell("test -e a || touch a").launch()
+    search.launcher.end()
+    Path("a").write_text("mine")
+    search.launch().close()
+    assert Path("a").read_text() == "mine"
+
+
+def test_too_many_backups_stop_the_launch(project, monkeypatch):
+    monkeypatch.setattr(rules, "_MOST_BACKUPS", 1)
+    ledger, stops = WitnessLedger(str(project.journal_dir)), []
+    witness = Witness(ledger, Places(ledger.scope, []), stops.append)
+    paths = [str(project.folder / name) for name in ("data/train.csv", "out/train.log")]
+    assert [witness.may_go_on(seccomp.Call("remove", [path], 0)) for path in paths] == [True, False]
+    assert stops == [f"delete {paths[1]}"]
 
 
 def test_a_path_that_the_command_names_is_protected_outside_the_folder(either_way, tmp_path):

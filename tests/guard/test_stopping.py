@@ -69,6 +69,12 @@ def test_an_owner_is_never_changed_since_no_record_keeps_it(project):
     project.assert_stopped_untouched("os.chown('out/train.log', -1, -1)", "change the attributes of out/train.log")
 
 
+def test_a_log_of_the_launch_that_has_made_way_for_the_users_is_not_overwritten(project):
+    project.launch("open('a.log', 'w').close(); os.remove('a.log')")
+    project.add({"a.log": b"mine"})
+    project.assert_stopped_untouched("open('a.log', 'w')", "overwrite a.log")
+
+
 def test_a_thread_is_guarded(project):
     code = "import threading; threading.Thread(target=os.remove, args=['out/last.pt']).start()"
     project.assert_stopped_untouched(code, "delete out/last.pt")
