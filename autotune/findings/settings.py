@@ -89,10 +89,20 @@ KINDS = {
         "If that is a cache, use --cache instead: it keeps one copy for all workers.",
         "processes",
     ),
-    "stream_changes_itself": unverified(
-        "the stream's __iter__ changes the dataset, which restarted workers forget",
+    "leaks": Kind(
+        "loading leaks about {each:size} with every batch, which only workers that restart give back",
+        "Find what the dataset or its decoder leaves open or holds on to.",
+        "persistence",
+    ),
+    "stream_changes_itself": Kind(
+        "the stream carries state from one pass to the next, which restarted workers forget",
         "Keep per-epoch state in local variables, and set the epoch with set_epoch().",
         "persistence",
+    ),
+    "one_order": Kind(
+        "the stream is shuffled anew for each epoch, but this many workers would replay one order",
+        "Split the data into more shards, so that each worker has several to shuffle.",
+        "this_many",
     ),
     # Sharding a stream
     "unsharded": Kind(

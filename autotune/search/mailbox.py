@@ -34,6 +34,7 @@ class Briefing:
     batches_read_before: int = 0  # by earlier launches, and so in the page cache
     warm_up_with: Settings | None = None
     needs_backward: bool = False  # a pass without any has turned out to come before the training
+    whole_epochs: bool = False  # finish a stream's epoch before its settings change
     focus: str | None = None  # the id of a further loader to search
     hurries: bool = False  # end the other loaders' epochs early, to get to that one
     settled: tuple[tuple[str, Settings], ...] = ()  # the answers so far, by loader id
@@ -41,6 +42,8 @@ class Briefing:
 
 @dataclass(frozen=True)
 class CheckOrder:
+    """Rehearse `settings`, and compare their data with that of `reference`."""
+
     settings: Settings
     reference: Settings
 
@@ -74,6 +77,8 @@ class Ending:
 
 
 class Mailbox:
+    """The folder of one launch. Each message is a file that appears whole."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -56,8 +56,9 @@ def tune(
         cache=cache,
     )
     machine = probe_machine()
-    allowed = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
-    target = function_target(build, start_method or machine.start_method).allowing(allowed)
+    if isinstance(allow_write, str | os.PathLike):
+        allow_write = [allow_write]
+    target = function_target(build, start_method or machine.start_method).allowing(allow_write)
     return search_target(target, request, machine).profile
 
 

@@ -1,7 +1,8 @@
 """The one interface between the search and a running workload, real or simulated."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from autotune.findings.finding import Finding
@@ -10,6 +11,10 @@ from autotune.tuning.settings import Settings
 
 # Several replayed batches stand for varying shapes.
 MOST_REPLAYED = 4
+_COSTS = (
+    *("wait", "wait_cpu", "other_wait", "sampler", "trainer_cpu"),
+    *("load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu", "native_cpu", "full_collections"),
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Facts:
     cores: float = math.inf  # that the trainer may use, after its imports
     cpu_tick_seconds: float = 0
     trains: bool = True
+    keeps_epochs_whole: bool = False  # trials then change settings only between the epochs of a stream
     is_stateful: bool = False
     has_batched_indexing: bool = False
 
@@ -84,13 +90,15 @@ class Window:
 
     @property
     def lead_batches(self) -> int:
-        """Besides the warm-up and the timed ones: the one that opens the window, or those read to be replayed."""
-        return min(self.most_replayed, self.batches, max(2, self.batches // 2)) if self.replay else 1
+        """Return how many come besides the warm-up and the timed ones: to open the window, or to be replayed."""
+        if not self.replay:
+            return 1
+        return min(self.most_replayed, self.batches, max(2, self.batches // 2))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """Costs are seconds for one batch."""
+    """What one window measured. Costs are seconds for one batch."""
 
     batches: int
     seconds: float
@@ -131,9 +139,26 @@ class Timing:
     def period(self) -> float:
         return self.seconds / self.batches
 
+    @property
+    def load_deviation(self) -> float:
+        return math.sqrt(max(0, self.load_squared - self.load**2))
+
+    @staticmethod
+    def pooled(timings: Sequence["Timing"]) -> "Timing":
+        """Return several windows as one."""
+        batches = sum(one.batches for one in timings)
+        costs: dict[str, Any] = {
+            name: sum(getattr(one, name) * one.batches for one in timings) / batches for name in _COSTS
+        }
+        slowest = max(one.slowest_load for one in timings)
+        seconds = sum(one.seconds for one in timings)
+        return replace(timings[-1], batches=batches, seconds=seconds, slowest_load=slowest, **costs)
+
 
 @dataclass(frozen=True)
 class Check:
+    """What a rehearsal of one kind of setting found."""
+
     veto: Finding | None = None
     draws_randomly: bool = False  # from the global generators
     epoch_batches: int | None = None
@@ -141,6 +166,7 @@ class Check:
     cache_spares: float = 0  # this share of a sample's loading
     keeps_samples: bool = True  # whole, rather than their parts
     growth_bytes: float = 0  # what loading one more batch leaves allocated
+    leaked_bytes: float = 0  # the part of that which comes again in every epoch
     unchecked: tuple[str, ...] = ()
 
 
@@ -153,7 +179,11 @@ class TrialFailed(Exception):
 
 
 class OutOfTime(Exception):
-    pass
+    """The deadline has passed."""
+
+
+class NeedsWholeEpochs(Exception):
+    """The script failed after trials had started its stream again in mid-epoch, and may be counting its samples."""
 
 
 class LaunchTooShort(Exception):
@@ -161,6 +191,8 @@ class LaunchTooShort(Exception):
 
 
 class Measure(Protocol):
+    """A workload that can be launched, timed and checked."""
+
     deadline: float  # on `now`'s clock; calls raise OutOfTime past it
     launch_seconds: float  # of the last launch, up to its first steps
     most_batches: int | None  # that one launch has for windows, once a launch has ended by itself
@@ -176,7 +208,7 @@ class Measure(Protocol):
     def time(self, window: Window) -> Timing: ...
 
     def other_loaders(self) -> tuple[OtherLoader, ...]:
-        """With a few batches loaded from each that the script has not used yet."""
+        """Describe them, after loading a few batches from each that the script has not used yet."""
 
     def check(self, settings: Settings, reference: Settings) -> Check:
-        """Whether `settings` deliver what `reference` does. With both the same: whether that is sound."""
+        """Find whether `settings` deliver what `reference` does, or, if both are the same, whether that is sound."""

@@ -23,7 +23,7 @@ _CACHE_SHARE_OF_RAM = 0.75
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """Of one node, for all its ranks together."""
+    """What one node has, for all its ranks together."""
 
     cores: float
     ram_bytes: int
@@ -38,6 +38,8 @@ def loading_bytes(timing: Timing) -> int:
 
 @dataclass
 class Forecast:
+    """The RAM, shared memory and descriptors that settings would need, corrected by what trials used."""
+
     facts: Facts
     resources: Resources
     base_bytes: int  # the node's training processes, without any loading
@@ -74,44 +76,48 @@ class Forecast:
     def ram_bytes(self, settings: Settings) -> int:
         loaders = self._loader_bytes(settings, whole_epoch=True) + sum(map(self._other_bytes, self.other_loaders))
         # Workers that stay get to see every sample in the end, and restarted ones their share.
-        copies = settings.processes if settings.persistent_workers else 1
-        loaders += max(1, copies) * self.growth_bytes * (self.facts.epoch_batches or 0)
+        copies = max(1, settings.processes * settings.persistent_workers)
+        loaders += copies * self.growth_bytes * (self.facts.epoch_batches or 0)
         loaders += self._kept_batches(settings) * self._batch_bytes
         return int(self.base_bytes + self.facts.ranks_on_node * loaders)
 
+    @property
+    def _worker_bytes(self) -> int:
+        if self.facts.start_method == "fork":
+            return _FORKED_WORKER_BYTES
+        return _SPAWNED_WORKER_BYTES
+
     def _other_bytes(self, other: OtherLoader) -> float:
-        worker_bytes = _FORKED_WORKER_BYTES if self.facts.start_method == "fork" else _SPAWNED_WORKER_BYTES
-        return self._in_flight_bytes(other) + other.settings.processes * worker_bytes
+        return self._in_flight_bytes(other) + other.settings.processes * self._worker_bytes
 
     def _in_flight_bytes(self, other: OtherLoader) -> float:
         batches = other.settings.batches_ahead + _HELD_BY_TRAINER + other.settings.num_workers
         return batches * (other.batch_bytes or self._batch_bytes)
 
     def _kept_batches(self, settings: Settings) -> float:
-        """Over an epoch. Each tensor that came through shared memory holds a descriptor, which is how they show."""
-        share = self._files_kept.get(settings.family, 0) / max(1, self.batch.tensors) if settings.processes else 0
-        return min(1, share) * (self.facts.epoch_batches or _ENDLESS_BATCHES) if share >= _KEPT_SHARE else 0
+        """Return how many the loop keeps in an epoch. They show by the descriptor that each shared tensor holds."""
+        share = self._files_kept.get(settings.family, 0) / max(1, self.batch.tensors)
+        if not settings.processes or share < _KEPT_SHARE:
+            return 0
+        return min(1, share) * (self.facts.epoch_batches or _ENDLESS_BATCHES)
 
     def _loader_bytes(self, settings: Settings, *, whole_epoch: bool) -> float:
         # A batch under construction exists as samples too. Outside torch's own workers, the heap keeps as much again.
-        building = max(1, settings.num_workers) * (1 if settings.stock and settings.processes else 2)
-        batches = settings.batches_ahead + _HELD_BY_TRAINER + building
+        building = max(1, settings.num_workers)
+        if not (settings.stock and settings.processes):
+            building *= 2
+        in_flight = settings.batches_ahead + _HELD_BY_TRAINER
         extras = self._extra_per_worker_bytes
-        extra_bytes = extras.get(settings.family, max(extras.values(), default=0))
-        forks = self.facts.start_method == "fork"
-        worker_bytes = extra_bytes + (_FORKED_WORKER_BYTES if forks else _SPAWNED_WORKER_BYTES)
-        if whole_epoch or not forks:
+        worker_bytes = self._worker_bytes + extras.get(settings.family, max(extras.values(), default=0))
+        if whole_epoch or self.facts.start_method != "fork":
             worker_bytes += self.facts.python_object_bytes
-        pinned = settings.batches_ahead + _HELD_BY_TRAINER if settings.pin_memory and self.facts.can_pin else 0
-        return (
-            batches * self._batch_bytes
-            + settings.processes * worker_bytes
-            + pinned * self.batch.pinned_bytes
-            + settings.cache_ram_gb * GB
-        )
+        total = (in_flight + building) * self._batch_bytes + settings.processes * worker_bytes
+        if settings.pin_memory and self.facts.can_pin:
+            total += in_flight * self.batch.pinned_bytes
+        return total + settings.cache_ram_gb * GB
 
     def cache_room_bytes(self, settings: Settings) -> float:
-        """For one rank."""
+        """Return what one rank's cache may take beside `settings`."""
         return _CACHE_SHARE_OF_RAM * (self.resources.ram_bytes - self.ram_bytes(settings)) / self.facts.ranks_on_node
 
     def veto(self, settings: Settings) -> Finding | None:
@@ -129,7 +135,8 @@ class Forecast:
         if settings.stock and self.batch.tensors and resources.shm_bytes is not None and shm > resources.shm_bytes:
             return Finding("needs_shm", needed=shm, free=resources.shm_bytes, enough_gb=math.ceil(1.25 * shm / GB))
         files = _BASE_DESCRIPTORS + _DESCRIPTORS_PER_WORKER * settings.processes
-        files += (settings.batches_ahead + _HELD_BY_TRAINER) * self.batch.tensors if settings.stock else 0
+        if settings.stock:
+            files += (settings.batches_ahead + _HELD_BY_TRAINER) * self.batch.tensors
         kept = int(self._kept_batches(settings) * self.batch.tensors)
         if kept and resources.open_files is not None and files + kept > resources.open_files:
             return Finding("loop_keeps_batches", needed=files + kept, allowed=resources.open_files)

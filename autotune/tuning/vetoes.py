@@ -8,6 +8,8 @@ from autotune.tuning.settings import Settings
 
 @dataclass
 class Vetoes:
+    """Each finding with the setting that it was made on. Its scope says which others it reaches."""
+
     found: list[tuple[Settings, Finding]] = field(default_factory=list)
 
     def add(self, settings: Settings, veto: Finding) -> None:
@@ -52,4 +54,7 @@ def _reaches(veto: Finding, tried: Settings, other: Settings) -> bool:
 
 
 def _keeps_copies(settings: Settings) -> bool | None:
-    return settings.persistent_workers if settings.processes else None
+    """Return whether workers keep their copies of the dataset, or None if there are no copies."""
+    if not settings.processes:
+        return None
+    return settings.persistent_workers

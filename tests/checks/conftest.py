@@ -8,12 +8,17 @@ from autotune.tuning.settings import Settings
 
 
 @pytest.fixture
-def check():
-    """The veto, if any, on `settings` for a dataset whose user loads with `own`."""
+def checker():
+    """Return a function that gives the `check(settings, own)` of a dataset."""
 
-    def run(dataset, settings, own=None, start_method=None, **loader_options):
+    def make(dataset, start_method=None, **loader_options):
         recipe = Recipe.of_loader(DataLoader(dataset, **{"batch_size": 4, **loader_options}))
-        checker = Checker(recipe, start_method, Pristine(recipe.fetching).restored, lambda: None)
-        return checker.check(settings, own or Settings()).veto
+        return Checker(recipe, start_method, Pristine(recipe.fetching).restored, lambda: None).check
 
-    return run
+    return make
+
+
+@pytest.fixture
+def check(checker):
+    """Return a function that gives the veto, if any, on `settings` for a dataset whose user loads with `own`."""
+    return lambda dataset, settings, own=None, **options: checker(dataset, **options)(settings, own or Settings()).veto

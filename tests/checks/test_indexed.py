@@ -1,3 +1,4 @@
+import ctypes
 import functools
 import os
 import random
@@ -12,11 +13,9 @@ import lmdb
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, get_worker_info
+from torch.utils.data import Subset, get_worker_info
 
-from autotune.loading.recipe import Recipe
-from autotune.search.checks.checker import Checker
-from autotune.search.trial.pristine import Pristine
+from autotune.tuning.settings import Settings
 from tests.checks.kinds import CACHE, PERSISTENT, POOLED, QUEUE, THREADS, WORKERS
 from tests.datasets import Augmented, Curriculum, Numbers
 
@@ -257,9 +256,8 @@ def test_a_scratch_file_rules_out_workers_only_if_they_share_it(check, tmp_path,
     assert (veto and (veto.kind, veto.scope)) == (("shared_scratch_file", "processes") if is_shared else None)
 
 
-def test_a_scratch_file_that_the_users_own_workers_share_is_reported(tmp_path):
-    recipe = Recipe.of_loader(DataLoader(Converting(lambda index: tmp_path / "sample.wav"), 4))
-    check = Checker(recipe, None, Pristine(recipe.fetching).restored, lambda: None).check(WORKERS, WORKERS)
+def test_a_scratch_file_that_the_users_own_workers_share_is_reported(checker, tmp_path):
+    check = checker(Converting(lambda index: tmp_path / "sample.wav"))(WORKERS, WORKERS)
     assert (check.veto, any("sample.wav" in sentence for sentence in check.unchecked)) == (None, True)
 
 
@@ -319,6 +317,36 @@ def test_a_dataset_that_keeps_what_it_loads_gets_no_workers_unless_that_is_bound
         veto = check(dataset, WORKERS, sampler=range(400))
         assert (veto.kind, "--cache" in veto.fix) == ("keeps_samples", True)
     assert check(KeepsTheLastTwo(), WORKERS) is None
+
+
+class Decoding(Numbers):
+    def __init__(self, decode):
+        super().__init__(400)
+        self.decode = decode
+
+    def __getitem__(self, index):
+        self.decode(index)
+        return index
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc says what is allocated")
+@pytest.mark.parametrize(
+    "leak",
+    [lambda index: ctypes.CDLL(None).malloc(50_000), lambda index, lost=[]: lost.append(torch.zeros(12_500))],
+    ids=["native", "a list"],
+)
+def test_a_decoder_that_leaks_with_each_call_is_kept_in_workers_that_restart(checker, leak):
+    check = checker(Decoding(leak))
+    restarting = check(WORKERS, Settings())
+    assert (restarting.veto, restarting.leaked_bytes) == (None, pytest.approx(4 * 50_000, rel=0.1))
+    assert check(PERSISTENT, Settings()).veto.kind == check(QUEUE, WORKERS).veto.kind == "leaks"
+    assert check(POOLED, PERSISTENT).veto is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc says what is allocated")
+def test_what_is_kept_once_for_each_sample_is_no_leak(checker):
+    check = checker(Decoding(functools.cache(lambda index: bytes(50_000))))(PERSISTENT, WORKERS)
+    assert (check.veto, check.leaked_bytes, check.growth_bytes > 150_000) == (None, 0, True)
 
 
 def test_a_change_that_cannot_be_rehearsed_keeps_the_users_persistence(check):

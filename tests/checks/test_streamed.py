@@ -1,15 +1,19 @@
 import itertools
 import os
 import random
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import webdataset
 from torch.utils.data import IterableDataset, get_worker_info
 
 from autotune.search.checks import streamed
+from autotune.tuning.settings import Settings
 from tests.checks.kinds import PERSISTENT, POOLED, QUEUE, WORKERS
 
-FOUR = WORKERS.updated(num_workers=4)
+ONE, FOUR = WORKERS.updated(num_workers=1), WORKERS.updated(num_workers=4)
 
 
 class Stream(IterableDataset):
@@ -141,3 +145,104 @@ class CountsItsEpochs(IterableDataset):
 def test_restarting_workers_would_freeze_a_stream_that_counts_its_own_epochs(check):
     assert check(CountsItsEpochs(), WORKERS).scope == "persistence"
     assert check(CountsItsEpochs(), PERSISTENT) is None
+
+
+class Passes(IterableDataset):
+    """Its samples first change in its tenth pass, which no rehearsal reaches."""
+
+    def __init__(self, count, at_the_end):
+        self.count, self.at_the_end = count, at_the_end
+        self.history, self.helper = [], SimpleNamespace(passes=0)
+
+    def __iter__(self):
+        info = get_worker_info()
+        is_late = not self.at_the_end and self.count(self) >= 10
+        for record in range(info.id, 64, info.num_workers) if info else range(64):
+            yield -record if is_late else record
+        if self.at_the_end:
+            self.count(self)
+
+
+def in_an_attribute_named_epoch(stream):
+    stream.epoch = getattr(stream, "epoch", 0) + 1
+    return stream.epoch
+
+
+def in_a_helper(stream):
+    stream.helper.passes += 1
+    return stream.helper.passes
+
+
+def in_a_list(stream):
+    stream.history.append("a pass")
+    return len(stream.history)
+
+
+@pytest.mark.parametrize(
+    ("count", "at_the_end"), [(in_an_attribute_named_epoch, False), (in_a_helper, True), (in_a_list, False)]
+)
+def test_a_stream_that_counts_its_passes_keeps_the_users_way_of_counting(checker, count, at_the_end):
+    check = checker(Passes(count, at_the_end))
+    assert check(ONE, Settings()).veto.kind == "stream_changes_itself"
+    assert check(PERSISTENT, Settings()).veto is None
+
+
+def test_a_stream_whose_count_the_users_workers_forget_is_not_moved_to_where_it_would_count(checker):
+    check = checker(Passes(in_a_helper, at_the_end=True))
+    assert [check(one, WORKERS).veto.scope for one in (PERSISTENT, QUEUE)] == ["persistence"] * 2
+
+
+def test_a_count_in_an_iterator_is_state_too(check):
+    stream = Passes(lambda stream: next(stream.numbers) // 10, at_the_end=False)
+    stream.numbers = itertools.count()
+    assert check(stream, ONE).scope == "persistence"
+
+
+def test_a_stream_that_only_opens_a_handle_may_restart_its_workers(check):
+    stream = Passes(lambda stream: not vars(stream).setdefault("handle", object()), at_the_end=False)
+    assert check(stream, WORKERS) is None
+
+
+class SetByTheLoop(Stream):
+    epoch = 0
+
+    def __init__(self):
+        super().__init__(lambda me, workers: shuffled(self.epoch)[me::workers])
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+def test_a_stream_whose_epoch_the_loop_sets_needs_workers_that_restart(checker):
+    check = checker(SetByTheLoop())
+    assert check(WORKERS, Settings()).veto is None
+    assert check(PERSISTENT, Settings()).veto.scope == "persistence"
+    assert check(PERSISTENT, PERSISTENT).veto.kind == "frozen_epoch"
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["a new order at once", "the first order twice"])
+def test_webdatasets_shuffle_gets_persistent_workers_that_each_have_shards_to_shuffle(checker, tmp_path, seed):
+    with webdataset.ShardWriter(f"{tmp_path}/%d.tar", maxcount=16, verbose=0) as writer:
+        for number in range(64):
+            writer.write({"__key__": f"{number:02}", "cls": number})
+    shards = webdataset.WebDataset(f"{tmp_path}/{{0..3}}.tar", shardshuffle=4, detshuffle=True, seed=seed)
+    check = checker(shards.decode().to_tuple("cls"))
+    assert check(WORKERS, Settings()).veto.scope == "persistence"
+    assert check(PERSISTENT, Settings()).veto is None
+    veto = check(PERSISTENT.updated(num_workers=4), Settings()).veto
+    assert (veto.kind, veto.scope) == ("one_order", "this_many")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc says what is allocated")
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_streams_leak_is_told_from_its_shuffle_buffer(checker, leaks):
+    lost = []
+
+    def records(me, workers):
+        buffer = []
+        for record in range(me, 64, workers):
+            (lost if leaks else buffer).append(bytearray(50_000))
+            yield record
+
+    check = checker(Stream(records))(ONE.updated(persistent_workers=True), Settings())
+    assert check.leaked_bytes == pytest.approx(4 * 50_000 * leaks, rel=0.1)

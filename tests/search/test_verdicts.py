@@ -38,8 +38,10 @@ def test_optuna_is_told_only_what_was_measured_and_each_trial_names_its_proposer
     assert all(any(row.slowest * 0.999 <= speed <= row.fastest * 1.001 for row in rows) for speed in told)
 
 
-@pytest.mark.parametrize(("where", "is_named"), [("torch/storage.py:4", False), ("data.py:4", True)])
-def test_what_torch_does_only_in_a_trials_workers_is_not_named_as_the_jobs_cost(where, is_named):
+@pytest.mark.parametrize(
+    ("where", "is_named"), [("torch/storage.py:4", False), ("autotune/patches.py:4", False), ("data.py:4", True)]
+)
+def test_what_only_a_trial_runs_is_not_named_as_the_jobs_cost(where, is_named):
     lines = (CostlyLine(Place("send", where), 0.5, 0),)
     measure = altered(change=lambda window, timing: replace(timing, costly_lines=lines * window.settings.processes))
     assert bool(search(measure).evidence.costly_lines) == is_named
@@ -87,6 +89,14 @@ def test_memory_that_loading_keeps_is_carried_to_the_epochs_end():
 
     assert search(Growing(REMOTE, 0), {"ram_bytes": 2 * 10**9}).loader.num_workers == 0
     assert search(Growing(REMOTE, 0)).evidence.loader.ram_forecast_gb > 5
+
+
+def test_a_leak_is_named_whatever_the_answer():
+    class Leaking(SimulatedMeasure):
+        def check(self, settings, reference):
+            return replace(super().check(settings, reference), leaked_bytes=2 * 10**6)
+
+    assert any("leaks about 2 MB" in note for note in search(Leaking(REMOTE, 0)).evidence.notes)
 
 
 def test_a_window_with_a_compilation_in_it_is_timed_again():

@@ -44,18 +44,21 @@ def check_caching(stage: Stage) -> Check:
 
 
 def _some_indices(stage: Stage) -> tuple[list[Any], int]:
-    """From all over what the sampler yields, which may go through a shard at a time; and from how many."""
+    """Return indices from all over the sampler, which may go through a shard at a time, and how many it gave."""
     drawn: list[Any] = []
     until = time.perf_counter() + _DRAWING_SECONDS
     for ticket in stage.recipe.tickets:
-        drawn += ticket if stage.recipe.fetching.batched else [ticket]
+        if stage.recipe.fetching.batched:
+            drawn += ticket
+        else:
+            drawn.append(ticket)
         if len(drawn) >= _MOST_INDICES or (len(drawn) >= _TIMED_SAMPLES and time.perf_counter() > until):
             break
     return random.Random(0).sample(drawn, min(len(drawn), _SURVEYED_SAMPLES)), len(drawn)
 
 
 def _loading(stage: Stage, cache: Cache | DryRun | None) -> Fetch:
-    """For one index at a time."""
+    """Return a function that loads one index."""
     fetch = replace(through_cache(stage.recipe.fetching, cache), collate_fn=type).start()
 
     def load(index: Any) -> None:
@@ -66,7 +69,7 @@ def _loading(stage: Stage, cache: Cache | DryRun | None) -> Fetch:
 
 
 def _seconds(stage: Stage, cache: Cache | None, indices: list[Any]) -> float:
-    """The median, since a hit is now and then checked by loading it again."""
+    """Return the median time of a load, since a hit is now and then checked by loading it again."""
     load, seconds = _loading(stage, cache), []
     for index in indices:
         began = time.perf_counter()

@@ -12,13 +12,15 @@ from autotune.search.checks import epochs
 from autotune.search.checks.caching import check_caching
 from autotune.search.checks.growth import Growth, measure_growth
 from autotune.search.checks.indexed import IndexedCheck
-from autotune.search.checks.rehearsal import Stage, unpicklable_part
+from autotune.search.checks.rehearsal import Stage, keeps_state, unpicklable_part
 from autotune.search.checks.streamed import StreamedCheck
 from autotune.tuning.measure import Check
 from autotune.tuning.settings import Settings
 
 
 class Checker:
+    """The data checks of one loader. It remembers what the user's own settings delivered."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -31,7 +33,9 @@ class Checker:
 
     @cached_property
     def _data(self) -> IndexedCheck | StreamedCheck:
-        return StreamedCheck(self._stage) if self._fetching.is_stream else IndexedCheck(self._stage)
+        if self._fetching.is_stream:
+            return StreamedCheck(self._stage)
+        return IndexedCheck(self._stage)
 
     def check(self, settings: Settings, reference: Settings, *, has_other_loaders: bool = False) -> Check:
         if settings.cache_ram_gb:
@@ -39,37 +43,50 @@ class Checker:
         data = self._data
         data.unchecked.clear()
         try:
-            veto = data.check_alone(settings) if settings == reference else data.compare(settings, reference)
+            if settings == reference:
+                veto = data.check_alone(settings)
+            else:
+                veto = data.compare(settings, reference) or self._unrehearsed(settings, reference, has_other_loaders)
         except Exception as error:
             if not (veto := self._explain(error, settings)):
                 raise
             traceback.print_exc()
-        if veto is None and settings != reference:
-            veto = self._what_no_rehearsal_shows(settings, reference, has_other_loaders)
-        kept_bytes = 0.0
-        if veto is None and settings.processes and not self._fetching.is_stream:
-            kept_bytes = (self._growth or Growth()).kept_bytes
+        growth = Growth()
+        if veto is None and (settings.processes or reference.processes):
             if self._growth is None:
                 data.unchecked.append("Whether loading keeps samples in memory could not be measured here.")
-            elif self._growth.is_a_cache and not reference.processes:
-                veto = Finding("keeps_samples", each=kept_bytes)
+            growth = self._growth or growth
+            veto = self._against_growth(growth, settings, reference)
         return Check(
-            veto, data.draws_randomly, data.epoch_batches, growth_bytes=kept_bytes, unchecked=tuple(data.unchecked)
+            veto,
+            data.draws_randomly,
+            data.epoch_batches,
+            growth_bytes=growth.kept_bytes,
+            leaked_bytes=growth.leaked_bytes,
+            unchecked=tuple(data.unchecked),
         )
 
     @cached_property
     def _growth(self) -> Growth | None:
         return measure_growth(self._stage)
 
+    def _against_growth(self, growth: Growth, settings: Settings, reference: Settings) -> Finding | None:
+        if growth.is_a_cache and not reference.processes:
+            return Finding("keeps_samples", each=growth.kept_bytes)
+        # A stream may need persistence for its data's sake, so its leak is only reported.
+        if not growth.leaked_bytes or self._fetching.is_stream:
+            return None
+        adds_persistence = settings.persistent_workers and settings.processes and not reference.persistent_workers
+        if adds_persistence or (keeps_state(settings) and not keeps_state(reference)):
+            return Finding("leaks", each=growth.leaked_bytes)
+        return None
+
     def _explain(self, error: Exception, settings: Settings) -> Finding | None:
-        """The veto for an error that leaves this launch fit to go on."""
-        text = f"{type(error).__name__}: {str(error).strip().splitlines()[-1] if str(error).strip() else ''}"
+        """Return the veto for an error that leaves this launch fit to go on."""
+        last_line = str(error).strip().rpartition("\n")[2]
+        text = f"{type(error).__name__}: {last_line}"
         if not settings.processes:
-            if "same thread" in text:
-                return Finding("bound_to_thread", handle="SQLite connection")
-            if not settings.batches_ahead:
-                return Finding("fails_without_workers", error=text)
-            return Finding("fails_in_thread", "threads" if settings.threads else "any_thread", error=text)
+            return _failure_in_the_trainer(text, settings)
         method = self._stage.recipe.start_method(self._stage.start_method)
         with self._stage.untouched():
             if method != "fork" and (part := unpicklable_part(self._stage.recipe)):
@@ -77,18 +94,29 @@ class Checker:
             held = [f"the {description}" for description, _ in handles.connections(self._fetching).values()]
             held += [f"the file in {path}" for path in handles.open_files(self._fetching).values()]
         is_datasets_own = "in DataLoader worker process" in str(error) and "CUDA" not in text
-        return Finding("shared_handle", handle=held[0]) if held and method == "fork" and is_datasets_own else None
+        if held and method == "fork" and is_datasets_own:
+            return Finding("shared_handle", handle=held[0])
+        return None
 
-    def _what_no_rehearsal_shows(
-        self, settings: Settings, reference: Settings, has_other_loaders: bool
-    ) -> Finding | None:
+    def _unrehearsed(self, settings: Settings, reference: Settings, has_other_loaders: bool) -> Finding | None:
+        """Return a veto that no rehearsal could show."""
         if settings.persistent_workers != reference.persistent_workers and not settings.threads:
             # A curriculum may first change at epoch 10, which two epochs would not show.
             with self._stage.untouched():
-                if not epochs.shares_its_epoch(self._fetching):
-                    change = epochs.has_epoch_setter(self._fetching) or "code that sets the dataset's epoch"
+                if not epochs.shares_its_epoch(self._fetching, self._data.own_counters):
+                    change = epochs.epoch_setter(self._fetching) or "code that sets the dataset's epoch"
                     return Finding("loop_may_change_it", change=change)
         runs_beside_trainer = settings.batches_ahead and not settings.processes
         if runs_beside_trainer and has_other_loaders and (files := handles.open_files(self._fetching)):
             return Finding("file_of_two_loaders", path=next(iter(files.values())))
         return None
+
+
+def _failure_in_the_trainer(text: str, settings: Settings) -> Finding:
+    if "same thread" in text:
+        return Finding("bound_to_thread", handle="SQLite connection")
+    if not settings.batches_ahead:
+        return Finding("fails_without_workers", error=text)
+    if settings.threads:
+        return Finding("fails_in_thread", "threads", error=text)
+    return Finding("fails_in_thread", error=text)

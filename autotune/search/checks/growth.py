@@ -1,4 +1,4 @@
-"""Whether loading keeps memory, as a dataset with a cache of its own does."""
+"""Whether loading keeps memory, as a dataset with a cache of its own does, or a decoder that leaks."""
 
 import copy
 import ctypes
@@ -8,20 +8,21 @@ import sys
 import time
 from collections import deque
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from autotune.dataset.fetching import Fetch, Fetching
 from autotune.handover.batches import tensors_in
 from autotune.loading.feed import Feed
 from autotune.probe.thread import kernel_counters
-from autotune.search.checks.rehearsal import Stage, shortened
+from autotune.search.checks.rehearsal import SAMPLES_A_BATCH, Stage, shortened
 from autotune.tuning.settings import Settings
 
 # The first stretch may set things up, and growth must last through all the others. Each of those is loaded twice.
 # What looks like a cache must hold to the last, since a new worker's page faults can look like one for a while.
 _LEAST_STRETCHES, _MOST_STRETCHES = 3, 8
-_BATCHES_A_STRETCH, _SAMPLES_A_BATCH = 2, 3
+_BATCHES_A_STRETCH = 2
+_PASSES_OF_A_STREAM = 5
 _PYTHON_BLOCK_BYTES = 48
 _SKIPPING_SECONDS = 0.2
 # An interpreter's own tables grow while it warms up: by 4 to 5 kB a stretch under PyG's collating.
@@ -29,6 +30,24 @@ _NOISE_BYTES = 16_384
 # A dataset that keeps its samples may keep them as bytes, a quarter of the floats that it yields.
 _CACHE_SHARE, _LEAST_CACHED_BYTES, _QUICKER_FROM_A_CACHE = 0.2, 256, 3
 _LEAST_SPARED_SECONDS = 0.004  # for a stretch
+_ONE_WORKER = Settings().updated(num_workers=1, persistent_workers=True)
+
+
+@dataclass(frozen=True)
+class Growth:
+    """What a worker is left holding for each batch."""
+
+    kept_bytes: float = 0  # when the samples are new to it
+    leaked_bytes: float = 0  # even when they are not, so that it grows in every epoch
+    is_a_cache: bool = False  # it keeps the samples, and so gives them far sooner a second time
+
+
+class _Weight(NamedTuple):
+    """A worker's state after it has loaded one stretch of batches."""
+
+    allocated_bytes: int
+    loaded_bytes: int
+    seconds: float
 
 
 class _Heap(ctypes.Structure):
@@ -37,35 +56,77 @@ class _Heap(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
-def _allocated_bytes() -> int:
-    """Unlike the resident size, it falls as soon as something is freed."""
-    gc.collect()
-    report = ctypes.CDLL(None).mallinfo2
-    report.restype = _Heap
-    counts = report().counts
-    mapped, in_use = counts[4], counts[7]
-    return int(mapped + in_use + _PYTHON_BLOCK_BYTES * sys.getallocatedblocks())
+def measure_growth(stage: Stage) -> Growth | None:
+    """Return None where the system does not say what is allocated."""
+    if sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"):
+        return None
+    batches = _some_tickets(stage)
+    if len(batches) < _LEAST_STRETCHES * _BATCHES_A_STRETCH:
+        return Growth()
+    scale = 1 / _BATCHES_A_STRETCH
+    if stage.recipe.fetching.batched and isinstance(batches[0], list):
+        scale *= max(1, len(batches[0]) / SAMPLES_A_BATCH)
+        batches = [shortened(one) for one in batches]
+    first, *others = zip(*[iter(batches)] * _BATCHES_A_STRETCH, strict=False)
+    stretches = [first]
+    if not stage.recipe.fetching.is_stream:
+        stretches += [one for one in others for _ in range(2)]
+    try:
+        with stage.untouched(by_workers=True), stage.feed(_ONE_WORKER, _weighing, tickets=stretches) as feed:
+            if stage.recipe.fetching.is_stream:
+                return _over_passes(feed, scale)
+            return _over_stretches(feed, len(others), scale)
+    except Exception:  # a collate function may insist on whole batches
+        return None
 
 
-@dataclass(frozen=True)
-class Growth:
-    kept_bytes: float = 0  # by a worker, for each batch
-    is_a_cache: bool = False  # it keeps the samples, and so gives them far sooner a second time
+def _some_tickets(stage: Stage) -> list[Any]:
+    most = _MOST_STRETCHES * _BATCHES_A_STRETCH
+    if stage.recipe.fetching.is_stream:
+        return list(islice(stage.recipe.tickets, most))
+    # From further on, since the trainer may already hold the epoch's first samples.
+    deadline = time.perf_counter() + _SKIPPING_SECONDS
+    reached = takewhile(lambda _: time.perf_counter() < deadline, stage.recipe.tickets)
+    return list(deque(map(copy.copy, reached), maxlen=most))
 
 
-class _Weight(NamedTuple):
-    allocated: int
-    loaded: int
-    seconds: float
+def _over_stretches(feed: Feed, pairs: int, scale: float) -> Growth:
+    feed.start_epoch()
+    before = feed.take()
+    kept = leaked = new_seconds = again_seconds = math.inf
+    is_a_cache = False
+    for loaded_stretches in range(2, pairs + 2):
+        new, again = feed.take(), feed.take()
+        kept = min(kept, new.allocated_bytes - before.allocated_bytes)
+        leaked = min(leaked, again.allocated_bytes - new.allocated_bytes)
+        new_seconds, again_seconds = min(new_seconds, new.seconds), min(again_seconds, again.seconds)
+        is_quicker_again = max(again_seconds * _QUICKER_FROM_A_CACHE, _LEAST_SPARED_SECONDS) < new_seconds
+        is_a_cache = is_quicker_again and kept > max(_LEAST_CACHED_BYTES, _CACHE_SHARE * new.loaded_bytes)
+        if loaded_stretches >= _LEAST_STRETCHES and not is_a_cache:
+            break
+        before = again
+    if not is_a_cache:
+        kept = _beyond_noise(kept)
+    return Growth(kept * scale, _beyond_noise(leaked) * scale, is_a_cache)
 
 
-def _unhindered_seconds() -> float:
-    """A clock that stands still while this thread waits for a core."""
-    return time.perf_counter() - kernel_counters()[0]
+def _over_passes(feed: Feed, scale: float) -> Growth:
+    """Weigh a stream at the same point of several passes, where its shuffle buffers are equally full."""
+    weights = []
+    for _ in range(_PASSES_OF_A_STREAM):
+        feed.start_epoch()
+        weights.append(feed.take().allocated_bytes)
+    leaked = _beyond_noise(min(later - earlier for earlier, later in pairwise(weights)))
+    return Growth(leaked_bytes=leaked * scale)
+
+
+def _beyond_noise(grown_bytes: float) -> float:
+    if grown_bytes > _NOISE_BYTES:
+        return grown_bytes
+    return 0
 
 
 def _weighing(fetching: Fetching) -> Fetch:
-    gc.freeze()  # so that each collection is quick
     load = fetching.start()
 
     def fetch(tickets: tuple[Any, ...]) -> _Weight:
@@ -77,41 +138,16 @@ def _weighing(fetching: Fetching) -> Fetch:
     return fetch
 
 
-def measure_growth(stage: Stage) -> Growth | None:
-    """None where the system does not say."""
-    if sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"):
-        return None
-    # From further on, since the trainer may already hold the epoch's first samples.
-    deadline = time.perf_counter() + _SKIPPING_SECONDS
-    reached = takewhile(lambda _: time.perf_counter() < deadline, stage.recipe.tickets)
-    whole = list(deque(map(copy.copy, reached), maxlen=_MOST_STRETCHES * _BATCHES_A_STRETCH))
-    if len(whole) < _LEAST_STRETCHES * _BATCHES_A_STRETCH:
-        return Growth()
-    is_batched = stage.recipe.fetching.batched and isinstance(whole[0], list)
-    scale = max(1, len(whole[0]) / _SAMPLES_A_BATCH) if is_batched else 1
-    tickets = [shortened(one, _SAMPLES_A_BATCH) for one in whole] if is_batched else whole
-    first, *others = zip(*[iter(tickets)] * _BATCHES_A_STRETCH, strict=False)
-    stretches = [first, *(one for one in others for _ in range(2))]
-    try:
-        one_worker = Settings().updated(num_workers=1)
-        with stage.untouched(by_workers=True), stage.feed(one_worker, _weighing, tickets=stretches) as feed:
-            kept, is_a_cache = _least_kept(feed, len(others))
-    except Exception:  # a collate function may insist on whole batches
-        return None
-    return Growth(kept * (is_a_cache or kept > _NOISE_BYTES) * scale / _BATCHES_A_STRETCH, is_a_cache)
+def _unhindered_seconds() -> float:
+    """Read a clock that stands still while this thread waits for a core."""
+    return time.perf_counter() - kernel_counters()[0]
 
 
-def _least_kept(feed: Feed, pairs: int) -> tuple[float, bool]:
-    """For a stretch, and whether that is a cache."""
-    feed.start_epoch()
-    before, kept, new_seconds, again_seconds = feed.take(), math.inf, math.inf, math.inf
-    is_a_cache = False
-    for loaded_stretches in range(2, pairs + 2):
-        new, again = feed.take(), feed.take()
-        kept, before = min(kept, new.allocated - before.allocated), again
-        new_seconds, again_seconds = min(new_seconds, new.seconds), min(again_seconds, again.seconds)
-        is_quicker_again = max(again_seconds * _QUICKER_FROM_A_CACHE, _LEAST_SPARED_SECONDS) < new_seconds
-        is_a_cache = is_quicker_again and kept > max(_LEAST_CACHED_BYTES, _CACHE_SHARE * new.loaded)
-        if loaded_stretches >= _LEAST_STRETCHES and not is_a_cache:
-            break
-    return kept, is_a_cache
+def _allocated_bytes() -> int:
+    """Return the heap in use. Unlike the resident size, it falls as soon as something is freed."""
+    gc.collect()
+    report = ctypes.CDLL(None).mallinfo2
+    report.restype = _Heap
+    counts = report().counts
+    mapped, in_use = counts[4], counts[7]
+    return int(mapped + in_use + _PYTHON_BLOCK_BYTES * sys.getallocatedblocks())

@@ -1,6 +1,5 @@
 """Checking a map-style dataset: the same indices under the same seeds must give the same batches."""
 
-import contextlib
 import os
 import time
 from collections import Counter
@@ -13,19 +12,13 @@ from torch.utils.data import get_worker_info
 from autotune.dataset import handles
 from autotune.dataset.digest import Digest, digest
 from autotune.dataset.fetching import Fetch, Fetching
-from autotune.dataset.generators import (
-    all_generators,
-    global_generators,
-    marks,
-)
+from autotune.dataset.generators import all_generators, global_generators, marks
 from autotune.findings.finding import Finding
 from autotune.search.checks import epochs
-from autotune.search.checks.randomness import entropy_seeded, seed_all
-from autotune.search.checks.rehearsal import Notes, Stage, Witness, other_data, other_epochs, shortened
+from autotune.search.checks.rehearsal import Notes, Stage, Witness, entropy_seeded, other_data, seed_all, shortened
 from autotune.search.checks.turns import Turns
 from autotune.tuning.settings import Settings
 
-_SAMPLES_A_BATCH = 3
 _LEAST_BATCHES, _MOST_BATCHES = 3, 16
 _SECONDS_A_PASS = 0.05
 # Each worker loads one batch this many times unseeded, to show whether its generators are its own.
@@ -34,12 +27,13 @@ _FREE_LOADS = 3
 
 @dataclass
 class _Run:
+    """Two rehearsed epochs under one setting."""
+
     passes: list[list[Digest]] = field(default_factory=list)
-    free: dict[int, list[tuple[Digest, Notes]]] = field(default_factory=dict)
+    free: dict[int, list[tuple[Digest, Notes]]] = field(default_factory=dict)  # the unseeded loads, by worker
     shared: list[str] = field(default_factory=list)
     overwrites: set[tuple[str, int, int, str]] = field(default_factory=set)  # file, worker, epoch and ticket
-    draws: bool = False
-    bound: str | None = None
+    bound: str | None = None  # a handle that only its own thread may use
 
 
 class _Seeded:
@@ -64,10 +58,11 @@ class _Seeded:
             before = marks(global_generators())
             if files := get_worker_info() and handles.rewritten_files():
                 files.written = set()
-            with contextlib.nullcontext() if seed is None else entropy_seeded():
+            with entropy_seeded(seed is not None):
                 batch = load(ticket)
             notes = self._witness.notes(fetching)
-            notes.overwrote = frozenset(files.written if files else ()) - {os.devnull}
+            if files:
+                notes.overwrote = frozenset(files.written or ()) - {os.devnull}
             if seed is None:
                 notes.draws = marks(global_generators()) != before
                 notes.generators = {one.name: one.mark() for one in all_generators(fetching)}
@@ -77,6 +72,8 @@ class _Seeded:
 
 
 class IndexedCheck:
+    """The comparisons for a map-style dataset."""
+
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._fetching = stage.recipe.fetching
@@ -85,10 +82,11 @@ class IndexedCheck:
         self._references: dict[Settings, list[_Run]] = {}
         self.draws_randomly = False
         self.epoch_batches = None
+        self.own_counters: set[str] = set()
         self.unchecked: list[str] = []
 
     def check_alone(self, settings: Settings) -> Finding | None:
-        """Faults that need no comparison."""
+        """Return a fault that needs no other setting to show."""
         self._choose_tickets(settings)
         if not settings.processes:
             return None
@@ -99,10 +97,10 @@ class IndexedCheck:
             self.unchecked.append(f"Your own workers all overwrite {path}. If they read it back, samples get mixed up.")
         if (settings.processes > 1 or not settings.persistent_workers) and (veto := _copied_generator(run)):
             return veto
-        if settings.persistent_workers and not _changes(run) and epochs.has_epoch_setter(self._fetching):
+        if settings.persistent_workers and not _changes(run) and epochs.epoch_setter(self._fetching):
             restarting = settings.updated(persistent_workers=False)
             if _changes(self._reference(_with_company(restarting), 0)):
-                return other_epochs(settings, self._fetching)
+                return self._other_epochs(settings)
         return None
 
     def compare(self, settings: Settings, reference: Settings) -> Finding | None:
@@ -127,7 +125,7 @@ class IndexedCheck:
             if settings.processes and _differing(run, again, range(2)) - random_fields:
                 return Finding("differs_in_workers")
             if not _differing(expected, run, range(1)) - random_fields and (settings.processes or reference.processes):
-                return other_epochs(settings, self._fetching)
+                return self._other_epochs(settings)
             # A turn that was taken from a slow thread can mix up the seeds; a real race shows every time.
             if not settings.threads or _differing(expected, again, range(2)) - random_fields:
                 return other_data(settings)
@@ -139,12 +137,17 @@ class IndexedCheck:
             )
         return None
 
+    def _other_epochs(self, settings: Settings) -> Finding:
+        if settings.persistent_workers:
+            return Finding("frozen_epoch", change=epochs.epoch_setter(self._fetching) or "a change between epochs")
+        return Finding("counts_its_epochs")
+
     def _choose_tickets(self, settings: Settings) -> None:
         if self._tickets:
             return
-        self._tickets = [shortened(ticket, _SAMPLES_A_BATCH) for ticket in self._sampled]
-        if not self._fetching.batched:
-            self._tickets = list(self._sampled)
+        self._tickets = list(self._sampled)
+        if self._fetching.batched:
+            self._tickets = [shortened(ticket) for ticket in self._sampled]
         try:
             seconds = self._time_one_batch(settings)
         except Exception:  # a collate function may insist on whole batches; any other error will come again
@@ -176,7 +179,7 @@ class IndexedCheck:
         free: list[tuple[int | None, Any]] = [(None, self._tickets[0])] * (_FREE_LOADS * settings.processes)
         tickets: list[Any] = []
         untouched = self._stage.untouched(by_workers=bool(settings.processes))
-        with untouched, entropy_seeded() if settings.threads else contextlib.nullcontext():
+        with untouched, entropy_seeded(settings.threads > 0):
             witness = Witness(fetching)
             turns = Turns(all_generators(fetching)) if settings.threads else None
             with self._stage.feed(settings, _Seeded(witness, turns), tickets=tickets) as feed:
@@ -190,7 +193,8 @@ class IndexedCheck:
                         batch, notes = feed.take()
                         self._stage.progress()
                         self.draws_randomly |= notes.draws
-                        run.shared += notes.shared + (witness.moved_files() if settings.processes else [])
+                        if settings.processes:
+                            run.shared += notes.shared + witness.moved_files()
                         run.overwrites |= {(path, notes.worker, epoch, repr(ticket)) for path in notes.overwrote}
                         if seed is None:
                             run.free.setdefault(notes.worker, []).append((digest(batch), notes))
@@ -206,12 +210,12 @@ class IndexedCheck:
 
 
 def _with_company(settings: Settings) -> Settings:
-    """Two workers show every kind of sharing."""
-    return settings.updated(num_workers=2) if settings.num_workers else settings
+    """Return them with two workers, if they have any: two show every kind of sharing."""
+    return settings.updated(num_workers=min(2, 2 * settings.num_workers))
 
 
 def _scratch_file(run: _Run) -> str | None:
-    """One that several workers overwrite for different batches. A short comparison rarely sees them collide."""
+    """Return a file that several workers overwrite for different batches. They rarely collide in a rehearsal."""
     batches = Counter(write[:3] for write in run.overwrites)
     writers = Counter(path for path, _ in {write[:2] for write in run.overwrites})
     return min((path for (path, _, _), count in batches.items() if count > 1 and writers[path] > 1), default=None)
@@ -240,9 +244,9 @@ def _copied_generator(run: _Run) -> Finding | None:
     for name in first[-1][1].generators:
         states, others = ([notes.generators.get(name) for _, notes in loads] for loads in (first, second))
         if states == others and len(set(states)) == len(states):
-            return Finding(
-                "copied_seed" if any(one.name == name for one in global_generators()) else "copied_generator", name=name
-            )
+            if any(one.name == name for one in global_generators()):
+                return Finding("copied_seed", name=name)
+            return Finding("copied_generator", name=name)
     for name in first[-1][0]:
         mine, theirs = ([fields.get(name) for fields, _ in loads] for loads in (first, second))
         drawn_from = [one for one, state in first[-1][1].generators.items() if state != first[0][1].generators.get(one)]

@@ -1,6 +1,5 @@
 """Checking a stream: workers may reorder its samples, but must neither repeat nor lose any."""
 
-import contextlib
 import math
 import os
 import time
@@ -9,32 +8,36 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, combinations
 from typing import Any
 
+from torch.utils.data import Sampler
+
 from autotune.dataset import handles
+from autotune.dataset.changes import Snapshot
+from autotune.dataset.contents import held_iterator, own_methods
 from autotune.dataset.digest import Digest, digest
 from autotune.dataset.fetching import Fetch, Fetching
-from autotune.dataset.generators import (
-    all_generators,
-    global_generators,
-    marks,
-    private_generators,
-)
+from autotune.dataset.generators import all_generators, global_generators, marks, private_generators
 from autotune.findings.finding import Finding
-from autotune.findings.kind import Scope
+from autotune.loading.feed import Feed
 from autotune.search.checks import epochs
-from autotune.search.checks.randomness import entropy_seeded, seed_all
-from autotune.search.checks.rehearsal import Notes, Stage, Witness, other_data, other_epochs
+from autotune.search.checks.rehearsal import Notes, Stage, Witness, entropy_seeded, keeps_state, other_data, seed_all
 from autotune.tuning.settings import Settings
 
 # Another worker count needs a whole epoch read. The user's own count only gets a look for plain faults.
 WHOLE_STREAM_SECONDS, _GLANCE_SECONDS = 20.0, 0.7
+# Of a pass that is read only to see what it leaves behind.
+_STATE_SECONDS = 3.0
 _LEAST_SAMPLES = 12  # from each worker
+# A worker with two shards draws their last order again half of the time, so this many passes miss a shuffle 1 in 128.
+_MOST_PASSES = 8
 
 
 @dataclass
 class _Pass:
+    """The fingerprints of one pass over the stream, or of its start."""
+
     samples: dict[int, list[Digest]] = field(default_factory=dict)  # by worker
     shared: list[str] = field(default_factory=list)
-    bound: str | None = None
+    bound: str | None = None  # a handle that only its own thread may use
     ended: bool = False
 
     @property
@@ -58,8 +61,11 @@ class _Sampling:
     def __init__(self, witness: Witness, *, seed_the_start: bool) -> None:
         self._witness = witness
         self._seed_the_start = seed_the_start
+        self._snapshot: Snapshot | None = None
 
     def __call__(self, fetching: Fetching) -> Fetch:
+        self._snapshot = self._snapshot or Snapshot(fetching.roots, 0)
+        counters = frozenset(write.path for write in self._snapshot.writes() if epochs.is_counting(write))
         if self._seed_the_start:
             seed_all(global_generators(), 0)
         before = marks(global_generators())
@@ -73,9 +79,10 @@ class _Sampling:
                 seed_all(generators, 0)
                 with entropy_seeded():
                     return load(None), notes
-            with entropy_seeded() if self._seed_the_start else contextlib.nullcontext():
+            with entropy_seeded(self._seed_the_start):
                 sample = load(None)
             notes = self._witness.notes(fetching)
+            notes.counters = counters
             notes.draws = marks(global_generators()) != before
             generators.extend(all_generators(fetching))
             return sample, notes
@@ -84,66 +91,103 @@ class _Sampling:
 
 
 class StreamedCheck:
+    """The comparisons for a stream. Nothing sets its epoch in them, so what changes between passes is its own doing."""
+
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._fetching = stage.recipe.fetching
         self._starts: dict[Settings, list[_Pass]] = {}
-        self._wholes: dict[tuple[Settings, float], _Pass] = {}
+        self._wholes: dict[Settings, tuple[float, _Pass]] = {}  # with the time that each was given
         self._with_count: dict[tuple[int, int], _Pass] = {}
+        self._repeated: set[Settings] = set()  # those that were run twice, to find the random fields
         self._random_fields: set[str] = set()
         self.draws_randomly = False
         self.epoch_batches: int | None = None
+        self.own_counters: set[str] = set()
         self.unchecked: list[str] = []
 
     def check_alone(self, settings: Settings) -> Finding | None:
-        if not settings.processes:
-            return None
+        """Return a plain fault in the user's own settings."""
         single = settings.updated(num_workers=1, persistent_workers=False)
-        veto = self._compare(settings, single, _GLANCE_SECONDS) if settings != single else None
-        is_fault = veto and not veto.undecided and veto.kind not in ("too_few_shards", "other_epoch_length")
-        is_by_design = veto and veto.scope == "persistence" and not epochs.has_epoch_setter(self._fetching)
-        if veto and not is_fault and veto.kind != "other_epoch_length":
-            self.unchecked.append(f"Your own {settings.describe()}: {veto.cause}.")
-        return veto if is_fault and not is_by_design else None
-
-    def compare(self, settings: Settings, reference: Settings) -> Finding | None:
-        return self._compare(settings, reference, WHOLE_STREAM_SECONDS)
-
-    def _compare(self, settings: Settings, reference: Settings, seconds: float) -> Finding | None:
-        expected = self._reference_starts(reference)
-        starts = self._run(settings, passes=2, seed_the_start=True)
-        if starts[0].shared:
-            return Finding("shared_handle", handle=starts[0].shared[0])
-        if starts[0].bound:
-            return Finding("bound_to_thread", handle=starts[0].bound)
-        if max(1, settings.processes) == max(1, reference.processes):
-            if self._start(starts[0]) != self._start(expected[0]):
-                return other_data(settings)
-        elif veto := self._with_another_count(settings, starts[0], reference, seconds):
+        if not settings.processes or settings == single:
+            return None
+        veto = self._other_first_epoch(settings, single, _GLANCE_SECONDS)
+        if veto and not veto.undecided and veto.kind not in ("too_few_shards", "other_epoch_length"):
             return veto
-        if self._changes(starts) != self._changes(expected):
-            return other_epochs(settings, self._fetching)
-        keeps_state = [not one.processes or one.persistent_workers for one in (settings, reference)]
-        if keeps_state[0] != keeps_state[1] and epochs.changes_itself(self._fetching):
-            return Finding("stream_changes_itself")
+        if veto and veto.kind != "other_epoch_length":
+            self.unchecked.append(f"Your own {settings.describe()}: {veto.cause}.")
+        setter = epochs.epoch_setter(self._fetching)
+        may_freeze = setter and settings.persistent_workers and self._follows_set_epoch(single)
+        if may_freeze and not self._follows_set_epoch(settings):
+            return Finding("frozen_epoch", change=setter)
         return None
 
-    def _reference_starts(self, settings: Settings) -> list[_Pass]:
+    def compare(self, settings: Settings, reference: Settings) -> Finding | None:
+        first = self._other_first_epoch(settings, reference, WHOLE_STREAM_SECONDS)
+        return first or self._other_later_epochs(settings, reference)
+
+    def _other_first_epoch(self, settings: Settings, reference: Settings, seconds: float) -> Finding | None:
+        self._find_random_fields(reference)
+        start = self._starts_under(settings)[0]
+        if start.shared:
+            return Finding("shared_handle", handle=start.shared[0])
+        if start.bound:
+            return Finding("bound_to_thread", handle=start.bound)
+        if max(1, settings.processes) != max(1, reference.processes):
+            return self._with_another_count(settings, start, reference, seconds)
+        if self._start(start) != self._start(self._starts_under(reference)[0]):
+            return other_data(settings)
+        return None
+
+    def _other_later_epochs(self, settings: Settings, reference: Settings) -> Finding | None:
+        expected, changes = (self._changes(self._starts_under(one)) for one in (reference, settings))
+        if keeps_state(settings) != keeps_state(reference):
+            keeper = max(settings, reference, key=keeps_state)
+            if self._changes(self._starts_under(keeper)) or self._has_counters(keeper):
+                return Finding("stream_changes_itself")
+            if changes != expected:
+                return Finding("counts_its_epochs")
+        if expected and not (changes or self._changes(self._run(settings, passes=_MOST_PASSES, seed_the_start=True))):
+            return Finding("one_order")
+        return None
+
+    def _has_counters(self, settings: Settings) -> bool:
+        """Return whether a pass leaves state behind, which may first show in the data many epochs later."""
+        whole = self._whole(settings, _STATE_SECONDS)
+        with self._stage.untouched():
+            if self.own_counters or held_iterator({"dataset": self._fetching.dataset}, (Sampler,)):
+                return True
+        # A count at the end of a pass is not reached in a long stream.
+        return not whole.ended and epochs.assigns_to_self(own_methods(type(self._fetching.dataset)).get("__iter__"))
+
+    def _follows_set_epoch(self, settings: Settings) -> bool:
+        return self._changes(self._run(settings, passes=2, seed_the_start=True, sets_epoch=True))
+
+    def _starts_under(self, settings: Settings) -> list[_Pass]:
         if settings not in self._starts:
-            starts = self._starts[settings] = self._run(settings, passes=2, seed_the_start=True)
-            [again] = self._run(settings, passes=1, seed_the_start=True)
-            for worker, samples in starts[0].samples.items():
-                for one, other in zip(samples, again.samples.get(worker, ()), strict=False):
-                    self._random_fields |= {name for name in one if one[name] != other.get(name)}
+            self._starts[settings] = self._run(settings, passes=2, seed_the_start=True)
         return self._starts[settings]
 
+    def _find_random_fields(self, reference: Settings) -> None:
+        if reference in self._repeated:
+            return
+        self._repeated.add(reference)
+        start = self._starts_under(reference)[0]
+        [again] = self._run(reference, passes=1, seed_the_start=True)
+        for worker, samples in start.samples.items():
+            for one, other in zip(samples, again.samples.get(worker, ()), strict=False):
+                self._random_fields |= {name for name in one if one[name] != other.get(name)}
+
     def _whole(self, settings: Settings, seconds: float) -> _Pass:
-        if (settings, seconds) not in self._wholes:
-            [whole] = self._run(settings, passes=1, seconds=seconds)
-            self._wholes[settings, seconds] = whole
-            if whole.ended and seconds != _GLANCE_SECONDS:
-                self.epoch_batches = self._batches(whole)
-        return self._wholes[settings, seconds]
+        """Return as much of the first pass as `seconds` allow."""
+        given_seconds, whole = self._wholes.get(settings, (0, _Pass()))
+        if not whole.ended and given_seconds < seconds:
+            # The start of a second pass shows what the first has left behind.
+            whole = self._run(settings, passes=1 + keeps_state(settings), seconds=seconds)[0]
+            self._wholes[settings] = seconds, whole
+        if whole.ended and seconds != _GLANCE_SECONDS:
+            self.epoch_batches = self._batches(whole)
+        return whole
 
     def _with_another_count(
         self, settings: Settings, start: _Pass, reference: Settings, seconds: float
@@ -154,16 +198,21 @@ class StreamedCheck:
         whole = self._whole(reference, seconds)
         # Repeats would make it longer, so one sample more than the reference is enough to tell.
         if (key := (settings.processes, whole.count)) not in self._with_count:
-            seconds = math.inf if whole.ended else 0
-            [self._with_count[key]] = self._run(settings, passes=1, seconds=seconds, most=whole.count + 1)
+            most = whole.count + 1 if whole.ended else 0
+            [self._with_count[key]] = self._run(settings, passes=1, seconds=math.inf, most=most)
         run = self._with_count[key]
+        if not whole.ended and repeats:
+            return repeats
+        if (not whole.ended or run.count > whole.count) and self._has_repeats(run, whole):
+            return Finding("unsharded")
         if not whole.ended:
-            return repeats or (Finding("unsharded") if self._has_repeats(run, whole) else Finding("stream_too_long"))
+            return Finding("stream_too_long")
         if run.count > whole.count:
-            return Finding("unsharded" if self._has_repeats(run, whole) else "longer_epoch", expected=whole.count)
+            return Finding("longer_epoch", expected=whole.count)
+        if run.count < whole.count and settings.processes > 1:
+            return Finding("loses_samples", "this_many", arrived=run.count, expected=whole.count)
         if run.count < whole.count:
-            scope: Scope = "this_many" if settings.processes > 1 else "setting"
-            return Finding("loses_samples", scope, arrived=run.count, expected=whole.count)
+            return Finding("loses_samples", arrived=run.count, expected=whole.count)
         if veto := self._other_samples(run, whole):
             return veto
         if len(run.samples) < settings.processes:
@@ -178,9 +227,11 @@ class StreamedCheck:
         return None
 
     def _batches(self, run: _Pass) -> int:
-        """Each worker batches its own samples, so each has a remainder."""
-        size, rounded = self._stage.recipe.batch_size or 1, math.floor if self._fetching.drop_last else math.ceil
-        return sum(rounded(len(samples) / size) for samples in run.samples.values())
+        """Return the epoch's length. Each worker batches its own samples, so each has a remainder."""
+        shares = [len(samples) / (self._stage.recipe.batch_size or 1) for samples in run.samples.values()]
+        if self._fetching.drop_last:
+            return sum(map(math.floor, shares))
+        return sum(map(math.ceil, shares))
 
     def _repeats_from_the_start(self, start: _Pass) -> Finding | None:
         streams = [self._identities(samples) for _, samples in sorted(start.samples.items())]
@@ -190,18 +241,19 @@ class StreamedCheck:
             return Finding("random_stream")
         if len(set(twins[0])) < max(2, len(twins[0])):
             return Finding("samples_alike")
-        shards = len({tuple(stream) for stream in streams})
-        return Finding("shards_repeat", shards=shards) if shards > 1 else Finding("unsharded")
+        if (shards := len({tuple(stream) for stream in streams})) > 1:
+            return Finding("shards_repeat", shards=shards)
+        return Finding("unsharded")
 
     def _has_repeats(self, run: _Pass, whole: _Pass) -> bool:
-        """In a field that tells the reference's samples apart."""
+        """Return whether `run` repeats values of a field that tells the reference's samples apart."""
         mine = run.by_field()
         return any(
             len(tally) == whole.count and run.count - len(mine[name]) > 1 for name, tally in whole.by_field().items()
         )
 
     def _other_samples(self, run: _Pass, whole: _Pass) -> Finding | None:
-        """Field by field and in any order, since a shuffle or an augmentation may have a seed of its own."""
+        """Compare field by field and in any order, since a shuffle or an augmentation may have a seed of its own."""
         mine, theirs = run.by_field(), whole.by_field()
         is_random = self.draws_randomly or bool(self._random_fields)
         # Each worker's first sample was left unseeded.
@@ -213,7 +265,9 @@ class StreamedCheck:
             return None
         if self._has_repeats(run, whole):
             return Finding("shares_overlap")
-        return Finding("random_samples") if is_random else Finding("differs_in_workers", "this_many")
+        if is_random:
+            return Finding("random_samples")
+        return Finding("differs_in_workers", "this_many")
 
     def _identities(self, samples: list[Digest]) -> list[tuple[str, ...]]:
         return [tuple(value for name, value in one.items() if name not in self._random_fields) for one in samples]
@@ -222,7 +276,7 @@ class StreamedCheck:
         return [self._identities(samples[:_LEAST_SAMPLES]) for _, samples in sorted(run.samples.items())]
 
     def _changes(self, passes: list[_Pass]) -> bool:
-        return self._start(passes[0]) != self._start(passes[-1])
+        return any(self._start(passes[0]) != self._start(later) for later in passes[1:])
 
     def _run(
         self,
@@ -230,35 +284,43 @@ class StreamedCheck:
         *,
         passes: int,
         seed_the_start: bool = False,
+        sets_epoch: bool = False,
         seconds: float = 0,
         most: float = math.inf,
     ) -> list[_Pass]:
-        fetching, runs = self._fetching, []
-        least = _LEAST_SAMPLES * max(1, settings.processes)
+        """Read the start of each pass, and go on with the first for `seconds` or up to `most` samples."""
+        fetching, runs = self._fetching, list[_Pass]()
         with self._stage.untouched(by_workers=bool(settings.processes)):
             witness = Witness(fetching)
             with self._stage.feed(settings, _Sampling(witness, seed_the_start=seed_the_start)) as feed:
                 for epoch in range(passes):
-                    runs.append(run := _Pass())
-                    epochs.set_epoch(fetching, epoch)
-                    feed.start_epoch()
-                    deadline, count = math.inf, 0
-                    while count < least or (time.perf_counter() < deadline and count < most):
-                        try:
-                            sample, notes = feed.take()
-                        except StopIteration:
-                            run.ended = True
-                            break
-                        deadline = min(deadline, time.perf_counter() + seconds)
-                        self._stage.progress()
-                        self.draws_randomly |= notes.draws
-                        if settings.processes and notes.worker not in run.samples:
-                            run.shared += notes.shared + witness.moved_files()
-                        run.samples.setdefault(notes.worker, []).append(sample)
-                        count += 1
-                        if run.shared:
-                            return runs
-                    if not settings.processes and (bound := handles.bound_to_another_thread(fetching)):
-                        run.bound = bound
-                        return runs
+                    if sets_epoch:
+                        epochs.set_epoch(fetching, epoch)
+                    runs.append(run := self._read(feed, witness, settings, seconds, most))
+                    if not settings.processes:
+                        run.bound = handles.bound_to_another_thread(fetching)
+                    if run.shared or run.bound:
+                        break
+                    seconds = 0
         return runs
+
+    def _read(self, feed: Feed, witness: Witness, settings: Settings, seconds: float, most: float) -> _Pass:
+        run, deadline, count = _Pass(), math.inf, 0
+        feed.start_epoch()
+        while count < _LEAST_SAMPLES * max(1, settings.processes) or (time.perf_counter() < deadline and count < most):
+            try:
+                sample, notes = feed.take()
+            except StopIteration:
+                run.ended = True
+                break
+            deadline = min(deadline, time.perf_counter() + seconds)
+            self._stage.progress()
+            self.draws_randomly |= notes.draws
+            self.own_counters |= notes.counters
+            if settings.processes and notes.worker not in run.samples:
+                run.shared += notes.shared + witness.moved_files()
+            run.samples.setdefault(notes.worker, []).append(sample)
+            count += 1
+            if run.shared:  # what follows may be garbage that crashes a decoder
+                break
+        return run

@@ -8,9 +8,7 @@ from types import FrameType
 from typing import Any
 
 from autotune.dataset.contents import is_library
-from autotune.dataset.generators import (
-    Generator,
-)
+from autotune.dataset.generators import Generator
 
 _MOST_TURNS_A_BATCH = 80
 # A thread that does not hand over within this is blocked, on the dataset's own lock or on storage.
@@ -59,7 +57,7 @@ class Turns:
             sys.settrace(None)
             with self._changed:
                 if self._holder == me:
-                    self._hand_to(self._waiting[0] if self._waiting else None)
+                    self._hand_to(next(iter(self._waiting), None))
 
     def _take(self, me: int, *, after_others: bool) -> None:
         with self._changed:

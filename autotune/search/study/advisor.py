@@ -1,7 +1,6 @@
 """Asking the policy that the live tuner follows, about the trials of one answer."""
 
 import math
-from dataclasses import replace
 
 from autotune.search.study.space import Space
 from autotune.search.study.trials import Trials
@@ -9,16 +8,20 @@ from autotune.tuning.policy import Allowed, Room, propose
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 
+# The policy sees one setting at a time, and would try the queue after workers have far outrun it.
+_HOPELESS = 1.25
+
 
 class Advisor:
-    """The policy speaks of autotune's own loader. For the `loader` answer, its ideas are tried on torch's."""
+    """The policy's ideas for one answer. It knows only autotune's loader, so for `loader` they are tried on torch's."""
 
     def __init__(self, trials: Trials, space: Space, *, stock: bool) -> None:
         self._trials, self._space, self._stock = trials, space, stock
+        self._family = "stock" if stock else "pooled"  # of its worker processes
         self._ideas: dict[Settings, Settings] = {}  # with what was tried for each
 
     def next_after(self, present: Settings) -> Settings | None:
-        """A setting that is untried and allowed. Each idea is given once, or until something is held against it."""
+        """Return a setting that is untried and allowed, if the policy has an idea for one."""
         timer, room = self._trials.timer, Room(cores=self._trials.timer.rates.cores)
         while True:
             timed = [one for one, readings in timer.readings.items() if readings and not one.cache_ram_gb]
@@ -40,7 +43,7 @@ class Advisor:
         return settings.updated(stock=False, persistent_workers=self._persists())
 
     def _persists(self) -> bool:
-        return self._space.setting("stock" if self._stock else "pooled", 1).persistent_workers
+        return self._space.setting(self._family, 1).persistent_workers
 
     def _expressed(self, idea: Settings) -> Settings:
         family = "stock" if self._stock else idea.family
@@ -54,11 +57,12 @@ class Advisor:
         def is_open(family: str) -> bool:
             return not self._stock and family in space.families and bool(space.allowed_near(space.setting(family, 1)))
 
-        has_workers = space.allowed_near(space.setting("stock" if self._stock else "pooled", 1))
+        has_workers = space.allowed_near(space.setting(self._family, 1))
+        best_period = min(map(trials.timer.standing, trials.timed()))
         return Allowed(
             own=trials.baseline.updated(persistent_workers=self._persists()),
-            most_workers=space.most_workers if has_workers else 0,
-            queue=is_open("queue"),
+            most_workers=space.most_workers * bool(has_workers),
+            queue=is_open("queue") and trials.timer.rates.period(space.setting("queue", 0)) < _HOPELESS * best_period,
             threads=is_open("threads"),
             capping=not self._stock,
             pinning=trials.vetting.may_pin,
@@ -72,19 +76,26 @@ class Advisor:
         timing, period = timer.pooled(settings), timer.standing(settings)
         period -= timing.other_wait  # the other loaders get their turn
         # The host's own share of a step says little on a device that runs behind it.
-        ceiling = timer.rates.step - (timer.ceiling.other_wait if timer.ceiling else 0)
+        ceiling = timer.rates.step - timer.wait_for_others
         if settings == self._trials.baseline and self._trials.ceiling_is_in_doubt():
             ceiling /= 2
         step = min(period, max(timing.period - timing.wait - timing.other_wait, ceiling))
-        # Another kind of worker has another hand-over.
-        sending = max(0, timing.worker_cpu - timing.load_cpu) if settings.stock == self._stock else 0
-        reading = Reading(name, step, wait=period - step, starved=period - step, batches=timing.batches)
-        return replace(
-            reading,
-            load=timing.load + sending,
+        sending = 0.0
+        if settings.stock == self._stock:  # another kind of worker has another hand-over
+            sending = max(0, timing.worker_cpu - timing.load_cpu)
+        other_cpu = timing.trainer_cpu
+        if not settings.processes:
+            other_cpu = max(0, other_cpu - timing.load_cpu)
+        return Reading(
+            name,
+            step,
+            wait=period - step,
+            starved=period - step,
+            batches=timing.batches,
+            load=timing.load - timing.load_queued + sending,  # more workers cure no wait for a core
             load_cpu=timing.load_cpu + sending,
-            load_deviation=math.sqrt(max(0, timing.load_squared - timing.load**2)),
+            load_deviation=timing.load_deviation,
             native_cpu=timing.native_cpu,
             slowest_load=timing.slowest_load,
-            other_cpu=max(0, timing.trainer_cpu - (0 if settings.processes else timing.load_cpu)),
+            other_cpu=other_cpu,
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import weakref
 from collections.abc import Iterator
 
 from autotune.findings.cache import prospect
@@ -19,47 +18,48 @@ _LEAST_SHARE = 0.05
 _LEAST_GAIN = 1.2
 _PROBE = Settings(stock=False, cache_ram_gb=1)
 
-# Taken while the search still has a launch, for its report.
-_prospects: "weakref.WeakKeyDictionary[Trials, Check]" = weakref.WeakKeyDictionary()
-
 
 def cached_candidates(trials: Trials, space: Space) -> Iterator[Settings]:
-    """Cheapest first if samples are kept whole, which leaves little for workers to do. Augmenting takes the cores."""
+    """Yield the cheapest first if samples are kept whole, which leaves little to do. Augmenting takes the cores."""
     if not trials.options.cache:
         _look_at_the_prospect(trials, space)
         return
     if not (check := _size_the_cache(trials)) or "pooled" not in space.families:
         return
     fastest = list(filter(None, map(trials.fastest, ("threads", "pooled"))))
-    first = [] if check.keeps_samples else [space.setting("pooled", math.ceil(trials.timer.rates.cores))]
-    for settings in (*first, space.setting("queue", 0), space.setting("pooled", 1), *fastest, Settings(stock=False)):
+    candidates = [space.setting("queue", 0), space.setting("pooled", 1), *fastest, Settings(stock=False)]
+    if not check.keeps_samples:
+        candidates.insert(0, space.setting("pooled", math.ceil(trials.timer.rates.cores)))
+    for settings in candidates:
         if gigabytes := cache_gb(trials, settings):
             yield settings.updated(cache_ram_gb=gigabytes)
 
 
 def advice(trials: Trials) -> list[str]:
-    """Without `--cache`: what it would cost and gain, where that is worth a line."""
-    if (check := _prospects.get(trials)) is None or check.veto or not check.cache_spares:
+    """Say what `--cache` would cost and gain, where it was not given and that is worth a line."""
+    if (check := trials.cache_prospect) is None or check.veto or not check.cache_spares:
         return []
     best = min(trials.timed(), key=trials.timer.period)
     period, needed = trials.timer.period(best), check.sample_bytes * trials.facts.summary["samples"]
     fitting = min(1.0, max(0.0, trials.timer.forecast.cache_room_bytes(best)) / needed)
     spared = check.cache_spares * fitting
     gain = period / max(trials.timer.rates.step, period * (1 - spared))
-    return [prospect(needed, check.keeps_samples, spared, gain, fitting)] if gain >= _LEAST_GAIN else []
+    if gain < _LEAST_GAIN:
+        return []
+    return [prospect(needed, check.keeps_samples, spared, gain, fitting)]
 
 
 def _look_at_the_prospect(trials: Trials, space: Space) -> None:
-    """It takes a second or so, which is spent only where no number of workers would be enough."""
+    """Size the cache for the report. That takes a second, spent only where no number of workers would be enough."""
     period = min(*map(trials.timer.period, trials.timed()), trials.timer.rates.floor(space.setting("pooled", 1)))
     can_be_used = not (trials.options.constrain or trials.facts.is_stream or trials.facts.stock_only)
-    if can_be_used and period >= _LEAST_GAIN * trials.timer.rates.step and trials not in _prospects:
+    if can_be_used and period >= _LEAST_GAIN * trials.timer.rates.step and trials.cache_prospect is None:
         with contextlib.suppress(TrialFailed):
-            _prospects[trials] = trials.measure.check(_PROBE, trials.baseline)
+            trials.cache_prospect = trials.measure.check(_PROBE, trials.baseline)
 
 
 def cache_gb(trials: Trials, settings: Settings) -> float:
-    """What the dataset needs, as far as there is room beside `settings`; 0 if that is too little to help."""
+    """Return what the dataset needs, as far as there is room beside `settings`, or 0 if that is too little to help."""
     room, needed = trials.timer.forecast.cache_room_bytes(settings), trials.timer.cache_needs_bytes
     if room < _LEAST_SHARE * needed:
         trials.vetting.skip(settings.updated(cache_ram_gb=round(needed / GB, 3)), Finding("no_room_for_cache"))
@@ -74,4 +74,5 @@ def _size_the_cache(trials: Trials) -> Check | None:
         check = Check(failure.veto.scoped("cache"))
     if check.veto:
         trials.reject(_PROBE, check.veto)
-    return None if check.veto else check
+        return None
+    return check

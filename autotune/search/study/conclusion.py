@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.profile.evidence import CacheResult, Evidence, Gain, Rejection, Result, TrialRow, Verdict
@@ -15,13 +15,15 @@ from autotune.search.study.trials import Trials
 from autotune.tuning.measure import Facts, OtherLoader
 from autotune.tuning.memory import loading_bytes
 from autotune.tuning.settings import Settings
-from autotune.units import GB
+from autotune.units import GB, format_size
 
 _IMPOSSIBLE = 1.4  # times the ceiling's speed: more than a noisy machine explains
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The answers for one loader, and what they rest on."""
+
     loader: Settings
     pipeline: Settings | None
     facts: Facts
@@ -30,78 +32,103 @@ class Outcome:
 
     def sections(self) -> dict[str, Any]:
         workload = {key: value for key, value in self.facts.summary.items() if value is not None}
-        pipeline = {"pipeline": self.pipeline.section()} if self.pipeline else {}
-        return {"loader": self.loader.section(), **pipeline, "workload": workload}
+        if self.pipeline is None:
+            return {"loader": self.loader.section(), "workload": workload}
+        return {"loader": self.loader.section(), "pipeline": self.pipeline.section(), "workload": workload}
 
 
 def conclude(trials: Trials, race: Race | None, verdict: Verdict, cold_period: float | None, reason: str) -> Outcome:
-    """`verdict` stands unless the race or a fault says otherwise. `reason` is why it may be unconfirmed."""
-    loader, pipeline = race.winners() if race else (trials.baseline, None)
-    best, timer = pipeline or loader, trials.timer
-    if trials.faults:
-        verdict = "own_settings_wrong"
-    elif best != trials.baseline:
-        verdict = "faster"
-    elif race and race.is_finished:
-        verdict = "too_noisy" if race.could_hide_a_gain() else "no_gain"
-    raced = race.periods[trials.baseline] if race else []
-    baseline_period = statistics.geometric_mean(raced) if raced else timer.period(trials.baseline)
+    """Return the outcome. `verdict` stands unless the race or a fault says otherwise; `reason` is why it ended."""
+    timer, loader, pipeline = trials.timer, trials.baseline, None
+    baseline_period = timer.period(trials.baseline)
+    if race and race.periods[trials.baseline]:
+        loader, pipeline = race.winners()
+        baseline_period = statistics.geometric_mean(race.periods[trials.baseline])
+    best = pipeline or loader
     own = timer.pooled(trials.baseline)
     cpu_share = min(1, (own.trainer_cpu + own.worker_cpu) / own.period)
 
     def result(settings: Settings) -> Result:
-        gain = race.against_baseline(settings).gain(cpu_share) if race and settings != trials.baseline else None
-        return _result(timer, settings, baseline_period / (gain.ratio if gain else 1), gain)
+        if race is None or settings == trials.baseline:
+            return _result(timer, settings, baseline_period, None)
+        gain = race.against_baseline(settings).gain(cpu_share)
+        return _result(timer, settings, baseline_period / gain.ratio, gain)
 
     best_period = 1 / result(best).batches_per_second
-    cache = None
-    if best.cache_ram_gb and timer.epoch_batches:
-        uncached = min(timer.period(one) for one in trials.timed() if not one.cache_ram_gb)
-        first_seconds = (cold_period or uncached) * timer.epoch_batches
-        cache = CacheResult(timer.cache_share(best), first_seconds, best_period * timer.epoch_batches)
-    ceiling = min(timer.ceiling.period, timer.rates.step) if timer.ceiling else None
-    fastest = min(trials.timed(), key=timer.period)
-    is_promising = verdict == "unconfirmed" and timer.period(fastest) * LEAST_GAIN < baseline_period
     evidence = Evidence(
-        best_unconfirmed=_result(timer, fastest, timer.period(fastest), None) if is_promising else None,
-        ended_because=reason if verdict == "unconfirmed" else None,
-        unreliable_because=_past_the_ceiling(best_period, ceiling) if verdict == "faster" else None,
-        verdict=verdict,
+        verdict=_verdict(trials, race, best, verdict),
         baseline=result(trials.baseline),
         loader=result(loader),
         pipeline=result(pipeline) if pipeline else None,
-        ceiling=Result("data costs nothing", 1 / ceiling, _epoch_seconds(timer, ceiling)) if ceiling else None,
-        cache=cache,
-        advice_cache_ram_gb=caching.cache_gb(trials, loader)
-        if timer.cache_needs_bytes and trials.options.constrain
-        else None,
-        ms_per_batch=diagnosis.ms_per_batch(trials) if timer.forecast.base_bytes else {},
+        ceiling=_ceiling(timer),
+        cache=_cache(trials, best, best_period, cold_period),
         costly_lines=list(map(str, timer.costly_lines)),
         faults=[Rejection(settings.describe(), veto.cause, veto.fix) for settings, veto in trials.faults],
-        rejections=_rejections(trials, baseline_period, best_period),
-        unchecked=list(dict.fromkeys([*trials.vetting.unchecked, *_unseen(trials, loader, best)])),
-        advice=diagnosis.advice(trials, best, best_period) + caching.advice(trials)
-        if timer.forecast.base_bytes
-        else [],
-        notes=_notes(trials, loader, best),
         check_seconds=trials.vetting.check_seconds,
         seed=trials.options.seed,
+        unchecked=list(dict.fromkeys([*trials.vetting.unchecked, *_unseen(trials, loader, best)])),
+        notes=_notes(trials, loader, best),
         trials=[_row(trials, settings) for settings, readings in timer.readings.items() if readings],
     )
+    if timer.cache_needs_bytes and trials.options.constrain:
+        evidence = replace(evidence, advice_cache_ram_gb=caching.cache_gb(trials, loader))
+    evidence = replace(evidence, rejections=_rejections(trials, baseline_period, best_period))
+    if timer.forecast.base_bytes:  # the search got as far as the ceiling
+        advice = diagnosis.advice(trials, best, best_period) + caching.advice(trials)
+        evidence = replace(evidence, ms_per_batch=diagnosis.ms_per_batch(trials), advice=advice)
+    if evidence.verdict == "faster" and evidence.ceiling:
+        evidence = replace(evidence, unreliable_because=_past_the_ceiling(1 / best_period, evidence.ceiling))
+    if evidence.verdict == "unconfirmed":
+        evidence = replace(evidence, ended_because=reason, best_unconfirmed=_promising(trials, baseline_period))
     return Outcome(loader, pipeline, trials.facts, evidence, timer.forecast.other_loaders)
 
 
-def _past_the_ceiling(period: float, ceiling: float | None) -> str | None:
-    if not ceiling or period * _IMPOSSIBLE > ceiling:
+def _verdict(trials: Trials, race: Race | None, best: Settings, otherwise: Verdict) -> Verdict:
+    if trials.faults:
+        return "own_settings_wrong"
+    if best != trials.baseline:
+        return "faster"
+    if race is None or not race.is_finished:
+        return otherwise
+    if race.could_hide_a_gain():
+        return "too_noisy"
+    return "no_gain"
+
+
+def _ceiling(timer: Timer) -> Result | None:
+    if timer.ceiling is None:
+        return None
+    period = min(timer.ceiling.period, timer.rates.step)
+    return Result("data costs nothing", 1 / period, _epoch_seconds(timer, period))
+
+
+def _cache(trials: Trials, best: Settings, period: float, cold_period: float | None) -> CacheResult | None:
+    timer = trials.timer
+    if not (best.cache_ram_gb and timer.epoch_batches):
+        return None
+    uncached = min(timer.period(one) for one in trials.timed() if not one.cache_ram_gb)
+    first_seconds = (cold_period or uncached) * timer.epoch_batches
+    return CacheResult(timer.cache_share(best), first_seconds, period * timer.epoch_batches)
+
+
+def _promising(trials: Trials, baseline_period: float) -> Result | None:
+    fastest = min(trials.timed(), key=trials.timer.period)
+    if (period := trials.timer.period(fastest)) * LEAST_GAIN >= baseline_period:
+        return None
+    return _result(trials.timer, fastest, period, None)
+
+
+def _past_the_ceiling(speed: float, ceiling: Result) -> str | None:
+    if speed < _IMPOSSIBLE * ceiling.batches_per_second:
         return None
     return (
-        f"the answer ran at {1 / period:.0f} batches/s, and free data at only {1 / ceiling:.0f}. So steps differ in "
-        "cost, or leave work pending that short trials miss. `autotune run` times the whole job."
+        f"the answer ran at {speed:.0f} batches/s, and free data at only {ceiling.batches_per_second:.0f}. So steps "
+        "differ in cost, or leave work pending that short trials miss. `autotune run` times the whole job."
     )
 
 
 def _epoch_seconds(timer: Timer, period: float) -> float | None:
-    return period * timer.epoch_batches if timer.epoch_batches else None
+    return period * (timer.epoch_batches or 0) or None
 
 
 def _ram_gb(timer: Timer, settings: Settings) -> float | None:
@@ -109,12 +136,15 @@ def _ram_gb(timer: Timer, settings: Settings) -> float | None:
     measured = (timer.forecast.base_bytes or timings[0].idle_ram_bytes or 0) + max(map(loading_bytes, timings))
     # A trial fills little of the cache, but a real run fills it.
     cache = min(settings.cache_ram_gb * GB, timer.cache_needs_bytes) * timer.forecast.facts.ranks_on_node
-    return (measured + cache) / GB if measured else None
+    if not measured:
+        return None
+    return (measured + cache) / GB
 
 
 def _result(timer: Timer, settings: Settings, period: float, gain: Gain | None) -> Result:
-    ram_gb = _ram_gb(timer, settings)
-    forecast = max(timer.forecast.ram_bytes(settings) / GB, ram_gb or 0) if timer.forecast.base_bytes else None
+    ram_gb, forecast = _ram_gb(timer, settings), None
+    if timer.forecast.base_bytes:
+        forecast = max(timer.forecast.ram_bytes(settings) / GB, ram_gb or 0)
     return Result(
         settings.describe(), 1 / period, _epoch_seconds(timer, period), ram_gb, forecast, gain, settings.section()
     )
@@ -130,19 +160,22 @@ def _row(trials: Trials, settings: Settings) -> TrialRow:
 
 
 def _rejections(trials: Trials, baseline_period: float, best_period: float) -> list[Rejection]:
-    """One for each topic, with the setting that it would help most."""
+    """Return one for each topic, with the setting that it would help most."""
     by_topic: dict[tuple[str, ...], Rejection] = {}
     for settings, veto in [*trials.vetting.vetoes.found, *trials.vetting.skipped.items()]:
         if any(veto == fault for _, fault in trials.faults):
             continue
-        period = trials.timer.rates.step if settings.cache_ram_gb else trials.timer.rates.period(settings)
+        period = trials.timer.rates.period(settings)
+        if settings.cache_ram_gb:
+            period = trials.timer.rates.step
         if veto.scope == "pinning":
             period -= (trials.facts.device_copy_seconds or 0) / 2
         if veto.scope in ("ahead", "processes") and not settings.cache_ram_gb:  # a fix would allow any number
             period = min(period, trials.timer.rates.floor(settings))
         name = {"cache": "the cache", "ahead": "loading ahead"}.get(veto.scope) or settings.describe()
-        # A gain that the answer already has is none that a fix would unlock.
-        unlocked = round(baseline_period / max(period, 1e-9), 2) if period * LEAST_GAIN < best_period else 1.0
+        unlocked = 1.0
+        if period * LEAST_GAIN < best_period:  # a gain that the answer already has is none that a fix would unlock
+            unlocked = round(baseline_period / max(period, 1e-9), 2)
         rejection = Rejection(name, veto.cause, veto.fix, max(1.0, unlocked))
         if veto.topic not in by_topic or (rejection.would_unlock or 0) > (by_topic[veto.topic].would_unlock or 0):
             by_topic[veto.topic] = rejection
@@ -172,6 +205,11 @@ def _notes(trials: Trials, loader: Settings, best: Settings) -> list[str]:
         notes.append(f'"Yours" and the gains refer to the nearest sound setting: {trials.baseline.describe()}.')
     elif veto := trials.baseline.num_workers and forecast.base_bytes and forecast.veto(trials.baseline):
         notes.append(f"Your own settings ran, but are at risk when their queues fill: {veto}")
+    if leaked := trials.timer.leaked_bytes:
+        notes.append(
+            f"Loading leaks about {format_size(leaked)} with every batch. Unless workers restart for each epoch, "
+            "memory grows for as long as the job runs."
+        )
     if warning := diagnosis.page_cache_warning(trials.timer):
         notes.append(warning)
     if trials.vetting.draws_randomly and best.batches_ahead and not best.processes:

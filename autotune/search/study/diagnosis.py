@@ -20,16 +20,16 @@ _TRIVIAL_SAMPLE_SECONDS = 50e-6
 
 
 def ms_per_batch(trials: Trials) -> dict[str, float]:
-    """Under the user's own settings."""
+    """Return where the time goes under the user's own settings."""
     reading = trials.timer.readings[trials.baseline][-1]
     timing, rates = reading.timing, trials.timer.rates
-    waiting = min(rates.reading, timing.load) if timing.load else 0
+    waiting = min(rates.reading, timing.load)
     collate = timing.collate * (timing.load_cpu / max(timing.load - waiting, timing.load_cpu, 1e-9))
-    others = min(trials.timer.ceiling.other_wait, rates.step) if trials.timer.ceiling else 0
+    others = trials.timer.wait_for_others
     parts = {
-        "sampler": timing.sampler if timing.sampler > _NOTABLE_SHARE * reading.period else 0,
+        "sampler": _if_notable(timing.sampler, reading.period),
         "reading": waiting,
-        "waiting_for_a_core": timing.load_queued if timing.load_queued > _NOTABLE_SHARE * timing.load else 0,
+        "waiting_for_a_core": _if_notable(timing.load_queued, timing.load),
         "sample_cpu": max(0, timing.load_cpu - collate),
         "collate": collate,
         "device_copy": trials.facts.device_copy_seconds or 0,
@@ -41,8 +41,14 @@ def ms_per_batch(trials: Trials) -> dict[str, float]:
         restart = restart_seconds(reading.window, timing, rates.step)
         if reading.window.whole_epochs and not trials.baseline.persistent_workers:
             restart = timing.stop_seconds + rates.start_seconds(trials.baseline.processes)
-        parts["worker_restarts"] = restart / trials.timer.epoch_batches if trials.timer.epoch_batches else 0
+        parts["worker_restarts"] = restart / (trials.timer.epoch_batches or math.inf)
     return {name: seconds * 1000 for name, seconds in parts.items() if seconds > 0}
+
+
+def _if_notable(seconds: float, whole_seconds: float) -> float:
+    if seconds > _NOTABLE_SHARE * whole_seconds:
+        return seconds
+    return 0
 
 
 def advice(trials: Trials, best: Settings, period: float) -> list[str]:
@@ -67,8 +73,10 @@ def _at_the_ceiling(trials: Trials, best: Settings) -> str:
 
 
 def _for_stock_workers(trials: Trials, best: Settings) -> list[str]:
+    if best.family != "pooled":
+        return []
     stock = [trials.timer.pooled(one).full_collections for one in trials.timed("stock") if one.processes]
-    collections = max(stock, default=0) if best.family == "pooled" else 0
+    collections = max(stock, default=0)
     return stock_worker_advice(cap_native_threads=best.cap_native_threads, full_collections_per_batch=collections)
 
 
@@ -92,10 +100,13 @@ def _about_other_loaders(trials: Trials, period: float) -> list[str]:
 
 
 def pass_seconds(other: OtherLoader) -> float:
-    """An estimate from its first batches; 0 if unknown."""
+    """Estimate a pass of a loader that does not feed the steps, from its first batches. It is 0 if unknown."""
+    if other.wait_a_step is not None:
+        return 0
     loading = (other.load_seconds or 0) * (other.epoch_batches or 0) / max(1, other.settings.num_workers)
-    restarts = 0 if other.settings.persistent_workers else other.settings.processes
-    return 0 if other.wait_a_step is not None else loading + restarts * other.start_seconds
+    if other.settings.persistent_workers:
+        return loading
+    return loading + other.settings.processes * other.start_seconds
 
 
 def _about_threads(trials: Trials) -> list[str]:
@@ -134,12 +145,10 @@ def _what_limits_loading(trials: Trials, best: Settings) -> list[str]:
             f"The cores are the limit: loading and the step need about {max(cores_needed, rates.cores + 1):.0f}{each} "
             f"to reach the ceiling, and there are {rates.cores:g}. Use more cores, or cheaper decoding."
         )
-    if rates.reading > cpu:
-        found.append(
-            "Loading mostly waits for storage. Copy the data to a local disk, or read it in larger pieces."
-            if timing.disk_bytes
-            else "Loading mostly waits, and what for is unknown: it may be storage, a network or a lock."
-        )
+    if rates.reading > cpu and timing.disk_bytes:
+        found.append("Loading mostly waits for storage. Copy the data to a local disk, or read it in larger pieces.")
+    elif rates.reading > cpu:
+        found.append("Loading mostly waits, and what for is unknown: it may be storage, a network or a lock.")
     samples = facts.summary.get("batch_size") or 1
     if not (facts.has_batched_indexing or facts.is_stream) and rates.load_cpu / samples < _TRIVIAL_SAMPLE_SECONDS:
         found.append(
@@ -151,12 +160,15 @@ def _what_limits_loading(trials: Trials, best: Settings) -> list[str]:
 def _about_the_device(trials: Trials, best: Settings) -> list[str]:
     facts, found, free = trials.facts, [], trials.timer.free_vram_share
     if facts.vram_can_spill and free is not None and free < LEAST_FREE_VRAM_SHARE:
-        overflow = (
-            " VRAM is nearly full: on Windows the overflow goes to system memory, which can slow the step many times "
-            "over, and no loader setting cures that. Use a smaller batch or model."
-        )
-        untried = "" if trials.options.pin_memory != "auto" else " Pinning was not tried; --pin-memory allow would."
-        found.append(f"Only {free:.0%} of VRAM stayed free.{overflow * (free < _NEARLY_FULL_VRAM_SHARE)}{untried}")
+        sentences = [f"Only {free:.0%} of VRAM stayed free."]
+        if free < _NEARLY_FULL_VRAM_SHARE:
+            sentences.append(
+                "VRAM is nearly full: on Windows the overflow goes to system memory, which can slow the step many "
+                "times over, and no loader setting cures that. Use a smaller batch or model."
+            )
+        if trials.options.pin_memory == "auto":
+            sentences.append("Pinning was not tried; --pin-memory allow would.")
+        found.append(" ".join(sentences))
     batch = trials.timer.forecast.batch
     if facts.can_pin and not batch.torch_can_pin and (best.stock or not best.pin_memory):
         found.append(f"Torch cannot pin {batch.type_name}. Give it a pin_memory() method to speed up the device copy.")

@@ -16,6 +16,7 @@ from autotune.tuning.settings import Settings
 _NOISE = 1.03
 # The rates are rough, so an answer is given up only if it loses even when they are this wrong in its favour.
 _OPTIMISM = 0.9
+_DEAR_HAND_OVER = 1.1
 # Long enough to meet, five times in six, a slow batch that comes once in thirty.
 _RECHECK_SECONDS, _RECHECK_BATCHES = 1.2, 60
 # An answer is done once a proposer has brought nothing in so many trials running. Alone, Optuna has no seeds to go by.
@@ -28,10 +29,12 @@ Proposal = tuple[str, Settings | None]  # who, and what, unless Optuna is to cho
 
 
 class _Enough(Exception):
-    pass
+    """Exploring has used up its trials or its time."""
 
 
 class Explorer:
+    """The trials of both answers, `loader` and `pipeline`, which share one budget."""
+
     def __init__(self, trials: Trials, until: Callable[[], float]) -> None:
         self._trials, self._until = trials, until
         self._timer, self._rates, self._period = trials.timer, trials.timer.rates, trials.timer.standing
@@ -40,7 +43,9 @@ class Explorer:
         self._has_rechecked = self.ran_out_of_time = False
 
     def run(self) -> None:
-        answers = [self._search(stock=True), *([self._search(stock=False)] * (len(self._space.families) > 1))]
+        answers = [self._search(stock=True)]
+        if len(self._space.families) > 1:
+            answers.append(self._search(stock=False))
         with contextlib.suppress(_Enough):
             # Each answer's best guess comes first, so that a short budget still finds most of the gain.
             for answer in answers:
@@ -48,42 +53,52 @@ class Explorer:
             for settings in cached_candidates(self._trials, self._space):
                 if not self._is_at_ceiling(self._best(stock=False)) or settings.batches_ahead == 0:
                     self._measure("cache", settings)
+            # Where torch's hand-over is the limit, trials of its workers are slow, and would use up the budget.
+            if len(answers) > 1 and self._floor(stock=False) * _DEAR_HAND_OVER < self._floor(stock=True):
+                answers.reverse()
             for answer in answers:
                 list(answer)
 
     def _search(self, *, stock: bool) -> Iterator[None]:
-        """Yields after each setting that was timed."""
+        """Time one setting after another, and yield after each."""
         trials = self._trials
         study = Study(self._space, trials.options.seed, stock=stock, may_pin=trials.vetting.may_pin)
         for settings in trials.timed():
             if (settings.stock == stock and not settings.cache_ram_gb) or settings == trials.baseline:
                 study.run(self._timer.period, settings)
-        for proposer, seeded in self._proposals(stock=stock):
-            count = self._count
+        fruitless = dict.fromkeys(trials.options.proposers, 0)
+        for proposer, seeded in self._proposals(fruitless, stock=stock):
+            before, count = self._period(self._best(stock=stock)), self._count
             study.run(partial(self._measure, proposer), seeded)
-            if self._count > count:
-                yield
+            if self._count == count:
+                continue
+            has_paid = self._period(self._best(stock=stock)) * _NOISE < before
+            if proposer in fruitless:
+                fruitless[proposer] = 0 if has_paid else fruitless[proposer] + 1
+            yield
 
-    def _proposals(self, *, stock: bool) -> Iterator[Proposal]:
-        """The policy leads while its ideas pay, and takes turns with Optuna when they don't."""
-        proposers = self._trials.options.proposers
-        fruitless = dict.fromkeys(proposers, 0)
+    def _proposals(self, fruitless: dict[str, int], *, stock: bool) -> Iterator[Proposal]:
+        """Let the policy lead while its ideas pay, and take turns with Optuna when they don't."""
         advisor = Advisor(self._trials, self._space, stock=stock)
-        for _ in range(_MOST_ASKED):
+        for asked in range(_MOST_ASKED):
+            if asked == 1 and not stock and "policy" in fruitless:
+                # The policy goes by a first, cold reading, and the queue costs little to try.
+                yield from self._if_promising(self._space.setting("queue", 0), _OPTIMISM)
             if not self._has_room(stock=stock):
                 break
-            ready = sorted(
-                (one for one in proposers if fruitless[one] < self._patience(one)), key=fruitless.__getitem__
-            )
-            idea = self._idea_of(advisor, stock=stock) if "policy" in ready else None
-            if not (proposer := next((name for name in ready if idea or name == "optuna"), None)):
+            ready = [one for one in fruitless if fruitless[one] < self._patience(one)]
+            is_policys_turn = min(ready, key=fruitless.__getitem__, default=None) == "policy"
+            if is_policys_turn and (idea := self._idea_of(advisor, stock=stock)):
+                yield "policy", idea
+            elif "optuna" in ready:
+                yield "optuna", None
+            else:
                 break
-            before, count = self._period(self._best(stock=stock)), self._count
-            yield proposer, idea if proposer == "policy" else None
-            has_paid = self._period(self._best(stock=stock)) * _NOISE < before
-            fruitless[proposer] = 0 if has_paid else fruitless[proposer] + (self._count > count)
-        if "policy" in proposers:
-            yield from (("preset", one) for one in self._presets(stock=stock))
+        if stock and "policy" in fruitless:
+            yield from self._if_promising(self._space.setting("stock", 0), _NOISE)
+            if preset := self._trials.options.suggested:
+                workers, prefetch = preset.num_workers, preset.prefetch_factor or 2
+                yield from self._if_promising(self._space.setting("stock", workers, prefetch), _NOISE)
         yield from (("pinning", one) for one in self._other_pinning(stock=stock))
 
     def _patience(self, proposer: str) -> int:
@@ -95,24 +110,25 @@ class Explorer:
     def _idea_of(self, advisor: Advisor, *, stock: bool) -> Settings | None:
         members = [one for one in self._trials.timed() if one.stock == stock and not one.cache_ram_gb]
         present = min(members or [self._best(stock=True)], key=self._period)
-        starts = [present, self._trials.baseline] if members else [self._trials.baseline, present]
         # The user's own settings may call for another kind of loader, and a first trial that lost shows why.
-        starts = starts if not stock else members if present == self._trials.baseline else [present]
+        if stock and present == self._trials.baseline:
+            starts = members
+        elif stock:
+            starts = [present]
+        elif members:
+            starts = [present, self._trials.baseline]
+        else:
+            starts = [self._trials.baseline, present]
         return next(filter(None, map(advisor.next_after, starts)), None)
 
-    def _presets(self, *, stock: bool) -> Iterator[Settings]:
-        """No workers, and the preset for this machine, where the rates give them a chance."""
-        space, suggested = self._space, self._trials.options.suggested
-        presets = [space.setting("stock" if stock else "queue", 0)]
-        if stock and suggested:
-            presets.append(space.setting("stock", suggested.num_workers, suggested.prefetch_factor or 2))
-        for settings in presets:
-            best = self._best(stock=stock)
-            if not self._is_at_ceiling(best) and self._rates.period(settings) * _NOISE < self._period(best):
-                yield settings
+    def _if_promising(self, settings: Settings, doubt: float) -> Iterator[Proposal]:
+        """Propose a preset if its foreseen period, times `doubt`, would lead."""
+        best = self._best(stock=settings.stock)
+        if not self._is_at_ceiling(best) and self._rates.period(settings) * doubt < self._period(best):
+            yield "preset", settings
 
     def _other_pinning(self, *, stock: bool) -> Iterator[Settings]:
-        """Pinning changes the step itself, and for the worse where VRAM spills."""
+        """Yield the best with its pinning switched. That changes the step itself, for the worse where VRAM spills."""
         if not self._trials.facts.can_pin:
             return
         best = self._best(stock=stock)
@@ -127,14 +143,16 @@ class Explorer:
         return self._could_improve(stock=stock)
 
     def _could_improve(self, *, stock: bool) -> bool:
-        best, space = self._best(stock=stock), self._space
+        best = self._best(stock=stock)
         if best == self._trials.baseline and not self._count:
             return True
-        families = [family for family in space.families if (family == "stock") == stock]
-        floor = min(self._rates.floor(space.setting(family, 1)) for family in families)
         has_tried = any(one.stock == stock and one != self._trials.baseline for one in self._trials.timed())
-        could_lead = self._period(best) > floor * (_NOISE if has_tried else _OPTIMISM)
-        return could_lead and not self._is_at_ceiling(best)
+        doubt = _NOISE if has_tried else _OPTIMISM
+        return self._period(best) > self._floor(stock=stock) * doubt and not self._is_at_ceiling(best)
+
+    def _floor(self, *, stock: bool) -> float:
+        families = [family for family in self._space.families if (family == "stock") == stock]
+        return min(self._rates.floor(self._space.setting(family, 1)) for family in families)
 
     def _give_slow_batches_a_chance(self, settings: Settings) -> None:
         timed = sum(one.timing.batches for readings in self._timer.readings.values() for one in readings)
@@ -145,9 +163,9 @@ class Explorer:
 
     def _measure(self, proposer: str, settings: Settings) -> float | None:
         trials = self._trials
-        if self._timer.readings.get(settings):
-            return self._timer.period(settings) if settings in trials.timed() else None
-        if not self._space.admits(settings):
+        if settings in trials.timed():
+            return self._timer.period(settings)
+        if self._timer.readings.get(settings) or not self._space.admits(settings):
             return None
         self.ran_out_of_time = self._count > 0 and trials.measure.now() > self._until()
         if self._count >= _MOST_TRIALS or self.ran_out_of_time:

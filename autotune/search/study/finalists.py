@@ -5,15 +5,15 @@ import statistics
 from autotune.search.study.trials import Trials
 from autotune.tuning.settings import Settings
 
-# Within this of the fastest, one window cannot tell; within TIE, nobody should care.
+# Within this of the fastest, one window cannot tell; within _TIE, nobody should care.
 _CONTENDER = 1.12
-TIE = 1.025
+_TIE = 1.025
 _SATURATED = 1.04
 _HOPELESS = 1.25
 
 
 def choose_finalists(trials: Trials, until: float) -> list[Settings]:
-    """The best stock setting and the best pipeline, each only if it might beat the answers before it."""
+    """Return the best stock setting and the best pipeline, each only if it might beat the answers before it."""
     finalists: list[Settings] = []
     period = trials.timer.standing
     for stock in (True, False):
@@ -24,11 +24,11 @@ def choose_finalists(trials: Trials, until: float) -> list[Settings]:
         winner = _play_off(trials, members, until)
         if winner is None or winner == trials.baseline:
             continue
-        if not (stock or finalists) and period(winner) * TIE < to_beat < period(winner) * _CONTENDER:
+        if not (stock or finalists) and period(winner) * _TIE < to_beat < period(winner) * _CONTENDER:
             # A race costs a launch, and the baseline was timed first, when it was coldest.
             _time_again(trials, [winner, trials.baseline], until)
             to_beat = period(trials.baseline)
-        if stock or (winner in trials.timed() and period(winner) * TIE < to_beat):
+        if stock or (winner in trials.timed() and period(winner) * _TIE < to_beat):
             finalists.append(winner)
     return finalists
 
@@ -43,7 +43,7 @@ def _play_off(trials: Trials, members: list[Settings], until: float) -> Settings
     effort = 2 if timer.rates.is_crowded else 1
     members = list(dict.fromkeys([*members[:effort], cheapest]))
     floor = timer.rates.floor(cheapest)
-    if len(members) == 1 or standing(cheapest) <= min(fastest * TIE, floor * _SATURATED):
+    if len(members) == 1 or standing(cheapest) <= min(fastest * _TIE, floor * _SATURATED):
         return cheapest
     for _ in range(effort):
         _time_again(trials, members := members[::-1], until)
@@ -53,7 +53,7 @@ def _play_off(trials: Trials, members: list[Settings], until: float) -> Settings
         paired = [reading.period for reading in timer.readings[settings][-2:]]
         return max(statistics.fmean(paired), timer.rates.stalled_period(settings))
 
-    tied = [one for one in members if score(one) <= min(map(score, members)) * TIE]
+    tied = [one for one in members if score(one) <= min(map(score, members)) * _TIE]
     return min(tied, key=lambda one: _cost(trials, one), default=None)
 
 

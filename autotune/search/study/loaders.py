@@ -11,7 +11,7 @@ from autotune.search.study.diagnosis import pass_seconds
 from autotune.search.study.options import Options
 from autotune.search.study.run import Search
 from autotune.search.study.statistics import LEAST_GAIN
-from autotune.tuning.measure import OtherLoader
+from autotune.tuning.measure import NeedsWholeEpochs, OtherLoader
 from autotune.tuning.memory import Resources
 
 # A pass of another loader is only estimated, and may not follow every epoch.
@@ -20,6 +20,8 @@ _LAUNCHES_OF_A_SEARCH = 3
 
 
 class Loaders:
+    """The searches of one job."""
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -31,14 +33,16 @@ class Loaders:
         self.was_interrupted = False
 
     def search(self, *, only_one: bool) -> list[Outcome]:
-        """The first is the loader that trains."""
+        """Return the outcome of each search, first that of the loader that trains."""
         try:
             outcomes = [self._search()]
         except TrainsLater:
             self._supervisor.turn_to("since that loader only came before the training", needs_backward=True)
             outcomes = [self._search()]
+        if only_one:
+            return outcomes
         first, unsearched = outcomes[0], []
-        for other in () if only_one else _costly(first):
+        for other in _costly(first):
             try:
                 outcomes.append(self._search_further(other, outcomes))
             except AutotuneError as error:
@@ -51,6 +55,11 @@ class Loaders:
         search = Search(self._supervisor, self._resources_for, self._options, self._say)
         try:
             return search.run()
+        except NeedsWholeEpochs:
+            if self._options.budget_seconds is None:
+                self._supervisor.deadline = math.inf
+            self._supervisor.turn_to("with whole epochs, since the script failed on a cut one", whole_epochs=True)
+            return self._search()
         finally:
             self.was_interrupted |= search.was_interrupted
 
@@ -67,6 +76,7 @@ class Loaders:
         supervisor.turn_to(
             f"to search the loader at {other.place}",
             focus=other.loader_id,
+            whole_epochs=False,
             hurries=other.wait_a_step is None,
             settled=tuple((one.facts.summary.get("loader_id", ""), one.pipeline or one.loader) for one in earlier),
         )

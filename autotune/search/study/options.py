@@ -8,6 +8,8 @@ from autotune.tuning.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The choices of one search that do not concern its launches."""
+
     budget_seconds: float | None = None
     seed: int = 0
     pin_memory: str = "auto"

@@ -11,7 +11,8 @@ from autotune.tuning.settings import Settings
 _WINDOW_SECONDS = 0.5
 _LEAST_WINDOW_SECONDS = 0.2
 _SLOWEST_ROUND = 4  # times the usual
-_LEAST_ROUNDS, _MOST_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS_FOR_PRECISION, _MOST_ROUNDS = 4, 5, 6, 10
+_LEAST_ROUNDS, _MOST_ROUNDS = 4, 10
+_ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS_FOR_PRECISION = 5, 6
 # We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
 _CONFIDENCE = 0.99
 _CONFIDENCE_BETWEEN_FINALISTS = 0.95
@@ -23,6 +24,8 @@ _CHANGED_SHARE = 0.25
 
 
 class Race:
+    """Paired timings of the finalists against the baseline, which go on until each is decided."""
+
     def __init__(self, trials: Trials, finalists: list[Settings]) -> None:
         self._trials = trials
         self._running = [trials.baseline, *finalists]
@@ -68,7 +71,7 @@ class Race:
         self.is_finished = True
 
     def _has_step_changed(self, period: float) -> bool:
-        """Replayed batches can wreck a model, whose steps are then skipped."""
+        """Return whether the step's cost has changed, as when replayed batches wreck a model and it skips steps."""
         readings = self._trials.timer.readings[self._trials.baseline]
         first, last = (one.timing.period - one.timing.wait for one in (readings[0], readings[-1]))
         return abs(last - first) > _CHANGED_SHARE * max(first, period)
@@ -76,22 +79,21 @@ class Race:
     def _launch_afresh(self, round_seconds: float) -> None:
         trials, measure = self._trials, self._trials.measure
         if measure.deadline - measure.now() > 1.5 * measure.launch_seconds + _LEAST_ROUNDS * round_seconds:
-            measure.launch(
-                None if trials.baseline == trials.facts.own else trials.baseline, "to confirm in a fresh process"
-            )
+            sound = None if trials.baseline == trials.facts.own else trials.baseline
+            measure.launch(sound, "to confirm in a fresh process")
         else:
             trials.leave_unchecked(
                 "The budget left no time to confirm in a fresh launch; the settings were compared in the first."
             )
 
     def _allow(self, seconds: float) -> None:
-        """Only a budget of the user's own may cut a round short."""
+        """Put the deadline off. Only a budget of the user's own may cut a round short."""
         measure = self._trials.measure
         if self._trials.options.budget_seconds is None:
             measure.deadline = max(measure.deadline, measure.now() + seconds)
 
     def _may_overrun(self) -> bool:
-        """A large gain must not be lost for want of confirming it."""
+        """Return whether a large gain would be lost for want of confirming it."""
         comparisons = map(self.against_baseline, self._running[1:])
         is_at_stake = any(one.ratio > _LARGE_GAIN and not one.is_gain(_CONFIDENCE) for one in comparisons)
         return is_at_stake and self._trials.options.budget_seconds is None
@@ -99,7 +101,7 @@ class Race:
     def _round(self, seconds: float, *, reverse: bool) -> None:
         trials = self._trials
         periods = {}
-        for settings in self._running[:: -1 if reverse else 1]:
+        for settings in sorted(self._running, key=self._running.index, reverse=reverse):
             try:
                 periods[settings] = trials.timer.time(settings, seconds).period
             except TrialFailed as failure:
@@ -122,7 +124,9 @@ class Race:
         if len(self._running) == 3:
             between = self._between(*self._running[1:])
             if between.is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
-                if self._is_settled(self._running[1], 2) or rounds >= _MOST_ROUNDS_FOR_SECOND_BEST:
+                loader = self.against_baseline(self._running[1])
+                is_at_stake = loader.ratio > _WORTH_KNOWING and not loader.is_gain(_CONFIDENCE)
+                if self._is_settled(self._running[1], 2) or (rounds >= _ROUNDS_FOR_SECOND_BEST and not is_at_stake):
                     del self._running[1]
             elif self.against_baseline(self._running[1]).is_gain(_CONFIDENCE) and (
                 between.ratio < LEAST_GAIN or (rounds >= _LEAST_ROUNDS and between.ratio < _WORTH_KNOWING)
@@ -136,9 +140,9 @@ class Race:
         rounds = len(comparison.log_ratios)
         if rounds < LEAST_PAIRS:
             return rounds > 1 and max(comparison.log_ratios) < 0
-        return comparison.ratio < (1 if rounds == LEAST_PAIRS else LEAST_GAIN) or (
-            comparison.ratio * math.exp(comparison.margin(PROBABLY)) < LEAST_GAIN
-        )
+        if comparison.ratio < 1 or (rounds > LEAST_PAIRS and comparison.ratio < LEAST_GAIN):
+            return True
+        return comparison.ratio * math.exp(comparison.margin(PROBABLY)) < LEAST_GAIN
 
     def _is_settled(self, settings: Settings, slack: float) -> bool:
         comparison = self.against_baseline(settings)
@@ -159,7 +163,7 @@ class Race:
         return [one for one, periods in self.periods.items() if periods and one != self._trials.baseline]
 
     def winners(self) -> tuple[Settings, Settings | None]:
-        """The `loader` answer, and the `pipeline` answer if there is one."""
+        """Return the `loader` answer, and the `pipeline` answer if there is one."""
         loader, pipeline = self._trials.baseline, None
         for settings in self._raced():
             if not self.against_baseline(settings).is_gain(_CONFIDENCE) or self._trials.vetting.objection(settings):

@@ -12,7 +12,6 @@ from autotune.search.study.explore import Explorer
 from autotune.search.study.finalists import choose_finalists
 from autotune.search.study.options import Options
 from autotune.search.study.race import Race
-from autotune.search.study.timer import SCREEN_SECONDS
 from autotune.search.study.trials import Trials
 from autotune.tuning.measure import Measure, OutOfTime, TrialFailed
 from autotune.tuning.memory import Resources
@@ -34,6 +33,8 @@ _DEAR_LAUNCH_SECONDS = 30.0
 
 
 class Search:
+    """The search of one loader."""
+
     def __init__(
         self, measure: Measure, resources_for: Callable[[int], Resources], options: Options, say: Callable[[str], None]
     ) -> None:
@@ -73,29 +74,22 @@ class Search:
             facts, fault = measure.launch(Settings(), "without workers, since yours failed"), failure.veto
         resources = self._resources_for(facts.ranks_on_node)
         trials = self._trials = Trials(measure, facts, resources, self._options, self._say)
-        self._point_to_run()
+        if measure.launch_seconds > _DEAR_LAUNCH_SECONDS:
+            self._say(f"a launch takes {measure.launch_seconds:.0f} s, and a search may need several. {NEEDS_NONE}")
         trials.establish_baseline(fault)
         if trials.baseline_is_at_ceiling():
             return "at_ceiling"
-        verdict = self._explore_and_race(trials)
-        if (
-            self._race
-            and trials.timer.rates.has_outliers
-            and not self._knew_of_outliers
-            and self._fell_short(trials, self._race)
-        ):
+        self._explore_and_race(trials)
+        has_new_outliers = trials.timer.rates.has_outliers and not self._knew_of_outliers
+        if self._race and has_new_outliers and self._fell_short(trials, self._race):
             self._say("rare slow batches showed only now; searching again with longer trials")
             confirmed = self._race
             try:
-                verdict = self._explore_and_race(trials)
+                self._explore_and_race(trials)
             finally:
-                self._race = self._race if self._race.is_finished else confirmed
-        return verdict
-
-    def _point_to_run(self) -> None:
-        measure = self._measure
-        if measure.launch_seconds > _DEAR_LAUNCH_SECONDS:
-            self._say(f"a launch takes {measure.launch_seconds:.0f} s, and a search may need several. {NEEDS_NONE}")
+                if not self._race.is_finished:
+                    self._race = confirmed
+        return "no_gain"  # unless the race says otherwise
 
     def _fell_short(self, trials: Trials, race: Race) -> bool:
         has_time = self._options.budget_seconds is None or (
@@ -103,9 +97,10 @@ class Search:
         )
         return has_time and min(map(trials.timer.standing, race.periods)) > trials.timer.rates.step * _SHORT_OF_CEILING
 
-    def _explore_and_race(self, trials: Trials) -> Verdict:
-        measure = self._measure
-        self._began_exploring = measure.now()
+    def _explore_and_race(self, trials: Trials) -> None:
+        self._began_exploring = self._measure.now()
+        if self._race:  # a second search has a budget of its own
+            self._began = self._began_exploring
         self._until(trials, 1)
         while True:
             explorer = Explorer(trials, lambda: self._until(trials, _EXPLORING_SHARE))
@@ -117,18 +112,17 @@ class Search:
         if not finalists:
             if explorer.ran_out_of_time:
                 raise OutOfTime
-            return "no_gain"
+            return
         if finalists[-1].cache_ram_gb:
-            self._cold_period = trials.timer.time(finalists[-1], SCREEN_SECONDS, cold=True).period
+            self._cold_period = trials.timer.cold_period(finalists[-1])
         self._race = Race(trials, finalists)
         self._race.run()
-        return "no_gain"
 
     def _until(self, trials: Trials, share: float) -> float:
-        """When a stage must end to leave the race its time. The default deadline follows what things cost."""
+        """Return when a stage must end to leave the race its time. The default deadline follows what things cost."""
         measure = self._measure
         if self._options.budget_seconds is None:
-            measure.deadline = (self._began_exploring if self._race else self._began) + self._default_budget(trials)
+            measure.deadline = self._began + self._default_budget(trials)
         return self._began_exploring + share * (measure.deadline - self._began_exploring - measure.launch_seconds)
 
     def _default_budget(self, trials: Trials) -> float:
@@ -138,12 +132,13 @@ class Search:
             launches = min(
                 _MOST_LAUNCHES_OF_A_SHORT_SCRIPT, _LAUNCHES + 2 * _BATCHES_OF_A_SEARCH / measure.most_batches
             )
-        spawning = 0 if trials.facts.start_method == "fork" else _WORKER_STARTS * rates.start_seconds(1)
         steps = trials.facts.accumulation**0.5 * (
             _STEPS * rates.step + _BASELINE_BATCHES * trials.timer.period(trials.baseline)
         )
         # With many workers, even the shortest fair trial is long.
         workers = min(rates.enough_workers(Settings()), trials.timer.epoch_batches or math.inf)
         steps += _ROUNDS_OF_WORKERS * workers * rates.floor(Settings()) * (3 if rates.has_outliers else 1)
-        overheads = (launches - _LAUNCHES) * measure.launch_seconds + spawning + _CHECKS * trials.vetting.check_seconds
+        overheads = (launches - _LAUNCHES) * measure.launch_seconds + _CHECKS * trials.vetting.check_seconds
+        if trials.facts.start_method != "fork":
+            overheads += _WORKER_STARTS * rates.start_seconds(1)
         return max(_DEFAULT_BUDGET_SECONDS, _LAUNCHES * measure.launch_seconds + steps) + overheads

@@ -18,7 +18,7 @@ PROBABLY = 0.8
 
 @dataclass(frozen=True)
 class Comparison:
-    """Student's t on the logarithms of the ratios, in which drift that hits both sides cancels."""
+    """Paired timings, judged by Student's t on the logarithms of their ratios, in which shared drift cancels."""
 
     log_ratios: Sequence[float]
 
@@ -31,26 +31,27 @@ class Comparison:
         return math.exp(statistics.fmean(self.log_ratios))
 
     def margin(self, confidence: float) -> float:
-        """One-sided, as a logarithm."""
+        """Return the one-sided margin of error, as a logarithm."""
         pairs = len(self.log_ratios)
         if pairs < LEAST_PAIRS:
             return math.inf
         return t_quantile(pairs - 1, confidence) * statistics.stdev(self.log_ratios) / math.sqrt(pairs)
 
     def is_gain(self, confidence: float) -> bool:
-        """Surely above 1, and probably worth a change: a mean that only just reaches that is mostly luck."""
+        """Return whether it is surely above 1, and probably worth a change. A mean that just gets there is luck."""
         mean = math.log(self.ratio)
         return mean > self.margin(confidence) and mean - self.margin(PROBABLY) >= math.log(LEAST_GAIN)
 
     def gain(self, cpu_share: float = 0) -> Gain:
-        """`cpu_share` is of the slower side's time. The error lies in the size of a gain, so a small one has little."""
+        """Return the ratio with its interval. `cpu_share` is of the slower side's time."""
+        # The error lies in the size of a gain, so a small one has little.
         systematic = min(_SYSTEMATIC_ERROR + _MORE_FOR_CPU_WORK * cpu_share, abs(math.log(self.ratio)) / 2)
         spread = math.exp(math.hypot(self.margin(0.975), systematic))
         return Gain(self.ratio, self.ratio / spread, self.ratio * spread, len(self.log_ratios))
 
 
 def t_quantile(degrees: int, confidence: float) -> float:
-    """Of Student's distribution. With t = sqrt(degrees) * tan(angle), its density is a power of the angle's cosine."""
+    """Return Student's t. With t = sqrt(degrees) * tan(angle), its density is a power of the angle's cosine."""
 
     def area(angle: float) -> float:
         total = angle if degrees % 2 else math.sin(angle)
@@ -62,5 +63,8 @@ def t_quantile(degrees: int, confidence: float) -> float:
     wanted = (2 * confidence - 1) * area(high)
     while high - low > 1e-12:
         middle = (low + high) / 2
-        low, high = (middle, high) if area(middle) < wanted else (low, middle)
+        if area(middle) < wanted:
+            low = middle
+        else:
+            high = middle
     return math.sqrt(degrees) * math.tan(low)

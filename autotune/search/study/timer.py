@@ -5,15 +5,25 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from autotune.findings.finding import Finding
 from autotune.profiler.costly_lines import CostlyLine
 from autotune.search.study.windows import plan_window, seconds_per_batch
-from autotune.tuning.measure import MOST_REPLAYED, Check, Facts, LaunchTooShort, Measure, Timing, TrialFailed, Window
+from autotune.tuning.measure import (
+    MOST_REPLAYED,
+    Check,
+    Facts,
+    LaunchTooShort,
+    Measure,
+    NeedsWholeEpochs,
+    Timing,
+    TrialFailed,
+    Window,
+)
 from autotune.tuning.memory import Forecast, Resources
 from autotune.tuning.settings import Settings
 from autotune.tuning.speed import Rates
+from autotune.units import GB
 
 SCREEN_SECONDS = 0.4
 _CEILING_SECONDS = 0.3
@@ -30,14 +40,17 @@ _REPLAYED_BYTES = 64_000_000
 _PAUSE_SECONDS, _PAUSE_STEPS, _MOST_PAUSES = 1.0, 10, 2
 # Replaying a step that computes is noisy, so the real steps count where they were a little quicker.
 _REPLAY_ERROR = 0.75
-_COSTS = (
-    *("wait", "wait_cpu", "other_wait", "sampler", "trainer_cpu"),
-    *("load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu", "native_cpu", "full_collections"),
-)
+# New workers copy pages, fill memos and collect garbage, at 0.1 s a time. These extra warm-ups are tried in turn.
+_START_UP_SECONDS = (1.5, 4.0)
+# Workers may still be starting if they are this much slower than warm ones, and were if waiting gains that much.
+_MAY_BE_STARTING, _WERE_STARTING = 1.15, 1.12
+_BUSY_POOL_SHARE = 0.1  # native threads that take this much of a load are reason enough
 
 
 @dataclass(frozen=True)
 class Reading:
+    """One timed window, and what it means for an epoch."""
+
     window: Window
     timing: Timing
     period: float  # seconds a batch, over a whole epoch
@@ -45,6 +58,8 @@ class Reading:
 
 
 class Timer:
+    """The readings of every setting, and the models of speed and memory that learn from them."""
+
     def __init__(self, measure: Measure, facts: Facts, resources: Resources) -> None:
         self._measure = measure
         self._facts = facts
@@ -56,29 +71,30 @@ class Timer:
         self.epoch_batches = facts.epoch_batches
         self.free_vram_share = facts.free_vram_share
         self.cache_needs_bytes = 0
+        self.leaked_bytes = 0.0  # a batch
         self.costly_lines: tuple[CostlyLine, ...] = ()
         self.findings: dict[Finding, None] = {}  # from what the loop did during trials
+        self._start_up_batches: dict[str, int] = {}  # by family, once it has been looked into
+
+    @property
+    def wait_for_others(self) -> float:
+        """Return the part of a step that is spent waiting for other loaders."""
+        if self.ceiling is None:
+            return 0
+        return min(self.ceiling.other_wait, self.rates.step)
 
     def latest(self, settings: Settings) -> Timing:
         return self.readings[settings][-1].timing
 
     def pooled(self, settings: Settings) -> Timing:
-        """All its windows as one."""
-        timings = [reading.timing for reading in self.readings[settings]]
-        counts = [timing.batches for timing in timings]
-        costs: dict[str, Any] = {
-            name: sum(getattr(one, name) * one.batches for one in timings) / sum(counts) for name in _COSTS
-        }
-        slowest = max(timing.slowest_load for timing in timings)
-        seconds = sum(timing.seconds for timing in timings)
-        return replace(timings[-1], batches=sum(counts), seconds=seconds, slowest_load=slowest, **costs)
+        return Timing.pooled([reading.timing for reading in self.readings[settings]])
 
     def standing(self, settings: Settings) -> float:
-        """Its period, unless that is luck: a window may meet none of the slow batches that its queue cannot cover."""
+        """Return its period, unless that is luck: a window may meet no slow batch that its queue cannot cover."""
         return max(self.period(settings), self.rates.stalled_period(settings))
 
     def cost_seconds(self, members: list[Settings]) -> float:
-        """Of timing each once more."""
+        """Return what timing each once more would take."""
         return sum(statistics.median(one.cost_seconds for one in self.readings[each]) for each in members)
 
     def forget(self, settings: Settings) -> None:
@@ -87,6 +103,7 @@ class Timer:
     def learn_from(self, settings: Settings, check: Check) -> None:
         self.epoch_batches = self.epoch_batches or check.epoch_batches
         self.forecast.growth_bytes = max(self.forecast.growth_bytes, check.growth_bytes)
+        self.leaked_bytes = max(self.leaked_bytes, check.leaked_bytes)
         if settings.cache_ram_gb and not check.veto:
             self.cache_needs_bytes = check.sample_bytes * self._facts.summary["samples"]
 
@@ -95,12 +112,57 @@ class Timer:
         batches = sum(reading.timing.batches for reading in readings)
         return sum(reading.period * reading.timing.batches for reading in readings) / batches
 
-    def time(
-        self, settings: Settings, seconds: float, *, may_give_up: bool = False, quick: bool = False, cold: bool = False
+    def time(self, settings: Settings, seconds: float, *, may_give_up: bool = False, quick: bool = False) -> Reading:
+        """Take a reading and keep it. A `quick` one does not wait out the start-up or the stockpile."""
+        reading = self._read(settings, seconds, self.cache_share(settings), may_give_up=may_give_up, quick=quick)
+        if not quick and self._may_have_timed_the_start_up(reading):
+            reading = self._past_the_start_up(reading)
+        self.readings[settings].append(reading)
+        self.rates.learn(settings, reading.timing)
+        if self.forecast.base_bytes:
+            self.forecast.learn(settings, reading.timing)
+        return reading
+
+    def cold_period(self, settings: Settings) -> float:
+        """Time the first epoch of a cache."""
+        return self._read(settings, SCREEN_SECONDS, hit_share=0).period
+
+    def _may_have_timed_the_start_up(self, reading: Reading) -> bool:
+        settings = reading.window.settings
+        if not settings.processes or settings.cache_ram_gb or settings.family in self._start_up_batches:
+            return False
+        is_long = reading.window.whole_epochs or reading.timing.seconds > _START_UP_SECONDS[0]
+        has_busy_pools = reading.timing.native_cpu > _BUSY_POOL_SHARE * reading.timing.load_cpu
+        return not (is_long or has_busy_pools) and self._falls_short(reading)
+
+    def _falls_short(self, reading: Reading) -> bool:
+        """Return whether its loads computed for longer than other settings showed, and would lead without that."""
+        others = [one for one, readings in self.readings.items() if readings]
+        load_cpu = self.rates.load_cpu if others else 0  # the first setting can only go by the step
+        settings, timing = reading.window.settings, reading.timing
+        warm = self.rates.period_of(settings, timing, load_cpu)
+        excess = (timing.load_cpu + timing.load_queued - load_cpu) / settings.processes
+        could_lead = warm < min(map(self.period, others), default=math.inf)
+        return could_lead and min(timing.period, warm + excess) > _MAY_BE_STARTING * warm
+
+    def _past_the_start_up(self, reading: Reading) -> Reading:
+        """Lengthen the warm-up of such workers while that pays. It then holds for all their windows, the race's too."""
+        settings, cold_period, needed = reading.window.settings, reading.timing.period, 0
+        for seconds in _START_UP_SECONDS:
+            self._start_up_batches[settings.family] = batches = round(seconds / cold_period)
+            before, reading = reading, self._read(settings, SCREEN_SECONDS, hit_share=0, may_give_up=True)
+            if before.timing.period < _WERE_STARTING * reading.timing.period:
+                break
+            needed = batches
+            if not self._falls_short(reading):
+                break
+        self._start_up_batches[settings.family] = needed
+        return reading
+
+    def _read(
+        self, settings: Settings, seconds: float, hit_share: float, *, may_give_up: bool = False, quick: bool = False
     ) -> Reading:
-        """`quick` does not wait out the stockpile; `cold` times a cache's first epoch, and is not remembered."""
-        hit_share = 0 if cold else self.cache_share(settings)
-        period = self.period(settings) if self.readings.get(settings) else self._expected_period(settings, hit_share)
+        period = self._expected_period(settings, hit_share)
         if self.rates.has_outliers and not quick:
             seconds = max(seconds, min(_OUTLIER_BATCHES * self.rates.step, _MOST_LONGER_FOR_OUTLIERS * seconds))
         if self.rates.is_crowded and not quick:  # the slowest reader sets a round's time, so one round says little
@@ -118,21 +180,15 @@ class Timer:
             )
         )
         period = seconds_per_batch(window, timing, self.rates.step, self.epoch_batches)
-        reading = Reading(window, timing, period, self._measure.now() - began)
-        if not cold:
-            self.readings[settings].append(reading)
-            self.rates.learn(settings, timing)
-            if self.forecast.base_bytes:
-                self.forecast.learn(settings, timing)
-        return reading
+        return Reading(window, timing, period, self._measure.now() - began)
 
     def time_ceiling(self, baseline: Settings, *, may_pin: bool) -> bool:
-        """Learn what the step costs alone. False if it failed on a replayed batch."""
+        """Learn what the step costs alone. Return False if it failed on a replayed batch."""
         first, rates, has_failed = self.readings[baseline][0].timing, self.rates, False
         step_guess = max(first.period - first.wait, first.period / 50)
         # A pinned batch reaches the device sooner, and one that spills VRAM later; the better of the two counts.
         try:
-            for pinned in (False, True) if may_pin else (False,):
+            for pinned in sorted({False, may_pin}):
                 timing = self._replay(baseline.updated(pin_memory=pinned), step_guess, first.period)
                 self.ceiling = min(self.ceiling or timing, timing, key=lambda one: one.period)
         except TrialFailed:
@@ -142,8 +198,9 @@ class Timer:
         else:
             replayed = self.ceiling.period
             computes = self._facts.device == "cpu" and self.ceiling.trainer_cpu > replayed / 2
-            is_exact = computes and not baseline.batches_ahead and step_guess > _REPLAY_ERROR * replayed
-            rates.step = min(step_guess, replayed) if is_exact else replayed
+            rates.step = replayed
+            if computes and not baseline.batches_ahead and step_guess > _REPLAY_ERROR * replayed:
+                rates.step = min(step_guess, replayed)
             rates.step_cpu = self.ceiling.trainer_cpu * rates.step / self.ceiling.period
         self.forecast.base_bytes = first.idle_ram_bytes or 1
         self.forecast.learn(baseline, first)
@@ -173,12 +230,14 @@ class Timer:
         return self._run(plan)[1]
 
     def _expected_period(self, settings: Settings, hit_share: float) -> float:
+        if self.readings.get(settings):
+            return self.period(settings)
         if not self.rates.load_cpu and not math.isfinite(self.rates.reading):
             return self._facts.batch_seconds
         return max(self.rates.step, (1 - hit_share) * self.rates.period(settings))
 
     def cache_share(self, settings: Settings) -> float:
-        return min(1.0, settings.cache_ram_gb * 1e9 / self.cache_needs_bytes) if settings.cache_ram_gb else 0
+        return min(1.0, settings.cache_ram_gb * GB / max(1, self.cache_needs_bytes))
 
     def _plan(self, settings: Settings, period: float, seconds: float, *, stockpile_matters: bool = False) -> Window:
         return plan_window(
@@ -190,6 +249,7 @@ class Timer:
             most_batches=self._measure.most_batches,
             stockpile_matters=stockpile_matters,
             cold_rounds=int(self.forecast.batch.size_bytes > _LARGE_BATCH_BYTES),
+            start_up_batches=self._start_up_batches.get(settings.family, 0) * bool(settings.processes),
         )
 
     def _run(self, plan: Callable[[], Window]) -> tuple[Window, Timing]:
@@ -199,11 +259,12 @@ class Timer:
                 timing = self._measure.time(window := plan())
             except LaunchTooShort:
                 continue
-            # Later ones mix in other settings, where torch's code for sending a batch can stand out.
-            is_later = any(self.readings.values())
-            self.costly_lines = self.costly_lines or tuple(
-                line for line in timing.costly_lines if not (is_later and line.place.where.startswith("torch/"))
-            )
+            except TrialFailed as failure:
+                cuts_epochs = self._facts.is_stream and not self._facts.keeps_epochs_whole
+                if cuts_epochs and failure.veto.kind == "crashed" and self._facts.ranks == 1:
+                    raise NeedsWholeEpochs from None
+                raise
+            self.costly_lines = self.costly_lines or tuple(filter(self._is_the_jobs, timing.costly_lines))
             self.findings |= dict.fromkeys(timing.findings)
             usual_step = max(self.rates.step, self._facts.batch_seconds) * self._facts.accumulation
             if timing.longest_step > max(_PAUSE_SECONDS, _PAUSE_STEPS * usual_step) and pauses < _MOST_PAUSES:
@@ -213,3 +274,10 @@ class Timer:
             shares = [share for share in (self.free_vram_share, timing.free_vram_share) if share is not None]
             self.free_vram_share = min(shares, default=None)
             return window, timing
+
+    def _is_the_jobs(self, line: CostlyLine) -> bool:
+        """Return whether the plain run would spend its time there too."""
+        if line.place.where.startswith("autotune/"):
+            return False
+        # Later windows mix in other settings, where torch's code for sending a batch can stand out.
+        return not (line.place.where.startswith("torch/") and any(self.readings.values()))

@@ -9,7 +9,7 @@ from autotune.search.study.options import Options
 from autotune.search.study.statistics import LEAST_GAIN
 from autotune.search.study.timer import SCREEN_SECONDS, Reading, Timer
 from autotune.search.study.vetting import Vetting
-from autotune.tuning.measure import Facts, Measure, TrialFailed
+from autotune.tuning.measure import Check, Facts, Measure, TrialFailed
 from autotune.tuning.memory import Resources
 from autotune.tuning.settings import Settings
 
@@ -18,6 +18,8 @@ _MOST_WAIT_AT_CEILING = 0.1
 
 
 class Trials:
+    """What one search knows: its baseline, its readings, and what is held against which settings."""
+
     def __init__(
         self, measure: Measure, facts: Facts, resources: Resources, options: Options, say: Callable[[str], None]
     ) -> None:
@@ -30,8 +32,10 @@ class Trials:
         self.baseline = facts.own
         self.faults: list[tuple[Settings, Finding]] = []  # in the user's own settings
         self.proposers: dict[Settings, str] = {}
-        for limit in facts.limits if not facts.own.batches_ahead else ():
-            self.vetting.vetoes.add(Settings(num_workers=1, prefetch_factor=2), limit)
+        self.cache_prospect: Check | None = None  # without --cache, what it would hold
+        if not facts.own.batches_ahead:
+            for limit in facts.limits:
+                self.vetting.vetoes.add(Settings(num_workers=1, prefetch_factor=2), limit)
 
     def establish_baseline(self, launch_fault: Finding | None) -> None:
         """Time the user's settings, or the nearest sound ones, and then how fast anything could be."""
@@ -60,10 +64,10 @@ class Trials:
         self.faults.append((faulty, fault))
         self.vetting.vetoes.add(faulty, fault)
         self.timer.forget(faulty)
-        blames_persistence = fault.scope == "persistence" and faulty.persistent_workers
-        self.baseline = (
-            faulty.updated(persistent_workers=False) if blames_persistence else faulty.updated(num_workers=0)
-        )
+        if fault.scope == "persistence" and faulty.persistent_workers:
+            self.baseline = faulty.updated(persistent_workers=False)
+        else:
+            self.baseline = faulty.updated(num_workers=0)
 
     def _fault_in_baseline(self) -> Finding | None:
         try:
@@ -86,7 +90,7 @@ class Trials:
         return bool(self.baseline.batches_ahead) and keeps_up and lost_share < _MOST_WAIT_AT_CEILING
 
     def ceiling_is_in_doubt(self) -> bool:
-        """The user's settings reach it and yet wait. A device may hide that wait, or the replayed batches were slow."""
+        """Return whether the user's settings reach it and yet wait. A device may hide that, or the replay was slow."""
         keeps_up = self.timer.period(self.baseline) <= self.timer.rates.step * LEAST_GAIN
         return keeps_up and self._lost_share() >= _MOST_WAIT_AT_CEILING
 
@@ -96,7 +100,7 @@ class Trials:
         return (reading.timing.wait + restarts) / reading.period
 
     def timed(self, family: str | None = None) -> list[Settings]:
-        """Those that are still eligible."""
+        """Return the timed settings that are still eligible."""
         return [
             one
             for one, readings in self.timer.readings.items()
@@ -108,7 +112,7 @@ class Trials:
         return min(self.timed(family), key=self.timer.period, default=None)
 
     def attempt(self, settings: Settings) -> float | None:
-        """The period of a setting that passes every check, or None."""
+        """Return the period of a setting that passes every check, or None."""
         if self.vetting.objection(settings) or not self.vetting.verify(settings, self.baseline, self.reject):
             return None
         if not (reading := self.time_or_reject(settings, may_give_up=True)):

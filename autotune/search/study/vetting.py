@@ -14,6 +14,8 @@ _PERSISTENT = Settings().updated(num_workers=2, persistent_workers=True)
 
 
 class Vetting:
+    """The safety of settings. Each kind is rehearsed once, and a veto reaches all that share its cause."""
+
     def __init__(self, measure: Measure, facts: Facts, options: Options, timer: Timer) -> None:
         self._measure = measure
         self._facts = facts
@@ -34,7 +36,7 @@ class Vetting:
         return self._options.pin_memory == "allow" or not self._facts.vram_can_spill or has_headroom
 
     def objection(self, settings: Settings) -> Finding | None:
-        """What is known against a setting without running it."""
+        """Return what is known against a setting without running it."""
         if settings.pin_memory and self._facts.can_pin and not self.may_pin and not self.is_forced_to_pin(settings):
             return Finding("pinning_ruled_out")
         for finding in self._timer.findings:
@@ -54,15 +56,19 @@ class Vetting:
         kind, reference = self._kind_of(settings), self._kind_of(baseline)
         if baseline.num_workers == 1 and settings.num_workers != 1:  # one worker shares nothing, so proves nothing
             reference = reference.updated(num_workers=1)
+        if kind == reference:
+            return True
         if (pair := (kind, reference)) not in self._checked:
-            self._checked[pair] = None if kind == reference else self._check(kind, reference)
+            self._checked[pair] = self._check(kind, reference)
             if veto := self._checked[pair]:
                 reject(settings, veto)
         return self._checked[pair] is None
 
     def _kind_of(self, settings: Settings) -> Settings:
         # How a stream is split depends on the exact count; for a map-style dataset two workers stand for any.
-        workers = settings.num_workers if self._facts.is_stream else 2 * bool(settings.num_workers)
+        workers = settings.num_workers
+        if workers and not self._facts.is_stream:
+            workers = 2
         return settings.updated(
             num_workers=workers,
             prefetch_factor=2,
@@ -77,8 +83,9 @@ class Vetting:
         try:
             check = self.check(kind, reference)
         except TrialFailed as failure:
-            is_general = kind.processes and not self._facts.is_stream and failure.veto.scope == "this_many"
-            return failure.veto.scoped("processes") if is_general else failure.veto
+            if kind.processes and not self._facts.is_stream and failure.veto.scope == "this_many":
+                return failure.veto.scoped("processes")
+            return failure.veto
         if not check.veto and kind.family == "queue" and self.draws_randomly and not self._options.threads:
             return Finding("thread_would_draw")
         return check.veto

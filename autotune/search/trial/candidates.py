@@ -105,6 +105,8 @@ class Candidate:
 
 
 class Candidates:
+    """The job's loaders, each known by the code that made it."""
+
     def __init__(self) -> None:
         self._by_identity: dict[object, Candidate] = {}
         self._siblings: dict[str, int] = {}  # how many loaders the same code had made when the first was used
@@ -113,21 +115,29 @@ class Candidates:
         return list(self._by_identity.values())
 
     def of(self, loader: Any) -> Candidate:
-        loader_id, origin = None, origins.origin_of(loader)
-        if origin:
-            # A loader that is made anew for every epoch or evaluation is still the same one.
-            siblings = self._siblings.setdefault(origin.key, max(1, len(origins.made[origin.key])))
-            loader_id = origin.key + (f" {origin.number % siblings}/{siblings}" if siblings > 1 else "")
+        origin = origins.origin_of(loader)
+        loader_id = self._id_of(origin)
         if (identity := loader_id or id(loader)) not in self._by_identity:
-            settings = Settings.of_loader(loader) if isinstance(loader, DataLoader) else Settings()
-            unchangeable = None if stateful.is_torchdatas(loader) else why_unchangeable(loader)
-            self._by_identity[identity] = Candidate(origin, loader_id, settings, unchangeable)
+            candidate = self._by_identity[identity] = Candidate(origin, loader_id, Settings(), None)
+            if isinstance(loader, DataLoader):
+                candidate.settings = Settings.of_loader(loader)
+            if not stateful.is_torchdatas(loader):
+                candidate.unchangeable = why_unchangeable(loader)
         with contextlib.suppress(TypeError):  # not every loader is hashable
             self._by_identity[identity].copies.add(loader)
         return self._by_identity[identity]
 
+    def _id_of(self, origin: origins.Origin | None) -> str | None:
+        """Return an id that stays the same when a loader is made anew for every epoch or evaluation."""
+        if origin is None:
+            return None
+        siblings = self._siblings.setdefault(origin.key, max(1, len(origins.made[origin.key])))
+        if siblings == 1:
+            return origin.key
+        return f"{origin.key} {origin.number % siblings}/{siblings}"
+
     def living(self) -> list[Candidate]:
-        """Also those that are not in use yet, such as a validation loader before the first epoch's end."""
+        """Return all, also those not yet in use, such as a validation loader before the first epoch's end."""
         for loader in origins.living():
             self.of(loader)
         return self.all()

@@ -35,7 +35,7 @@ def end_launch(ending: Ending) -> NoReturn:
 
 
 class Link:
-    """The store is outside the user's process group, so waiting on it cannot disturb their collectives."""
+    """One rank's end of the line. The store is outside the process group, so waiting disturbs no collective."""
 
     def __init__(self, step_seconds: float) -> None:
         global _store
@@ -69,7 +69,7 @@ class Link:
         self._send("leader", str(self._mailbox.folder))
 
     def gather(self, reply: Any) -> list[Any]:
-        """On rank 0, every loading rank's reply."""
+        """Hand in this rank's reply. On rank 0, return that of every rank that loads."""
         if self.rank:
             self._send(f"reply-{self._turn}-{self.rank}", reply)
             return [reply]

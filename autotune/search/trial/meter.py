@@ -28,10 +28,12 @@ from autotune.tuning.settings import Settings
 
 # The first step pays for lazy set-up; the second gives a first reading.
 _STEPS_BEFORE_GREETING = 2
+# Epochs that take longer than this to finish are cut after all.
+_LONGEST_FINISH_SECONDS = 20.0
 
 
 class Meter:
-    """`is_training` says when the loader has proved to be the one to tune; until then batches only pass through."""
+    """The source of one loader's batches in a search. Until `is_training` picks that loader, they only pass through."""
 
     def __init__(self, loader: DataLoader[Any], briefing: Briefing, is_training: Callable[[], bool]) -> None:
         self.supply = Supply(loader, briefing)
@@ -43,9 +45,11 @@ class Meter:
         self._is_stateful = is_stateful(loader)
         self._is_training = is_training
         self._is_measuring = False
+        self._keeps_epochs_whole = self._was_asked_for_whole_epochs = briefing.whole_epochs
         self._own, self._start_method = Settings.of_loader(loader), briefing.start_method
         self._script = self._run()
         self._mailbox = watchdog.launch_mailbox()
+        self._files_at_rest = self._delivered_at_rest = 0
         self._beat: tuple[int, bool] | None = None
 
     def start_epoch(self, loader: DataLoader[Any]) -> None:
@@ -66,9 +70,41 @@ class Meter:
         supply = self.supply
         watchdog.ensure_running(self._report_progress)
         self._mailbox.put(f"loading-with-{os.getpid()}", supply.plan.settings)
-        arrivals: list[float] = []
-        copy_seconds = None
-        while len(arrivals) <= _STEPS_BEFORE_GREETING - 1 or not self._is_training():
+        batch_seconds, copy_seconds = yield from self._pass_through()
+        self._is_measuring = True
+        supply.epochs.keeps_order = not self.trains
+        watchdog.ensure_running(self._report_delivered)  # a rank that multiprocessing started skips atexit
+        atexit.register(self._report_delivered)
+        yield from self._finish_epoch()
+
+        link = Link(batch_seconds)
+        checker = Checker(supply.epochs.recipe, self._start_method, supply.pristine.restored, supply.pulse.beat)
+        self._rest()
+        reply: Any = self._facts(link, batch_seconds, copy_seconds), supply.epochs.delivered
+        link.gather(None)
+        while True:
+            order = link.exchange(reply)
+            if isinstance(order, Window):
+                timing = yield from time_window(supply, order, may_give_up=link.ranks == 1)
+                yield from self._finish_epoch()
+                reply = _slowest(link.gather(replace(timing, other_loaders=self.other_loaders())))
+                continue
+            if isinstance(order, CheckOrder):
+                reply = self._check(order, checker, link)
+                continue
+            if isinstance(order, RestOrder):
+                reply = self._rest()
+                survey.release_freed_memory()
+            elif isinstance(order, SurveyOrder) and link.rank == 0:
+                with supply.pulse.loading():
+                    self.survey_other_loaders()
+                reply = self.other_loaders()
+            link.gather(None)
+
+    def _pass_through(self) -> Generator[Any, None, tuple[float, float | None]]:
+        """Yield batches until the loader is chosen. Return a first reading of a batch and of its copy to the device."""
+        supply, arrivals, copy_seconds = self.supply, list[float](), None
+        while len(arrivals) < _STEPS_BEFORE_GREETING or not self._is_training():
             arrivals.append(supply.clock.now())
             batch = supply.take()
             if batch is END:
@@ -80,55 +116,40 @@ class Meter:
             del batch
         survey.synchronize()
         recent = arrivals[1:][-2 * self.accumulation :]
-        batch_seconds = (supply.clock.now() - recent[0]) / len(recent)
-        self._is_measuring = True
-        supply.epochs.keeps_order = not self.trains
-        watchdog.ensure_running(self._report_delivered)  # a rank that multiprocessing started skips atexit
-        atexit.register(self._report_delivered)
+        return (supply.clock.now() - recent[0]) / len(recent), copy_seconds
 
-        link = Link(batch_seconds)
-        checker = Checker(supply.epochs.recipe, self._start_method, supply.pristine.restored, supply.pulse.beat)
-        supply.rest()
-        rested = survey.open_files(), supply.epochs.delivered
-        reply: Any = self._facts(link, batch_seconds, copy_seconds), supply.epochs.delivered
-        link.gather(None)
-        while True:
-            order = link.exchange(reply)
-            if isinstance(order, Window):
-                timing = yield from time_window(supply, order, may_give_up=link.ranks == 1)
-                reply = _slowest(link.gather(replace(timing, other_loaders=self.other_loaders())))
-                continue
-            if isinstance(order, RestOrder):
-                began = time.perf_counter()
-                supply.rest()
-                seconds, before, rested = (
-                    time.perf_counter() - began,
-                    rested,
-                    (survey.open_files(), supply.epochs.delivered),
-                )
-                # The loop's variable holds one batch, and may have held none before.
-                kept = (rested[0] - before[0] - supply.shape.tensors) / max(1, rested[1] - before[1])
-                reply = seconds, max(0, kept), supply.epochs.delivered
-                survey.release_freed_memory()
-            elif isinstance(order, SurveyOrder) and link.rank == 0:
-                with supply.pulse.loading():
-                    self.survey_other_loaders()
-                reply = self.other_loaders()
-            elif isinstance(order, CheckOrder):
-                reply = Check()
-                if link.rank == 0 or supply.epochs.recipe.fetching.is_stream:  # each rank has a stream of its own
-                    with supply.pulse.loading():
-                        others = bool(self.other_loaders())
-                        reply = checker.check(order.settings, order.reference, has_other_loaders=others)
-                reply = next(filter(lambda check: check.veto, link.gather(reply)), reply)
-                continue
-            link.gather(None)
+    def _finish_epoch(self) -> Generator[Any, None, None]:
+        """Yield the rest of the epoch, if asked to. Under other settings, a stream can only start afresh."""
+        epoch, deadline = self.supply.epochs.number, self.supply.clock.now() + _LONGEST_FINISH_SECONDS
+        while self._keeps_epochs_whole and self.supply.epochs.number == epoch:
+            yield self.supply.take()
+            self._keeps_epochs_whole = self.supply.clock.now() < deadline
+
+    def _rest(self) -> tuple[float, float, int]:
+        """Stop loading. Return how long that took, the descriptors that each batch left open, and the batch count."""
+        began = time.perf_counter()
+        self.supply.rest()
+        seconds = time.perf_counter() - began
+        files, delivered = survey.open_files(), self.supply.epochs.delivered
+        # The loop's variable holds one batch, and may have held none before.
+        kept = (files - self._files_at_rest - self.supply.shape.tensors) / max(1, delivered - self._delivered_at_rest)
+        self._files_at_rest, self._delivered_at_rest = files, delivered
+        return seconds, max(0, kept), delivered
+
+    def _check(self, order: CheckOrder, checker: Checker, link: Link) -> Check:
+        check = Check()
+        if link.rank == 0 or self.supply.epochs.recipe.fetching.is_stream:  # each rank has a stream of its own
+            with self.supply.pulse.loading():
+                check = checker.check(order.settings, order.reference, has_other_loaders=bool(self.other_loaders()))
+        return next((one for one in link.gather(check) if one.veto), check)
 
     def _facts(self, link: Link, batch_seconds: float, copy_seconds: float | None) -> Facts:
         supply, fetching = self.supply, self.supply.epochs.recipe.fetching
+        if link.spans_nodes:
+            self.described["nodes"] = link.ranks // link.ranks_on_node
         return Facts(
             own=self._own,
-            summary=self.described | ({"nodes": link.ranks // link.ranks_on_node} if link.spans_nodes else {}),
+            summary=self.described,
             epoch_batches=supply.epochs.batches,
             batch_seconds=batch_seconds,
             batch=supply.shape,
@@ -136,6 +157,7 @@ class Meter:
             stock_only=fetching.is_datapipe or self._is_stateful,
             is_stateful=self._is_stateful,
             trains=self.trains,
+            keeps_epochs_whole=self._was_asked_for_whole_epochs,
             limits=supply.habits.limits,
             cores=usable_cores(),
             cpu_tick_seconds=1 / 64 if sys.platform == "win32" else 0,
@@ -190,7 +212,7 @@ class MeteredIterator(LoaderIterator):
 
 
 def _slowest(timings: list[Timing]) -> Timing:
-    """Ranks wait for each other, so the one that waits longest for data sets the speed."""
+    """Return the timing of the rank that waits longest for data, since the others wait for it."""
     return replace(
         max(timings, key=lambda timing: timing.wait),
         seconds=max(timing.seconds for timing in timings),

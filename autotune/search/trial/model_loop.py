@@ -48,7 +48,9 @@ def _train(loader: DataLoader[Any], step: Callable[[Any], Any], briefing: Briefi
     meter = Meter(base, briefing, is_training=lambda: True)
 
     def metered(go_on: Any, asking: DataLoader[Any]) -> Any:
-        return MeteredIterator(base, meter) if asking is base and not meter.supply.pulse.is_loading else go_on(asking)
+        if asking is base and not meter.supply.pulse.is_loading:
+            return MeteredIterator(base, meter)
+        return go_on(asking)
 
     # Beneath a subclass's own methods, so that those still run.
     patches.around_new_iterator(metered)

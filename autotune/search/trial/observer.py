@@ -35,6 +35,8 @@ _SECONDS_WITHOUT_BACKWARD, _SECONDS_BESIDE_AN_OPTIMIZER = 1.5, 60.0
 
 
 class _Observer:
+    """The watch on a command's loaders and backward passes, which picks the loader that trains."""
+
     def __init__(self, briefing: Briefing) -> None:
         self._briefing = briefing
         self._mailbox = watchdog.launch_mailbox()
@@ -64,9 +66,10 @@ class _Observer:
         vars(loader)["_autotune_applied"], candidate.settings = True, settings
         if stateful.is_torchdatas(loader):
             vars(loader).update(settings.section())
+        elif settings.stock:
+            adopt(loader, Profile(loader=settings.section()), "", lambda text: None)
         else:
-            profile = Profile(loader=settings.section()) if settings.stock else Profile(pipeline=settings.section())
-            adopt(loader, profile, "", lambda text: None)
+            adopt(loader, Profile(pipeline=settings.section()), "", lambda text: None)
 
     def _is_inner(self) -> bool:
         meters = [candidate.meter for candidate in self._candidates.all() if candidate.meter]
@@ -152,7 +155,8 @@ class _Observer:
             return False
         self.chosen, meter = candidate, candidate.meter
         meter.trains = candidate.feeds_the_steps
-        meter.accumulation = min(_gaps(candidate), default=1) if meter.trains else 1
+        if meter.trains:
+            meter.accumulation = min(_gaps(candidate), default=1)
         if candidate.origin:
             meter.described |= {"loader": str(candidate.origin), "loader_id": candidate.loader_id}
         return True
@@ -163,8 +167,10 @@ class _Observer:
             return False
         if briefing.hurries or (briefing.focus and not self._has_stepped):
             return True
+        if not self._has_stepped and briefing.loader:
+            return self._is_only_match(candidate)
         if not self._has_stepped:
-            return self._is_only_match(candidate) if briefing.loader else self._is_the_whole_job(candidate)
+            return self._is_the_whole_job(candidate)
         if not candidate.feeds_the_steps:
             return bool(briefing.loader and self._is_only_match(candidate) and not candidate.rounds_fed)
         # A gradient scaler skips a step that overflows, so one long gap proves no accumulation.
@@ -184,7 +190,8 @@ class _Observer:
         return any(issubclass(type(one), torch.optim.Optimizer) for one in gc.get_objects())
 
     def _is_only_match(self, candidate: Candidate) -> bool:
-        """Then --loader needs no backward pass as proof. A framework makes all its loaders from one user's line."""
+        """Return whether --loader names it alone, and so needs no backward pass as proof."""
+        # A framework makes all its loaders from one line of the user's.
         matches = [one for made in origins.made.values() for one in made if one.is_at(str(self._briefing.loader))]
         return matches == [candidate.origin] and not matches[0].words[0].endswith("dataloader")
 
@@ -200,7 +207,7 @@ class _Observer:
 
 
 def _gaps(candidate: Candidate) -> list[int]:
-    """Its batches between optimizer steps."""
+    """Return its numbers of batches between optimizer steps."""
     return [later - earlier for earlier, later in pairwise(candidate.batches_at_steps)]
 
 
@@ -214,7 +221,9 @@ _observer: _Observer | None = None
 
 def delivered() -> int:
     chosen = _observer and _observer.chosen
-    return chosen.meter.supply.epochs.delivered if chosen and chosen.meter else 0
+    if not (chosen and chosen.meter):
+        return 0
+    return chosen.meter.supply.epochs.delivered
 
 
 def install(briefing: Briefing) -> None:

@@ -21,16 +21,18 @@ from autotune.loading.device import to_device
 from autotune.loading.pinning import cuda_devices_in_use, release_pinned_memory
 from autotune.tuning.measure import BatchShape
 
-_SIZED_ITEMS = 32
+_SIZED_ITEMS, _SIZED_DEPTH = 32, 3
 
 
 def accelerator() -> str:
-    """The kind of device that this process trains on."""
+    """Return the kind of device that this process trains on."""
     if torch.cuda.is_initialized():
         return "cuda"
     if torch.xpu.is_initialized():
         return "xpu"
-    return "mps" if torch.backends.mps.is_available() and torch.mps.current_allocated_memory() else "cpu"
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+        return "mps"
+    return "cpu"
 
 
 def synchronize() -> None:
@@ -41,7 +43,7 @@ def synchronize() -> None:
 
 
 def release_freed_memory() -> None:
-    """Or what one trial left on glibc's heap, or pinned, would count as the next one's."""
+    """Give back what a trial left on glibc's heap, or pinned, which would count as the next one's."""
     if cuda_devices_in_use():
         synchronize()
         release_pinned_memory()
@@ -51,7 +53,7 @@ def release_freed_memory() -> None:
 
 
 def widened(shape: BatchShape, batch: Any) -> BatchShape:
-    """`shape`, allowing for one more batch."""
+    """Return `shape`, allowing for one more batch."""
     tensors = [tensor for tensor in tensors_in(batch) if tensor.layout is torch.strided and not tensor.is_nested]
     sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
     size = sum(sizes)
@@ -76,13 +78,16 @@ def widened(shape: BatchShape, batch: Any) -> BatchShape:
 
 
 def _skipped_by_torch(value: Any) -> Any:
-    """An object whose tensors torch's pinning passes over in silence."""
+    """Return an object whose tensors torch's pinning passes over in silence."""
     if isinstance(value, str | bytes) or hasattr(type(value), "pin_memory"):
         return None
-    if isinstance(value, Mapping | Sequence):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return next((found for part in parts if (found := _skipped_by_torch(part)) is not None), None)
-    return value if tensors_in(value) else None
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, Sequence):
+        return next((found for part in value if (found := _skipped_by_torch(part)) is not None), None)
+    if not tensors_in(value):
+        return None
+    return value
 
 
 def device_copy_seconds(batch: Any) -> float | None:
@@ -99,7 +104,7 @@ def device_copy_seconds(batch: Any) -> float | None:
 
 
 def python_object_bytes(fetching: Fetching) -> int:
-    """Reading an object writes its reference count, so a forked worker ends up with its own copy of these."""
+    """Return what a forked worker ends up copying, since reading an object writes its reference count."""
     total = 0
     for value in (part for _, held in walk(fetching) for part in _containers(held)):
         if len(value) > SMALL_CONTAINER:
@@ -110,16 +115,17 @@ def python_object_bytes(fetching: Fetching) -> int:
 
 
 def _containers(value: Any) -> list[Any]:
-    """Those of Python objects that it is or holds. An array of objects is one, and so is a table's text column."""
+    """Return the containers of Python objects that it is or holds, such as a table's text columns."""
     if type(value) in (list, tuple, dict):
         return [value]
-    if is_array(value):
-        return [value.reshape(-1)] if value.dtype.hasobject else []
-    if type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series"):
-        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
-        return [
-            one.to_numpy() for one in columns if one.dtype == object or getattr(one.dtype, "storage", 0) == "python"
-        ]
+    if is_array(value) and value.dtype.hasobject:
+        return [value.reshape(-1)]
+    if not type(value).__module__.startswith("pandas"):
+        return []
+    if type(value).__name__ == "DataFrame":
+        return [container for _, column in value.items() for container in _containers(column)]
+    if type(value).__name__ == "Series" and (value.dtype == object or getattr(value.dtype, "storage", 0) == "python"):
+        return [value.to_numpy()]
     return []
 
 
@@ -133,9 +139,12 @@ def open_files() -> int:
 def _touched_bytes(value: Any, depth: int = 0) -> int:
     if isinstance(value, torch.Tensor) or hasattr(value, "__array_interface__"):
         return 128  # only the header is written to
-    parts: Any = value.values() if isinstance(value, dict) else value
+    own = -(-min(sys.getsizeof(value), 4096) // 16) * 16
+    if depth == _SIZED_DEPTH:
+        return own
     if not isinstance(value, dict | list | tuple):
-        parts = attributes_of(value).values()
-    seen = list(islice(parts, _SIZED_ITEMS)) if depth < 3 else []
-    inner = sum(_touched_bytes(part, depth + 1) for part in seen) * len(parts) // max(len(seen), 1)
-    return -(-min(sys.getsizeof(value), 4096) // 16) * 16 + inner
+        value = attributes_of(value)
+    if isinstance(value, dict):
+        value = value.values()
+    seen = list(islice(value, _SIZED_ITEMS))
+    return own + sum(_touched_bytes(part, depth + 1) for part in seen) * len(value) // max(len(seen), 1)

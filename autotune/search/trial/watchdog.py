@@ -47,7 +47,7 @@ def _watch() -> None:
 
 
 def _places() -> list[tuple[bool, str]]:
-    """For each thread, its innermost line of the user's code, and whether it is loading a batch."""
+    """Return, for each thread, whether it is loading a batch, and its innermost line of the user's code."""
     places = []
     with innermost_frames() as frames:
         for innermost in frames.values():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -27,7 +28,7 @@ def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generat
 
 
 def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
-    """Nothing loads ahead, so there is no stockpile, and an epoch's end changes nothing that we time."""
+    """Time settings that load nothing ahead, and so have no stockpile, and no cost at an epoch's end."""
     # Both edges follow a batch's arrival: on a device that runs behind the host, loading overlaps the step before.
     start, count, pinned = None, -window.warm - 1, False
     while True:
@@ -36,7 +37,8 @@ def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generato
             if count <= 0:
                 supply.note_shape(batch)
                 pinned = window.settings.pin_memory and _is_pinned(batch)
-                start = _Reading(supply) if count == 0 else None
+            if count == 0:
+                start = _Reading(supply)
             elif start and (count == window.batches or (count > 1 and may_give_up and start.is_past(window))):
                 timing = _Reading(supply).since(start, count, arrived_pinned=pinned)
                 supply.note_shape(batch)
@@ -47,7 +49,7 @@ def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generato
 
 
 def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
-    """From one batch's arrival to another's, at the same point of a round of the workers, or of an epoch."""
+    """Time from one batch's arrival to another's, at the same point of a round of the workers, or of an epoch."""
     began, epoch, taken, restarts = supply.clock.now(), supply.epochs.number, 0, 0
     pinned = False
     start: _Reading | None = None
@@ -71,9 +73,9 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
                 start_seconds = start.seconds - began
         else:
             count = taken - start_taken
-            is_whole = (
-                supply.epochs.position == 1 if window.whole_epochs else count % max(1, window.settings.num_workers) == 0
-            )
+            is_whole = count % max(1, window.settings.num_workers) == 0
+            if window.whole_epochs:
+                is_whole = supply.epochs.position == 1
             gives_up = may_give_up and is_whole and start.is_past(window)
             if gives_up or (count >= window.batches and (is_whole or not window.whole_epochs)):
                 timing = _Reading(supply).since(start, count, start_seconds=start_seconds, arrived_pinned=pinned)
@@ -84,7 +86,7 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
 
 
 def _time_replay(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
-    copy = _pinned_copy if window.settings.pin_memory else torch.Tensor.clone
+    copy = partial(_copied, pinned=window.settings.pin_memory)
     kept: list[Any] = []
     while len(kept) < window.lead_batches:
         batch = supply.take()
@@ -115,8 +117,10 @@ def _time_replay(supply: Supply, window: Window, may_give_up: bool) -> Generator
     return _Reading(supply).since(start, count)
 
 
-def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone().pin_memory() if tensor.is_cpu else tensor.clone()
+def _copied(tensor: torch.Tensor, *, pinned: bool) -> torch.Tensor:
+    if pinned and tensor.is_cpu:
+        return tensor.clone().pin_memory()
+    return tensor.clone()
 
 
 def _versions(batch: Any) -> list[int]:
@@ -124,7 +128,7 @@ def _versions(batch: Any) -> list[int]:
 
 
 def _is_pinned(batch: Any) -> bool:
-    """Whether most of the batch's bytes are."""
+    """Return whether most of the batch's bytes are pinned."""
     tensors = [tensor for tensor in tensors_in(batch) if tensor.is_cpu and tensor.layout is torch.strided]
     pinned = sum(tensor.nbytes for tensor in tensors if tensor.is_pinned())
     return 2 * pinned > sum(tensor.nbytes for tensor in tensors)
@@ -157,6 +161,8 @@ class _Reading:
         costs |= {name: (total - start._own[name]) / batches for name, total in self._own.items()}
         supply = self._supply
         costs |= supply.extremes
+        if supply.epochs.was_seen:
+            details["epoch_batches"] = supply.epochs.batches
         return Timing(
             slowest_load=supply.stopwatch.slowest.value,
             findings=supply.findings,
@@ -164,7 +170,6 @@ class _Reading:
             step_findings=tuple(supply.step_watch.findings()),
             batches=batches,
             seconds=self.seconds - start.seconds,
-            epoch_batches=supply.epochs.batches if supply.epochs.was_seen else None,
             batch=supply.shape,
             free_vram_share=free_vram_share(),
             **costs,

@@ -11,7 +11,7 @@ from autotune.search.workloads.training import Workload
 
 
 def build_workload(model: str, data: str | None) -> Workload:
-    """Loads no sample: doing so in this process can spoil a dataset for the workers that are forked later."""
+    """Return the loader and the step. No sample is loaded, which could spoil the dataset for later workers."""
     spec = parse_workload(model, data)
     # Imported by need, so that the user's code meets as few of our modules as may be.
     if spec.function:
@@ -28,7 +28,7 @@ def build_workload(model: str, data: str | None) -> Workload:
 
 
 def checked_pair(value: object) -> Workload:
-    """What a build function returned, or AutotuneError if it is not a usable `(loader, step)`."""
+    """Return what a build function gave, or raise AutotuneError if it is not a usable `(loader, step)`."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         found = f"{len(value)} values" if isinstance(value, tuple | list) else _kind(value)
         raise AutotuneError(
@@ -67,4 +67,6 @@ def _is_empty(loader: DataLoader[object]) -> bool:
 
 
 def _kind(value: object) -> str:
-    return "None" if value is None else f"one {type(value).__name__}"
+    if value is None:
+        return "None"
+    return f"one {type(value).__name__}"

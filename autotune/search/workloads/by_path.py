@@ -18,13 +18,15 @@ def module_name_for(path: str) -> str:
 
 
 class UncachedLoader(SourceFileLoader):
-    """Leaves no __pycache__, and cannot mistake a file that was just edited for its cached version."""
+    """A loader that leaves no __pycache__, and cannot mistake a file that was just edited for its cached version."""
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
 
 class _Finder:
+    """The importer of this module's children, which reads each one's path from its name."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         parent, _, spelled = name.rpartition(".")
         if parent != __name__:

@@ -21,7 +21,7 @@ _VOCABULARY = "the a of to and in that is for it with as on by model data worker
 
 
 def generated_images() -> list[tuple[str, int]]:
-    """Paths and labels of 640x480 JPEGs."""
+    """Return the paths and labels of 640x480 JPEGs."""
     paths = _kept_files([f"photo-{number:03}.jpg" for number in range(_IMAGES)], _photo)
     return [(str(path), number % _CLASSES) for number, path in enumerate(paths)]
 
@@ -61,9 +61,12 @@ def _kept_files(names: list[str], content: Callable[[int], bytes]) -> list[Path]
 
 
 def _folders() -> list[Path]:
-    """The user's cache folder, then one for containers whose home is read-only."""
+    """Return the user's cache folder, then one for containers whose home is read-only."""
     default = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or default)
-    user = f"-{os.getuid()}" if hasattr(os, "getuid") else ""
-    roots = [cache / "autotune"] if cache.is_absolute() else []
-    return [root / "generated-1" for root in (*roots, Path(tempfile.gettempdir(), f"autotune{user}"))]
+    roots = [Path(tempfile.gettempdir(), "autotune")]
+    if hasattr(os, "getuid"):
+        roots = [Path(tempfile.gettempdir(), f"autotune-{os.getuid()}")]
+    if cache.is_absolute():
+        roots.insert(0, cache / "autotune")
+    return [root / "generated-1" for root in roots]

@@ -19,7 +19,7 @@ def check_image_folder(folder: Path) -> None:
 
 
 def labelled_images(folder: Path) -> list[tuple[str, int]]:
-    """Each image with the number of its top subfolder. A `train` split, if there is one, stands for the whole."""
+    """Return each image with the number of its top subfolder. A `train` split stands for the whole."""
     if next(_walk(folder / "train"), None) and any((folder / split).is_dir() for split in ("val", "valid", "test")):
         folder /= "train"
     classes: dict[str, int] = {}

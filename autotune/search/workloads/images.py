@@ -17,7 +17,7 @@ _LEAST_CROP_AREA = 0.35
 
 
 class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
-    """Decode, crop at random, resize, flip at random and scale to the range -1 to 1."""
+    """Images that are decoded, cropped at random, resized, flipped at random and scaled to the range -1 to 1."""
 
     def __init__(self, samples: Sequence[tuple[str, int]], side_pixels: int) -> None:
         self.samples = samples
@@ -40,7 +40,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
         return torch.from_numpy(pixels / 127.5 - 1), label
 
     def _first_readable(self, index: int) -> tuple[Image.Image, int]:
-        """A few broken downloads do not change the timings, so the next image stands in for each."""
+        """Return this image or the next readable one, since a few broken downloads do not change the timings."""
         problem = ""
         for offset in range(min(len(self), _MOST_UNREADABLE_IN_A_ROW)):
             path, label = self.samples[(index + offset) % len(self)]

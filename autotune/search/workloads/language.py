@@ -46,11 +46,11 @@ def build_language_model(spec: WorkloadSpec) -> Workload:
     device = best_device()
     model, tokenizer = _load(os.path.expanduser(spec.target))
     model.to(device, torch.float32).train()
-    batch_size, length = (
-        (_CPU_BATCH_SIZE, _CPU_TOKENS) if device.type == "cpu" else (_ACCELERATOR_BATCH_SIZE, _ACCELERATOR_TOKENS)
-    )
-    positions = getattr(model.config, "max_position_embeddings", None) or length
-    length = min(length, positions) if positions > 0 else length
+    batch_size, length = _ACCELERATOR_BATCH_SIZE, _ACCELERATOR_TOKENS
+    if device.type == "cpu":
+        batch_size, length = _CPU_BATCH_SIZE, _CPU_TOKENS
+    if (positions := getattr(model.config, "max_position_embeddings", None) or 0) > 0:
+        length = min(length, positions)
     file = inspect_text_file(spec.data_path or generated_text())
     texts = Records(file) if file.json_lines else Passages(file, length * _BYTES_PER_TOKEN)
 
@@ -78,8 +78,7 @@ def _load(name: str) -> tuple[Any, Any]:
             f"Cannot load hf:{name}: {textwrap.shorten(str(error), 240)}\nCheck the name and the network, log in with"
             " `hf auth login` if the model is gated, or name a local folder."
         ) from None
-    if len(tokenizer) <= len(
-        tokenizer.all_special_tokens
-    ):  # transformers makes an empty one when its files are missing
+    # transformers makes an empty tokenizer when its files are missing.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise AutotuneError(f"hf:{name} has no tokenizer files. Save the tokenizer beside the model.")
     return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False), tokenizer

@@ -17,10 +17,13 @@ Kind = Literal["file", "module", "demo", "vision", "timm", "hf"]
 
 FORMS = "Use FILE.py:FUNC, MODULE:FUNC, demo, a torchvision or timm name such as resnet18, timm:NAME or hf:NAME."
 _MOST_NAME_CHARACTERS = 48
+_PREFIXED_EXAMPLES: dict[Kind, str] = {"hf": "distilbert/distilgpt2", "timm": "resnet18.a1_in1k"}
 
 
 @dataclass(frozen=True)
 class WorkloadSpec:
+    """What `--model` and `--data` name."""
+
     model: str  # as the user wrote it, like `data`
     data: str | None
     kind: Kind
@@ -33,11 +36,13 @@ class WorkloadSpec:
 
     @property
     def data_path(self) -> Path | None:
-        return None if self.data is None else _absolute(self.data)
+        if self.data is None:
+            return None
+        return _absolute(self.data)
 
     @property
     def name(self) -> str:
-        """Short, and safe in a file name."""
+        """Return a short name that is safe in a file name."""
         last = re.split(r"[/\\]", self.target.rstrip("/\\"))[-1]
         words = {"file": last[: -len(".py")], "module": last.rpartition(".")[2]}.get(self.kind, last)
         if self.function not in ("", "build"):
@@ -61,11 +66,11 @@ def parse_workload(model: str, data: str | None) -> WorkloadSpec:
 
 def _classify(model: str, data: str | None) -> WorkloadSpec:
     prefix, _, name = model.partition(":")
-    if prefix in ("hf", "timm") and model != prefix:
-        if not name.strip():
-            example = "hf:distilbert/distilgpt2" if prefix == "hf" else "timm:resnet18.a1_in1k"
-            raise AutotuneError(f"--model {model} lacks a model's name. Write, for example, {example}.")
-        return WorkloadSpec(model, data, "hf" if prefix == "hf" else "timm", name)
+    for kind, example in _PREFIXED_EXAMPLES.items():
+        if prefix == kind != model:
+            if not name.strip():
+                raise AutotuneError(f"--model {model} lacks a model's name. Write, for example, {kind}:{example}.")
+            return WorkloadSpec(model, data, kind, name)
     if model.rstrip(":").lower().endswith(".py") and ".py:" not in model.rstrip(":").lower():
         file = model.rstrip(":")
         raise AutotuneError(
@@ -78,9 +83,13 @@ def _classify(model: str, data: str | None) -> WorkloadSpec:
         return WorkloadSpec(model, data, "file", str(_absolute(place)), function)
     if function.isidentifier() and re.fullmatch(r"[\w-]+(\.[\w-]+)*", place):
         return WorkloadSpec(model, data, "module", place, function)
+    if model == "demo":
+        return WorkloadSpec(model, data, "demo", model)
     if re.fullmatch(r"\w[\w.-]*", model):
-        return WorkloadSpec(model, data, "demo" if model == "demo" else "vision", model)
-    hint = f"For a Hugging Face language model, write hf:{model}." if re.fullmatch(r"[\w-]+/[\w.-]+", model) else FORMS
+        return WorkloadSpec(model, data, "vision", model)
+    hint = FORMS
+    if re.fullmatch(r"[\w-]+/[\w.-]+", model):
+        hint = f"For a Hugging Face language model, write hf:{model}."
     raise AutotuneError(f"Cannot tell what --model {model!r} names. {hint}")
 
 
@@ -92,7 +101,9 @@ def _check_file(path: Path) -> None:
     except OSError as error:
         raise AutotuneError(f"Cannot read {path} ({error.strerror}). Name a Python file in --model.") from None
     except (SyntaxError, ValueError) as error:
-        where = f", line {line}" if (line := getattr(error, "lineno", None)) else ""
+        where = ""
+        if line := getattr(error, "lineno", None):
+            where = f", line {line}"
         cause = getattr(error, "msg", error)
         raise AutotuneError(f"{path}{where}: {cause}. Correct the file; it must be Python, saved as UTF-8.") from None
 
@@ -120,10 +131,12 @@ def _check_data(spec: WorkloadSpec) -> None:
     path = spec.data_path
     if path is None:
         return
-    wanted = "a text or JSON Lines file" if spec.kind == "hf" else "a folder of images"
+    wanted, is_wanted = "a folder of images", os.path.isdir(path)
+    if spec.kind == "hf":
+        wanted, is_wanted = "a text or JSON Lines file", os.path.isfile(path)
     if not spec.data or not os.path.exists(path):
         raise AutotuneError(f"--data {spec.data!r} does not exist or cannot be reached. Name {wanted}.")
-    if not (path.is_file() if spec.kind == "hf" else path.is_dir()):
+    if not is_wanted:
         raise AutotuneError(f"--data {spec.data} is not {wanted}, which is what {spec.model} trains on. Name one.")
     if spec.kind == "hf":
         inspect_text_file(path)

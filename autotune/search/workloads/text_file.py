@@ -26,6 +26,8 @@ _LABEL_KEYS = ("role", "from", "type", "id")
 
 @dataclass(frozen=True)
 class TextFile:
+    """A file of text, with its encoding and format."""
+
     path: Path
     encoding: str
     start: int  # past the byte order mark
@@ -38,7 +40,7 @@ class TextFile:
             return file.read(size_bytes).decode(self.encoding, errors="ignore")
 
     def lines(self) -> Iterator[tuple[int, int, int]]:
-        """The number, start and size in bytes of each line that is not blank."""
+        """Yield the number, start and size in bytes of each line that is not blank."""
         # Latin-1 has one character a byte and the same line ends as UTF-8, and it cannot fail.
         encoding = "latin-1" if self.encoding == "utf-8" else self.encoding
         with self.path.open("rb") as file:
@@ -89,7 +91,7 @@ class Passages:
 
     def __init__(self, file: TextFile, size_bytes: int) -> None:
         self._file = file
-        self._size_bytes = size_bytes * (1 if file.encoding == "utf-8" else 2)
+        self._size_bytes = size_bytes * len(" ".encode(file.encoding))
         self._count = -(-(file.path.stat().st_size - file.start) // self._size_bytes)
 
     def __len__(self) -> int:
@@ -126,9 +128,12 @@ class Records:
 
 
 def _record_text(value: Any) -> str:
-    if isinstance(value, dict):
-        text = value.get("text")
-        value = text if isinstance(text, str) else [item for key, item in value.items() if key not in _LABEL_KEYS]
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return "\n".join(filter(None, map(_record_text, value)))
-    return value if isinstance(value, str) else ""
+    if not isinstance(value, dict):
+        return ""
+    if isinstance(text := value.get("text"), str):
+        return text
+    return _record_text([item for key, item in value.items() if key not in _LABEL_KEYS])

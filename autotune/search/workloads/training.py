@@ -18,13 +18,13 @@ def best_device() -> torch.device:
 
 
 def plain_loader(dataset: Dataset[Any], samples: int, batch_size: int) -> DataLoader[Any]:
-    """With torch's defaults for all that is tuned."""
+    """Return a loader with torch's defaults for all that is tuned."""
     # A last batch of one sample would break batch normalisation.
     return DataLoader(dataset, batch_size=batch_size, shuffle=True, drop_last=samples > batch_size)
 
 
 def training_step(optimizer: torch.optim.Optimizer, device: torch.device, loss_of: Callable[..., torch.Tensor]) -> Step:
-    """`loss_of` takes the tensors of a batch. The step never waits for the device: that overlap is being tuned."""
+    """Return a step that never waits for the device, as that overlap is tuned. `loss_of` takes a batch's tensors."""
 
     def step(batch: Any) -> torch.Tensor:
         # Only CUDA and XPU keep the source alive for an asynchronous copy.

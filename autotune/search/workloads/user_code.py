@@ -14,12 +14,14 @@ from autotune.search.workloads.spec import WorkloadSpec
 
 
 def call_user_function(spec: WorkloadSpec) -> object:
-    folder = Path(spec.target).parent if spec.kind == "file" else Path.cwd()
+    folder, importer = Path.cwd(), _import_module
+    if spec.kind == "file":
+        folder, importer = Path(spec.target).parent, _import_file
     _keep_free_of_bytecode(folder)
     # The user's argparse must not see our arguments.
     sys.argv = [spec.target]
     try:
-        module = _import_file(Path(spec.target)) if spec.kind == "file" else _import_module(spec.target)
+        module = importer(spec.target)
         function = getattr(module, spec.function, None)
         if not callable(function):
             raise AutotuneError(_no_function(spec, module))
@@ -30,17 +32,19 @@ def call_user_function(spec: WorkloadSpec) -> object:
         raise AutotuneError(_failure(spec, folder, error)) from error
 
 
-def _import_file(path: Path) -> ModuleType:
-    name, folder = path.stem, str(path.parent)
-    loaded_from = getattr(sys.modules.get(name), "__file__", None)
-    taken = loaded_from != str(path) and (name in sys.modules or name in sys.stdlib_module_names)
+def _import_file(name: str) -> ModuleType:
+    path = Path(name)
+    stem, folder = path.stem, str(path.parent)
+    loaded_from = getattr(sys.modules.get(stem), "__file__", None)
+    taken = loaded_from != str(path) and (stem in sys.modules or stem in sys.stdlib_module_names)
     # First, as for `python FILE.py`, unless the file would then hide a module that spawned workers need.
     sys.path.insert(len(sys.path) if taken else 0, folder)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    found = None if taken or "." in name else machinery.PathFinder.find_spec(name, [folder])
-    # A package of the same name beside the file would win over it.
-    return import_module(name if found and found.origin == str(path) else module_name_for(str(path)))
+    found = not (taken or "." in stem) and machinery.PathFinder.find_spec(stem, [folder])
+    if found and found.origin == str(path):  # a package of the same name beside the file would win over it
+        return import_module(stem)
+    return import_module(module_name_for(str(path)))
 
 
 def _import_module(name: str) -> ModuleType:
@@ -84,7 +88,7 @@ def _failure(spec: WorkloadSpec, folder: Path, error: BaseException) -> str:
         and not {"site-packages", "importlib"} & set(Path(frame.filename).parts)
     ]
     outside = [frame for frame in frames if Path(frame.filename).parent.name != "importlib"]
-    frame = theirs[-1] if theirs else outside[0] if outside else None
+    frame = next(iter(theirs[-1:] + outside), None)
     where = f" at {frame.filename}, line {frame.lineno}" if frame else ""
     remedy = "Correct that and search again."
     if isinstance(error, SystemExit):

@@ -55,7 +55,7 @@ def _small_cnn(classes: int) -> nn.Module:
 
 
 def _named_model(spec: WorkloadSpec, classes: int) -> tuple[nn.Module, int]:
-    """The model and the side of its input in pixels."""
+    """Return the model and the side of its input in pixels."""
     name, known = spec.target, []
     if spec.kind == "vision" and find_spec("torchvision"):
         from torchvision import models
@@ -76,8 +76,9 @@ def _named_model(spec: WorkloadSpec, classes: int) -> tuple[nn.Module, int]:
                 tags = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*")[:3])
                 raise AutotuneError(f"timm cannot make {name}: {error} Leave out the tag, or try {tags}.") from None
             return model, model.pretrained_cfg.get("input_size", (224,))[-1]
-    close = difflib.get_close_matches(name, dict.fromkeys(known), n=3)
-    remedy = f"Did you mean {' or '.join(close)}?" if close else FORMS
+    remedy = FORMS
+    if close := difflib.get_close_matches(name, dict.fromkeys(known), n=3):
+        remedy = f"Did you mean {' or '.join(close)}?"
     if not find_spec("timm"):
         remedy += f" For timm's models: {install_command('timm')}"
     raise AutotuneError(f"No image classifier is named {name!r}. {remedy}")
