@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from autotune.findings.finding import Finding
 from autotune.profiler.costly_lines import CostlyLine
+from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 
 # Several replayed batches stand for varying shapes.
@@ -142,6 +143,25 @@ class Timing:
     @property
     def load_deviation(self) -> float:
         return math.sqrt(max(0, self.load_squared - self.load**2))
+
+    def as_reading(self, settings: Settings, step: float, period: float) -> Reading:
+        """Return it as the live tuner would have read it."""
+        other_cpu = self.trainer_cpu
+        if not settings.processes:
+            other_cpu = max(0, other_cpu - self.load_cpu)
+        return Reading(
+            settings,
+            step,
+            wait=period - step,
+            starved=period - step,
+            batches=self.batches,
+            load=self.load - self.load_queued,  # more workers cure no wait for a core
+            load_cpu=self.load_cpu,
+            load_deviation=self.load_deviation,
+            native_cpu=self.native_cpu,
+            slowest_load=self.slowest_load,
+            other_cpu=other_cpu,
+        )
 
     @staticmethod
     def pooled(timings: Sequence["Timing"]) -> "Timing":

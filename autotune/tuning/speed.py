@@ -11,8 +11,7 @@ _STOCK_SECONDS_PER_BYTE = 0.7e-9
 _STOCK_SECONDS_PER_TENSOR = 0.3e-3
 _POOLED_SECONDS_PER_BYTE = 0.1e-9
 _SECONDS_PER_BATCH = 0.3e-3
-# Ordinary samples, and workers that have a core each, spread their times by less than this.
-_OUTLIER_SPREAD, _MOST_OUTLIERS = 0.6, 0.05
+_MOST_OUTLIERS = 0.05  # of all batches
 # With more of the cores in use, workers' times spread because they wait for one.
 _CONTENDED_SHARE = 0.6
 # Storage that answers this many times slower than it does to few readers has too many.
@@ -69,7 +68,7 @@ class Rates:
         if not fills_the_cores and timing.load_queued <= timing.load / 4:
             self.slowest_load = max(self.slowest_load, timing.slowest_load)
             self._loads.append(timing)
-            self.has_outliers |= timing.load_deviation > max(_OUTLIER_SPREAD * timing.load, self.step)
+            self.has_outliers |= timing.as_reading(settings, self.step, timing.period).has_outliers
         waiting = timing.load - timing.load_cpu
         is_crowded = self.reading > 2 * timing.load_cpu and waiting > _CROWDED * self.reading
         if settings.num_workers and is_crowded and not self.has_outliers:

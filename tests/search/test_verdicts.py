@@ -38,10 +38,8 @@ def test_optuna_is_told_only_what_was_measured_and_each_trial_names_its_proposer
     assert all(any(row.slowest * 0.999 <= speed <= row.fastest * 1.001 for row in rows) for speed in told)
 
 
-@pytest.mark.parametrize(
-    ("where", "is_named"), [("torch/storage.py:4", False), ("autotune/patches.py:4", False), ("data.py:4", True)]
-)
-def test_what_only_a_trial_runs_is_not_named_as_the_jobs_cost(where, is_named):
+@pytest.mark.parametrize(("where", "is_named"), [("torch/storage.py:4", False), ("data.py:4", True)])
+def test_what_torch_does_only_in_a_trials_workers_is_not_named_as_the_jobs_cost(where, is_named):
     lines = (CostlyLine(Place("send", where), 0.5, 0),)
     measure = altered(change=lambda window, timing: replace(timing, costly_lines=lines * window.settings.processes))
     assert bool(search(measure).evidence.costly_lines) == is_named

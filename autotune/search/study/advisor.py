@@ -1,6 +1,7 @@
 """Asking the policy that the live tuner follows, about the trials of one answer."""
 
 import math
+from dataclasses import replace
 
 from autotune.search.study.space import Space
 from autotune.search.study.trials import Trials
@@ -80,22 +81,8 @@ class Advisor:
         if settings == self._trials.baseline and self._trials.ceiling_is_in_doubt():
             ceiling /= 2
         step = min(period, max(timing.period - timing.wait - timing.other_wait, ceiling))
-        sending = 0.0
-        if settings.stock == self._stock:  # another kind of worker has another hand-over
-            sending = max(0, timing.worker_cpu - timing.load_cpu)
-        other_cpu = timing.trainer_cpu
-        if not settings.processes:
-            other_cpu = max(0, other_cpu - timing.load_cpu)
-        return Reading(
-            name,
-            step,
-            wait=period - step,
-            starved=period - step,
-            batches=timing.batches,
-            load=timing.load - timing.load_queued + sending,  # more workers cure no wait for a core
-            load_cpu=timing.load_cpu + sending,
-            load_deviation=timing.load_deviation,
-            native_cpu=timing.native_cpu,
-            slowest_load=timing.slowest_load,
-            other_cpu=other_cpu,
-        )
+        reading = replace(timing.as_reading(settings, step, period), settings=name)
+        if settings.stock != self._stock:  # another kind of worker has another hand-over
+            return reading
+        sending = max(0, timing.worker_cpu - timing.load_cpu)
+        return replace(reading, load=reading.load + sending, load_cpu=reading.load_cpu + sending)

@@ -81,9 +81,8 @@ class Explorer:
         """Let the policy lead while its ideas pay, and take turns with Optuna when they don't."""
         advisor = Advisor(self._trials, self._space, stock=stock)
         for asked in range(_MOST_ASKED):
-            if asked == 1 and not stock and "policy" in fruitless:
-                # The policy goes by a first, cold reading, and the queue costs little to try.
-                yield from self._if_promising(self._space.setting("queue", 0), _OPTIMISM)
+            if not stock and "policy" in fruitless and asked < 2:
+                yield from self._queue(is_first=asked == 0)
             if not self._has_room(stock=stock):
                 break
             ready = [one for one in fruitless if fruitless[one] < self._patience(one)]
@@ -120,6 +119,12 @@ class Explorer:
         else:
             starts = [self._trials.baseline, present]
         return next(filter(None, map(advisor.next_after, starts)), None)
+
+    def _queue(self, *, is_first: bool) -> Iterator[Proposal]:
+        """Propose the queue early, as the policy goes by a cold reading. It is first if no workers could beat it."""
+        queue = self._space.setting("queue", 0)
+        if not is_first or self._rates.period(queue) * _OPTIMISM < self._floor(stock=False):
+            yield from self._if_promising(queue, _OPTIMISM)
 
     def _if_promising(self, settings: Settings, doubt: float) -> Iterator[Proposal]:
         """Propose a preset if its foreseen period, times `doubt`, would lead."""

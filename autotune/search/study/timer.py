@@ -44,7 +44,6 @@ _REPLAY_ERROR = 0.75
 _START_UP_SECONDS = (1.5, 4.0)
 # Workers may still be starting if they are this much slower than warm ones, and were if waiting gains that much.
 _MAY_BE_STARTING, _WERE_STARTING = 1.15, 1.12
-_BUSY_POOL_SHARE = 0.1  # native threads that take this much of a load are reason enough
 
 
 @dataclass(frozen=True)
@@ -132,8 +131,8 @@ class Timer:
         if not settings.processes or settings.cache_ram_gb or settings.family in self._start_up_batches:
             return False
         is_long = reading.window.whole_epochs or reading.timing.seconds > _START_UP_SECONDS[0]
-        has_busy_pools = reading.timing.native_cpu > _BUSY_POOL_SHARE * reading.timing.load_cpu
-        return not (is_long or has_busy_pools) and self._falls_short(reading)
+        is_explained = reading.timing.as_reading(settings, self.rates.step, reading.period).has_busy_pools
+        return not (is_long or is_explained) and self._falls_short(reading)
 
     def _falls_short(self, reading: Reading) -> bool:
         """Return whether its loads computed for longer than other settings showed, and would lead without that."""
@@ -264,7 +263,11 @@ class Timer:
                 if cuts_epochs and failure.veto.kind == "crashed" and self._facts.ranks == 1:
                     raise NeedsWholeEpochs from None
                 raise
-            self.costly_lines = self.costly_lines or tuple(filter(self._is_the_jobs, timing.costly_lines))
+            # Later ones mix in other settings, where torch's code for sending a batch can stand out.
+            is_later = any(self.readings.values())
+            self.costly_lines = self.costly_lines or tuple(
+                line for line in timing.costly_lines if not (is_later and line.place.where.startswith("torch/"))
+            )
             self.findings |= dict.fromkeys(timing.findings)
             usual_step = max(self.rates.step, self._facts.batch_seconds) * self._facts.accumulation
             if timing.longest_step > max(_PAUSE_SECONDS, _PAUSE_STEPS * usual_step) and pauses < _MOST_PAUSES:
@@ -274,10 +277,3 @@ class Timer:
             shares = [share for share in (self.free_vram_share, timing.free_vram_share) if share is not None]
             self.free_vram_share = min(shares, default=None)
             return window, timing
-
-    def _is_the_jobs(self, line: CostlyLine) -> bool:
-        """Return whether the plain run would spend its time there too."""
-        if line.place.where.startswith("autotune/"):
-            return False
-        # Later windows mix in other settings, where torch's code for sending a batch can stand out.
-        return not (line.place.where.startswith("torch/") and any(self.readings.values()))
