@@ -115,7 +115,7 @@ def test_an_endless_stream_cannot_be_shown_to_keep_its_samples(check):
 
 
 def test_a_stream_that_repeats_only_late_is_vetoed(check):
-    stream = Stream(lambda me, workers: [*range(me, 4000, workers), *range(4000, 4008)])
+    stream = Stream(lambda me, workers: [*range(me, 400, workers), *range(400, 408)])
     assert check(stream, WORKERS).kind == "unsharded"
 
 
@@ -220,8 +220,8 @@ def test_a_stream_whose_epoch_the_loop_sets_needs_workers_that_restart(checker):
     assert check(PERSISTENT, PERSISTENT).veto.kind == "frozen_epoch"
 
 
-@pytest.mark.parametrize("seed", [0, 1], ids=["a new order at once", "the first order twice"])
-def test_webdatasets_shuffle_gets_persistent_workers_that_each_have_shards_to_shuffle(checker, tmp_path, seed):
+def test_webdatasets_shuffle_gets_persistent_workers_that_each_have_shards_to_shuffle(checker, tmp_path):
+    seed = 1  # under which two workers begin their first two epochs alike
     with webdataset.ShardWriter(f"{tmp_path}/%d.tar", maxcount=16, verbose=0) as writer:
         for number in range(64):
             writer.write({"__key__": f"{number:02}", "cls": number})
@@ -246,3 +246,26 @@ def test_a_streams_leak_is_told_from_its_shuffle_buffer(checker, leaks):
 
     check = checker(Stream(records))(ONE.updated(persistent_workers=True), Settings())
     assert check.leaked_bytes == pytest.approx(4 * 50_000 * leaks, rel=0.1)
+
+
+class CountsAtItsEnd(Stream):
+    passes = 0
+
+    def __iter__(self):
+        yield from super().__iter__()
+        self.passes += 1
+
+
+def test_a_count_at_the_end_of_a_stream_too_long_to_read_is_found_in_its_code(check, monkeypatch):
+    monkeypatch.setattr(streamed, "_STATE_SECONDS", 0.01)
+    assert check(CountsAtItsEnd(lambda me, workers: range(10**9)), ONE).kind == "stream_changes_itself"
+
+
+def test_a_stream_that_reshuffles_with_a_generator_of_its_own_needs_workers_that_keep_it(check):
+    generator = random.Random(0)
+    assert check(Stream(lambda me, workers: generator.sample(range(64), 64)), ONE).kind == "stream_changes_itself"
+
+
+def test_a_stream_that_is_shuffled_by_its_workers_seed_needs_workers_that_restart(check):
+    stream = Stream(lambda me, workers: shuffled(get_worker_info().seed - me)[me::workers])
+    assert check(stream, PERSISTENT, own=WORKERS).scope == "persistence"

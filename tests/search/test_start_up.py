@@ -88,3 +88,9 @@ def test_a_clear_gain_of_torchs_workers_is_confirmed_even_when_the_pipeline_is_f
     costs = Costs(cores=2, step=0.025, cpu=0.028, sending=0.05, receiving=0.01, batch_bytes=36_000_000)
     for seed in range(8):
         assert true_speed(costs, search(SimulatedMeasure(costs, seed)).loader) >= 0.92 * contest.optimum(costs)
+
+
+def test_the_pipeline_is_finished_first_where_torchs_hand_over_is_the_limit():
+    measure = SimulatedMeasure(Costs(cores=4, step=0.02, cpu=0.05, sending=0.08, receiving=0.015), 0, drift=0)
+    stock = [row.family == "stock" for row in search(measure).evidence.trials]
+    assert stock[:4] == [True, True, False, False]

@@ -29,6 +29,7 @@ _STATE_SECONDS = 3.0
 _LEAST_SAMPLES = 12  # from each worker
 # A worker with two shards draws their last order again half of the time, so this many passes miss a shuffle 1 in 128.
 _MOST_PASSES = 8
+_SEED = 861_017_343  # none that the dataset has, or its own generator would seem to stand still
 
 
 @dataclass
@@ -67,7 +68,7 @@ class _Sampling:
         self._snapshot = self._snapshot or Snapshot(fetching.roots, 0)
         counters = frozenset(write.path for write in self._snapshot.writes() if epochs.is_counting(write))
         if self._seed_the_start:
-            seed_all(global_generators(), 0)
+            seed_all(global_generators(), _SEED)
         before = marks(global_generators())
         load = replace(fetching, batched=False, collate_fn=digest).start()
         generators: list[Any] = []
@@ -76,7 +77,7 @@ class _Sampling:
         def fetch(ticket: Any) -> tuple[Digest, Notes]:
             nonlocal notes
             if generators:
-                seed_all(generators, 0)
+                seed_all(generators, _SEED)
                 with entropy_seeded():
                     return load(None), notes
             with entropy_seeded(self._seed_the_start):
