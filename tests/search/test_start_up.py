@@ -91,6 +91,6 @@ def test_a_clear_gain_of_torchs_workers_is_confirmed_even_when_the_pipeline_is_f
 
 
 def test_the_pipeline_is_finished_first_where_torchs_hand_over_is_the_limit():
-    measure = SimulatedMeasure(Costs(cores=4, step=0.02, cpu=0.05, sending=0.08, receiving=0.015), 0, drift=0)
-    stock = [row.family == "stock" for row in search(measure).evidence.trials]
-    assert stock[:4] == [True, True, False, False]
+    costs = Costs(cores=8, step=0.02, reading=0.05, sending=0.03, receiving=0.012, best_readers=3)
+    families = [row.family for row in search(SimulatedMeasure(costs, 0)).evidence.trials]
+    assert families[:5] == ["stock", "stock", "pooled", "pooled", "pooled"]

@@ -29,12 +29,11 @@ def build_workload(model: str, data: str | None) -> Workload:
 
 def checked_pair(value: object) -> Workload:
     """Return what a build function gave, or raise AutotuneError if it is not a usable `(loader, step)`."""
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        found = f"{len(value)} values" if isinstance(value, tuple | list) else _kind(value)
-        raise AutotuneError(
-            f"The build function returned {found}. End it with `return loader, step`: a DataLoader, and a function"
-            " that trains on one batch."
-        )
+    remedy = "End it with `return loader, step`: a DataLoader, and a function that trains on one batch."
+    if not isinstance(value, tuple | list):
+        raise AutotuneError(f"The build function returned {_kind(value)}. {remedy}")
+    if len(value) != 2:
+        raise AutotuneError(f"The build function returned {len(value)} values. {remedy}")
     loader, step = value
     if isinstance(step, DataLoader) and callable(loader):
         raise AutotuneError("The build function returned (step, loader). Swap them: `return loader, step`.")

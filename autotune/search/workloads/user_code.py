@@ -69,9 +69,11 @@ def _no_function(spec: WorkloadSpec, module: ModuleType) -> str:
         for name, value in vars(module).items()
         if inspect.isfunction(value) and value.__module__ == module.__name__
     ]
-    listed = f" It defines: {', '.join(own[:10])}." if own else ""
     place = getattr(module, "__file__", None) or spec.target
-    return f"{place} has no function `{spec.function}`. Name a top-level one that returns (loader, step).{listed}"
+    message = f"{place} has no function `{spec.function}`. Name a top-level one that returns (loader, step)."
+    if not own:
+        return message
+    return f"{message} It defines: {', '.join(own[:10])}."
 
 
 def _failure(spec: WorkloadSpec, folder: Path, error: BaseException) -> str:
