@@ -89,6 +89,14 @@ def test_memory_that_loading_keeps_is_carried_to_the_epochs_end():
     assert search(Growing(REMOTE, 0)).evidence.loader.ram_forecast_gb > 5
 
 
+def test_a_leak_is_named_whatever_the_answer():
+    class Leaking(SimulatedMeasure):
+        def check(self, settings, reference):
+            return replace(super().check(settings, reference), leaked_bytes=2 * 10**6)
+
+    assert any("leaks about 2 MB" in note for note in search(Leaking(REMOTE, 0)).evidence.notes)
+
+
 def test_a_window_with_a_compilation_in_it_is_timed_again():
     def compiling(window, timing):
         return replace(timing, seconds=timing.seconds + 100, longest_step=100) if len(measure.windows) == 1 else timing
