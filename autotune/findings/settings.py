@@ -3,7 +3,7 @@
 from autotune.findings.kind import MORE_RAM, RESEED, Kind, unverified
 
 _SHARD_IT = "Split the stream in __iter__ by get_worker_info().id and .num_workers."
-_SEE_THE_LOG = "The traceback is in the log."
+_SEE_THE_LOG = "Its output, with any traceback, is in the log."
 _COPIED = "every worker gets a copy of %s, so they all repeat the same random numbers"
 _NEEDS_RAM = "it needs about {needed:size} of RAM, of {usable:size} usable"
 _LISTS = "{copies_lists:? Each worker also copies the dataset's Python lists; NumPy arrays would stay shared.}"

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from autotune.cache.caches import Cache, open_cache
 from autotune.findings.finding import Finding
-from autotune.job.iterator import CheckedIterator, UncheckedIterator
+from autotune.job.iterator import CheckedIterator, StreamLender, UncheckedIterator
 from autotune.job.profile_tuner import ProfileTuner
 from autotune.job.record import Once, Record, attach, record_of, warn
 from autotune.loading import pinning
@@ -35,6 +35,7 @@ class FixedRecord(Record):
         self.name = name
         self._tell = Once(say, name)
         self.tuner = ProfileTuner(name, plan, say)
+        self._lender = StreamLender()
         self._stream_state = LoaderState(Once(say, f"{name} goes on as you set it up"), Once(say, f"{name}: warning"))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,6 +58,8 @@ class FixedRecord(Record):
             self._mind_the_cache(plan.cache, loader.dataset)
         if recipe.fetching.is_datapipe:
             plan = replace(plan, original=plan.settings)
+        if recipe.fetching.is_stream and plan.settings.persistent_workers and not plan.original.processes:
+            return self._lender.iterator(loader, Feed(recipe, plan, self._stream_state))
         if recipe.fetching.is_stream or recipe.fetching.is_datapipe:
             return UncheckedIterator(loader, Feed(recipe, plan, self._stream_state))
         return CheckedIterator(loader, self.tuner.feed(recipe, plan), self.tuner)

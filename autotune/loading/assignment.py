@@ -43,6 +43,7 @@ class Assignment:
     stands_in_for_trainer: bool
     # The user's own loader has no such worker, so their seeding may not allow for it.
     is_unforeseen: bool = False
+    persists: bool = False  # into later epochs, with whatever a stream has counted
     foreign_pipes: list[int] = field(default_factory=list)
     ranks_and_rank: tuple[int, int] = field(default_factory=_get_distributed_settings)
 
@@ -56,7 +57,6 @@ class Assignment:
             self._seed_apart(seeded_by_init)
         self._generators = all_generators(self.fetching)
         self._first_states = {one.name: mixed(one.mark()) for one in self._generators}
-        self._is_first_batch = True
         self._snapshot: Snapshot | None = None
         if self.stands_in_for_trainer:
             self._snapshot = loading_snapshot(self.fetching)
@@ -91,6 +91,7 @@ class Assignment:
                 self.seed.seed(one, self.worker)
 
     def start_epoch(self) -> Fetch:
+        self._is_first_batch = True
         return self.instrument(through_cache(self.fetching, self.cache))
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Any, is_sampled: bool) -> Loaded:
@@ -109,7 +110,7 @@ class Assignment:
             return None
         writes = [one for one in self._snapshot.writes() if not one.is_shared]
         if self._is_first_batch:  # it may open a handle
-            writes = [one for one in writes if type(one.old) in (int, float)]
+            writes = [one for one in writes if type(one.old) in (int, float) and not self.persists]
         if writes:
             return writes[0].path
         return rewritten_files().found

@@ -1,6 +1,7 @@
 """Epochs of batches under fixed settings, with no batch checked."""
 
 import contextlib
+import math
 import os
 import time
 from functools import partial
@@ -48,6 +49,7 @@ class Feed:
         self._finisher = Finisher(plan)
         self._base_seed: int | None = None
         self._snapshot: Snapshot | None = None
+        self._are_copies_stale = False
 
     def start_epoch(self) -> None:
         original = self.plan.original
@@ -59,13 +61,22 @@ class Feed:
                 self._indices = Indices(self.recipe.tickets, self.state.lines)  # with workers, torch asks twice
         else:
             self._base_seed = mixed(self._base_seed)
-        if original.persistent_workers and self.settings.persistent_workers:
+        if self._snapshot and self._snapshot.writes(math.inf):
+            self._are_copies_stale = True
+        if self._keeps_its_workers:
             self._sources.drain()
         else:
             self.close()
         self._sources.start_epoch(self._base_seed)
         self._has_ended = False
         self._left_at = time.perf_counter()
+
+    @property
+    def _keeps_its_workers(self) -> bool:
+        """Whether they go on into the next epoch. Like the trainer, they then keep a stream's count of passes."""
+        original = self.plan.original
+        stands_in_for_trainer = not original.processes and not self._are_copies_stale
+        return self.settings.persistent_workers and (original.persistent_workers or stands_in_for_trainer)
 
     def begin(self) -> None:
         """Start loading before the first batch is asked for."""
@@ -89,7 +100,7 @@ class Feed:
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._sources.close()
-            self._snapshot = None
+            self._snapshot, self._are_copies_stale = None, False
 
     def _take(self, seconds_away: float) -> Any:
         if self._has_ended:
@@ -98,6 +109,7 @@ class Feed:
             self._sources.queue.dismiss_loading_threads()
         self._finisher.count_step()
         if self._snapshot and (writes := self._snapshot.writes(_SNAPSHOT_SHARE * seconds_away)):
+            self._are_copies_stale = True
             self.state.on_doubt(Finding("dataset_changed", path=writes[0].path))
         try:
             loaded = self._next()
@@ -210,7 +222,7 @@ class Feed:
 
     def _end(self) -> NoReturn:
         self._has_ended = True
-        if not (self.plan.original.persistent_workers and self.settings.persistent_workers):
+        if not self._keeps_its_workers:
             self.close()
         raise StopIteration
 

@@ -1,6 +1,7 @@
 """The parts of a DataLoader that decide what its batches hold. No setting changes them."""
 
 import multiprocessing
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,12 @@ class Recipe:
             timeout_seconds=float(loader.timeout),
             in_order=loader.in_order,
         )
+
+    def is_same(self, other: "Recipe") -> bool:
+        """Whether workers that were started for one can serve the other."""
+        mine = self.fetching.dataset, self.fetching.collate_fn, self.worker_init_fn, self.generator, self.tickets
+        theirs = other.fetching.dataset, other.fetching.collate_fn, other.worker_init_fn, other.generator, other.tickets
+        return all(map(operator.is_, mine, theirs))
 
     def start_method(self, chosen: str | None) -> str:
         if self.context:

@@ -90,6 +90,7 @@ class Sources:
             is_forked=self._method == "fork",
             stands_in_for_trainer=not original.processes,
             is_unforeseen=settings.processes != original.processes or restarts_anew,
+            persists=settings.persistent_workers,
         )
         if assignment.is_forked and assignment.stands_in_for_trainer:
             assignment.foreign_pipes = foreign_pipes(recipe.fetching)

@@ -519,3 +519,26 @@ def test_what_a_sampler_writes_to_the_dataset_reaches_the_batch_that_it_was_mean
         return [(batch, dataset.level) for _ in range(2) for batch in loader]
 
     assert run(partial(wrap, profile=profile)) == run(lambda loader: loader)
+
+
+class CountsItsPasses(IterableDataset):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter([100 * self.passes + index for index in range(4)])
+
+
+def test_workers_that_a_profile_makes_persist_keep_a_streams_count_of_passes():
+    loader = wrap(DataLoader(CountsItsPasses(), None), ONE_WORKER)
+    assert [next(iter(loader)), list(loader)[0], list(loader)[0]] == [100, 200, 300]  # noqa: RUF015
+
+
+def test_such_workers_still_see_what_the_loop_sets_and_serve_one_iterator_at_a_time():
+    loader = wrap(DataLoader(Generated(lambda self: iter(range(self.position, 4))), None), ONE_WORKER)
+    ended = iter(loader)
+    assert list(ended) == [0, 1, 2, 3]
+    loader.dataset.position = 2
+    assert list(zip(loader, loader, strict=True)) == [(2, 2), (3, 3)]
+    running = iter(loader)
+    assert (list(ended), list(running)) == ([], [2, 3])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from autotune.cache import parts as cache_parts
+from autotune.cache import store
 from autotune.cache.caches import open_cache, through_cache
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
@@ -50,8 +50,8 @@ def test_a_trial_of_a_half_full_cache_meets_as_many_misses_as_hits_in_every_epoc
     recipe = Recipe.of_loader(DataLoader(Noisy(tmp_path, SAMPLES), 4))
     plan = Plan(CACHE, CACHE, cache=open_cache(recipe.fetching.dataset, 1))
     fetch = CacheHits(recipe, plan, 0.5)(through_cache(recipe.fetching, plan.cache))
-    hits, unpack = [], cache_parts.unpack_exactly
-    monkeypatch.setattr(cache_parts, "unpack_exactly", lambda *entry: hits.append(1) or unpack(*entry))
+    hits, unpack = [], store.unpack
+    monkeypatch.setattr(store, "unpack", lambda *entry: hits.append(1) or unpack(*entry))
     for ticket in [*recipe.tickets, *recipe.tickets]:
         fetch(ticket)
     assert len(hits) == SAMPLES

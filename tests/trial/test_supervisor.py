@@ -89,7 +89,7 @@ decode()
 @pytest.mark.parametrize(
     ("name", "wrapper", "words"),
     [
-        ("SIGSEGV", [], r"a crash in native code \(Segmentation fault\) at train.py:4 in decode\. The traceback"),
+        ("SIGSEGV", [], r"a crash in native code \(Segmentation fault\) at train.py:4 in decode"),
         ("SIGBUS", ["sh", "-c", '"$@"; exit 1', "sh"], r"a crash in native code \(Bus error\) at train.py:4"),
         ("SIGTERM", [], r"failed with signal 15 \(Terminated"),
     ],
