@@ -16,9 +16,9 @@ from autotune.search.checks.checker import Checker
 from autotune.search.trial.cache_hits import CacheHits
 from autotune.search.trial.pristine import Pristine
 from autotune.tuning.settings import Settings
-from benchmarks.simulation.measure import SimulatedMeasure
 from tests.checks.kinds import CACHE
 from tests.search.test_search import REMOTE, search
+from tests.simulation.measure import SimulatedMeasure
 
 SAMPLES, FILE_BYTES = 60, 100_000
 BUSY = replace(REMOTE, reading=0, cpu=20 * REMOTE.step)

@@ -15,9 +15,9 @@ from autotune.search.study.windows import plan_window
 from autotune.tuning.measure import BatchShape, OtherLoader, TrialFailed
 from autotune.tuning.memory import Resources
 from autotune.tuning.settings import Settings
-from benchmarks.simulation import contest
-from benchmarks.simulation.measure import SimulatedMeasure
-from benchmarks.simulation.queueing import Costs, true_speed
+from tests.simulation import contest
+from tests.simulation.measure import SimulatedMeasure
+from tests.simulation.queueing import Costs, true_speed
 
 REMOTE = Costs(cores=2, step=0.02, reading=0.2, cpu=0.002, sending=0.002, receiving=0.0003)
 HAND_OVER = Costs(cores=2, step=0.02, cpu=0.016, sending=0.05, receiving=0.01, batch_bytes=40_000_000)

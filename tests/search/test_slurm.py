@@ -10,8 +10,8 @@ from autotune.search.launch import footprint
 from autotune.search.leading import resources_of
 from autotune.search.study.options import Options
 from autotune.search.study.run import Search
-from benchmarks.simulation.measure import SimulatedMeasure
-from benchmarks.simulation.queueing import Costs
+from tests.simulation.measure import SimulatedMeasure
+from tests.simulation.queueing import Costs
 
 MIB = 2**20
 BATCH_SCRIPT = {"CPUS_PER_TASK": 24, "TASKS_PER_NODE": 8, "MEM_PER_NODE": 800}

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from autotune.tuning.settings import Settings
-from benchmarks.simulation import contest
-from benchmarks.simulation.measure import SimulatedMeasure
-from benchmarks.simulation.queueing import Costs, true_speed
 from tests.search.test_search import search
+from tests.simulation import contest
+from tests.simulation.measure import SimulatedMeasure
+from tests.simulation.queueing import Costs, true_speed
 
 TOKENISING = Costs(cores=2, step=0.022, cpu=0.033, sending=0.001, receiving=0.0005)
 LATENTS = Costs(cores=2, step=0.02, cpu=0.008, sending=0.03, receiving=0.004, epoch_batches=17)

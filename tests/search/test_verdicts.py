@@ -12,10 +12,10 @@ from autotune.profiler.costly_lines import CostlyLine, Place
 from autotune.search.guard import signals
 from autotune.tuning.measure import OtherLoader
 from autotune.tuning.settings import Settings
-from benchmarks.simulation import contest
-from benchmarks.simulation.measure import SimulatedMeasure
-from benchmarks.simulation.queueing import Costs, true_speed
 from tests.search.test_search import REMOTE, STOCK_ONLY, Failing, is_racing, search, tried
+from tests.simulation import contest
+from tests.simulation.measure import SimulatedMeasure
+from tests.simulation.queueing import Costs, true_speed
 
 
 def altered(costs=REMOTE, change=lambda window, timing: timing, **facts):

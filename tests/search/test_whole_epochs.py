@@ -14,8 +14,8 @@ from autotune.search.study.options import Options
 from autotune.tuning.measure import TrialFailed, Window
 from autotune.tuning.memory import Resources
 from autotune.tuning.settings import Settings
-from benchmarks.simulation.measure import SimulatedMeasure
 from tests.search.test_search import REMOTE
+from tests.simulation.measure import SimulatedMeasure
 
 SCRIPT = """import torch
 class Stream(torch.utils.data.IterableDataset):

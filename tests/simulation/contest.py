@@ -6,8 +6,8 @@ from autotune.search.study.options import Options
 from autotune.search.study.run import Search
 from autotune.tuning.memory import Resources
 from autotune.tuning.settings import Settings
-from benchmarks.simulation.measure import SimulatedMeasure
-from benchmarks.simulation.queueing import Costs, true_speed
+from tests.simulation.measure import SimulatedMeasure
+from tests.simulation.queueing import Costs, true_speed
 
 
 def scenarios(cores: int) -> dict[str, Costs]:

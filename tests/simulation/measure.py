@@ -9,7 +9,7 @@ from statistics import fmean
 from autotune.findings.finding import Finding
 from autotune.tuning.measure import BatchShape, Check, Facts, OtherLoader, OutOfTime, Timing, Window
 from autotune.tuning.settings import Settings
-from benchmarks.simulation.queueing import Costs, deliveries, hand_over
+from tests.simulation.queueing import Costs, deliveries, hand_over
 
 _LAUNCH_SECONDS = 3.0
 _DRIFT_MEMORY_SECONDS = 20.0
