@@ -533,10 +533,13 @@ def test_a_streams_files_are_kept_too(folder):
     assert store_of(assert_like_uncached(Frames(folder))).stored == COUNT
 
 
-@pytest.mark.parametrize("settings", [{"workers": 2, "worker_kind": "thread"}, {"collation_queue_size": 2}], ids=str)
-def test_threads_keep_parts_too(folder, settings):
+def test_the_queues_thread_keeps_parts_too(folder):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(dataset.__getitem__, range(COUNT))
+
     dataset = Drawing(lambda index: np.load(folder / f"{index}.npy"))
-    loader = wrap(DataLoader(dataset, 2), pipeline(cache_ram_gb=0.1, **settings))
+    loader = wrap(DataLoader(Stream(), 2), pipeline(cache_ram_gb=0.1, collation_queue_size=2))
     assert len({repr(epoch) for epoch in epochs(loader)}) == 3
     assert store_of(loader).stored == COUNT
 

@@ -34,10 +34,10 @@ def loads_in_an_epoch(loader, dataset):
     return dataset.loads.value - before
 
 
-@pytest.mark.parametrize("settings", [{}, {"workers": 3}, {"workers": 3, "worker_kind": "thread"}], ids=str)
-def test_later_epochs_load_only_spot_checks_even_with_new_workers(settings):
+@pytest.mark.parametrize("workers", [0, 3])
+def test_later_epochs_load_only_spot_checks_even_with_new_workers(workers):
     dataset = Counting(60)
-    loader = wrap(DataLoader(dataset, 4, shuffle=True), pipeline(cache_ram_gb=1, **settings))
+    loader = wrap(DataLoader(dataset, 4, shuffle=True, num_workers=min(1, workers)), pipeline(workers, cache_ram_gb=1))
     assert loads_in_an_epoch(loader, dataset) >= 60
     assert loads_in_an_epoch(loader, dataset) <= 3
 
