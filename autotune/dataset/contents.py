@@ -76,7 +76,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 @functools.lru_cache(1024)
 def slots_of(kind: type) -> list[types.MemberDescriptorType]:
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    """Return its slots, and a native container's own members, such as a `defaultdict`'s factory."""
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base) or issubclass(base, dict | list | set))
+    members = (member for base in bases for member in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 

@@ -1,5 +1,6 @@
 """Loaders that must stay as they are, wholly or in part, and the line that says why."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import random
 import sys
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -251,3 +253,33 @@ def test_an_error_in_our_seeding_or_our_copy_of_the_sampler_loads_every_batch_on
     dataset = ReadsLabels(lambda index: loaded.append(index) or index + 0 * random.random())
     monkeypatch.setattr(f"autotune.{broken}", None)
     assert list(wrap(DataLoader(dataset, None), Profile(loader={"num_workers": 2}))) == loaded == list(range(60))
+
+
+class Tally:
+    count = 0
+
+
+def numbering(way):
+    """Return a function that numbers words as they come, and one that gives the next number."""
+    counter, tallies = itertools.count(1), {Tally()}
+    if way == "a member of a set":
+
+        def number(word):
+            for tally in tallies:
+                tally.count += word % 9 == 0
+            return word
+
+        return number, lambda: [tally.count for tally in tallies]
+    vocabulary = defaultdict(counter.__next__ if way == "a counter's method" else lambda: next(counter))
+    return lambda word: vocabulary[word // 9], lambda: vocabulary["new"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("way", ["a counter's method", "a closure", "a member of a set"])
+def test_state_that_only_a_container_holds_is_left_as_the_plain_run_leaves_it(way, count):
+    def run(change):
+        number, last = numbering(way)
+        return list(change(DataLoader(ReadsLabels(number), None))), last()
+
+    with forced(workers(count)):
+        assert run(wrap) == run(lambda loader: loader)

@@ -371,6 +371,8 @@ class Reach:
         elif isinstance(value, list | tuple):
             base: Any = list if isinstance(value, list) else tuple
             self._enter(place, base.__iter__(value), base.__len__(value), enumerate(base.__iter__(value)))
+        elif type(value) in (set, frozenset):
+            self._enter(place, value, len(value), enumerate(value))
 
     def _enter(self, place: _Place, values: Iterable[Any], size: int, items: Iterable[tuple[Any, Any]]) -> None:
         """Follow a container's entries, unless comparing them all before each batch would take too long."""
