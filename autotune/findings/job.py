@@ -157,7 +157,8 @@ KINDS = {
         "Draw from torch's, NumPy's or Python's generators.",
     ),
     "not_for_a_thread": Kind(
-        "loading draws random numbers or may have an effect, which a thread may not do early", "Use worker processes."
+        "loading draws random numbers, has effects or runs too much Python to be checked in a thread",
+        "Use worker processes.",
     ),
     "runs_new_code": Kind(
         "some batches take a branch that draws or has an effect, which a thread may not do early",

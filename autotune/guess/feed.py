@@ -1,6 +1,7 @@
 """Epochs of batches under settings that can change at any time. Each is the plain run's, or a guess that passed."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -148,8 +149,7 @@ class CheckedFeed:
     def _real(self, ticket: Ticket, *, is_observed: bool, is_recorded: bool = True) -> Loaded:
         own = self._own
         if isinstance(own, InOwnWorkers):
-            own.send(self.settings, own.number if self._wants_guesses() else float("inf"))
-            loaded = own.receive()
+            loaded = own.load(self.settings, own.number if self._wants_guesses() else math.inf)
         else:
             loaded = own.load(ticket, is_observed=is_observed, is_recorded=is_recorded)
         if loaded.error is not None:  # a guess that failed on this batch was not at fault

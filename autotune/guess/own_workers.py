@@ -174,12 +174,17 @@ class InOwnWorkers(OwnWay):
                 return Loaded(loaded.number, error=error)
         return loaded
 
-    def receive(self) -> Loaded:
+    def load(self, settings: Settings, last: float) -> Loaded:
+        """Return the batch that is due, and have the workers go on up to the `last`."""
         assert self._queue is not None
+        waits_its_turn = settings.uses_torchs_hand_over
+        self.send(settings, min(last, self.number + self.plan.real.batches_ahead - waits_its_turn))
         loaded = self._queue.pop()
         self.skip(loaded.number)
         if loaded.finding:
             raise torchs_error(loaded.finding, self.recipe.timeout_seconds)
+        if waits_its_turn:
+            self.send(settings, last)
         return loaded
 
     def _finish_what_was_read_ahead(self) -> None:

@@ -159,12 +159,15 @@ class Feed:
         return loaded
 
     def _pop(self) -> Loaded:
-        self._advance(1)
+        is_torchs_way = self.settings.uses_torchs_hand_over
+        self._advance(int(not is_torchs_way))
         queue = self._sources.queue
         if not queue.coming:
             self._end()
         is_loaded_here = queue.coming[0].loads_here and not queue.coming[0].future
         loaded = queue.pop()
+        if is_torchs_way and not loaded.finding:
+            self._advance(0)
         if is_loaded_here and self.settings.pin_memory and loaded.error is None:
             return self._finished(self.settings, loaded)
         return loaded

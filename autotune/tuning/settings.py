@@ -67,6 +67,14 @@ class Settings:
         return self.num_workers * (self.prefetch_factor or 0) + self.collation_queue_size
 
     @property
+    def uses_torchs_hand_over(self) -> bool:
+        """Such a worker must get its next task only after its batch was received, as under torch.
+
+        It sends each tensor's descriptor from a thread, which takes tens of milliseconds if loading holds the GIL.
+        """
+        return self.stock and self.processes > 0
+
+    @property
     def family(self) -> str:
         if self.stock:
             return "stock"

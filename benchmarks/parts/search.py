@@ -39,6 +39,7 @@ def search(workload: str, folder: str, seed: int = 0) -> Answers:
 def against_stock(plan: Plan, workload: str) -> Row:
     timer = partial(isolated_speed, workload)
     grid = finalists(timer, plan)  # it also writes the workload's files, which the search's time must not include
+    timer(Contender(), 0, 0)  # it clears away what the grid's killed workers left, which the guard would protect
     with tempfile.TemporaryDirectory() as folder:
         ours = search(workload, folder)
         speeds = race(timer, [*grid, ours.loader, ours.best], plan.rounds, plan.window_seconds)

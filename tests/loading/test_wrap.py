@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from autotune import AutotuneError, Profile, wrap
-from autotune.loading.processes import Workers
+from autotune.loading.processes import Worker, Workers
 from tests.datasets import Augmented, Curriculum, Numbers, Pids, Sharded, assert_same, pipeline, seeded_epochs
 
 KINDS = {
@@ -277,3 +277,13 @@ def test_a_profile_sets_how_far_the_users_workers_load_ahead(monkeypatch, worker
     batches = iter(wrap(own, pipeline(workers, prefetch_factor=prefetch)))
     assert len(sent) == workers * prefetch
     assert sorted(batches) == list(range(40))
+
+
+@pytest.mark.parametrize("dataset", [Numbers(40), Sharded(40)], ids=["map-style", "stream"])
+def test_a_stock_worker_gets_its_next_task_only_after_its_batch_was_received(monkeypatch, dataset):
+    """Otherwise loading holds the GIL while the worker's thread hands tensors over, which can halve the speed."""
+    owed, receive = [], Worker.receive
+    monkeypatch.setattr(Worker, "receive", lambda self, *given: owed.append(len(self.owed)) or receive(self, *given))
+    profile = Profile(loader={"num_workers": 2, "prefetch_factor": 3})
+    assert len(list(wrap(DataLoader(dataset, None, num_workers=2), profile))) == 40
+    assert max(owed[:30]) == 3

@@ -11,6 +11,11 @@ from autotune.tuning.vetoes import Vetoes
 
 # What the loop was seen to do is held against the most that could be missed.
 _PERSISTENT = Settings().updated(num_workers=2, persistent_workers=True)
+# What the report names as rejected, for a finding that was made on no setting in particular.
+_EXAMPLES = {
+    "any_thread": Settings(stock=False, collation_queue_size=2),
+    "pooled": Settings(stock=False).updated(num_workers=2),
+}
 
 
 class Vetting:
@@ -40,7 +45,7 @@ class Vetting:
         if settings.pin_memory and self._facts.can_pin and not self.may_pin and not self.is_forced_to_pin(settings):
             return Finding("pinning_ruled_out")
         for finding in self._timer.findings:
-            self.vetoes.add(_PERSISTENT, finding)
+            self.vetoes.add(_EXAMPLES.get(finding.scope, _PERSISTENT), finding)
         return self.vetoes.against(settings) or self._timer.forecast.veto(settings)
 
     def is_forced_to_pin(self, settings: Settings) -> bool:
