@@ -76,7 +76,7 @@ class _Builder:
         self._text = text
         self._events = yaml.parse(text, _Parser)
         self._anchors: dict[str, Node] = {}
-        self._scalars = yaml.SafeLoader("")
+        self._scalars: Any = yaml.SafeLoader("")
 
     def document(self) -> Node:
         roots = [self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)]
@@ -104,7 +104,7 @@ class _Builder:
         return node
 
     def _scalar(self, event: Any) -> Any:
-        tag = event.tag or self._scalars.resolve(yaml.ScalarNode, event.value, event.implicit)  # type: ignore[no-untyped-call]
+        tag = event.tag or self._scalars.resolve(yaml.ScalarNode, event.value, event.implicit)
         kind = tag.removeprefix(_CORE_TAG)
         if kind in ("str", "merge"):
             return event.value
