@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,8 @@ from autotune.imports import when_imported
 
 _OLDEST_TORCH = (2, 6)
 _REAPER = ("search", "launch", "reaper.py")  # it starts the command, and is no part of it
+# A sweep starts many processes, each with a start-up of its own.
+_BEGAN = time.time()
 
 
 def start() -> None:
@@ -38,7 +41,8 @@ def _join_the_job(torch: ModuleType) -> None:
             profile = import_module("autotune.profile.model").Profile(**json.loads(os.environ["AUTOTUNE_PROFILE"]))
             import_module("autotune.job.applying").install(profile)
         else:
-            options = import_module("autotune.job.live.options").Options(**json.loads(os.environ["AUTOTUNE_LIVE"]))
+            orders = json.loads(os.environ["AUTOTUNE_LIVE"]) | {"began": _BEGAN}
+            options = import_module("autotune.job.live.options").Options(**orders)
             import_module("autotune.job.live.job").install(options, every_loader=True)
     except Exception as error:  # it would surface from the script's `import torch`
         print(f"autotune: {outcome}: {type(error).__name__}: {error}", file=sys.stderr)

@@ -1,12 +1,17 @@
-"""What Slurm and torchrun say about this process's share. Slurm often does not enforce it, so cgroups cannot tell."""
+"""What Slurm and launchers say about this process's share. Slurm often does not enforce it, so cgroups cannot tell."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from autotune.units import whole_number
 
 _MIB = 2**20
+# How launchers state the ranks on this node: torch's, Open MPI, MPICH, MVAPICH, Cray's, Horovod and DeepSpeed.
+_LOCAL_COUNTS = (
+    *("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    *("PALS_LOCAL_SIZE", "HOROVOD_LOCAL_SIZE", "LOCAL_SIZE"),
+)
 
 
 @dataclass(frozen=True)
@@ -15,12 +20,28 @@ class Allocation:
 
     tasks: int  # Slurm tasks on this node, each of which has its own share of it
     running_tasks: int  # of those, how many srun has started: 1 in a batch script, which has all their shares
-    ranks: int  # ranks that divide one task's share
+    own_ranks: int  # those that run in this task, or in this batch script
     task_core_limits: dict[str, float]
     node_ram_limits: dict[str, int]
 
+    @property
+    def node_ranks(self) -> int:
+        return self.own_ranks * self.running_tasks
 
-def read_allocation(environment: Mapping[str, str]) -> Allocation:
+    @property
+    def shares(self) -> int:
+        """The tasks' shares that `own_ranks` have together. Each rank brings one that is still unused."""
+        return max(1, min(self.tasks // self.running_tasks, self.own_ranks))
+
+    @property
+    def ranks(self) -> int:
+        """The ranks that divide one task's share."""
+        return self.own_ranks // self.shares
+
+
+def read_allocation(environment: Mapping[str, str], count_ranks: Callable[[], int] = lambda: 1) -> Allocation:
+    """`count_ranks` gives those on this node, where no launcher has stated them."""
+
     def number(name: str) -> int:
         """Return 0 for unset or malformed, which is also how Slurm writes "the whole node"."""
         return whole_number(environment.get(name, "")) or 0
@@ -44,11 +65,13 @@ def read_allocation(environment: Mapping[str, str]) -> Allocation:
         "SLURM_MEM_PER_CPU": node_cpus,
         "SLURM_MEM_PER_GPU": number("SLURM_GPUS_ON_NODE"),
     }
+    own_ranks = next(filter(None, map(number, _LOCAL_COUNTS)), 0) or count_ranks()
+    if "TORCHELASTIC_RUN_ID" not in environment:  # torchrun counts its own ranks, and the others the whole node's
+        own_ranks = max(1, own_ranks // (step_tasks or 1))
     return Allocation(
         tasks=tasks,
         running_tasks=step_tasks or 1,
-        # LOCAL_WORLD_SIZE counts the whole node; with one task a rank, the shares are already divided.
-        ranks=max(1, number("LOCAL_WORLD_SIZE") // tasks),
+        own_ranks=own_ranks,
         task_core_limits=cores,
         node_ram_limits={name: size for name, count in counts.items() if (size := number(name) * count * _MIB)},
     )

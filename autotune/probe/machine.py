@@ -13,6 +13,7 @@ import psutil
 from autotune.probe import share
 from autotune.probe.allocation import read_allocation
 from autotune.probe.gpus import Gpu, survey_gpus
+from autotune.probe.peers import ranks_on_these_cores
 from autotune.units import GB
 
 # Brand, form factor and memory: the words of a GPU's name that do not name its model.
@@ -109,6 +110,8 @@ class Machine:
 def probe_machine() -> Machine:
     allocation, cgroups, survey = read_allocation(os.environ), share.own_cgroups(), survey_gpus()
     core_limits = share.core_limits()
+    if "affinity" in core_limits:  # ranks that are bound apart each bring their own
+        core_limits["affinity"] *= allocation.ranks / ranks_on_these_cores(allocation.ranks)
     node_ram = {"host": psutil.virtual_memory().total, **cgroups.ram_limits(), **allocation.node_ram_limits}
     ram_limits = {source: size // allocation.tasks for source, size in node_ram.items()}
     ram_bytes = min(ram_limits.values())
@@ -141,7 +144,7 @@ def probe_machine() -> Machine:
 
 
 def ram_headroom_bytes() -> int:
-    """Return `share.available_ram_bytes`, on macOS too."""
+    """Return `share.available_ram_bytes`, or psutil's figure where that is unknown."""
     if (available := share.available_ram_bytes()) is not None:
         return available
     return psutil.virtual_memory().available

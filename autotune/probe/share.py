@@ -2,13 +2,17 @@
 
 import ctypes
 import functools
+import math
+import mmap
 import os
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
-from autotune.probe.allocation import read_allocation
+from autotune.probe.allocation import Allocation, read_allocation
 from autotune.probe.cgroup import Cgroups
+from autotune.probe.peers import ranks_on_these_cores
 
 # A process stays in its groups, so a poll only rereads their counters.
 own_cgroups = functools.cache(Cgroups.find)
@@ -32,8 +36,31 @@ def core_limits() -> dict[str, float]:
     return limits | own_cgroups().core_limits() | read_allocation(os.environ).task_core_limits
 
 
+def rank_cores(allocation: Allocation) -> float:
+    """Return one rank's cores. Each limit is divided by the ranks that are inside it."""
+    shares = []
+    for source, cores in core_limits().items():
+        if source == "affinity":
+            shares.append(cores / ranks_on_these_cores(allocation.own_ranks))
+        elif source in allocation.task_core_limits:
+            shares.append(cores * allocation.shares / allocation.own_ranks)
+        else:
+            shares.append(cores / allocation.node_ranks)
+    return min(shares)
+
+
+def unenforced_ram_bytes(allocation: Allocation) -> int | None:
+    """Return Slurm's limit for this node, unless a cgroup holds the job to it. Slurm may kill a job that passes it."""
+    limit = min(allocation.node_ram_limits.values(), default=None)
+    if limit is None or any(enforced <= limit for enforced in own_cgroups().ram_limits().values()):
+        return None
+    return limit
+
+
 def available_ram_bytes() -> int | None:
-    """Return the least headroom of the host and of every cgroup level, or None on macOS. It is cheap to poll."""
+    """Return the least headroom of the host and of every cgroup level, if any can be read. It is cheap to poll."""
+    if sys.platform == "darwin":
+        return _available_on_macos()
     if sys.platform == "win32":
         status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
         if not ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
@@ -42,6 +69,23 @@ def available_ram_bytes() -> int | None:
         return int(min(status.physical_available, status.commit_available))
     rooms = (proc_sizes("meminfo").get("MemAvailable"), own_cgroups().ram_headroom_bytes())
     return min((room for room in rooms if room is not None), default=None)
+
+
+def used_ram_bytes() -> float:
+    """Return what the whole machine or sandbox uses, which bounds a sum that counts shared pages repeatedly."""
+    sizes = proc_sizes("meminfo")
+    if "MemAvailable" not in sizes:
+        return math.inf
+    return sizes["MemTotal"] - sizes["MemAvailable"]
+
+
+def _available_on_macos() -> int | None:
+    system = ctypes.CDLL(None)
+    pages = (ctypes.c_uint32 * 38)()  # vm_statistics64, which is what flavour 4 asks for
+    if system.host_statistics64(system.mach_host_self(), 4, pages, ctypes.byref(ctypes.c_uint32(len(pages)))):
+        return None
+    free, _active, inactive = pages[:3]
+    return int(free + inactive) * mmap.PAGESIZE
 
 
 def open_file_limit(*, hard: bool = False) -> int | None:
@@ -57,12 +101,15 @@ def open_file_limit(*, hard: bool = False) -> int | None:
 
 
 def proc_sizes(report: str) -> dict[str, int]:
-    """Return the sizes that a file below /proc lists, in bytes: none if it cannot be read."""
+    """Return the sizes that a file below /proc lists, in bytes and summed by name: none if it cannot be read."""
     try:
         text = Path("/proc", report).read_text(errors="replace")
     except OSError:
         return {}
-    return {name: int(size) * 1024 for name, size in re.findall(r"^(\w+):\s+(\d+) kB$", text, re.MULTILINE)}
+    sizes: Counter[str] = Counter()
+    for name, size in re.findall(r"^(\w+):\s+(\d+) kB$", text, re.MULTILINE):
+        sizes[name] += int(size) * 1024
+    return dict(sizes)
 
 
 class _MemoryStatus(ctypes.Structure):

@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.dataset.contents import SCALARS
 from autotune.guess.state.parts import Change, Part
+from autotune.probe.turns import next_turn
 
 # A pickle that takes longer than this is made again only as often as this share of the time allows.
 _CHEAP_SECONDS, _SHARE_OF_TIME = 0.001, 0.01
@@ -53,7 +54,7 @@ class Native(Part):
             with contextlib.suppress(Exception):  # whatever its own pickling raises
                 checksum = zlib.crc32(pickle.dumps(self.holder, protocol=5))
         if (seconds := time.thread_time() - began) > _CHEAP_SECONDS:
-            self._due = time.perf_counter() + seconds / _SHARE_OF_TIME
+            self._due = next_turn(seconds / _SHARE_OF_TIME)
         return checksum
 
 

@@ -1,11 +1,9 @@
 """What the job takes of this rank's share of cores, memory and descriptors, as it grows."""
 
 import contextlib
-import ctypes
 import math
 import multiprocessing
 import os
-import sys
 import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -13,9 +11,13 @@ from multiprocessing.process import BaseProcess
 import torch
 
 from autotune.findings.finding import Finding
+from autotune.job.watching import say
 from autotune.loading.seeding import has_ranks
-from autotune.probe.allocation import read_allocation
-from autotune.probe.share import available_ram_bytes, open_file_limit, proc_sizes, usable_cores
+from autotune.probe.allocation import Allocation, read_allocation
+from autotune.probe.pages import Pages, pages_of, resident_bytes
+from autotune.probe.peers import peers
+from autotune.probe.share import available_ram_bytes, open_file_limit, proc_sizes, rank_cores, unenforced_ram_bytes
+from autotune.probe.turns import next_turn
 from autotune.tuning.policy import MOST_WORKERS_ON_FEW_CORES, Room
 from autotune.units import GB, MB
 
@@ -26,17 +28,34 @@ _GROW_WITHIN, _SHED_BEYOND = 0.8, 0.92
 # What the machine has free counts as short below this, or below a tenth of what it had.
 _MOST_RESERVE_BYTES = 4 * GB
 _GAP_SECONDS, _SHARE_OF_JOB = 0.25, 0.003
+# Bindings and quotas seldom change.
+_CORES_GAP_SECONDS = 8
 # Even at the limit, counting pages takes no more than a twentieth of the time.
 _LEAST_GAP_RATIO = 20
 
 
+def _allocation() -> Allocation:
+    return read_allocation(os.environ, _count_ranks)
+
+
+def _count_ranks() -> int:
+    """Lightning and mp.spawn do not say how many are on this node, but give each a GPU."""
+    if not has_ranks():
+        return 1
+    world, gpus = torch.distributed.get_world_size(), torch.cuda.device_count()
+    if gpus == 1:  # each may have been shown only its own
+        return min(world, len(peers()))
+    return min(world, gpus or world)
+
+
 def ranks_here() -> int:
-    """Those that divide this task's cores. Lightning and mp.spawn do not say, but give each rank a GPU."""
-    allocation = read_allocation(os.environ)
-    if "LOCAL_WORLD_SIZE" in os.environ or not has_ranks():
-        return allocation.ranks
-    world = torch.distributed.get_world_size()
-    return max(1, min(world, torch.cuda.device_count() or world) // allocation.tasks)
+    """Return the ranks that divide this task's cores."""
+    return _allocation().ranks
+
+
+def usable_cores() -> float:
+    """Return this rank's."""
+    return rank_cores(_allocation())
 
 
 class Footprint:
@@ -52,21 +71,22 @@ class Footprint:
         self._priced_until = 0.0
         self._rewritten_bytes: float | None = None
         self.due = 0.0
-        self._polled_at = -math.inf
+        self._stale_at = self._cores_stale_at = -math.inf
+        self._cores = 1.0
         self._budget, self._cached_bytes = ram_budget_bytes, cached_bytes
         self._most_available = 0
         self._counted = 0, 0, 0.0  # the bytes used and available, and when to count again
         self._worker_bytes = 0.0
-        self._spare_bytes = self._spare_files = math.inf
+        self._spare_bytes = self._spare_files = self._spare_workers = math.inf
 
     def room(self, batch_bytes: float, *, forks: bool) -> Room:
-        if time.perf_counter() > self._polled_at + _GAP_SECONDS:
+        if time.perf_counter() >= self._stale_at:
             self.poll()
         self._price_workers()
-        cores = usable_cores() / ranks_here()
+        spare_workers = max(MOST_WORKERS_ON_FEW_CORES, 2 * self._cores) - self._added_workers()
         return Room(
-            cores=cores,
-            spare_workers=max(MOST_WORKERS_ON_FEW_CORES, 2 * cores) - self._added_workers(),
+            cores=self._cores,
+            spare_workers=min(spare_workers, self._spare_workers),
             fork_bytes=self._fork_bytes() if forks else 0,
             spare_bytes=self._spare_bytes,
             spare_files=self._spare_files,
@@ -83,21 +103,25 @@ class Footprint:
         self._worker_bytes = max(_resident_bytes(oldest)[1], _resident_bytes(children[-1])[1])
         # Since the last fork, only a write has given the trainer a page of its own.
         self._rewritten_bytes = max(self._rewritten_bytes or 0, _resident_bytes(None)[1])
-        self._priced_until = began + (time.perf_counter() - began) / _SHARE_OF_JOB
+        self._priced_until = next_turn((time.perf_counter() - began) / _SHARE_OF_JOB)
 
     def _fork_bytes(self) -> float:
         """Until a fork has shown how much the trainer rewrites, that may be all it has, as under CPU offloading."""
         if self._rewritten_bytes is not None:
             return self._rewritten_bytes
-        return proc_sizes("self/status").get("RssAnon", 0)
+        return proc_sizes("self/status").get("RssAnon") or resident_bytes(os.getpid())
 
     def postpone(self, now: float) -> None:
-        self.due = now + _GAP_SECONDS
+        self.due = max(now, next_turn(_GAP_SECONDS))
 
     def poll(self) -> Finding | None:
         """What is about to run out."""
-        began = self._polled_at = time.perf_counter()
-        ranks = ranks_here() * read_allocation(os.environ).running_tasks
+        allocation = _allocation()
+        ranks = allocation.node_ranks
+        if time.perf_counter() >= self._cores_stale_at:
+            self._cores, self._cores_stale_at = usable_cores(), next_turn(_CORES_GAP_SECONDS)
+        if has_ranks():  # now that the others stall too, and not when this rank next asks for room
+            self._price_workers()
         left, until_shedding, self._spare_bytes, is_budget = math.inf, math.inf, math.inf, False
         if (available := available_ram_bytes()) is not None:
             self._most_available = max(self._most_available, available)
@@ -107,11 +131,26 @@ class Footprint:
             self._spare_bytes = min(self._spare_bytes, _GROW_WITHIN * budget - used)
             if is_budget := _SHED_BEYOND * budget - used < until_shedding:
                 left, until_shedding = budget - used, _SHED_BEYOND * budget - used
-        self.due = max(self.due, began + _GAP_SECONDS)
-        shortage = self._poll_files()
+        self._stale_at = next_turn(_GAP_SECONDS)
+        self.due = max(self.due, self._stale_at)
+        slurm_shortage, file_shortage = self._poll_slurm(allocation), self._poll_files()
         if until_shedding < 0:
             return Finding("ram_is_short", left=max(0, left), is_budget=is_budget)
-        return shortage
+        return slurm_shortage or file_shortage
+
+    def _poll_slurm(self, allocation: Allocation) -> Finding | None:
+        """Without a cgroup, Slurm sums resident sizes, so each fork counts the trainer's pages again."""
+        if (node_limit := unenforced_ram_bytes(allocation)) is None:
+            return None
+        limit, trainer = node_limit / allocation.node_ranks, resident_bytes(os.getpid())
+        workers = [resident_bytes(child.pid) for child in multiprocessing.active_children() if child.pid]
+        used = trainer + sum(workers)
+        spare = _GROW_WITHIN * limit - used
+        self._spare_bytes = min(self._spare_bytes, spare)
+        self._spare_workers = spare / max(trainer + _FORKED_WORKER_BYTES, max(workers, default=0))
+        if used > _SHED_BEYOND * limit:
+            return Finding("ram_is_short", left=max(0, limit - used), is_budget=False)
+        return None
 
     def _poll_files(self) -> Finding | None:
         if (limit := open_file_limit()) is None:
@@ -134,18 +173,13 @@ class Footprint:
         children = [_resident_bytes(child) for child in multiprocessing.active_children()]
         self._worker_bytes = max((private for _, private, _ in children), default=self._worker_bytes)
         used, _, shared = map(sum, zip(_resident_bytes(None), *children, strict=True))
+        if not used:
+            say("warning: --ram-budget cannot be enforced, since this system does not show what a process holds")
         used += max(0, self._cached_bytes() - shared)  # most of a cache is mapped by no process at any one time
-        self._counted = used, available or 0, began + (time.perf_counter() - began) / _SHARE_OF_JOB
-        self.due = began + (time.perf_counter() - began) * _LEAST_GAP_RATIO
+        self._counted = used, available or 0, next_turn((time.perf_counter() - began) / _SHARE_OF_JOB)
+        self.due = next_turn((time.perf_counter() - began) * _LEAST_GAP_RATIO)
         return used
 
 
-def _resident_bytes(child: BaseProcess | None) -> tuple[int, int, int]:
-    """Its part of all the pages that it maps, those that are its own, and its part of shared memory. 0 on macOS."""
-    if sys.platform == "win32":
-        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose third word is the working set
-        handle = ctypes.c_void_p(child.sentinel if child else -1)
-        ctypes.windll.kernel32.K32GetProcessMemoryInfo(handle, counters, ctypes.sizeof(counters))
-        return counters[2], counters[2], 0
-    sizes = proc_sizes(f"{child.pid if child else 'self'}/smaps_rollup")
-    return sizes.get("Pss", 0), sizes.get("Private_Dirty", 0), sizes.get("Pss_Shmem", 0)
+def _resident_bytes(child: BaseProcess | None) -> Pages:
+    return pages_of(getattr(child, "pid", None) or os.getpid())

@@ -6,7 +6,8 @@ import sys
 
 import psutil
 
-from autotune.probe.share import proc_sizes
+from autotune.probe.pages import pages_of
+from autotune.probe.share import proc_sizes, used_ram_bytes
 
 
 class Footprint:
@@ -46,7 +47,9 @@ class Footprint:
                 # Whole, since the training needs its libraries even where other programs share them.
                 files = max(files, proc_sizes(f"{process.pid}/status").get("RssFile", 0))
             else:
-                private += rollup.get("Pss") or _unique_bytes(process)
+                private += _unique_bytes(process)
+        # gVisor counts a shared page in every process that maps it.
+        private = int(min(private, used_ram_bytes()))
         # Mapped files that come later are the dataset's, and the kernel can drop them.
         if self._library_bytes is None:
             self._library_bytes = files
@@ -62,7 +65,7 @@ def _unique_bytes(process: psutil.Process) -> int:
     if sys.platform == "win32":
         with contextlib.suppress(psutil.Error, OSError, RuntimeError):
             return int(process.memory_full_info().uss)
-    return _resident_bytes(process)  # macOS denies the better figure
+    return pages_of(process.pid).proportional or _resident_bytes(process)
 
 
 def _resident_bytes(process: psutil.Process) -> int:
