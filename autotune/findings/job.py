@@ -78,7 +78,7 @@ KINDS = {
     ),
     "loading_writes": Kind(
         "loading writes to {path}, which depends on one process loading every batch in turn",
-        "Make a sample depend on its index alone: count in the loop, and keep samples with --cache.",
+        "Make a sample depend on its index alone: count or record in the loop.",
     ),
     "differs_from_own_way": Kind(
         "a batch{field:?'s part }{field} came out otherwise than under your settings",

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autotune.dataset.contents import Opaque
-from autotune.dataset.generators import Generator, marks, moved, states_kept
+from autotune.dataset.generators import Generator, marks, states_kept
 from autotune.loading.counters import Loaded
-from autotune.loading.seeding import load_noting_draws, mixed
+from autotune.loading.seeding import load_noting_draws, mixed, note_draws
 
 Seeds = dict[str, int | None]  # by generator. None leaves it in the state that it has
 
@@ -93,10 +93,9 @@ class TrainerDraws:
         else:
             loaded = load()
         if marks(others) != before:
-            unseeded = moved(others, before)
-            loaded.drew |= unseeded
+            note_draws(loaded, others, before)
             for one, mark in zip(others, before, strict=True):
-                if one.name in unseeded and len(_unseeded_at) < _REMEMBERED_STATES:
+                if one.name in loaded.drew and len(_unseeded_at) < _REMEMBERED_STATES:
                     _unseeded_at.add(hash(mark))
                     self._chains.pop(one.name, None)
         return loaded

@@ -36,6 +36,9 @@ class Loaded:
     survey: Survey | None = None  # of what a cache would keep
     drew: frozenset[str] = frozenset()  # the generators, by name, where that can be told
     first_states: dict[str, int] | None = None  # with a worker's first batch: where those generators stood
+    # Of an epoch's first batch, to compare ranks by: what it was, and a checksum of where it left those generators.
+    ticket: Ticket = None
+    last_states: int | None = None
     wrote: str | None = None  # a path in the worker's copy of the dataset
     finding: Finding | None = None  # why its batch cannot be trusted
     owed_finish: "Callable[[Loaded], Loaded] | None" = None  # pinning or copying, left to the trainer
@@ -57,6 +60,8 @@ def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) ->
     loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
     loaded.fetch_seconds = loaded.seconds
     loaded.survey = take_left()
+    if number == 0:
+        loaded.ticket = ticket
     return loaded
 
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -57,5 +58,12 @@ class EpochSeed:
 def load_noting_draws(load: Callable[[], Loaded], generators: list[Generator]) -> Loaded:
     before = marks(generators)
     loaded = load()
-    loaded.drew = moved(generators, before)
+    note_draws(loaded, generators, before)
     return loaded
+
+
+def note_draws(loaded: Loaded, generators: list[Generator], before: list[bytes]) -> None:
+    drew = moved(generators, before)
+    loaded.drew |= drew
+    if drew and loaded.number == 0:
+        loaded.last_states = zlib.crc32(b"".join(marks(one for one in generators if one.name in drew)))

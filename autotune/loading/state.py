@@ -24,6 +24,7 @@ class LoaderState:
     on_doubt: Callable[[Finding], None] = lambda finding: None
     counters: Counters = field(default_factory=Counters)
     drawn_from: set[str] = field(default_factory=set)  # generators, by name
+    first_draws: tuple[Any, int] | None = None  # the ticket and last states of the first batch that drew
     survey: Survey = field(default_factory=Survey)
     # Whether batches point into memory that the dataset keeps; None until one has been seen.
     batches_point_back: bool | None = None
@@ -34,6 +35,8 @@ class LoaderState:
     def count(self, loaded: Loaded, settings: Settings) -> None:
         """Note a batch that is being delivered."""
         self.drawn_from |= loaded.drew
+        if loaded.last_states is not None and not self.first_draws:
+            self.first_draws = loaded.ticket, loaded.last_states
         self.counters.count(loaded)
         if loaded.survey:
             self.survey.add(loaded.survey)

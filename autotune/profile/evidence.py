@@ -71,6 +71,32 @@ class CacheResult:
     later_epoch_seconds: float
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """A part of a real run, which ends that many `seconds` after the loader was made."""
+
+    seconds: float
+    idle: float  # the share of it in which the device waited for this loader
+    workers: int
+    ram_gb: float | None
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    """A setting that a real run has kept since then."""
+
+    seconds: float
+    setting: str
+
+
+@dataclass(frozen=True)
+class RunTimeline:
+    """The course of a real run."""
+
+    stretches: list[Stretch]
+    changes: list[SettingChange]
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunEvidence:
     """What any profile's answers rest on. A result is None unless its very settings were timed."""
@@ -82,6 +108,7 @@ class RunEvidence:
     baseline: Result | None
     loader: Result | None
     pipeline: Result | None = None
+    timeline: RunTimeline | None = None
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = _tidy(asdict(self))

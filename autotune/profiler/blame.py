@@ -16,7 +16,7 @@ Stack = list[tuple[FrameType, int]]  # with each frame's line, outermost first
 
 def blame(stack: Stack) -> Place | None:
     """Return the user's innermost line, or else that of the library which the dataset comes from. Never one of ours."""
-    stack = _without_plumbing(stack)
+    stack = without_plumbing(stack)
     if not stack:
         return None
     frames = [frame for frame, _ in stack]
@@ -24,8 +24,8 @@ def blame(stack: Stack) -> Place | None:
     if not blamed:
         if transform := _transform(frames):
             return transform
-        package = _package(next(filter(_is_third_party, frames), frames[0]))
-        blamed = [at for at, frame in enumerate(frames) if _package(frame) == package]
+        package = package_of(next(filter(_is_third_party, frames), frames[0]))
+        blamed = [at for at, frame in enumerate(frames) if package_of(frame) == package]
     callers, called = frames[: blamed[-1] + 1], frames[blamed[-1] + 1 :]
     line = where(*stack[blamed[-1]])
     if transform := _transform(called):
@@ -36,7 +36,7 @@ def blame(stack: Stack) -> Place | None:
 def where(frame: FrameType, line: int) -> str:
     if _author(frame) is Author.USER:
         return f"{_from_working_folder(frame.f_code.co_filename)}:{line}"
-    return f"{_module(frame).replace('.', '/')}.py:{line}"
+    return f"{module_of(frame).replace('.', '/')}.py:{line}"
 
 
 def _transform(frames: list[FrameType]) -> Place | None:
@@ -44,7 +44,7 @@ def _transform(frames: list[FrameType]) -> Place | None:
     for frame in reversed(frames):
         is_call = frame.f_code.co_name in ("__call__", "forward") and _is_third_party(frame)
         if is_call and (called := frame.f_locals.get("self")) is not None:
-            return Place(type(called).__name__, _package(frame))
+            return Place(type(called).__name__, package_of(frame))
     return None
 
 
@@ -59,27 +59,27 @@ def _author(frame: FrameType) -> Author:
     return author_of(frame.f_code.co_filename)
 
 
-def _module(frame: FrameType) -> str:
+def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _package(frame: FrameType) -> str:
-    return _module(frame).partition(".")[0]
+def package_of(frame: FrameType) -> str:
+    return module_of(frame).partition(".")[0]
 
 
-def _without_plumbing(stack: Stack) -> Stack:
+def without_plumbing(stack: Stack) -> Stack:
     """Leave out torch's fetcher, our own code, and the standard library where it works for us."""
     kept, is_ours = [], False
     for frame, line in stack:
         if _author(frame) is not Author.PYTHON:
             is_ours = _author(frame) is Author.AUTOTUNE
-        if not is_ours and _module(frame) not in _TORCHS_PLUMBING:
+        if not is_ours and module_of(frame) not in _TORCHS_PLUMBING:
             kept.append((frame, line))
     return kept
 
 
 def _is_third_party(frame: FrameType) -> bool:
-    return _author(frame) is Author.PACKAGE and _package(frame) != "torch"
+    return _author(frame) is Author.PACKAGE and package_of(frame) != "torch"
 
 
 @functools.cache

@@ -14,6 +14,16 @@ class Place(NamedTuple):
     where: str  # FILE:LINE, or the package of a transform that none of the user's lines calls
 
 
+class Cure(NamedTuple):
+    """A known cause, with its share of the loading time and the line where most of that is."""
+
+    kind: str
+    library: str
+    detail: str
+    where: str
+    share: float
+
+
 @dataclass(frozen=True)
 class CostlyLine:
     """A line and the time that it takes."""

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from autotune.profiler.costly_lines import CostlyLine, Place
+from autotune.profiler.causes import MAY_WAIT, Cause, cause_of
+from autotune.profiler.costly_lines import CostlyLine, Cure, Place
 from autotune.profiler.stack_samples import Samples
+from autotune.profiler.work import Work
 
 T = TypeVar("T")
+Sight = tuple[Place | None, Work]
 
 # Shorter calls end before a thread could look at them, and cannot keep a trainer waiting.
 _LEAST_CALL_SECONDS = 0.0003
@@ -37,6 +40,11 @@ class Tally:
         self.waiting += other.waiting
 
     @property
+    def is_notable(self) -> bool:
+        """For a tally in shares of the whole."""
+        return self.seen_seconds >= _LEAST_SEEN_SECONDS and self.seconds >= _LEAST_SHARE
+
+    @property
     def waiting_share(self) -> float | None:
         if not (self.computing or self.waiting):
             return None
@@ -49,7 +57,7 @@ class Stage:
     def __init__(self, share_of_job: float, *, samples_first_call: bool = False) -> None:
         self.seconds = 0.0
         self.holding_up = 0.0  # the same, with calls that ran side by side counted once
-        self._tallies: defaultdict[Place | None, Tally] = defaultdict(Tally)
+        self._tallies: defaultdict[Sight, Tally] = defaultdict(Tally)
         self._share_of_job = share_of_job
         self._samples_first_call = samples_first_call
         self._calls = 0
@@ -89,7 +97,7 @@ class Stage:
         self._looks += len(samples.looks)
         self._busy_seconds += stands_for * samples.busy_seconds
         for look in samples.looks:
-            tally, weight = self._tallies[look.place], stands_for * look.seconds
+            tally, weight = self._tallies[look.place, look.work], stands_for * look.seconds
             tally.seen_seconds += look.seconds
             tally.seconds += weight
             if look.is_waiting:
@@ -97,14 +105,14 @@ class Stage:
             elif look.is_waiting is not None:
                 tally.computing += weight
 
-    def tallies(self, seconds: float) -> Iterator[tuple[Place | None, Tally]]:
-        """Yield each place's tally, scaled to `seconds` in all."""
+    def tallies(self, seconds: float) -> Iterator[tuple[Sight, Tally]]:
+        """Yield the tally of each thing seen, scaled to `seconds` in all."""
         scale = seconds / (sum(tally.seconds for tally in self._tallies.values()) or 1)
         # A thread that looked busy may have been in line for a core, which is neither computing nor waiting.
         on_a_core = min(1, self._busy_seconds / (sum(tally.computing for tally in self._tallies.values()) or 1))
-        for place, tally in self._tallies.items():
+        for sight, tally in self._tallies.items():
             computing = scale * on_a_core * tally.computing
-            yield place, Tally(tally.seen_seconds, scale * tally.seconds, computing, scale * tally.waiting)
+            yield sight, Tally(tally.seen_seconds, scale * tally.seconds, computing, scale * tally.waiting)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         samples, began = None, time.perf_counter()
@@ -134,22 +142,39 @@ class LineProfile:
         return sum(stage.seconds for stage in self._stages)
 
     def costliest(self, share_of_epochs: float = 1) -> list[CostlyLine]:
-        """Return the worst lines first.
+        """Return the worst lines first. If only a share of each epoch was run, that share of its start counts."""
+        tallies: defaultdict[Place | None, Tally] = defaultdict(Tally)
+        for (place, _), tally in self._shares(share_of_epochs):
+            tallies[place].add(tally)
+        lines = [
+            CostlyLine(place, tally.seconds, tally.waiting_share)
+            for place, tally in tallies.items()
+            if place and tally.is_notable
+        ]
+        return sorted(lines, key=lambda line: -line.share)[:_MOST_LINES]
 
-        A worker's second counts for less than the sampler's, since workers run side by side. Where only a share of
-        each epoch was run, only that share of its start counts.
-        """
+    def cures(self) -> list[Cure]:
+        """Return the known causes, the worst first. One may be spread over several lines."""
+        tallies: defaultdict[Cause, Tally] = defaultdict(Tally)
+        wheres: defaultdict[Cause, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for (place, work), tally in self._shares(1):
+            if place and (cause := cause_of(work)):
+                tallies[cause].add(tally)
+                wheres[cause][place.where] += tally.seconds
+        cures = [
+            Cure(*cause, max(wheres[cause], key=wheres[cause].__getitem__), tally.seconds)
+            for cause, tally in tallies.items()
+            if tally.is_notable and (cause.kind in MAY_WAIT or (tally.waiting_share or 0) < 0.5)
+        ]
+        if any(cure.kind == "seeks_in_video" for cure in cures):  # so it decodes only what it needs
+            cures = [cure for cure in cures if cure.kind != "decodes_video"]
+        return sorted(cures, key=lambda cure: -cure.share)
+
+    def _shares(self, share_of_epochs: float) -> Iterator[tuple[Sight, Tally]]:
+        """A worker's second counts for less than the sampler's, since workers run side by side."""
         seconds = {stage: stage.holding_up for stage in self._stages}
         seconds[self.sampler_start] *= share_of_epochs
         seconds[self.first_ticket] *= share_of_epochs
-        total = sum(seconds.values())
-        tallies: defaultdict[Place | None, Tally] = defaultdict(Tally)
+        total = sum(seconds.values()) or 1
         for stage in self._stages:
-            for place, tally in stage.tallies(seconds[stage]):
-                tallies[place].add(tally)
-        lines = [
-            CostlyLine(place, tally.seconds / total, tally.waiting_share)
-            for place, tally in tallies.items()
-            if place and tally.seen_seconds >= _LEAST_SEEN_SECONDS and tally.seconds >= _LEAST_SHARE * total
-        ]
-        return sorted(lines, key=lambda line: -line.share)[:_MOST_LINES]
+            yield from stage.tallies(seconds[stage] / total)

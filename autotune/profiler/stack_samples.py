@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 from autotune.profiler.blame import Stack, blame
 from autotune.profiler.costly_lines import Place
 from autotune.profiler.frames import innermost_frames
+from autotune.profiler.hdf5 import Layout, Read, read_in
+from autotune.profiler.work import Work, work_in
 
 T = TypeVar("T")
 
@@ -23,6 +25,7 @@ _LEAST_GAP_SECONDS, _GAP_SHARE_OF_CALL = 0.004, 0.05
 _SWITCH_SECONDS = 0.0001
 # Its multiples spread evenly, so looks keep no rhythm with the samples and no generator is drawn from.
 _GOLDEN_RATIO = 0.6180339887
+_MOST_ASKING_SECONDS = 1.0
 
 
 class Look(NamedTuple):
@@ -31,6 +34,7 @@ class Look(NamedTuple):
     place: Place | None
     seconds: float  # that it stands for
     is_waiting: bool | None
+    work: Work = Work()
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Samples:
     def of(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call it in this thread, and be filled meanwhile."""
         running, status, usual = _thread.allocate_lock(), None, sys.getswitchinterval()
+        asking = _thread.allocate_lock()
         is_first, cpu_began = usual > 2 * _SWITCH_SECONDS, time.thread_time()
         try:
             running.acquire()
@@ -53,11 +58,12 @@ class Samples:
                 status = os.open("/proc/thread-self/stat", os.O_RDONLY)
             with contextlib.suppress(RuntimeError):  # `threading` would wait until it has been given a core
                 _thread.start_new_thread(
-                    self._keep_looking, (_thread.get_ident(), running, status, time.perf_counter())
+                    self._keep_looking, (_thread.get_ident(), running, asking, status, time.perf_counter())
                 )
             return function(*arguments)
         finally:
             running.release()
+            asking.acquire(timeout=_MOST_ASKING_SECONDS)  # a fork must not find the other thread inside a library
             self.busy_seconds = time.thread_time() - cpu_began
             self.looks = list(self.looks)  # the other thread may be in the middle of a look
             if is_first and sys.getswitchinterval() < 2 * _SWITCH_SECONDS:
@@ -65,7 +71,7 @@ class Samples:
             if status is not None:
                 os.close(status)
 
-    def _keep_looking(self, thread: int, running: Any, status: int | None, began: float) -> None:
+    def _keep_looking(self, thread: int, running: Any, asking: Any, status: int | None, began: float) -> None:
         looks, phase, gap = self.looks, hash(began) % 997 / 997, _LEAST_GAP_SECONDS
         due = began + phase * gap
         with contextlib.suppress(Exception):  # fewer looks are no harm
@@ -76,12 +82,25 @@ class Samples:
                     stack = _beneath_the_call(frames[thread])
                     if not stack:
                         return
-                    place = blame(stack)
+                    place, work, read = blame(stack), work_in(stack), read_in(stack)
                     del stack, frames  # frames keep their locals alive
-                looks.append(Look(place, seconds, _is_waiting(status)))
+                is_waiting = _is_waiting(status)
+                looks.append(Look(place, seconds, is_waiting, work._replace(layout=_layout_of(read, asking))))
+                del read
                 self.cpu_seconds, now = time.thread_time(), time.perf_counter()
                 phase, gap = (phase + _GOLDEN_RATIO) % 1, max(_LEAST_GAP_SECONDS, _GAP_SHARE_OF_CALL * (now - began))
                 due = now + (0.5 + phase) * gap
+
+
+def _layout_of(read: Read | None, asking: Any) -> Layout | None:
+    if read is None or not asking.acquire(blocking=False):
+        return None
+    try:
+        return read.layout()
+    except Exception:  # the file has been closed meanwhile
+        return None
+    finally:
+        asking.release()
 
 
 def _beneath_the_call(innermost: FrameType) -> Stack:
