@@ -2,9 +2,11 @@
 
 from autotune.findings.kind import Kind
 
+_LINE = "{where} takes {share:.0%} of the loading: "
+
 
 def _in_loading(doing: str, fix: str) -> Kind:
-    return Kind("{where} takes {share:.0%} of the loading: {library} " + doing, fix)
+    return Kind(_LINE + "{library} " + doing, fix)
 
 
 KINDS = {
@@ -38,10 +40,14 @@ KINDS = {
     "seeks_in_video": _in_loading(
         "decodes video from the keyframe before each seek", "Encode it with more keyframes, as by `ffmpeg -g 8`."
     ),
-    "runs_a_program": _in_loading("runs a child program", "Run it once beforehand, or call a library in its place."),
+    "runs_a_program": Kind(
+        _LINE + "it runs a child program", "Run that once beforehand, or call a library in its place."
+    ),
     "resamples_audio": _in_loading("resamples audio", "Store it at the rate that you train on."),
     "decodes_audio": _in_loading("decodes audio", "Store it decoded, as NumPy arrays."),
-    "decodes_pictures": _in_loading("decodes or resizes pictures", "Store them no larger than you train on."),
+    "decodes_pictures": _in_loading(
+        "decodes or resizes pictures", "Store them no larger than you train on, or decoded."
+    ),
     "tokenises": _in_loading("tokenises text", "Tokenise once beforehand, and store the ids."),
     "waits_for_network": _in_loading(
         "waits for the network", "Copy the data to a local disk, or fetch several samples at once."

@@ -178,7 +178,7 @@ KINDS = {
         "steps have become {ratio:.1f} times as slow, as they can with pinned memory on Windows and WSL",
         "Pass --pin-memory allow to pin anyway.",
     ),
-    "cores_are_full": Kind("loading and training keep the cores busy", "Decode less, or use more cores."),
+    "cores_are_full": Kind("loading and training keep the cores busy", "Load with less work, or use more cores."),
     "workers_still_starting": Kind(
         "the workers that were to be tried had not finished their imports", "A longer job will try them."
     ),
