@@ -1,11 +1,12 @@
 """The course of one loader's run, in a bounded size however long that is."""
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autotune.probe.share import proc_sizes
+from autotune.probe.pages import pages_of
 from autotune.profile.evidence import RunTimeline, SettingChange, Stretch
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
@@ -38,9 +39,8 @@ class _Span:
 
 
 def _job_bytes() -> int:
-    """Shared pages count once. 0 where that is not known."""
-    processes = ["self", *(child.pid for child in multiprocessing.active_children())]
-    return sum(proc_sizes(f"{one}/smaps_rollup").get("Pss", 0) for one in processes)
+    processes = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+    return sum(pages_of(pid).proportional for pid in processes if pid)
 
 
 class History:
