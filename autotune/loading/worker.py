@@ -26,6 +26,7 @@ from autotune.handover.buffers import Outbox
 from autotune.handover.descriptors import send_descriptor
 from autotune.handover.packing import copied, points_into
 from autotune.handover.shared import SharedBlock
+from autotune.handover.stacking import can_stack, stack
 from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded, other_python_threads_cpu_seconds
 from autotune.loading.native_threads import ThreadCap
@@ -64,7 +65,7 @@ def serve(connection: Any, assignment: Assignment | bytes | None) -> None:
 
 
 def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
-    where, failure, outbox, cap = "in a DataLoader worker process", None, Outbox(), ThreadCap()
+    where, failure, cap = "in a DataLoader worker process", None, ThreadCap()
     try:
         assignment: Assignment = pickle.loads(sealed) if isinstance(sealed, bytes) else sealed
         where = f"in DataLoader worker process {assignment.worker}"
@@ -94,7 +95,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
             if loaded.error:
                 raise loaded.error
             if line.is_pooled:
-                loaded.batch, block = outbox.send(loaded.batch, order.most_buffers)
+                loaded.batch, block = line.outbox.send(loaded.batch, order.most_buffers)
             elif assignment.stands_in_for_trainer:
                 # Torch's hand-over shares a tensor's memory, which the next batch may fill again.
                 if must_copy is None:
@@ -112,6 +113,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
             else:
                 line.send(Loaded(order.number, error=ExceptionWrapper(where=where)))
     if order == RELEASE:
+        line.outbox = Outbox()  # a worker on standby holds no buffers
         cap.set(False)
         line.is_ending = False
         line.send(failure is None and assignment.left_no_trace())
@@ -141,6 +143,7 @@ class _Line:
     def __init__(self, connection: Any) -> None:
         self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.is_ending = self.is_pooled = False
+        self.outbox = Outbox()
         self.connection = connection
         self._reading_cpu = self._writing_cpu = 0.0
         self._replies: queue.SimpleQueue[tuple[Any, SharedBlock | None]] = queue.SimpleQueue()
@@ -207,10 +210,8 @@ def _leave_signals_to_the_trainer() -> None:
 
 def _stack(line: _Line, torchs_way: Any, batch: Any, *, collate_fn_map: Any = None) -> Any:
     """Torch's default collate would take a new shared segment, the very cost that the buffers avoid."""
-    first = batch[0]
-    is_plain = type(first) is torch.Tensor and first.layout is torch.strided
-    if line.is_pooled and is_plain and not (first.is_nested or first.is_quantized):
-        return torch.stack(batch, 0)
+    if line.is_pooled and can_stack(batch):
+        return stack(batch, line.outbox)
     return torchs_way(batch, collate_fn_map=collate_fn_map)
 
 
