@@ -1,5 +1,6 @@
 """`python -m benchmarks`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple
 
 import click
 
-from benchmarks.parts import live, search
-from benchmarks.plan import WORKLOADS, Plan, Row
+from benchmarks.parts import device, live, search
+from benchmarks.plan import QUEUE_VARIABLE, QUEUES, USUAL_QUEUE, WORKLOADS, Plan, Row
 
 
 class Part(NamedTuple):
@@ -24,6 +25,8 @@ PARTS = {
     "loadtune": Part(search.against_loadtune, WORKLOADS),
     "live": Part(live.against_stock, WORKLOADS),
     "jobs": Part(live.against_rival, tuple(live.JOBS)),
+    "device": Part(device.idle_share, device.STEPS_A_LOAD),
+    "giving-back": Part(device.giving_back, QUEUES),
 }
 _SECONDS = click.FloatRange(0, 300, min_open=True)
 
@@ -36,9 +39,11 @@ _SECONDS = click.FloatRange(0, 300, min_open=True)
 @click.option("--window-seconds", type=_SECONDS, default=Plan.window_seconds, help="A window of a race.")
 @click.option("--job-seconds", type=_SECONDS, default=Plan.job_seconds, help="A whole job, for live.")
 @click.option("--searches", type=click.IntRange(1), default=Plan.searches, help="Of each workload, for false-gains.")
-@click.option("--at-once", type=click.IntRange(1), default=Plan.at_once, help="Of those, side by side.")
-def main(parts: tuple[str, ...], workloads: str, quick: bool, **sizes: Any) -> None:
+@click.option("--at-once", type=click.IntRange(1), default=Plan.at_once, help="Jobs of false-gains or device.")
+@click.option("--queue", type=click.Choice(QUEUES), default=USUAL_QUEUE, help="Steps that the simulated GPU queues.")
+def main(parts: tuple[str, ...], workloads: str, quick: bool, queue: str, **sizes: Any) -> None:
     """Run the named parts, or all, on a quiet Linux machine, and print each row as it is measured."""
+    os.environ[QUEUE_VARIABLE] = queue
     if quick:
         parts, workloads = ("search",), "graph,latents"
     chosen, failed = list(filter(None, workloads.split(","))), []

@@ -11,6 +11,9 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 _SIMULATED_STEP = ("photos", "remote", "genome", "graph", "latents", "clips", "shards", "outliers", "crowded")
 WORKLOADS = (*_SIMULATED_STEP, "tokenising", "table", "images", "text", "audio")
 
+# How many steps of the simulated GPU may be queued. With `copy`, a blocking copy comes before each.
+QUEUES, USUAL_QUEUE, QUEUE_VARIABLE = ("0", "2", "50", "copy"), "2", "BENCHMARK_QUEUE"
+
 # A table's cells, by their columns' titles.
 Row = dict[str, Any]
 

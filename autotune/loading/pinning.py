@@ -3,6 +3,7 @@
 import functools
 import platform
 import sys
+import time
 import warnings
 from typing import Any
 
@@ -60,8 +61,14 @@ def cuda_devices_in_use() -> list[int]:
     current = torch.cuda.current_device()
     if torch.cuda.device_count() == 1:
         return [current]
-    used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+    used = _with_reserved_memory(int(time.monotonic()))
     return sorted(used, key=lambda index: index != current) or [current]
+
+
+@functools.lru_cache(1)
+def _with_reserved_memory(_second: int) -> list[int]:
+    """Torch sorts some 120 statistics for each device's answer, so it is asked once a second."""
+    return [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
 
 
 def training_cuda_device() -> int | None:

@@ -1,11 +1,13 @@
 """Trying the policy's proposals on a running job, and keeping only those under which it ran faster."""
 
+import copy
 import math
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, stdev
 
 from autotune.tuning.policy import Allowed, Room, cores_are_full, propose, untried_caps
 from autotune.tuning.reading import Reading, Window
+from autotune.tuning.savings import Savings, Tally
 from autotune.tuning.settings import Settings
 
 _TRIAL_SECONDS, _SECONDS_WITH_OUTLIERS, _QUIET_SECONDS = 0.5, 1.5, 3.0
@@ -22,6 +24,10 @@ _SHIFT = 1.35
 _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
 _MUCH_WAITING = 0.2
 _FIRST_RETRY_SECONDS = 60.0
+# The user's settings are timed again once that costs this share of the time since they last ran. A gain under the
+# doubtful one may come from a cold start, so it gets the larger share. Each further check waits four times as long.
+_CHECK_SHARE, _CHECK_SHARE_IN_DOUBT, _DOUBTFUL_GAIN, _CHECK_GROWTH = 0.005, 0.03, 2, 4
+_CHECK_SECONDS, _CHECK_BATCHES, _LEAST_SECONDS_BEFORE_CHECK = 1.0, 4, 3.0
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,21 @@ class Change:
 class Controller:
     """Fill `window`, call `conclude`, and load under `settings`. With peers, other ranks' waits count as our step."""
 
-    def __init__(self, own: Settings, remembered: Remembered | None = None, *, has_peers: bool = False) -> None:
+    def __init__(self, own: Settings, remembered: Remembered | None = None, *, ranks: int = 1) -> None:
         self.settings = self.kept = own
         self.window = Window(own, 1 + own.num_workers, _TRIAL_SECONDS)
+        self.earliest: Reading | None = None
         self.first: Reading | None = None  # the last before any change, since a cold start would flatter a gain
         self.latest: Reading | None = None  # under the settings that are kept
+        self.recent = Tally()  # the same, since the last change or shift
+        self.savings = Savings(own)
         self.is_settled = False
+        self.switches = 0
+        self._own = own
+        self._own_until = 0.0  # when the user's settings last ran
         self._remembered = remembered
-        self.has_peers = has_peers
+        self.has_peers = ranks > 1
+        self._trials_share = _TRIALS_SHARE / ranks  # every rank waits for a trial that loses
         self._history: dict[Settings, Reading] = {}
         self._usual: Reading | None = None
         self._was_off = False
@@ -61,19 +74,25 @@ class Controller:
         self._retry_gap = self._retry_at = _FIRST_RETRY_SECONDS
 
     def impose(self, settings: Settings) -> None:
-        """Whatever was measured."""
+        """Go to these settings, whatever was measured."""
+        self.switches += 1
         self._trial, self._usual, self._remembered = None, None, None
         self._history.clear()
         if settings != self.kept:
-            self.kept, self.latest = settings, None
+            self.kept, self.latest, self.recent = settings, None, Tally()
         self._switch(settings, math.inf)
 
     def conclude(self, reading: Reading, allowed: Allowed, room: Room) -> Change | None:
         window, change = self.window, None
         self._seconds += window.seconds
-        self._waited += window.taken * reading.starved
+        self._waited += window.taken * reading.wait
+        if reading.settings == self._own:
+            self._own_until = self._seconds
+        self.savings.add(window, reading)
         if self._trial is None:
             if self._has_shifted(reading):  # this window may hold some of both
+                self.savings.start_phase()
+                self.recent = Tally()
                 self.window = Window(self.kept, 0, _TRIAL_SECONDS)
                 return None
             self._keep(reading)
@@ -81,7 +100,7 @@ class Controller:
             self._keep(reading)
             # Pairs take long, and this reading may have shown something better to try.
             others = [one for one in self._history.values() if one.settings != self._trial]
-            is_still_best = self._remembered or propose(others, allowed, room) == self._trial
+            is_still_best = self._remembered or self._trial in (self._own, propose(others, allowed, room))
             if not (self._pairs and is_still_best):
                 self._history.pop(self._trial, None)
             elif allowed.permits(self._trial):
@@ -99,16 +118,28 @@ class Controller:
                 return None
             change = Change(before, reading, geometric_mean(self._pairs) >= _LEAST_GAIN)
             self.kept, self._usual, self._lost = reading.settings, None, 0
+            self.recent = Tally()
             self._keep(reading)
         self._trial, self._pairs = self._next_trial(reading, allowed, room), []
         self.is_settled = self._trial is None
+        if self.is_settled and self._is_check_due(reading, allowed):
+            self._trial = self._own
         self._switch(self._trial or self.kept, allowed.epoch_batches)
         return change
 
+    def savings_so_far(self) -> Savings:
+        """Return `savings` with the window that is still open."""
+        savings = copy.deepcopy(self.savings)
+        if not self.window.is_empty and self.settings != self._own:
+            savings.add(self.window, self.window.reading(math.inf, 0, 0))
+        return savings
+
     def _keep(self, reading: Reading) -> None:
+        self.earliest = self.earliest or reading
         if self.first is None or (self.first is self.latest and reading.settings == self.first.settings):
             self.first = reading
         self.latest, self._usual = reading, self._usual or reading
+        self.recent.add(reading, reading.batches, reading.batches * reading.wait)
         self._history.pop(reading.settings, None)
         self._history[reading.settings] = reading
 
@@ -145,6 +176,8 @@ class Controller:
         if is_leaner and not after.is_starved and ratio > _AS_FAST - noise:
             self._pairs = [1.0]
             return True
+        if after.settings == self._own and not self.has_peers:
+            return self._is_refuted()
         if after.settings.num_workers > before.settings.num_workers > 0 and after.supply > 1.1 * before.supply:
             return False  # together they deliver less
         # The job gets faster only once every rank has moved, so each must go by what it can deliver.
@@ -181,6 +214,27 @@ class Controller:
             return None
         return False
 
+    def _is_refuted(self) -> bool | None:
+        """A change is undone if the user's settings are no slower over two pairs."""
+        if geometric_mean(self._pairs) < _AS_FAST:
+            return False
+        if len(self._pairs) < 2:
+            return None
+        return True
+
+    def _is_check_due(self, reading: Reading, allowed: Allowed) -> bool:
+        """Among several ranks, one that went back would hold up all the others."""
+        since = self._seconds - self._own_until
+        if self.kept == self._own or self.has_peers or since < _LEAST_SECONDS_BEFORE_CHECK:
+            return False
+        plain = max(self.savings.plain_period(reading), reading.period)
+        seconds = max(_CHECK_SECONDS, _CHECK_BATCHES * max(1, self._own.num_workers) * plain)
+        cost = seconds * (1 - reading.period / plain) + self.kept.processes * allowed.start_seconds + reading.load
+        share = _CHECK_SHARE
+        if plain < _DOUBTFUL_GAIN * reading.period:
+            share = _CHECK_SHARE_IN_DOUBT
+        return cost * math.pow(_CHECK_GROWTH, self.savings.checks) <= share * since
+
     def _next_trial(self, reading: Reading, allowed: Allowed, room: Room) -> Settings | None:
         if remembered := self._remembered:
             settings = room.trimmed(remembered.settings, self.kept, allowed.worker_step)
@@ -190,8 +244,8 @@ class Controller:
             self._remembered = None
             if settings == self.kept and reading.period < 1.1 * remembered.period:
                 self._quiet_until = self._retry_at
-        is_too_dear = len(self._history) > 2 and self._lost > _FREE_SECONDS + _TRIALS_SHARE * self._seconds
-        has_much_to_gain = reading.starved > _MUCH_WAITING * reading.period and not cores_are_full(reading, room.cores)
+        is_too_dear = len(self._history) > 2 and self._lost > _FREE_SECONDS + self._trials_share * self._seconds
+        has_much_to_gain = reading.wait > _MUCH_WAITING * reading.period and not cores_are_full(reading, room.cores)
         has_much_to_gain |= reading.is_starved and bool(untried_caps(list(self._history.values()), allowed))
         if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
             return None
@@ -207,6 +261,8 @@ class Controller:
     def _switch(self, settings: Settings, epoch_batches: float) -> None:
         if settings == self.settings:
             stale = 0
+        elif not settings.batches_ahead:  # what was loaded ahead is dropped
+            stale = 1
         else:
             stale = self.settings.batches_ahead + max(1, settings.num_workers)
         window = Window(settings, int(min(stale, epoch_batches)), _TRIAL_SECONDS, hurried_seconds=math.inf)
@@ -216,6 +272,9 @@ class Controller:
             window.against = self.latest.period
         elif any(one.has_outliers for one in self._history.values()):
             window.least_seconds = _SECONDS_WITH_OUTLIERS
+        elif settings == self._trial == self._own:
+            window.least_seconds = _CHECK_SECONDS
         elif self.latest and settings == self._trial and not self._pairs:
             window.hurried_seconds, window.against = Window.hurried_seconds, self.latest.period
+        self.switches += settings != self.settings
         self.settings, self.window = settings, window

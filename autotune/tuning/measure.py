@@ -153,7 +153,6 @@ class Timing:
             settings,
             step,
             wait=period - step,
-            starved=period - step,
             batches=self.batches,
             load=self.load - self.load_queued,  # more workers cure no wait for a core
             load_cpu=self.load_cpu,

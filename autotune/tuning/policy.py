@@ -232,7 +232,7 @@ class _Ideas:
         if not own.processes and self._load < 0.01 * self._step:
             yield own.updated(pin_memory=present.pin_memory)
         count = self._untried(max(own.processes, self._enough_workers()))
-        if count <= 0.7 * present.processes:
+        if count <= 0.7 * present.processes or count <= min(0.9 * present.processes, present.processes - 2):
             yield self._workers(count)
 
     def _enough_workers(self) -> int:

@@ -23,12 +23,11 @@ _PAUSE_SECONDS, _PAUSE_RATIO = 0.25, 4
 
 @dataclass(frozen=True)
 class Reading:
-    """In seconds for one batch."""
+    """What a stretch of the job took, in seconds for one batch. The wait and the step go by the device's clock."""
 
     settings: Settings
     step: float
     wait: float = 0  # with its share of the wait for an epoch's first batch
-    starved: float = 0  # the part of the wait in which no device was known to be busy
     load: float = 0
     load_cpu: float = 0
     load_deviation: float = 0
@@ -61,7 +60,7 @@ class Reading:
     @property
     def is_starved(self) -> bool:
         unseen = max(0, self.supply - self.wait - (self.step if self.step_alone is None else self.step_alone))
-        return self.starved + unseen > max(_STARVED_SHARE * self.period, LEAST_CURABLE_SECONDS)
+        return self.wait + unseen > max(_STARVED_SHARE * self.period, LEAST_CURABLE_SECONDS)
 
 
 @dataclass
@@ -75,6 +74,7 @@ class Window:
     hurried_seconds: float = 0.1  # the least, if the matter is obvious
     may_skip_less: bool = False  # where that would take long
     seconds: float = 0  # the skipped batches too
+    waited: float = 0  # of those seconds
     taken: int = 0
     _steps: list[float] = field(default_factory=list)
     _loads: list[float] = field(default_factory=list)
@@ -82,7 +82,6 @@ class Window:
     _rounds: list[float] = field(default_factory=list)
     _step_sum: float = 0
     _wait_sum: float = 0
-    _starved_sum: float = 0
     _cpu_sum: float = 0
     _native_sum: float = 0
     _round_began: tuple[int, float] = (0, 0)
@@ -90,17 +89,11 @@ class Window:
     _round_squares: float = 0
 
     def add(
-        self,
-        wait: float,
-        starved: float,
-        step: float,
-        load: float,
-        load_cpu: float,
-        is_first: bool,
-        native_cpu: float = 0,
+        self, wait: float, step: float, load: float, load_cpu: float, is_first: bool, native_cpu: float = 0
     ) -> bool:
         """One batch and the step that followed it. True once there are enough."""
         self.seconds += wait + step
+        self.waited += wait
         self.taken += 1
         if self.taken <= self.skip:
             if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * load:
@@ -115,7 +108,6 @@ class Window:
             self._first_waits.append(wait)
         else:
             self._wait_sum += wait
-            self._starved_sum += starved
         count, total = len(self._steps), self._step_sum + self._wait_sum
         size = count - self._round_began[0]
         is_smooth = total - self._round_began[1] > _LONGEST_SECONDS / _LEAST_ROUNDS and self._wait_sum < total / 10
@@ -135,8 +127,12 @@ class Window:
         if rounds < 2 or seconds < self.hurried_seconds:
             return False
         if self.against is None:
-            return self._starved_sum > _OBVIOUS_SHARE * seconds
+            return self._wait_sum > _OBVIOUS_SHARE * seconds
         return abs(period - self.against) > max(_OBVIOUS_SHARE * self.against, _OBVIOUS_ERRORS * self._error())
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._steps
 
     def _error(self) -> float:
         count = len(self._rounds)
@@ -152,7 +148,7 @@ class Window:
             steps.pop()
         step, load = statistics.fmean(steps), statistics.fmean(self._loads)
         later = max(1, count - len(firsts))
-        wait, starved = self._wait_sum / later, self._starved_sum / later
+        wait = self._wait_sum / later
         if firsts:
             first_wait = statistics.fmean(firsts)
         else:
@@ -164,7 +160,6 @@ class Window:
             self.settings,
             step=step,
             wait=wait * (1 - share) + first_wait * share,
-            starved=starved * (1 - share) + first_wait * share,
             load=load,
             load_cpu=load_cpu,
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),

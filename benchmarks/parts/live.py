@@ -53,7 +53,7 @@ def run_job(command: str, run_options: tuple[str, ...] | None = None, state: str
     if run_options is not None:
         arguments = ["autotune", "run", *run_options, "--", sys.executable, "-m", *arguments]
     done = run_module(*arguments, state=state)
-    return {**json.loads(done.stdout), "claims_a_gain": CLAIM in done.stderr}
+    return {**json.loads(done.stdout), "claims_a_gain": CLAIM in done.stderr, "said": done.stderr}
 
 
 def against_stock(plan: Plan, workload: str) -> Row:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from benchmarks.workloads.support import Workload, data_folder, launching
+from benchmarks.workloads.support import Workload, data_folder, paced
 
 CLASSES, PER_CLASS = 6, 64
 
@@ -27,4 +27,4 @@ def build() -> Workload:
         [transforms.Resize(256), transforms.RandomCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     )
     dataset = ImageFolder(data_folder("folder", write_classes), augment)
-    return DataLoader(dataset, batch_size=16, shuffle=True, num_workers=2), launching(25)
+    return DataLoader(dataset, batch_size=16, shuffle=True, num_workers=2), paced(25, launches=1500)

@@ -5,7 +5,7 @@ import time
 from torch.utils.data import DataLoader
 
 from benchmarks.workloads.remote import Remote
-from benchmarks.workloads.support import Workload, launching
+from benchmarks.workloads.support import Workload, paced
 
 
 class Shifting(Remote):
@@ -20,8 +20,8 @@ class Objects(Remote):
 
 def shifting() -> Workload:
     """Six times slower from the thousandth batch on."""
-    return DataLoader(Shifting(), batch_size=8), launching(20)
+    return DataLoader(Shifting(), batch_size=8), paced(20, launches=1500)
 
 
 def objects() -> Workload:
-    return DataLoader(Objects(), batch_size=32, shuffle=True, num_workers=4), launching(20)
+    return DataLoader(Objects(), batch_size=32, shuffle=True, num_workers=4), paced(20, launches=1500)

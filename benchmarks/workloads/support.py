@@ -1,8 +1,9 @@
 """Steps and generated files for the workloads."""
 
+import functools
+import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,31 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from autotune.loading import accelerator
+from benchmarks.plan import QUEUE_VARIABLE, USUAL_QUEUE
+from benchmarks.simulated_gpu import SimulatedGpu
+
 Step = Callable[[Any], None]
 Workload = tuple[DataLoader[Any], Step]
 
 
-def paced(ms: float) -> Step:
-    """A simulated accelerator step: it takes `ms` and leaves the cores free."""
-    return lambda _batch: time.sleep(ms / 1000)
+@functools.cache
+def simulated_gpu() -> SimulatedGpu:
+    """Return this process's, which autotune then takes for the device that the job trains on."""
+    gpu = SimulatedGpu()
+    accelerator.timed_device = lambda: accelerator.Device(gpu, 0)
+    return gpu
 
 
-def launching(ms: float, kernels: int = 1500) -> Step:
-    """As `paced`, with a host side: each launch gives up the GIL."""
-    cell = torch.zeros(1)
+def paced(ms: float, launches: int = 0) -> Step:
+    """A step of `ms` on the simulated GPU. Its host side is `launches` small calls, each of which gives up the GIL."""
+    cell, gpu, queue = torch.zeros(1), simulated_gpu(), os.environ.get(QUEUE_VARIABLE, USUAL_QUEUE)
 
-    def step(_batch: Any) -> None:
-        end = time.perf_counter() + ms / 1000
-        for _ in range(kernels):
+    def launch() -> None:
+        for _ in range(launches):
             cell.add_(1)
-        time.sleep(max(0, end - time.perf_counter()))
 
-    return step
+    return lambda _batch: gpu.step(ms / 1000, queue, launch)
 
 
 def training(model: nn.Module) -> Step:

@@ -87,7 +87,7 @@ def test_a_tuned_job_ends_with_the_plain_runs_loss_also_when_resumed(script, tmp
         outputs.append(launched.stdout + launched.stderr)
     for said in outputs:
         assert (loss_in(said), "starting and stopping" in said) == (expected, True)
-        assert (said.count("where the job's"), "your settings:" in said) == (1, False)
+        assert (said.count("Where the job's"), "your settings:" in said) == (1, False)
     assert loss_in(tuned(3)) == loss_in(train(command("plain", 3)))
     assert not processes_in(tmp_path)
 

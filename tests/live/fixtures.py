@@ -30,22 +30,22 @@ def new_job(monkeypatch, tmp_path):
 @pytest.fixture
 def clock(monkeypatch):
     """Loading and workers are real. What the tuner is told that they took is not, so it always decides alike."""
-    clock, on_batch = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0), tuner.LiveTuner._on_batch
+    clock, on_lap = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0), tuner.LiveTuner._on_lap
 
-    def simulated(self, wait, starved, _step, is_first):
+    def simulated(self, switches, _cost, _our_seconds, lap):
         settings = self.controller.settings
         native = clock.native if settings.processes and not settings.cap_native_threads else 0
         load = clock.load + native
         ahead = max(clock.delivery, load / max(1, settings.num_workers) - clock.step)
         wait = ahead if settings.batches_ahead else load
-        self.last_load, self.last_surveying = (load, native + load / 50, native), 0
-        on_batch(self, wait, wait if starved else 0, clock.step, is_first)
+        cost = tuner.Cost(load, native + load / 50, native)
+        on_lap(self, switches, cost, 0, lap._replace(wait=wait, step=clock.step))
 
     def count_starts(self, starts, seconds):
         self._tuner.worker_starts += starts - self._starts[0]
         self._tuner.start_seconds, self._starts = 0.01 * self._tuner.worker_starts, (starts, seconds)
 
-    monkeypatch.setattr(tuner.LiveTuner, "_on_batch", simulated)
+    monkeypatch.setattr(tuner.LiveTuner, "_on_lap", simulated)
     monkeypatch.setattr(tuner.LiveTuner, "_read_clocks", lambda self: (time.perf_counter(), 0))
     monkeypatch.setattr(iterator.TunedIterator, "_count_starts", count_starts)
     monkeypatch.setattr(footprint, "usable_cores", lambda: 2)

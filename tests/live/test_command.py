@@ -85,7 +85,7 @@ def test_ctrl_c_gives_the_report_and_leaves_no_process(script, tmp_path):
         next(line for line in job.stdout if int(line))
         job.send_signal(signal.SIGINT)
         errors = job.communicate()[1]
-    assert (job.returncode, "where the job's" in errors) == (-signal.SIGINT, True)
+    assert (job.returncode, "Where the job's" in errors) == (-signal.SIGINT, True)
     assert not processes_in(tmp_path)
 
 

@@ -390,8 +390,8 @@ def test_a_ram_budget_without_room_adds_no_worker(new_job):
     assert the_tuner().worker_starts == 0
 
 
-@pytest.mark.parametrize("cause", ["VRAM is free", "times as slow"])
-def test_on_a_simulated_windows_gpu_it_unpins_and_warns(monkeypatch, capsys, cause, clock):
+@pytest.mark.parametrize("cause", ["VRAM is free", "times as slow", "another cause"])
+def test_on_a_simulated_windows_gpu_it_unpins_and_warns_if_pinning_is_to_blame(monkeypatch, capsys, cause, clock):
     monkeypatch.setattr(pinning, "can_pin", lambda: True)
     monkeypatch.setattr(pinning, "vram_can_spill", lambda: True)
     monkeypatch.setattr(pinning, "release_pinned_memory", lambda: None)
@@ -400,18 +400,14 @@ def test_on_a_simulated_windows_gpu_it_unpins_and_warns(monkeypatch, capsys, cau
     pinned, clock.load = [], 0
     for batch in wrap(DataLoader(Numbers(100_000), 1, pin_memory=True)):
         pinned.append(batch.dtype is torch.double)
-        clock.step = 0.2 if the_tuner().controller.first else 0.002
-        if not pinned[-1] or len(pinned) > 5000:
+        is_slow = the_tuner().controller.first and (pinned[-1] or cause == "another cause")
+        clock.step = 0.2 if is_slow else 0.002
+        if pinned.count(False) > 700 or len(pinned) > 1500:
             break
-    assert (pinned[0], pinned[-1]) == (True, False)
-    assert cause in capsys.readouterr().err
-
-
-def test_a_wait_during_which_a_simulated_gpu_stays_busy_is_left_alone(monkeypatch):
-    monkeypatch.setattr("autotune.job.live.timeline.LEAST_CURABLE_SECONDS", 0)
-    monkeypatch.setattr("autotune.job.live.timeline._device_is_busy", lambda: True)
-    train(wrap(DataLoader(Slow(length=400), 1)), 1)
-    assert (the_tuner().controller.is_settled, the_tuner().worker_starts) == (True, 0)
+    said = capsys.readouterr().err
+    assert (pinned[0], all(pinned)) == (True, False)
+    assert pinned[-1] == (cause == "another cause") == ("no longer pinned" not in said)
+    assert pinned[-1] or cause in said
 
 
 @pytest.mark.parametrize("workers", [0, 2])

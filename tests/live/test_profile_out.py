@@ -30,7 +30,7 @@ QUEUE = Settings(stock=False, collation_queue_size=2)
 def reading(settings, batches_per_second, *, is_starved=False):
     period = 1 / batches_per_second
     wait = period / 2 * is_starved
-    return Reading(settings, step=period - wait, wait=wait, starved=wait)
+    return Reading(settings, step=period - wait, wait=wait)
 
 
 def tuner_that_kept(kept, own=NONE, *, is_starved=False):

@@ -23,6 +23,7 @@ class Costs:
     outliers: float = 0
     hidden: bool = False  # the device runs behind the host, and cannot be asked
     drift: float = 0  # of the step, from second to second
+    step_cost_of_workers: float = 0  # by taking its cores
     pool_gain: float = 0  # how much faster native threads make one lone worker; 0 without any
 
 
@@ -49,6 +50,8 @@ class Rank:
         """The wait, and what the batch cost."""
         settings, began = self.controller.settings, now
         workers = max(1, settings.num_workers)
+        if self.coming and not settings.batches_ahead:
+            self.free_at, self.coming = [], deque()
         now += FORK * max(0, settings.processes - len(self.free_at))
         self.free_at = (self.free_at + [now] * workers)[:workers]
         while len(self.coming) <= settings.batches_ahead:
@@ -61,7 +64,7 @@ class Rank:
 
     def count(self, wait, step, load, cpu):
         controller = self.controller
-        if controller.window.add(wait, wait, step, load, cpu[0], False, cpu[1]):
+        if controller.window.add(wait, step, load, cpu[0], False, cpu[1]):
             reading = controller.window.reading(math.inf, 0, 0, has_peers=controller.has_peers)
             self.changes += filter(None, [controller.conclude(reading, self.allowed, self.room)])
             self.tried.add(controller.settings)
@@ -71,7 +74,7 @@ def simulate(costs_at, seconds=60, *, cores=2, ranks=1, own=None, fixed=False, s
     """The ranks, and the time at which each step ended."""
     dice, now, ends, device_free_at, pace = random.Random(seed), 0.0, [], 0.0, {}
     own = own or Settings()
-    job = [Rank(own, cores / ranks, dict(allowed), dict(room), has_peers=ranks > 1, **options) for _ in range(ranks)]
+    job = [Rank(own, cores / ranks, dict(allowed), dict(room), ranks=ranks, **options) for _ in range(ranks)]
     while now < seconds:
         costs = costs_at(now) if callable(costs_at) else costs_at
         taken = [rank.take(now, costs, dice) for rank in job]
@@ -79,6 +82,7 @@ def simulate(costs_at, seconds=60, *, cores=2, ranks=1, own=None, fixed=False, s
         step = (
             costs.step * dice.lognormvariate(0, 0.03) * pace.setdefault(int(now), dice.lognormvariate(0, costs.drift))
         )
+        step += costs.step_cost_of_workers * bool(job[0].controller.settings.processes)
         end = max(loaded_at, device_free_at) if costs.hidden else loaded_at + step
         device_free_at = end + step
         for rank, (wait, load, cpu) in zip(job, taken, strict=True) if not fixed else ():

@@ -128,7 +128,7 @@ def test_a_save_is_no_step_but_a_burst_of_accumulated_batches_is():
     def step_seen(steps):
         window = Window(Settings(), 0, 1e9)
         for step in steps:
-            window.add(0, 0, step, 0, 0, False)
+            window.add(0, step, 0, 0, False)
         return window.reading(1000, 0, 0).step
 
     assert step_seen([0.02] * 20 + [5] + [0.02] * 20) == pytest.approx(0.02)
@@ -138,3 +138,40 @@ def test_a_save_is_no_step_but_a_burst_of_accumulated_batches_is():
 def test_a_gain_is_counted_from_the_last_reading_before_the_change():
     [rank], _ = simulate(lambda now: Costs(reading=0.2 if now > 3 else 0), 30, allowed={"forks": False})
     assert rank.controller.first is rank.changes[0].before
+
+
+def saved_and_true(costs_at, seconds=60, **machine):
+    """What the controller says that it saved, and how much longer the same batches take when nothing is tuned."""
+    (rank,), ends = simulate(costs_at, seconds, **machine)
+    _, plain = simulate(costs_at, 50 * seconds, fixed=True, **machine)
+    return rank.controller.savings_so_far(), plain[len(ends) - 1] - ends[-1], ends[-1]
+
+
+@pytest.mark.parametrize("own", [0, 1])
+@pytest.mark.parametrize("kind", ["storage", "decoding", "both", "crowded"])
+def test_the_claimed_gain_is_the_true_one(kind, own):
+    savings, true, took = saved_and_true(KINDS[kind], own=workers(own), cores=4)
+    assert savings.is_borne_out
+    assert savings.seconds + took == pytest.approx(true + took, rel=0.15)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_loading_that_warms_up_by_itself_is_not_credited_to_workers_and_they_go(seed):
+    (rank,), _ = simulate(lambda now: Costs(reading=0.3 if now < 1 else 0.0001), 60, seed=seed)
+    assert rank.controller.savings_so_far().seconds < 1
+    assert not rank.controller.savings_so_far().is_borne_out
+    assert rank.controller.kept == Settings()
+
+
+def test_a_change_is_undone_once_it_only_slows_the_step():
+    def costs_at(now):
+        return Costs(cpu=0.1 if now < 10 else 0.004, step_cost_of_workers=0.01)
+
+    (rank,), _ = simulate(costs_at, 60, allowed={"queue": False})
+    assert rank.changes[0].after.settings.processes
+    assert rank.controller.kept == Settings()
+
+
+def test_timing_the_users_settings_again_costs_a_long_job_next_to_nothing():
+    _, ends = simulate(KINDS["storage"], 900)
+    assert rate(ends, 30) > 0.985 / (KINDS["storage"].step + 0.0003)

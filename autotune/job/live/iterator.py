@@ -40,7 +40,7 @@ class TunedIterator(CheckedIterator):
         if not self._unmeasured or threading.get_ident() != _MAIN_THREAD.ident or _is_profiling():
             return self._next_measured()
         stopwatch = self._tuner.stopwatch
-        asked, has_batch = stopwatch.ask(), False
+        asked, has_batch = stopwatch.ask(is_measured=False), False
         try:
             self._unmeasured -= 1
             batch, has_batch = self._feed.take_unmeasured(), True

@@ -1,60 +1,132 @@
-"""The lines that end a run: where its time went."""
+"""The lines that end a run: how long the device waited for data, what tuning saved, and where the time went."""
+
+from dataclasses import dataclass
 
 from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import LiveTuner
 from autotune.units import count_of, format_duration, format_period
 
-_MOST_LOADERS = 4
+_MOST_LOADERS = 2
 # A loader that still takes this share of its batches' time gets a word on why.
 _NOTABLE_SHARE = 0.05
+# Less than this share of the job is within what its timing varies by, and what autotune's own start costs.
+_LEAST_SAVED_SHARE = 0.03
+
+
+@dataclass(frozen=True)
+class _Account:
+    """One loader's part of the job, in seconds over all its batches."""
+
+    tuner: LiveTuner
+    plain_wait: float  # under the user's settings, and with no cache
+    present_wait: float  # had all been loaded as the last ones were
+    saved: float  # by the settings, as far as the job bears that out
+    saved_by_cache: float
+
+    @classmethod
+    def of(cls, tuner: LiveTuner) -> "_Account":
+        controller, stopwatch = tuner.controller, tuner.stopwatch
+        savings, recent = controller.savings_so_far(), controller.recent
+        uncached_wait, by_cache = stopwatch.idle_seconds + max(0, savings.waiting_seconds), 0.0
+        if tuner.spared_seconds and controller.earliest:
+            readers = max(1, min(tuner.own.num_workers, tuner.room().cores))
+            most = max(0, controller.earliest.wait * stopwatch.batches - uncached_wait)
+            by_cache = min(most, tuner.spared_seconds / readers)
+        present_wait = stopwatch.idle_seconds
+        if recent.batches and (controller.kept != tuner.own or by_cache):
+            present_wait = recent.wait / recent.batches * stopwatch.batches
+        saved = savings.seconds
+        if not savings.is_borne_out:
+            saved = min(0, saved)
+        return cls(tuner, uncached_wait + by_cache, present_wait, saved, by_cache)
 
 
 def summary(began: float, now: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
+    """Return the report, with the verdict first."""
     total = max(now - began, 1e-9)
     start_up = (timeline.first_asked or now) - began
-    tuners = sorted(tuners, key=lambda one: -one.stopwatch.wait_seconds)
-    shown, others = tuners[:_MOST_LOADERS], tuners[_MOST_LOADERS:]
-    rows = [(start_up, "start-up, until the first loader")]
-    rows += [(_waiting(one), f"waiting for {one.name}{_before_and_after(one)}") for one in shown]
-    if others:
-        rows.append((sum(map(_waiting, others)), f"waiting for {count_of(len(others), 'other loader')}"))
+    tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
+    accounts = [_Account.of(one) for one in tuners]
+    lines = [_verdict(timeline, accounts), *_gain(total, accounts), _time_spent(total, start_up, timeline, tuners)]
+    lines += [_waits(one) for one in tuners[:_MOST_LOADERS]]
+    lines += _advice(tuners, total - start_up)
+    return "\n  ".join(lines)
+
+
+def _verdict(timeline: Timeline, accounts: list[_Account]) -> str:
+    in_turn = [one for one in accounts if not one.tuner.stopwatch.is_in_background]
+    if not in_turn:
+        return "The loaders were read beside the steps, so the job's own wait for data is not known."
+    # The host may have run ahead of the device at the end.
+    steps = max(
+        _step_seconds(timeline, [one.tuner for one in in_turn]),
+        *(one.tuner.stopwatch.mean_step * one.tuner.stopwatch.batches for one in in_turn),
+        1e-9,
+    )
+    plain, present = sum(one.plain_wait for one in in_turn), sum(one.present_wait for one in in_turn)
+    who = "GPU" if timeline.device.has_run else "job"
+    if not any(one.saved_by_cache or one.tuner.controller.kept != one.tuner.own for one in in_turn):
+        waited = sum(one.tuner.stopwatch.idle_seconds for one in in_turn)
+        return f"The {who} waited for data {waited / (waited + steps):.0%} of the time."
+    before, after = plain / (plain + steps), present / (present + steps)
+    return f"The {who} waited for data {before:.0%} of the time, and now {after:.0%}."
+
+
+def _step_seconds(timeline: Timeline, tuners: list[LiveTuner]) -> float:
+    return timeline.step_seconds + sum(one.stopwatch.hidden_seconds for one in tuners)
+
+
+def _gain(total: float, accounts: list[_Account]) -> list[str]:
+    by_cache = sum(one.saved_by_cache for one in accounts)
+    saved = by_cache + sum(one.saved for one in accounts)
+    if saved > _LEAST_SAVED_SHARE * total:
+        cause = ""
+        if by_cache:
+            cause = f", {min(1, by_cache / saved):.0%} of it by the cache"
+        return [f"Tuning saved about {format_duration(saved)}{cause}: the job ran {1 + saved / total:.2f}x as fast."]
+    if any(one.tuner.controller.kept != one.tuner.own for one in accounts):
+        return ["The job's timing does not bear out a gain."]
+    return []
+
+
+def _time_spent(total: float, start_up: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
+    starting = sum(min(one.start_seconds, one.stopwatch.idle_seconds) for one in tuners)
+    parts = {
+        "start-up": start_up,
+        "steps": _step_seconds(timeline, tuners),
+        "waiting for data": sum(one.stopwatch.idle_seconds for one in tuners) - starting,
+    }
     if starts := sum(one.worker_starts for one in tuners):
-        rows.append((sum(one.start_seconds for one in tuners), f"starting and stopping {count_of(starts, 'worker')}"))
-    rows.append((timeline.step_seconds, "the steps, with all else between two batches"))
-    rows.append((max(0, total - sum(seconds for seconds, _ in rows)), "the rest"))
-    lines = [f"where the job's {format_duration(total)} went"]
-    lines += [f"{format_duration(seconds):>10} {seconds / total:4.0%}  {words}" for seconds, words in rows]
-    for one in shown:
+        parts[f"starting and stopping {count_of(starts, 'worker')}"] = starting
+    parts["the rest"] = max(0, total - sum(parts.values()))
+    shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in parts.items())
+    return f"Where the job's {format_duration(total)} went: {shares}."
+
+
+def _waits(tuner: LiveTuner) -> str:
+    latest, recent, stopwatch = tuner.controller.latest, tuner.controller.recent, tuner.stopwatch
+    line = f"{format_duration(stopwatch.idle_seconds)} waiting for {tuner.name}"
+    if stopwatch.is_in_background:
+        line += ", in a thread that may run beside the steps"
+    if latest is None or latest.settings == tuner.own or not recent.batches:
+        return f"{line}: {format_period(stopwatch.idle_seconds / stopwatch.batches)} a batch"
+    return f"{line}: now {format_period(recent.wait / recent.batches)} a batch, with {latest.settings.describe()}"
+
+
+def _advice(tuners: list[LiveTuner], seconds: float) -> list[str]:
+    lines = []
+    for one in tuners[:_MOST_LOADERS]:
         latest = one.controller.latest
         if latest:
-            is_starved = latest.starved > _NOTABLE_SHARE * latest.period and latest.is_starved
+            is_starved = latest.wait > _NOTABLE_SHARE * latest.period and latest.is_starved
         else:
             is_starved = True
-        is_notable = one.stopwatch.wait_seconds > _NOTABLE_SHARE * (total - start_up)
+        is_notable = one.stopwatch.wait_seconds > _NOTABLE_SHARE * seconds
         if is_starved and is_notable and (why := one.why_it_waits()):
-            lines.append(f"  {one.name[0].upper()}{one.name[1:]} still waits: {' '.join(str(why).split())}")
-        if one.lines.seconds > _NOTABLE_SHARE * (total - start_up) and (costly := one.lines.costliest()):
-            lines.append(f"  Loading time of {one.name}: {'; '.join(map(str, costly))}")
+            lines.append(f"{one.name[0].upper()}{one.name[1:]} still waits: {' '.join(str(why).split())}")
+        if one.lines.seconds > _NOTABLE_SHARE * seconds and (costly := one.lines.costliest()):
+            lines.append(f"Loading time of {one.name}: {'; '.join(map(str, costly))}")
     if findings := max(tuners, key=lambda one: (one.trains, one.stopwatch.batches)).step_findings():
-        lines += ["  The step is the limit. These could help, and were not measured:"]
-        lines += [f"    {str(one)[0].upper()}{str(one)[1:]}" for one in findings]
-    return "\n".join(lines)
-
-
-def _waiting(tuner: LiveTuner) -> float:
-    return max(0, tuner.stopwatch.wait_seconds - tuner.start_seconds)
-
-
-def _before_and_after(tuner: LiveTuner) -> str:
-    first, latest, stopwatch = tuner.controller.first, tuner.controller.latest, tuner.stopwatch
-    where = ""
-    if stopwatch.is_in_background:
-        where = ", in a thread that may run beside the steps"
-    if first is None or latest is None or latest.settings == tuner.own:
-        is_hidden = latest and latest.starved < latest.wait / 2
-        ending = ", mostly while the GPU was busy" if is_hidden else ""
-        return f"{where}: {format_period(stopwatch.wait_seconds / stopwatch.batches)} a batch{ending}"
-    return (
-        f"{where}: {format_period(first.wait)} a batch at first, "
-        f"{format_period(latest.wait)} with {latest.settings.describe()}"
-    )
+        lines += ["The step is the limit. These could help, and were not measured:"]
+        lines += [f"  {str(one)[0].upper()}{str(one)[1:]}" for one in findings]
+    return lines

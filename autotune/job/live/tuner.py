@@ -4,8 +4,9 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +16,8 @@ from autotune.guess.guessers import GuessersStandby
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.options import Options
-from autotune.job.live.timeline import Stopwatch, Timeline
+from autotune.job.live.pinning_watch import PinningWatch
+from autotune.job.live.timeline import Lap, Stopwatch, Timeline
 from autotune.job.tuner import Knowledge, Tuner
 from autotune.job.watching import say, say_from_any_rank
 from autotune.loading import pinning
@@ -26,17 +28,24 @@ from autotune.profiler.line_profile import LineProfile
 from autotune.tuning.controller import Change, Controller, Remembered
 from autotune.tuning.policy import Allowed, Room, cores_are_full
 from autotune.tuning.reading import Reading
-from autotune.tuning.settings import LEAST_FREE_VRAM_SHARE, Settings
-from autotune.units import MB, format_period
+from autotune.tuning.settings import Settings
+from autotune.units import MB, format_duration
 
 # Starting and stopping one, until that has been measured.
 _FORK_SECONDS, _SPAWN_SECONDS = 0.04, 3.0
 _LEAST_PINNED_BYTES = 1 * MB
 _LARGE_BATCH_BYTES = 4 * MB
-_SUDDEN_SLOWDOWN = 3
-# A job's first batches can be slower than its later ones would have been.
-_FEW_BATCHES = 10
+# A shorter job hears of its gain in the closing report.
+_SECONDS_BEFORE_A_CLAIM = 30
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
+
+
+class Cost(NamedTuple):
+    """What loading one batch took, wherever that ran."""
+
+    seconds: float = 0
+    cpu_seconds: float = 0
+    native_seconds: float = 0  # of a worker's native threads
 
 
 class LiveTuner(Tuner):
@@ -46,6 +55,8 @@ class LiveTuner(Tuner):
         self, name: str, own: Settings, options: Options, timeline: Timeline, footprint: Footprint, file: Path
     ) -> None:
         self.lines = LineProfile()
+        if rank():  # only the first rank reports, and one that looks at its stack holds up the others
+            self.lines = LineProfile(share_of_job=1e-9)
         super().__init__(name, own, say_from_any_rank, self.lines)
         self.only_timed: Finding | None = None  # why
         self.described: dict[str, Any] = {}
@@ -54,12 +65,13 @@ class LiveTuner(Tuner):
         self.length: int | None = None
         self.last_load, self.last_surveying = (0.0, 0.0, 0.0), 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
-        self.stopwatch = Stopwatch(timeline, self._on_batch)
+        self.stopwatch = Stopwatch(timeline, self._receiver)
+        self.spared_seconds = 0.0  # of loading, by the cache
         self.source: Callable[[], Any] = lambda: None  # the dataset that was last used
         earlier = None
         if not options.fresh:
             earlier = remembered.recall(file, own)
-        self.controller = Controller(own, earlier, has_peers=has_ranks())
+        self.controller = Controller(own, earlier, ranks=_world_size())
         self.on_news: Callable[[], None] = lambda: None
         self.held_at: Settings | None = None  # while workers get ready for the next settings
         self.is_on_first_rank = rank() == 0
@@ -68,8 +80,8 @@ class LiveTuner(Tuner):
             self.known.evidence.hold(Finding("fork_deadlocks"), ["workers"])
         self._unguarded: Finding | None = None
         self._short_epochs: list[int] = []
-        self._may_pin = options.pin_memory != "never"
-        self._least_step = math.inf
+        self._pinning = PinningWatch(options.pin_memory)
+        self._has_claimed = False
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
@@ -95,21 +107,28 @@ class LiveTuner(Tuner):
             self.has_failed or (is_in_doubt and not self._allowed(known).permits(settings))
         ):
             settings = self.own
-        if self._may_pin or not settings.pin_memory:
+        if self._pinning.may_pin or not settings.pin_memory:
             return settings
         return replace(settings, pin_memory=False)
 
-    def _on_batch(self, wait: float, starved: float, step: float, is_first: bool) -> None:
-        load, load_cpu, native_cpu = self.last_load
-        if self.controller.settings.processes:
-            self._own_worker_cpu += load_cpu
-            self._timeline.worker_cpu_seconds += load_cpu
-        if ours := self.last_surveying:  # or getting rid of our own delay would count as a gain
-            delay = ours / max(1, self.controller.settings.num_workers)
-            wait, starved = max(0, wait - delay), max(0, starved - delay)
-            load, load_cpu = load - ours, max(0, load_cpu - ours)
-        is_counted = not (self.has_failed or self.held_at)
-        if is_counted and self.controller.window.add(wait, starved, step, load, load_cpu, is_first, native_cpu):
+    def _receiver(self) -> Callable[[Lap], None]:
+        """Return what takes the lap of the batch that was last delivered."""
+        cost, settings = Cost(*self.last_load), self.controller.settings
+        if settings.processes:
+            self._own_worker_cpu += cost.cpu_seconds
+            self._timeline.worker_cpu_seconds += cost.cpu_seconds
+        if self.has_failed or self.held_at:
+            return _ignore
+        return partial(self._on_lap, self.controller.switches, cost, self.last_surveying)
+
+    def _on_lap(self, switches: int, cost: Cost, our_seconds: float, lap: Lap) -> None:
+        controller = self.controller
+        if switches != controller.switches:  # the device was still on batches of the settings before
+            return
+        # Or getting rid of our own delay would count as a gain.
+        wait = max(0, lap.wait - our_seconds / max(1, controller.settings.num_workers))
+        load, load_cpu = cost.seconds - our_seconds, max(0, cost.cpu_seconds - our_seconds)
+        if controller.window.add(wait, lap.step, load, load_cpu, lap.is_first, cost.native_seconds):
             self.guarded(self._conclude)
 
     def _conclude(self) -> None:
@@ -119,7 +138,7 @@ class LiveTuner(Tuner):
         self._look_for_main_guard()
         allowed, window = self._allowed(known), controller.window
         before, self._clocks = self._clocks, self._read_clocks()
-        other_cores = (self._clocks[1] - before[1] - self._own_worker_cpu) / (self._clocks[0] - before[0])
+        other_cores = (self._clocks[1] - before[1] - self._own_worker_cpu) / max(self._clocks[0] - before[0], 1e-9)
         self._own_worker_cpu = 0
         reading = window.reading(
             allowed.epoch_batches, allowed.restart_seconds(window.settings), other_cores, has_peers=controller.has_peers
@@ -140,6 +159,7 @@ class LiveTuner(Tuner):
         self._mind_vram(reading)
         if change:
             say(f"{self.name} {_wording(change, self.own)}")
+        self._claim_a_gain()
         if known.is_seeded:
             self.say_it_is_seeded()
         if controller.kept.cap_native_threads and known.evidence.has_rounded:
@@ -147,6 +167,13 @@ class LiveTuner(Tuner):
         if (change or controller.is_settled) and controller.kept != self._saved:
             self.save()
             self.on_news()
+
+    def _claim_a_gain(self) -> None:
+        savings = self.controller.savings
+        took = savings.tuned.wait + savings.tuned.step
+        if savings.is_borne_out and took > _SECONDS_BEFORE_A_CLAIM and not self._has_claimed:
+            self._has_claimed = True
+            say(f"tuning {self.name} has saved about {format_duration(savings.seconds)} so far")
 
     def _allow_for_warm_up(self, earlier: Settings) -> None:
         """A rehearsal, and the batches that fill a new worker's heap and buffers, say nothing of a setting."""
@@ -210,7 +237,8 @@ class LiveTuner(Tuner):
         start_seconds = _FORK_SECONDS if self.forks else _SPAWN_SECONDS
         if self.forks and self.worker_starts:
             start_seconds = self.start_seconds / self.worker_starts
-        is_worth_pinning = self._may_pin and evidence.batch_bytes >= _LEAST_PINNED_BYTES and "pinning" not in limits
+        is_large = evidence.batch_bytes >= _LEAST_PINNED_BYTES
+        is_worth_pinning = self._pinning.may_pin and is_large and "pinning" not in limits
         return Allowed(
             own=own,
             least_workers=own.processes,
@@ -220,7 +248,7 @@ class LiveTuner(Tuner):
             threads=self._options.threads and may_use_threads,
             prefetch=not (own.processes and is_held),
             hand_over=not set(limits) >= set(EVERYTHING),
-            pinning=is_worth_pinning and pinning.training_cuda_device() is not None and not self._vram_objection(),
+            pinning=is_worth_pinning and pinning.training_cuda_device() is not None and not self._pinning.objection(),
             capping=not (evidence.is_exact or "capping" in limits or is_held),
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
@@ -252,28 +280,13 @@ class LiveTuner(Tuner):
         self.controller.impose(fewer)
         self._tell(shortage, f"down to {fewer.describe()}")
 
-    def _vram_objection(self) -> Finding | None:
-        if self._options.pin_memory == "allow" or not pinning.vram_can_spill():
-            return None
-        share = pinning.free_vram_share()
-        if share is not None and share < LEAST_FREE_VRAM_SHARE:
-            return Finding("vram_is_full", share=share)
-        return None
-
     def _mind_vram(self, reading: Reading) -> None:
-        self._least_step = min(self._least_step, reading.step)
-        is_pinning = self._may_pin and reading.settings.pin_memory and pinning.can_pin()
-        if not (is_pinning and pinning.vram_can_spill()) or self._options.pin_memory == "allow":
-            return
-        ratio = reading.step / max(self._least_step, 1e-3)
-        if ratio > _SUDDEN_SLOWDOWN:
-            slowed = Finding("steps_slowed", ratio=ratio)
-        else:
-            slowed = None
-        if finding := self._vram_objection() or slowed:
-            self._may_pin = False
+        could_pin = self._pinning.may_pin
+        finding = self._pinning.judge(reading)
+        if self._pinning.may_pin != could_pin:
             self.controller.impose(replace(self.controller.kept, pin_memory=self.own.pin_memory))
             pinning.release_pinned_memory()
+        if finding:
             self._tell(finding, "warning: no longer pinned")
 
     @property
@@ -308,17 +321,18 @@ class LiveTuner(Tuner):
         return evidence.last_miss
 
 
+def _world_size() -> int:
+    if has_ranks():
+        return torch.distributed.get_world_size()
+    return 1
+
+
+def _ignore(_lap: Lap) -> None:
+    pass
+
+
 def _wording(change: Change, own: Settings) -> str:
-    before, after = change.before, change.after
-    if after.settings == own:
-        action = "goes back to your settings"
-    else:
-        action = f"now uses {after.settings.describe()}"
-    if not change.is_faster:
-        if not before.is_starved:
-            return f"{action}, and is no slower"
-        return f"{action}, and waits less"
-    basis = ""
-    if before.batches < _FEW_BATCHES:
-        basis = f" (from a sample of only {before.batches})"
-    return f"{action}: {format_period(before.period)} a batch before{basis}, {format_period(after.period)} now"
+    """A short trial is enough to choose by, but not to claim a gain."""
+    if change.after.settings == own:
+        return "goes back to your settings, which are no slower"
+    return f"now uses {change.after.settings.describe()}"

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from autotune.dataset.summary import summarize
 from autotune.job.iterator import LoaderIterator
 from autotune.job.support import is_stateful
+from autotune.loading import accelerator
 from autotune.loading.pinning import can_pin, free_vram_share, vram_can_spill
 from autotune.probe.share import usable_cores
 from autotune.search.checks.checker import Checker
@@ -114,7 +115,7 @@ class Meter:
                 copy_seconds = survey.device_copy_seconds(batch)
             yield batch
             del batch
-        survey.synchronize()
+        accelerator.synchronize()
         recent = arrivals[1:][-2 * self.accumulation :]
         return (supply.clock.now() - recent[0]) / len(recent), copy_seconds
 
@@ -162,8 +163,8 @@ class Meter:
             cores=usable_cores(),
             cpu_tick_seconds=1 / 64 if sys.platform == "win32" else 0,
             start_method=supply.epochs.recipe.start_method(self._start_method),
-            device=survey.accelerator(),
-            can_pin=survey.accelerator() == "cuda" and can_pin(),
+            device=accelerator.kind(),
+            can_pin=accelerator.kind() == "cuda" and can_pin(),
             vram_can_spill=vram_can_spill(),
             free_vram_share=free_vram_share(),
             device_copy_seconds=copy_seconds,

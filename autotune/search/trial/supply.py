@@ -15,6 +15,7 @@ from autotune.guess.evidence import Evidence
 from autotune.guess.feed import CheckedFeed
 from autotune.job.live.step_watch import StepWatch
 from autotune.job.profile_tuner import ProfileTuner
+from autotune.loading import accelerator
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.state import trusting_state
@@ -47,7 +48,7 @@ class PausableClock:
 
     def pause(self) -> None:
         if self._paused_at is None:
-            survey.synchronize()
+            accelerator.synchronize()
             self._paused_at = time.perf_counter()
 
     def resume(self) -> None:

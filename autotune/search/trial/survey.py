@@ -17,6 +17,7 @@ from autotune.dataset.fetching import Fetching
 from autotune.dataset.raw import is_array
 from autotune.handover.batches import tensors_in
 from autotune.handover.packing import pack
+from autotune.loading import accelerator
 from autotune.loading.device import to_device
 from autotune.loading.pinning import cuda_devices_in_use, release_pinned_memory
 from autotune.tuning.measure import BatchShape
@@ -24,28 +25,10 @@ from autotune.tuning.measure import BatchShape
 _SIZED_ITEMS, _SIZED_DEPTH = 32, 3
 
 
-def accelerator() -> str:
-    """Return the kind of device that this process trains on."""
-    if torch.cuda.is_initialized():
-        return "cuda"
-    if torch.xpu.is_initialized():
-        return "xpu"
-    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
-        return "mps"
-    return "cpu"
-
-
-def synchronize() -> None:
-    for index in cuda_devices_in_use():
-        torch.cuda.synchronize(index)
-    if (device := accelerator()) in ("xpu", "mps"):
-        getattr(torch, device).synchronize()
-
-
 def release_freed_memory() -> None:
     """Give back what a trial left on glibc's heap, or pinned, which would count as the next one's."""
     if cuda_devices_in_use():
-        synchronize()
+        accelerator.synchronize()
         release_pinned_memory()
     if sys.platform == "linux":
         with contextlib.suppress(OSError, AttributeError):
@@ -91,15 +74,15 @@ def _skipped_by_torch(value: Any) -> Any:
 
 
 def device_copy_seconds(batch: Any) -> float | None:
-    if accelerator() != "cuda" or not (tensors := [tensor for tensor in tensors_in(batch) if tensor.is_cpu]):
+    if accelerator.kind() != "cuda" or not (tensors := [tensor for tensor in tensors_in(batch) if tensor.is_cpu]):
         return None
-    synchronize()
+    accelerator.synchronize()
     began = time.perf_counter()
     try:
         to_device(tensors, cuda_devices_in_use()[0])
     except torch.OutOfMemoryError:
         return None
-    synchronize()
+    accelerator.synchronize()
     return time.perf_counter() - began
 
 

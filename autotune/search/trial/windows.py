@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from autotune.handover.batches import map_tensors, tensors_in
+from autotune.loading import accelerator
 from autotune.loading.pinning import free_vram_share
-from autotune.search.trial import survey
 from autotune.search.trial.supply import END, Supply
 from autotune.tuning.measure import Timing, Window
 
@@ -138,7 +138,7 @@ class _Reading:
     """All counters at a window's edge, the only place where the accelerator is synchronised."""
 
     def __init__(self, supply: Supply) -> None:
-        survey.synchronize()
+        accelerator.synchronize()
         self._supply = supply
         self.seconds = supply.clock.now()
         self._own = supply.waited | {"trainer_cpu": time.process_time(), "sampler": supply.epochs.sampler_seconds}

@@ -1,0 +1,107 @@
+"""What tuning has saved: the job as it ran, against an estimate of the same batches under the user's settings."""
+
+from dataclasses import dataclass, field
+
+from autotune.tuning.reading import Reading, Window
+from autotune.tuning.settings import Settings
+
+# A gain needs this many batches behind it, and this share of their time.
+_LEAST_BATCHES, _LEAST_SHARE = 20, 0.03
+# A job's first batches are few and cold. Until the user's settings have been timed again, only a large gain counts.
+_LEAST_UNCHECKED_SHARE = 0.15
+
+
+@dataclass
+class Tally:
+    """Sums over batches, in seconds."""
+
+    batches: int = 0
+    wait: float = 0
+    step: float = 0
+    load_cpu: float = 0
+    load_waiting: float = 0
+
+    def add(self, reading: Reading, batches: int, wait: float) -> None:
+        self.batches += batches
+        self.wait += wait
+        self.step += batches * reading.step
+        self.load_cpu += batches * min(reading.load, reading.load_cpu)
+        self.load_waiting += batches * max(0, reading.load - reading.load_cpu)
+
+
+@dataclass
+class _Phase:
+    """A stretch in which the job's own costs stayed the same."""
+
+    own: Reading | None = None  # the latest under the user's settings
+    checks: int = 0  # such readings that came after a change
+    tuned: Tally = field(default_factory=Tally)
+
+    def plain_wait(self, tuned: Tally) -> float:
+        """Return how long those batches would have been waited for under the user's settings.
+
+        Loading that got cheaper would have done so anyway. Where it got dearer, our workers may have crowded it.
+        """
+        if (own := self.own) is None:
+            return tuned.wait
+        plain = Tally()
+        plain.add(own, tuned.batches, tuned.batches * (own.period - own.step))
+        cheaper = max(0, plain.load_cpu - tuned.load_cpu) + max(0, plain.load_waiting - tuned.load_waiting)
+        return max(0, plain.wait - cheaper / max(1, own.settings.num_workers))
+
+    def slower_steps(self, tuned: Tally) -> float:
+        """Return what the steps lost, which may be our workers' doing."""
+        if self.own is None:
+            return 0
+        return max(0, tuned.step - tuned.batches * self.own.step)
+
+
+class Savings:
+    """Gets every reading of one loader. Its doubts count against the tuning, so it errs on the low side."""
+
+    def __init__(self, own: Settings) -> None:
+        self.waiting_seconds = self.seconds = 0.0  # saved: the wait, and that less what the steps lost
+        self.tuned = Tally()
+        self._own = own
+        self._phase = _Phase()
+        self._earlier_waiting = self._earlier_seconds = 0.0
+        self._was_checked = self._was_tuned = False
+
+    @property
+    def checks(self) -> int:
+        """How often the user's settings have been timed again since the job's costs last shifted."""
+        return self._phase.checks
+
+    def add(self, window: Window, reading: Reading) -> None:
+        phase = self._phase
+        if reading.settings == self._own:
+            phase.own = reading
+            phase.checks += self._was_tuned
+            self._was_checked |= self._was_tuned and self.tuned.batches >= _LEAST_BATCHES
+        else:
+            phase.tuned.add(reading, window.taken, window.waited)
+            self.tuned.add(reading, window.taken, window.waited)
+        self._was_tuned = reading.settings != self._own
+        waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait
+        self.waiting_seconds = self._earlier_waiting + waiting
+        self.seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
+
+    def start_phase(self) -> None:
+        """The job's own costs have shifted."""
+        self._earlier_waiting, self._earlier_seconds = self.waiting_seconds, self.seconds
+        self._phase = _Phase(self._phase.own)
+
+    def plain_period(self, reading: Reading) -> float:
+        """Return what a batch of that reading would have taken under the user's settings."""
+        one = Tally()
+        one.add(reading, 1, reading.wait)
+        return reading.step - self._phase.slower_steps(one) + self._phase.plain_wait(one)
+
+    @property
+    def is_borne_out(self) -> bool:
+        """Whether enough of the job shows a gain."""
+        least_share = _LEAST_UNCHECKED_SHARE
+        if self._was_checked:
+            least_share = _LEAST_SHARE
+        took = self.tuned.wait + self.tuned.step
+        return self.tuned.batches >= _LEAST_BATCHES and self.seconds > least_share * took

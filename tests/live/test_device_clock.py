@@ -1,0 +1,137 @@
+"""The stopwatch and the report on a simulated GPU, in virtual time."""
+
+import re
+import time
+import types
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from autotune import wrap
+from autotune.job.live import iterator, job, timeline
+from autotune.job.live.summary import summary
+from autotune.job.live.timeline import Stopwatch, Timeline
+from autotune.loading import accelerator
+from benchmarks.plan import QUEUES
+from benchmarks.simulated_gpu import SimulatedEvent, SimulatedGpu
+
+STEP = 0.05
+
+
+def virtual_gpu():
+    """Return a GPU on a clock that moves only when someone sleeps."""
+    now = [0.0]
+    return SimulatedGpu(lambda: now[0], lambda seconds: now.__setitem__(0, now[0] + seconds))
+
+
+def simulate(patch):
+    gpu = virtual_gpu()
+    for module in (timeline, iterator):
+        patch.setattr(module, "time", types.SimpleNamespace(perf_counter=gpu.now, time=time.time))
+    patch.setattr(accelerator, "timed_device", lambda: accelerator.Device(gpu, 0))
+    return gpu
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return simulate(monkeypatch)
+
+
+def stopwatch_with_laps(shared=None):
+    laps = []
+    return Stopwatch(shared or Timeline(), lambda: laps.append), laps
+
+
+def fetch(stopwatch, gpu, seconds):
+    asked = stopwatch.ask()
+    gpu.sleep(seconds)
+    stopwatch.leave(asked, has_batch=True)
+
+
+@given(loads=st.lists(st.floats(0, 8 * STEP), min_size=2, max_size=80), queue=st.sampled_from(QUEUES))
+def test_the_laps_add_up_to_the_devices_own_idle_time_and_never_delay_the_host(loads, queue):
+    with pytest.MonkeyPatch.context() as patch:
+        gpu, untimed = simulate(patch), virtual_gpu()
+        stopwatch, laps = stopwatch_with_laps()
+        for load in loads:
+            fetch(stopwatch, gpu, load)
+            gpu.step(STEP, queue)
+            untimed.sleep(load)
+            untimed.step(STEP, queue)
+        assert gpu.now() == untimed.now()
+        gpu.synchronize()
+        gpu.sleep(1e-6)
+        stopwatch.ask()
+    assert len(laps) == len(loads)
+    assert sum(lap.wait for lap in laps[1:]) == pytest.approx(gpu.idle_seconds, abs=1e-5)
+    assert [lap.step for lap in laps] == pytest.approx([STEP] * len(laps), abs=1e-5)
+
+
+def test_a_wait_for_a_second_loader_is_no_part_of_the_step(gpu):
+    shared = Timeline()
+    (first, first_laps), (second, second_laps) = stopwatch_with_laps(shared), stopwatch_with_laps(shared)
+    for _ in range(20):
+        fetch(first, gpu, 0.02)
+        fetch(second, gpu, 0.1)
+        gpu.step(STEP, "2")
+    assert first_laps[-1][:2] == pytest.approx((0, STEP))
+    assert second_laps[-1][:2] == pytest.approx((0.07, STEP))
+
+
+def test_no_event_is_touched_during_a_graph_capture_and_timing_goes_on_afterwards(gpu):
+    stopwatch, laps = stopwatch_with_laps()
+    for number in range(40):
+        gpu.is_capturing = 10 <= number < 14
+        fetch(stopwatch, gpu, 0.03)
+        gpu.step(STEP, "2")
+    assert laps[-1][:2] == pytest.approx((0, STEP))
+
+
+def test_after_an_error_of_the_device_the_hosts_clock_takes_over(gpu, monkeypatch):
+    stopwatch, laps = stopwatch_with_laps()
+    for number in range(30):
+        if number == 10:
+            monkeypatch.setattr(SimulatedEvent, "elapsed_time", lambda *_: 1 / 0)
+        fetch(stopwatch, gpu, 0.03)
+        gpu.step(STEP, "2")
+    assert len(laps) == 29
+    assert laps[-1][:2] == pytest.approx((0.03, 0.02))
+
+
+def test_events_are_used_again(gpu, monkeypatch):
+    made = []
+    monkeypatch.setattr(gpu, "Event", lambda **_: made.append(None) or SimulatedEvent(gpu))
+    stopwatch, _ = stopwatch_with_laps()
+    for _ in range(500):
+        fetch(stopwatch, gpu, 0.01)
+        gpu.step(STEP, "2")
+    assert len(made) < 12
+
+
+def report_of(gpu, load, queue, batches=300):
+    class Stored(list):
+        def __getitem__(self, index):
+            gpu.sleep(load)
+            return index
+
+    began = time.time()
+    for _ in wrap(DataLoader(Stored(range(batches)))):
+        gpu.step(STEP, queue)
+    return summary(began, began + gpu.now(), job.current().timeline, list(job.current()._tuners.values()))
+
+
+@pytest.mark.parametrize("queue", ["2", "50", "copy"])
+def test_loading_that_the_device_hides_gets_no_worker_and_no_claim(gpu, queue):
+    said = report_of(gpu, 0.03, queue)
+    assert said.startswith("The GPU waited for data 0% of the time.\n")
+    assert not re.search("worker|saved", said)
+
+
+@pytest.mark.parametrize("queue", QUEUES)
+@pytest.mark.parametrize("load", [0.03, 0.06, 0.4])
+def test_the_report_leads_with_the_devices_own_idle_share(gpu, new_job, load, queue):
+    new_job(watch=True)
+    share = re.match(r"The GPU waited for data (\d+)% of the time\.", report_of(gpu, load, queue))[1]
+    assert int(share) == pytest.approx(100 * gpu.idle_seconds / gpu.free_at, abs=1)
