@@ -1,6 +1,6 @@
 """What tuning has saved: the job as it ran, against an estimate of the same batches under the user's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autotune.tuning.reading import Reading, Window
 from autotune.tuning.settings import Settings
@@ -36,6 +36,12 @@ class _Phase:
     own: Reading | None = None  # the latest under the user's settings
     checks: int = 0  # such readings that came after a change
     tuned: Tally = field(default_factory=Tally)
+
+    def comparable(self, reading: Reading) -> Reading:
+        """Loading with native threads capped says nothing of what it would cost without."""
+        if self.own is None or reading.settings.cap_native_threads == self.own.settings.cap_native_threads:
+            return reading
+        return replace(reading, load=self.own.load, load_cpu=self.own.load_cpu)
 
     def plain_wait(self, tuned: Tally) -> float:
         """Return how long those batches would have been waited for under the user's settings.
@@ -79,7 +85,7 @@ class Savings:
             phase.checks += self._was_tuned
             self._was_checked |= self._was_tuned and self.tuned.batches >= _LEAST_BATCHES
         else:
-            phase.tuned.add(reading, window.taken, window.waited)
+            phase.tuned.add(phase.comparable(reading), window.taken, window.waited)
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
         waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait
@@ -94,7 +100,7 @@ class Savings:
     def plain_period(self, reading: Reading) -> float:
         """Return what a batch of that reading would have taken under the user's settings."""
         one = Tally()
-        one.add(reading, 1, reading.wait)
+        one.add(self._phase.comparable(reading), 1, reading.wait)
         return reading.step - self._phase.slower_steps(one) + self._phase.plain_wait(one)
 
     @property

@@ -402,7 +402,7 @@ def test_on_a_simulated_windows_gpu_it_unpins_and_warns_if_pinning_is_to_blame(m
         pinned.append(batch.dtype is torch.double)
         is_slow = the_tuner().controller.first and (pinned[-1] or cause == "another cause")
         clock.step = 0.2 if is_slow else 0.002
-        if pinned.count(False) > 700 or len(pinned) > 1500:
+        if len(pinned) > 2000:
             break
     said = capsys.readouterr().err
     assert (pinned[0], all(pinned)) == (True, False)

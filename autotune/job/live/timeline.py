@@ -97,6 +97,7 @@ class Stopwatch:
         self._laps = 0
         self._asked = NO_STAMP
         self._waits: list[_Wait] = []  # in iter(), and at the last epoch's end
+        self._unread: deque[_Wait] = deque()
         self._delivery: _Delivery | None = None
         self._steps: deque[_Step] = deque()
 
@@ -131,9 +132,7 @@ class Stopwatch:
             self._steps.append(_Step(delivery, seconds, self._asked, self._receiver()))
 
     def _report(self, step: _Step) -> None:
-        waits = step.delivery.waits
-        waited = sum(one.seconds for one in waits)
-        self.hidden_seconds += sum(one.host_seconds for one in waits) - waited
+        waited = sum(one.seconds for one in step.delivery.waits)
         lap = Lap(waited, max(0, step.seconds), step.delivery.is_first)
         self._laps += 1
         self.mean_step += (lap.step - self.mean_step) / self._laps
@@ -152,6 +151,11 @@ class Stopwatch:
         if not self.is_in_background:
             timeline.wait_seconds += now - asked
         self._waits.append(_Wait(now - asked, self._asked, left))
+        if left is not NO_STAMP:  # until the device gets there, it is busy
+            self.hidden_seconds += now - asked
+            self._unread.append(self._waits[-1])
+        while self._unread and self._unread[0].left.is_read:
+            self.hidden_seconds -= self._unread.popleft().seconds
         if not has_batch:
             return
         waits, self._waits = self._waits, []
