@@ -137,8 +137,11 @@ def members(value: Any) -> dict[Any, Any]:
         held = attributes_of(value.owner)
         return {name: held.get(name, MISSING) for name in value.names}
     if is_container(value):
-        entries = dict.items(value) if issubclass(kind, dict) else enumerate(value)
-        return dict(list(islice(entries, SMALL_CONTAINER if len(value) <= SMALL_CONTAINER else _LOOKED_AT_IN_LARGE)))
+        # A dataset may be a subclass, and its own methods must not run for us.
+        base: Any = next(one for one in (list, tuple, deque, dict) if issubclass(kind, one))
+        entries = dict.items(value) if base is dict else enumerate(base.__iter__(value))
+        is_small = base.__len__(value) <= SMALL_CONTAINER
+        return dict(list(islice(entries, SMALL_CONTAINER if is_small else _LOOKED_AT_IN_LARGE)))
     if kind is types.CellType:
         with contextlib.suppress(ValueError):  # not assigned yet
             return {"": value.cell_contents}

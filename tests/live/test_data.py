@@ -448,7 +448,7 @@ def test_advice_for_the_step_on_a_simulated_gpu_comes_only_when_that_is_the_limi
     for batch in wrap(DataLoader(Slow(length=20), 1, shuffle=True)):
         model(batch.float()[None]).sum().backward()
     job.current().timeline.step_seconds += 1000
-    assert ("not measured:\n    It multiplies in float32" in summary_of_the_job()) == (not load)
+    assert ("the limit, and it multiplies in float32" in summary_of_the_job()) == (not load)
 
 
 def test_remade_and_copied_loaders_share_one_tuner():

@@ -111,13 +111,16 @@ def test_events_are_used_again(gpu, monkeypatch):
 
 
 def report_of(gpu, load, queue, batches=300):
-    class Stored(list):
+    class Stored:
+        def __len__(self):
+            return batches
+
         def __getitem__(self, index):
             gpu.sleep(load)
             return index
 
     began = time.time()
-    for _ in wrap(DataLoader(Stored(range(batches)))):
+    for _ in wrap(DataLoader(Stored())):
         gpu.step(STEP, queue)
     return summary(began, began + gpu.now(), job.current().timeline, list(job.current()._tuners.values()))
 

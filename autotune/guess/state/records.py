@@ -70,7 +70,7 @@ class Records:
         return keys
 
     def _in_turn(self, path: str, container: Any, number: int) -> set[Any]:
-        size = len(container)
+        size = _size(container)
         places: Iterable[int]
         if size <= _FEW:
             places = range(size)
@@ -79,7 +79,7 @@ class Records:
         if not isinstance(container, dict):
             return set(places)
         if len(self._keys.get(path, ())) != size:
-            self._keys[path] = list(container)
+            self._keys[path] = list(dict.keys(container))
         return {key for at in places if type(key := self._keys[path][at]) in (*SCALARS, tuple)}
 
 
@@ -95,15 +95,24 @@ def keys_in(ticket: Ticket) -> set[Any]:
 
 def _lists_keys(value: Any) -> bool:
     if isinstance(value, list):
-        return len(value) > _FEW and type(value[0]) not in (list, tuple) and bool(keys_in(value[0]))
+        return _size(value) > _FEW and type(first := _entry(value, 0)) not in (list, tuple) and bool(keys_in(first))
     is_vector = (isinstance(value, torch.Tensor) or is_array(value)) and value.ndim == 1
     return is_vector and len(value) > _FEW and bool(keys_in(value[0]))
+
+
+def _size(container: Any) -> int:
+    """A dataset may be a subclass of list or dict, and its own methods must not run for us."""
+    if isinstance(container, list):
+        return list.__len__(container)
+    if isinstance(container, dict):
+        return dict.__len__(container)
+    return len(container)
 
 
 def _entry(container: Any, key: Any) -> Any:
     if isinstance(container, dict):
         return dict.get(container, key, MISSING)
-    if type(key) is not int or not hasattr(container, "__len__") or not 0 <= key < len(container):
+    if type(key) is not int or not hasattr(container, "__len__") or not 0 <= key < _size(container):
         return MISSING
     if isinstance(container, list):
         return list.__getitem__(container, key)

@@ -8,6 +8,7 @@ from pathlib import Path
 from autotune.files import write_atomically
 from autotune.findings.finding import Finding
 from autotune.guess.stock import why_unsafe_on_stock
+from autotune.job.live.advice import advice
 from autotune.job.live.options import Options
 from autotune.job.live.tuner import LiveTuner
 from autotune.profile.evidence import Result, RunEvidence
@@ -41,6 +42,7 @@ def _profile_of(options: Options, tuner: LiveTuner, cache_bytes: int) -> Profile
         verdict="tuned_live",
         baseline=results.get(tuner.own),
         loader=results.get(loader),
+        timeline=tuner.history.timeline(),
         advice=[*loader_advice, *_advice(tuner, found)],
     )
     pipeline = None
@@ -119,17 +121,13 @@ def _why_inconclusive(tuner: LiveTuner) -> str | None:
 
 
 def _advice(tuner: LiveTuner, found: Settings) -> list[str]:
-    advice = []
-    latest = tuner.controller.latest
-    if found != tuner.own and latest and latest.is_starved and (why := tuner.why_it_waits()):
-        advice.append(f"It still waits: {why}")
+    stopwatch = tuner.stopwatch
+    lines = advice([tuner], stopwatch.idle_seconds + stopwatch.mean_step * stopwatch.batches)
     if found.processes and not found.stock:
         counters = tuner.known.state.counters
         rate = counters.full_collections / max(1, counters.batches)
-        advice += stock_worker_advice(cap_native_threads=found.cap_native_threads, full_collections_per_batch=rate)
-    if lines := tuner.lines.costliest():
-        advice.append(f"Its loading time: {'; '.join(map(str, lines))}.")
-    return advice + [f"The step is the limit, and {one} (Not measured.)" for one in tuner.step_findings()]
+        lines += stock_worker_advice(cap_native_threads=found.cap_native_threads, full_collections_per_batch=rate)
+    return lines
 
 
 def _as_yaml(profile: Profile) -> bytes:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from autotune.job.live.advice import advice
 from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import LiveTuner
 from autotune.units import count_of, format_duration, format_period
 
 _MOST_LOADERS = 2
-# A loader that still takes this share of its batches' time gets a word on why.
-_NOTABLE_SHARE = 0.05
 # Less than this share of the job is within what its timing varies by, and what autotune's own start costs.
 _LEAST_SAVED_SHARE = 0.03
 
@@ -49,7 +48,7 @@ def summary(began: float, now: float, timeline: Timeline, tuners: list[LiveTuner
     accounts = [_Account.of(one) for one in tuners]
     lines = [_verdict(timeline, accounts), *_gain(total, accounts), _time_spent(total, start_up, timeline, tuners)]
     lines += [_waits(one) for one in tuners[:_MOST_LOADERS]]
-    lines += _advice(tuners, total - start_up)
+    lines += advice(tuners, total - start_up)
     return "\n  ".join(lines)
 
 
@@ -111,22 +110,3 @@ def _waits(tuner: LiveTuner) -> str:
     if latest is None or latest.settings == tuner.own or not recent.batches:
         return f"{line}: {format_period(stopwatch.idle_seconds / stopwatch.batches)} a batch"
     return f"{line}: now {format_period(recent.wait / recent.batches)} a batch, with {latest.settings.describe()}"
-
-
-def _advice(tuners: list[LiveTuner], seconds: float) -> list[str]:
-    lines = []
-    for one in tuners[:_MOST_LOADERS]:
-        latest = one.controller.latest
-        if latest:
-            is_starved = latest.wait > _NOTABLE_SHARE * latest.period and latest.is_starved
-        else:
-            is_starved = True
-        is_notable = one.stopwatch.wait_seconds > _NOTABLE_SHARE * seconds
-        if is_starved and is_notable and (why := one.why_it_waits()):
-            lines.append(f"{one.name[0].upper()}{one.name[1:]} still waits: {' '.join(str(why).split())}")
-        if one.lines.seconds > _NOTABLE_SHARE * seconds and (costly := one.lines.costliest()):
-            lines.append(f"Loading time of {one.name}: {'; '.join(map(str, costly))}")
-    if findings := max(tuners, key=lambda one: (one.trains, one.stopwatch.batches)).step_findings():
-        lines += ["The step is the limit. These could help, and were not measured:"]
-        lines += [f"  {str(one)[0].upper()}{str(one)[1:]}" for one in findings]
-    return lines

@@ -15,6 +15,8 @@ from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
+from autotune.job.live.habits import Habits
+from autotune.job.live.history import History
 from autotune.job.live.options import Options
 from autotune.job.live.pinning_watch import PinningWatch
 from autotune.job.live.timeline import Lap, Stopwatch, Timeline
@@ -61,6 +63,7 @@ class LiveTuner(Tuner):
         self.only_timed: Finding | None = None  # why
         self.described: dict[str, Any] = {}
         self.trains = True
+        self.habits, self.history = Habits(name), History(own)
         self.start_method = "fork"
         self.length: int | None = None
         self.last_load, self.last_surveying = (0.0, 0.0, 0.0), 0.0
@@ -123,6 +126,8 @@ class LiveTuner(Tuner):
 
     def _on_lap(self, switches: int, cost: Cost, our_seconds: float, lap: Lap) -> None:
         controller = self.controller
+        note = partial(self.habits.note, trains=self.trains)
+        self.guarded(note, lap.step, lap.is_first, self.stopwatch, self.known.state)
         if switches != controller.switches:  # the device was still on batches of the settings before
             return
         # Or getting rid of our own delay would count as a gain.
@@ -152,6 +157,8 @@ class LiveTuner(Tuner):
             else:
                 controller.impose(self.own)
         self._allow_for_warm_up(window.settings)
+        if self._options.out and self.is_on_first_rank and self.history.note(reading, controller.kept):
+            self.on_news()
         may_train = self.trains or torch.is_grad_enabled()
         self.stopwatch.watches_the_step = may_train and self.is_on_first_rank and self._is_fed
         if self.only_timed:

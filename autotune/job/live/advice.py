@@ -1,0 +1,76 @@
+"""What the user can do about the time that tuning could not win."""
+
+from collections.abc import Iterator, Sequence
+
+from autotune.findings.finding import Finding
+from autotune.job.live.tuner import LiveTuner
+
+_MOST_LINES, _MOST_CURES = 4, 2
+# Of the job's time. Less is not worth a line.
+_NOTABLE_SHARE = 0.05
+# Of the loading time. Beyond this, the other lines need no mention.
+_EXPLAINED_SHARE = 0.6
+_LEAST_EPOCHS = 3
+
+
+def advice(tuners: Sequence[LiveTuner], seconds: float) -> list[str]:
+    """Return at most four lines, the most valuable first. `seconds` have passed since the first loader was read."""
+    tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
+    lines = [_sentence(found) for one in tuners if (found := one.habits.rank_draws.finding)][:1]
+    told: set[str] = set()  # loaders may share their code
+    for one in tuners:
+        if one.stopwatch.idle_seconds > _NOTABLE_SHARE * seconds:
+            lines += _about_waits(one, seconds, told)
+    trainer = max(tuners, key=lambda one: (one.trains, one.stopwatch.batches))
+    lines += [f"The step is the limit, and {one} (Not measured.)" for one in trainer.step_findings()]
+    return lines[:_MOST_LINES]
+
+
+def _about_waits(tuner: LiveTuner, seconds: float, told: set[str]) -> list[str]:
+    lines = [_sentence(one) for one in _wasteful_habits(tuner, seconds)]
+    latest = tuner.controller.latest
+    if latest and not (latest.is_starved and latest.period - latest.step > _NOTABLE_SHARE * latest.period):
+        return lines
+    costs = []
+    if tuner.lines.seconds > _NOTABLE_SHARE * seconds:
+        costs = list(_about_lines(tuner, told))
+    why = tuner.why_it_waits()
+    if why is None or why.kind in told:
+        return lines + costs
+    told.add(why.kind)
+    reason = f"{_capital(tuner.name)} still waits: {' '.join(str(why).split())}"
+    if why.kind == "cores_are_full":  # the lines say what fills them
+        return [*lines, *costs, reason]
+    return [*lines, reason, *costs]
+
+
+def _about_lines(tuner: LiveTuner, told: set[str]) -> Iterator[str]:
+    cures = tuner.lines.cures()[:_MOST_CURES]
+    for cure in cures:
+        if cure.where not in told:
+            yield str(Finding(cure.kind, where=cure.where, share=cure.share, library=cure.library, detail=cure.detail))
+    told.update(cure.where for cure in cures)
+    others = [line for line in tuner.lines.costliest() if line.place.where not in told]
+    if others and sum(cure.share for cure in cures) < _EXPLAINED_SHARE:
+        told.update(line.place.where for line in others)
+        yield f"Loading time of {tuner.name}: {'; '.join(map(str, others))}"
+
+
+def _wasteful_habits(tuner: LiveTuner, seconds: float) -> Iterator[Finding]:
+    skipping, epochs, own = tuner.habits.skipping, tuner.habits.epochs, tuner.own
+    if skipping.is_found and skipping.wait_seconds > _NOTABLE_SHARE * seconds:
+        yield Finding("skips_batches", loader=tuner.name, count=skipping.count, share=skipping.wait_seconds / seconds)
+    if own.persistent_workers or epochs < _LEAST_EPOCHS or not tuner.worker_starts:
+        return
+    # Workers that we added are counted too, and so is the first start, which persistence would not spare.
+    restarting = tuner.start_seconds * min(1, own.processes * (epochs - 1) / tuner.worker_starts)
+    if restarting > _NOTABLE_SHARE * seconds:
+        yield Finding("restarts_workers", loader=tuner.name, share=restarting / seconds)
+
+
+def _sentence(finding: Finding) -> str:
+    return _capital(str(finding))
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
