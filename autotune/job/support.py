@@ -3,10 +3,14 @@
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from autotune.findings.finding import Finding
+
+# Those whose `_next_data` only asks the sampler, fetches and pins.
+_PLAIN_ITERATORS = ("_SingleProcessDataLoaderIter._next_data", "_StatefulSingleProcessDataLoaderIter._next_data")
 
 
 def base_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -29,6 +33,25 @@ def why_unchangeable(loader: Any) -> Finding | None:
     if context is not None and type(context).__module__ != "multiprocessing.context":
         return Finding("own_workers", type=name, context=type(context).__name__)
     return None
+
+
+def is_hosted(loader: Any) -> bool:
+    """Whether it keeps an iterator of its own making, which we can at most supply with batches."""
+    if not isinstance(loader, DataLoader) or getattr(loader, "num_workers", None) != 0:
+        return False
+    if isinstance(loader.dataset, IterableDataset | MapDataPipe):
+        return False
+    return why_unchangeable(loader) is not None
+
+
+def can_host(iterator: Any, loader: DataLoader[Any]) -> bool:
+    """Whether torch's own fetcher does that iterator's work, on the loader's dataset."""
+    fetcher: Any = getattr(iterator, "_dataset_fetcher", None)
+    return (
+        type(fetcher) in (_IterableDatasetFetcher, _MapDatasetFetcher)
+        and (fetcher.dataset is loader.dataset and fetcher.collate_fn is loader.collate_fn)
+        and iterator._next_data.__qualname__ in _PLAIN_ITERATORS
+    )
 
 
 def is_stateful(loader: Any) -> bool:

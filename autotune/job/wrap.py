@@ -19,7 +19,7 @@ from autotune.job.fixed import adopt
 from autotune.job.live import job
 from autotune.job.live.options import Options
 from autotune.job.record import Once, attach, warn
-from autotune.job.support import base_loader, holds_an_iterator, why_unchangeable
+from autotune.job.support import base_loader, holds_an_iterator, is_hosted, why_unchangeable
 from autotune.loading.device import checked_device
 from autotune.loading.recipe import Recipe
 from autotune.profile.model import Profile
@@ -48,6 +48,8 @@ def wrap(
     profile = profile and replace(profile)  # its dictionaries may have been edited since they were checked
     target = None if device is None else checked_device(device)
     finding = why_unchangeable(base_loader(loader) if isinstance(loader, DataLoader) else loader)
+    if finding and not (profile or target) and is_hosted(loader) and vars(loader).get("_iterator") is None:
+        finding = None
     if finding is None and holds_an_iterator(loader):
         finding = Finding("already_iterating", type=type(loader).__name__)
     if finding and target:

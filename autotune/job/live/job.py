@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from autotune.dataset.summary import summarize
 from autotune.errors import AutotuneError
 from autotune.findings.finding import Finding
 from autotune.guess.feed import CheckedFeed
+from autotune.guess.hosted import HostedFeed
 from autotune.job import origins, record
 from autotune.job.fixed import FixedRecord
 from autotune.job.live import remembered
@@ -31,14 +32,14 @@ from autotune.job.live.profile_out import write_profile
 from autotune.job.live.summary import summary
 from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import LiveTuner
-from autotune.job.support import why_unchangeable
+from autotune.job.support import can_host, is_hosted, why_unchangeable
 from autotune.job.watching import is_inside_loading, say, watch_loaders
 from autotune.loading.indices import is_torchs_own
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.tuning.settings import Settings
 
-_TUNER = "_autotune_tuner"
+_TUNER, _LOADER, _GUEST = "_autotune_tuner", "_autotune_loader", "_next_data"
 _MOST_TUNERS = 200
 # One line may make the loaders of training, validation and a few tests. Beyond that, it makes one that changes.
 _MOST_LENGTHS = 8
@@ -56,7 +57,7 @@ class LiveRecord(record.Record):
     def new_iterator(self, loader: DataLoader[Any]) -> Any:
         job = current()
         tuner = job.tuner_of(loader)
-        if tuner is None or tuner.only_timed:
+        if tuner is None or tuner.only_timed or is_hosted(loader):
             return None
         return job.iterator(loader, tuner, self.device)
 
@@ -67,6 +68,8 @@ def install(options: Options, *, every_loader: bool) -> None:
     if _options is not None:
         return
     _options = options
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_restart_clock)
     if options.cache:
         patch_libraries()  # before the script can take hold of a decoder
     if every_loader:
@@ -76,6 +79,13 @@ def install(options: Options, *, every_loader: bool) -> None:
     patches.around_new_iterator(_timed_iter)
     patches.after_torch_makes_an_iterator(_label)
     patches.around_next(_timed_next)
+
+
+def _restart_clock() -> None:
+    """A forked trial of a sweep has a start-up of its own."""
+    global _options
+    assert _options is not None
+    _options = replace(_options, began=time.time())
 
 
 def current() -> "Job":
@@ -105,16 +115,25 @@ def _timed_iter(torchs_way: Any, loader: DataLoader[Any]) -> Any:
 
 
 def _label(iterator: Any, loader: Any) -> None:
-    """For loaders that bypass DataLoader's methods."""
+    """Torch's own constructor of iterators has run. That is all we see of loaders that bypass DataLoader's methods."""
     job = current()
-    if threading.get_ident() not in job.timeline.threads_inside and (tuner := job.tuner_of(loader)):
-        tuner.only_timed = tuner.only_timed or Finding("own_iterator", type=type(loader).__name__)
+    if (tuner := job.tuner_of(loader)) is None:
+        return
+    if not tuner.only_timed and is_hosted(loader):
+        vars(iterator)[_LOADER] = loader
+    if threading.get_ident() not in job.timeline.threads_inside:
+        if not is_hosted(loader):
+            tuner.only_timed = tuner.only_timed or Finding("own_iterator", type=type(loader).__name__)
         tuner.start_epoch()
         vars(iterator)[_TUNER] = tuner
 
 
 def _timed_next(torchs_way: Any, iterator: Any) -> Any:
     if (tuner := iterator.__dict__.get(_TUNER)) is None:
+        return torchs_way(iterator)
+    if (loader := iterator.__dict__.pop(_LOADER, None)) is not None:  # only now is the iterator whole
+        tuner.guarded(current().move_into, iterator, loader, tuner)
+    if _GUEST in iterator.__dict__:  # which times itself
         return torchs_way(iterator)
     asked, has_batch = tuner.stopwatch.ask(), False
     try:
@@ -209,6 +228,8 @@ class Job:
             return Finding("only_watching")
         if isinstance(record.record_of(loader), FixedRecord):
             return Finding("has_a_profile")
+        if is_hosted(loader):
+            return None
         if finding := why_unchangeable(loader):
             return finding
         fetching = Recipe.of_loader(loader).fetching
@@ -222,7 +243,18 @@ class Job:
         prepared = tuner.guarded(self._prepare, loader, tuner, device)
         return prepared and TunedIterator(loader, prepared, tuner, self._mind_limits)
 
-    def _prepare(self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None) -> CheckedFeed:
+    def move_into(self, host: Any, loader: DataLoader[Any], tuner: LiveTuner) -> None:
+        """Supply the batches of an iterator that the loader has made itself."""
+        if not can_host(host, loader):
+            tuner.only_timed = Finding("own_iterator", type=type(loader).__name__)
+            return
+        feed = self._prepare(loader, tuner, None, functools.partial(HostedFeed, host))
+        tuner.known.evidence.hold(None, ["threads"])
+        vars(host)[_GUEST] = TunedIterator(loader, feed, tuner, self._mind_limits).__next__
+
+    def _prepare(
+        self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None, feed_type: Any = CheckedFeed
+    ) -> CheckedFeed:
         recipe = Recipe.of_loader(loader)
         tuner.start_method = recipe.start_method(None)
         known = tuner.learn(loader.dataset)
@@ -231,7 +263,7 @@ class Job:
         plan = Plan(
             tuner.settings_for(known), tuner.own, device=device, pins_like_torch=tuner.own.pin_memory, cache=cache
         )
-        feed = CheckedFeed(recipe, plan, known.state, known.evidence, tuner.guarded)
+        feed: CheckedFeed = feed_type(recipe, plan, known.state, known.evidence, tuner.guarded)
         if not feed.is_ready_for(plan.settings):
             feed.retune(tuner.held_at or tuner.own)
         return feed
