@@ -28,7 +28,7 @@ TRAINERS = {
     "sentence_transformers": Trainer(data.texts),
     "webdataset": Trainer(data.tar_shards, "it is a stream"),
     "litdata": Trainer(data.chunks, "is stateful", search="refuses"),
-    "torchdata": Trainer(data.pictures, "is stateful"),
+    "torchdata": Trainer(data.pictures),
     "pyg": Trainer(data.graphs),
 }
 

@@ -68,6 +68,8 @@ class Judge:
                 return 0
             return self.refuse("opens a network connection")
         path = call.paths[-1]
+        if "/autotune-cache-" in path:  # the cache's store, which is neither data nor a trace
+            return 0
         if call.action == "stat" or (call.action == "open" and not call.number & WRITING):
             self._note_read(path, is_listed=call.action == "open" and bool(call.number & _LISTING))
             return 0
