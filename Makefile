@@ -6,7 +6,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 .PHONY: bytecode demo test lint trainers bench bench-quick gpu-check
 
 demo: .venv/installed
-	$(BIN)/autotune search --model demo
+	$(BIN)/autotune run --fresh -- $(BIN)/python examples/train.py
 
 # Four processes: the searches in the tests mostly sleep.
 test: .venv/installed-dev bytecode

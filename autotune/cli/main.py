@@ -11,7 +11,7 @@ import click
 from autotune import __version__
 from autotune.errors import AutotuneError
 
-_COMMANDS = ("probe", "search", "show", "run", "export", "suggest")
+_COMMANDS = ("run", "search", "show", "export", "probe", "suggest")
 
 
 class _Commands(click.Group):
@@ -39,8 +39,8 @@ def cli() -> None:
     """Find the fastest safe DataLoader settings by timing your real training.
 
     \b
-    Try it:       autotune search --model demo
-    Your script:  autotune search -- python train.py
+    Tune a job while it trains:  autotune run -- python train.py
+    Find settings beforehand:    autotune search -- python train.py
     """
 
 

@@ -142,7 +142,7 @@ KINDS = {
     ),
     "fork_deadlocks": Kind(
         "a forked worker waits for a thread, pool or queue that only the trainer has",
-        "Set num_workers yourself, so that workers start before the first batch.",
+        "Open readers and pools on first use, not in __init__. If you already do, set num_workers yourself.",
     ),
     "sampler_unforeseen": Kind(
         "the sampler's indices depend on what happens during the epoch, so batches cannot be loaded ahead",

@@ -1,6 +1,7 @@
 """The page's pictures, as inline SVG. Importing this needs matplotlib."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +11,10 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from autotune.profile import unvalidated
-from autotune.profile.evidence import TrialRow
+from autotune.profile.evidence import RunTimeline, TrialRow
 from autotune.report.answers import Column
 from autotune.report.summary import TIME_TITLE, Summary, format_ms
 
@@ -33,11 +35,14 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _LONGEST_LABEL = 32
+_TIMELINE_TITLE = "The run (dashed lines mark the changes listed below)"
 
 
 def draw_charts(summary: Summary, stored_trials: Any) -> dict[str, str]:
     """Return the SVG, by title, of each chart that the evidence can fill."""
     charts = {}
+    if summary.timeline:
+        charts[_TIMELINE_TITLE] = _svg("run", 5.2, partial(_timeline, summary.timeline), rows=3)
     if summary.ms_per_batch:
         height_inches = 0.7 + 0.32 * min(len(summary.ms_per_batch), 30)
         charts[TIME_TITLE] = _svg("time", height_inches, partial(_time, summary.ms_per_batch))
@@ -72,16 +77,51 @@ def _read_trials(stored: Any) -> list[TrialRow]:
     return trials
 
 
-def _svg(name: str, height_inches: float, draw: Callable[[Axes], None]) -> str:
+def _svg(name: str, height_inches: float, draw: Callable[..., None], rows: int = 1) -> str:
     # The salt keeps one chart's ids apart from another's, and the same from run to run.
     with matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": name}]), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # glyphs that matplotlib lacks: the browser draws the text
         figure = Figure(figsize=(8.5, height_inches), layout="constrained")
-        draw(figure.add_subplot())
+        draw(*figure.subplots(rows, sharex=True, squeeze=False).flat)
         drawn = io.StringIO()
         figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = drawn.getvalue()
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
+
+
+def _timeline(timeline: RunTimeline, idle: Axes, workers: Axes, memory: Axes) -> None:
+    stretches = timeline.stretches
+    unit, unit_seconds = _unit_for(stretches[-1].seconds)
+    edges = [0, *(one.seconds / unit_seconds for one in stretches)]
+    idle.stairs([one.idle for one in stretches], edges, fill=True, color="#d55e00")
+    idle.set(ylabel="waiting for data", ylim=(0, 1), xlim=(0, edges[-1]))
+    idle.yaxis.set_major_formatter(PercentFormatter(1))
+    workers.stairs(
+        [one.workers for one in stretches], edges, baseline=None, color="#0072b2", linewidth=2, clip_on=False
+    )
+    workers.set(ylabel="workers", ylim=(0, 1.15 * max(1, *(one.workers for one in stretches))))
+    workers.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    counted = {one.seconds / unit_seconds: one.ram_gb for one in stretches if one.ram_gb}
+    memory.plot(list(counted), list(counted.values()), ".-", color="#009e73", markersize=3)
+    memory.set(ylabel="RAM (GB)", xlabel=unit, ylim=(0, 1.15 * max(counted.values(), default=1)))
+    numbered_at = -math.inf
+    for number, change in enumerate(timeline.changes, 1):
+        place = change.seconds / unit_seconds
+        for axes in (idle, workers, memory):
+            axes.axvline(place, color="#444444", linestyle="--", linewidth=0.8)
+        if place - numbered_at > edges[-1] / 40:  # or the numbers would overlap
+            idle.annotate(str(number), (place, 1), (0, 4), textcoords="offset points", ha="center")
+            numbered_at = place
+    for axes in (idle, workers, memory):
+        axes.grid(axis="y", alpha=0.25)
+
+
+def _unit_for(seconds: float) -> tuple[str, int]:
+    if seconds < 120:
+        return "seconds", 1
+    if seconds < 7200:
+        return "minutes", 60
+    return "hours", 3600
 
 
 def _time(ms_per_batch: Mapping[str, float], axes: Axes) -> None:

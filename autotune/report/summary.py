@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.profile import unvalidated
-from autotune.profile.evidence import Rejection
+from autotune.profile.evidence import Rejection, RunTimeline
 from autotune.profile.model import Profile, other_loaders
 from autotune.report.answers import Column, comparison, read_columns
 from autotune.report.commands import next_steps
+from autotune.report.timeline import change_lines, read_timeline
 from autotune.report.verdict import Headline, headline
 from autotune.tuning.settings import Settings
 from autotune.units import count_of, format_duration
@@ -46,6 +47,7 @@ class Summary:
     table: list[list[str]]
     remarks: tuple[str, ...]  # read with the table
     ms_per_batch: Mapping[str, float]
+    timeline: RunTimeline | None
     rejections: tuple[Rejection, ...]
     lists: Mapping[str, tuple[str, ...]]
     records: tuple[str, ...]
@@ -62,7 +64,9 @@ def summarise(profile: Profile, path: str) -> Summary:
     if verdict.tone == "keep" and (changed := [other for other in others if other.tone in ("gain", "fault")]):
         verdict = Headline(changed[0].tone, f"Keep the first loader's settings. {changed[0].sentence}")
         others.remove(changed[0])
+    timeline = read_timeline(evidence.get("timeline"))
     lists = {
+        "Changes during the run": change_lines(timeline),
         "Other loaders": tuple(other.sentence for other in others),
         **{title: unvalidated.texts(evidence.get(key)) for key, title in _LISTS.items()},
     }
@@ -74,6 +78,7 @@ def summarise(profile: Profile, path: str) -> Summary:
         table=comparison(columns),
         remarks=(*_answers(profile, columns), *_cache(unvalidated.mapping(evidence.get("cache")))),
         ms_per_batch=_stages(unvalidated.mapping(evidence.get("ms_per_batch"))),
+        timeline=timeline,
         rejections=_rejections(evidence.get("rejections")),
         lists={title: lines for title, lines in lists.items() if lines},
         records=_records(evidence, path),

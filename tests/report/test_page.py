@@ -89,3 +89,14 @@ def test_show_loads_neither_torch_nor_matplotlib(saved):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "num_workers=2" in result.stdout
     assert not re.search(r"\| +(torch|matplotlib)$", result.stderr, re.MULTILINE)
+
+
+def test_a_runs_timeline_is_drawn_with_its_changes_and_without_rows_that_make_no_sense():
+    stretches = [{"seconds": 3600 * hour, "idle": 0.5, "workers": hour} for hour in (3, 1, 2)]
+    stretches += [7, {"seconds": -1, "idle": 0, "workers": 1}, {"seconds": 9, "idle": "much", "workers": 1}]
+    changes = [{"seconds": 90, "setting": "<b>2 workers"}, {"setting": "undated"}]
+    profile = Profile(evidence={"timeline": {"stretches": stretches, "changes": changes}})
+    parsed = Parsed(render_page(profile, "mine.yaml"))
+    assert {"waiting for data", "workers", "RAM (GB)", "hours"} <= set(parsed.texts)
+    assert [text for text in parsed.texts if text.startswith("Change ")] == ["Change 1, after 90.0 s: <b>2 workers"]
+    assert "<svg" not in render_page(Profile(evidence={"timeline": {"stretches": "none"}}), "mine.yaml")

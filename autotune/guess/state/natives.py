@@ -19,7 +19,7 @@ import threading
 import types
 import typing
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -100,6 +100,19 @@ def _columns(table: Any) -> list[Any]:
     """The rest of a table is pandas' own caches."""
     manager = table._mgr
     return [manager, *manager.axes, *(block.values for block in manager.blocks)]
+
+
+def keys_of(value: Any, count: int) -> Sequence[int | str]:
+    """Return a key for each of its referents. A table's blocks go by their first columns, if that tells them apart."""
+    if not ((pandas := sys.modules.get("pandas")) and issubclass(type(value), pandas.DataFrame)):
+        return range(count)
+    columns, names = value._mgr.axes[0], []
+    for block in value._mgr.blocks:
+        places = block.mgr_locs.as_array
+        names.append(", ".join(str(columns[at]) for at in places[:3]) + ", ..." * (len(places) > 3))
+    if len(set(names)) < len(names):
+        return range(count)
+    return [*range(count - len(names)), *names]
 
 
 def reader_of(value: Any) -> Callable[[Any], Any] | None:

@@ -317,7 +317,7 @@ class Reach:
         if list_referents := natives.referents_of(value):
             self._add(parts.Referents(path, value, list_referents))
             held = list_referents(value)
-            self._enter(place, held, len(held), enumerate(held))
+            self._enter(place, held, len(held), zip(natives.keys_of(value, len(held)), held, strict=False))
             if is_library(kind.__module__):
                 return
         if issubclass(kind, logging.Logger):
