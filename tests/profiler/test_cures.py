@@ -1,10 +1,10 @@
 """Each loader here has one cause of slowness, or looks as if it had."""
 
 import gzip
-import random
+import os
 import subprocess
 import sys
-import time
+import threading
 
 import cv2
 import h5py
@@ -22,7 +22,7 @@ from autotune.profiler.source import Source
 from autotune.profiler.work import Site
 
 NOISE = np.random.default_rng(0).integers(0, 16, (16, 256, 256, 3), dtype="u1")
-NUMBERS = [random.Random(0).random()] * 200_000
+NUMBERS = [0.5] * 200_000
 
 
 def cures_of(load):
@@ -48,11 +48,14 @@ def test_a_seek_in_gzip_is_told_from_reading_it_whole(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="waiting is told from computing only there")
-def test_gzip_is_not_blamed_for_waiting_on_its_file(tmp_path):
-    class SlowStorage:
-        read = staticmethod(lambda size, sleep=time.sleep: sleep(0.01) or b"")
+def test_gzip_is_not_blamed_for_waiting_on_its_file():
+    def from_slow_storage():
+        reading, writing = os.pipe()
+        threading.Timer(0.03, os.close, [writing]).start()
+        with open(reading, "rb") as file:
+            gzip.GzipFile(fileobj=file).read()
 
-    assert cures_of(lambda: gzip.GzipFile(fileobj=SlowStorage()).read()) == {}
+    assert cures_of(from_slow_storage) == {}
 
 
 @pytest.mark.parametrize(
@@ -84,13 +87,14 @@ def test_pandas_rows_and_a_child_program_are_named():
 
 def test_torch_tensor_is_named_under_any_name_but_not_for_its_argument_or_a_namesake():
     def renamed():
-        return to_tensor(NUMBERS)
+        return [to_tensor(NUMBERS) for _ in range(5)]
 
     def for_its_argument():
-        return torch.tensor(np.array(NUMBERS).size)
+        for _ in range(5):
+            torch.tensor(np.array(NUMBERS).size)
 
     def namesake(tensor=np.array):
-        return tensor(NUMBERS)
+        return [tensor(NUMBERS) for _ in range(5)]
 
     assert list(cures_of(renamed)) == ["copies_into_tensor"]
     assert cures_of(for_its_argument) == cures_of(namesake) == {}

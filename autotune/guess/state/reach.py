@@ -377,7 +377,8 @@ class Reach:
     def _enter(self, place: _Place, values: Iterable[Any], size: int, items: Iterable[tuple[Any, Any]]) -> None:
         """Follow a container's entries, unless comparing them all before each batch would take too long."""
         self._cost += min(size, parts.LARGE)
-        is_of_datasets = isinstance(place.value, list) and size and isinstance(place.value[0], torch.utils.data.Dataset)
+        is_list = isinstance(place.value, list) and size  # a subclass's own `__getitem__` may load a sample
+        is_of_datasets = is_list and isinstance(list.__getitem__(place.value, 0), torch.utils.data.Dataset)
         if size > _ALWAYS_ENTERED and not is_of_datasets:  # no index would lead to the one that a batch uses
             if isinstance(place.value, list | tuple) and type(place.value).__module__ == "builtins":
                 probed = list(place.value[:: size // _PROBED + 1])

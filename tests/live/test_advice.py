@@ -1,0 +1,167 @@
+"""What the report tells the user to do."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+
+from autotune import load_profile, wrap
+from autotune.guess.state.reach import Reach
+from autotune.job.live import job, tuner
+from autotune.job.live.advice import advice
+from autotune.job.live.habits import Skipping
+from autotune.profiler.line_profile import LineProfile
+from tests.commands.support import wait_until
+from tests.datasets import Numbers
+
+NUMBERS = [0.5] * 100_000
+
+
+def tuners():
+    return list(job.current()._tuners.values())
+
+
+def skipping_in(steps):
+    skipping = Skipping()
+    for batches, step in enumerate(steps, 1):
+        skipping.note(step, batches, 0.01 * batches)
+    return skipping
+
+
+def test_batches_skipped_on_resume_are_counted_though_a_pause_lies_among_them():
+    skipping = skipping_in([1e-5] * 300 + [0.1] + [1e-5] * 700 + [0.03] * 20)
+    assert (skipping.is_found, skipping.count, skipping.wait_seconds) == (True, 1001, pytest.approx(10.01))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [[1e-5] * 500, ([1e-5] * 31 + [1]) * 20, [0.0008] * 200 + [0.002] * 200, [0.03] * 100 + [1e-5] * 200 + [0.03] * 9],
+    ids=["no steps at all", "accumulation", "quick steps", "a later pass"],
+)
+def test_other_quick_steps_are_no_resume(steps):
+    assert not skipping_in(steps).is_found
+
+
+class Listed(Numbers):
+    def __getitem__(self, index):
+        return torch.tensor(NUMBERS).sum()
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_cure_is_given_once_for_loaders_that_share_their_code(new_job, monkeypatch):
+    new_job(watch=True)
+    monkeypatch.setattr(tuner, "LineProfile", lambda: LineProfile(share_of_job=1000))
+    for length in (40, 41):
+        list(wrap(DataLoader(Listed(length))))
+    why, cure = advice(tuners(), sum(one.stopwatch.wait_seconds for one in tuners()))
+    assert "--watch" in why
+    assert f"test_advice.py:{Listed.__getitem__.__code__.co_firstlineno + 1} takes" in cure
+    assert "torch.from_numpy" in cure
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize(
+    ("own", "is_advised"),
+    [({"num_workers": 1}, True), ({"num_workers": 1, "persistent_workers": True}, False), ({}, False)],
+)
+def test_persistence_is_advised_only_for_the_users_own_restarts(own, is_advised):
+    loader = wrap(DataLoader(Numbers(12), **own))
+    for _ in range(4):
+        list(loader)
+    (only,) = tuners()
+    assert only.worker_starts
+    assert any("persistent_workers=True" in line for line in advice([only], 2 * only.start_seconds)) == is_advised
+
+
+class Masked(Numbers):
+    def __getitem__(self, index):
+        return torch.rand(4)
+
+
+class SeededByIndex(Numbers):
+    def __getitem__(self, index):
+        torch.manual_seed(index)
+        return torch.rand(4)
+
+
+def train_as_rank(rank, folder, dataset, seeds, shards, workers):
+    dist.init_process_group("gloo", f"file://{folder / 'meet'}", rank=rank, world_size=2)
+    torch.manual_seed(seeds[rank])
+    sampler = DistributedSampler(dataset, shards, rank % shards)
+    for _ in wrap(DataLoader(dataset, 2, sampler=sampler, num_workers=workers)):
+        dist.barrier()
+    (folder / f"{rank}.txt").write_text("\n".join(advice(tuners(), 1000)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+@pytest.mark.parametrize(
+    ("dataset", "seeds", "shards", "workers", "is_said"),
+    [
+        (Masked(32), (0, 0), 2, 0, True),
+        (Masked(32), (0, 0), 2, 1, True),
+        (Masked(32), (0, 1), 2, 1, False),
+        (Masked(16), (0, 0), 1, 0, False),
+        (SeededByIndex(32), (0, 0), 2, 0, False),
+    ],
+    ids=["one seed", "one seed, in workers", "a seed for each", "one batch for both", "seeded by index"],
+)
+def test_ranks_that_draw_alike_for_other_samples_are_named(
+    tmp_path, monkeypatch, dataset, seeds, shards, workers, is_said
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    fork = multiprocessing.get_context("fork")
+    ranks = [
+        fork.Process(target=train_as_rank, args=(rank, tmp_path, dataset, seeds, shards, workers)) for rank in (0, 1)
+    ]
+    for action in ("start", "join"):
+        for rank in ranks:
+            getattr(rank, action)()
+    assert ("Ranks 0 and 1 load other samples" in (tmp_path / "0.txt").read_text()) == is_said
+
+
+def test_a_tables_memory_goes_by_its_columns():
+    table = pd.DataFrame({"label": [1, 2], "weight": [0.5, 0.5]})
+    assert {"df['label']", "df['weight']"} <= set(Reach({"df": table}).parts)
+
+
+ENDLESS = """import time, torch
+loader = torch.utils.data.DataLoader(range(10**6))
+for batch in loader:
+    time.sleep(0.005)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it kills a process group")
+def test_a_job_that_is_killed_leaves_a_profile_that_has_kept_up(tmp_path):
+    def stretches():
+        if not (tmp_path / "run.yaml").exists():
+            return []
+        return load_profile(tmp_path / "run.yaml").evidence["timeline"]["stretches"]
+
+    command = [
+        sys.executable,
+        "-m",
+        "autotune",
+        "run",
+        "--watch",
+        "--out",
+        "run.yaml",
+        "--",
+        sys.executable,
+        "-c",
+        ENDLESS,
+    ]
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as running:
+        try:
+            wait_until(lambda: len(stretches()) > 1)
+        finally:
+            os.killpg(running.pid, signal.SIGKILL)
+    assert stretches()[-1]["seconds"] >= 2
+    assert stretches()[0]["ram_gb"] > 0
