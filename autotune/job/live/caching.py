@@ -111,7 +111,7 @@ class Caches:
                 1 - cost / latest.load,
                 known.evidence.batch_bytes * samples // (tuner.described["batch_size"] or 1),
             )
-        gain = latest.period / max(latest.period - latest.starved, latest.period * (1 - share), 1e-9)
+        gain = latest.period / max(latest.period - latest.wait, latest.period * (1 - share), 1e-9)
         if gain >= _LEAST_GAIN:
             return prospect(size, is_whole, share, gain)
         return None
