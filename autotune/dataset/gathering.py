@@ -26,26 +26,33 @@ class NotGatherable(Exception):
     """Only torch's own way is known to give this batch."""
 
 
-def gathering(plain: Fetch) -> Fetch:
-    """Return a quicker `plain` for one epoch, with the same batches and errors. It is for the trainer's process.
+class Gatherer:
+    """A quicker way than `plain` to the same batches, for one epoch in the trainer's process.
 
-    Each batch looks at the dataset anew, so the loop may swap or edit anything. Looking runs none of the user's code.
+    Each batch looks at the dataset anew, so the loop may swap or edit anything. That runs none of the user's code.
     """
-    fetcher = getattr(plain, "__self__", None)
-    if type(fetcher) is not _MapDatasetFetcher or fetcher.collate_fn is not default_collate:
-        return plain
-    is_possible = fetcher.auto_collation
 
-    def fetch(ticket: Ticket) -> Any:
-        nonlocal is_possible
-        if is_possible:
-            try:
-                return gather(fetcher.dataset, ticket)
-            except Exception:  # such as a bad index, for which torch's way has its own words
-                is_possible = False
-        return plain(ticket)
+    def __init__(self, plain: Fetch) -> None:
+        self._plain = plain
+        self._fetcher: Any = getattr(plain, "__self__", None)
+        is_torchs = type(self._fetcher) is _MapDatasetFetcher
+        self._is_possible = is_torchs and self._fetcher.auto_collation and self._fetcher.collate_fn is default_collate
 
-    return fetch
+    def gathered(self, ticket: Ticket) -> Any:
+        """Return the batch, which has drawn no random number, or None."""
+        if not self._is_possible:
+            return None
+        try:
+            return gather(self._fetcher.dataset, ticket)
+        except Exception:  # such as a bad index, for which torch's way has its own words
+            self._is_possible = False
+            return None
+
+    def fetch(self, ticket: Ticket) -> Any:
+        """Return the batch, or raise, as `plain` would."""
+        if (batch := self.gathered(ticket)) is not None:
+            return batch
+        return self._plain(ticket)
 
 
 def gather(dataset: Any, indices: Ticket) -> Any:

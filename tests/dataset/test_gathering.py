@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from autotune.dataset.fetching import Fetching
-from autotune.dataset.gathering import gather, gathering
+from autotune.dataset.gathering import Gatherer, gather
 from tests.datasets import assert_same
 
 ROWS = 6
@@ -39,6 +39,10 @@ class Nested(Pairs):
         """With locals, and one row twice."""
         x = self.fields["x"][i]
         return {"inputs": x, "labels": x, "rest": [self.fields["both"][1][i], (self.split.y[i], i)]}
+
+
+def gathering(plain):
+    return Gatherer(plain).fetch
 
 
 def layout(batch):
