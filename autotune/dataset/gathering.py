@@ -34,9 +34,10 @@ class Gatherer:
 
     def __init__(self, plain: Fetch) -> None:
         self._plain = plain
-        self._fetcher: Any = getattr(plain, "__self__", None)
-        is_torchs = type(self._fetcher) is _MapDatasetFetcher
-        self._is_possible = is_torchs and self._fetcher.auto_collation and self._fetcher.collate_fn is default_collate
+        fetcher: Any = getattr(plain, "__self__", None)
+        self._fetcher = fetcher
+        is_torchs = type(fetcher) is _MapDatasetFetcher
+        self._is_possible = is_torchs and fetcher.auto_collation and fetcher.collate_fn is default_collate
 
     def gathered(self, ticket: Ticket) -> Any:
         """Return the batch, which has drawn no random number, or None."""
