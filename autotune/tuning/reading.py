@@ -28,7 +28,6 @@ class Reading:
     settings: Settings
     step: float
     wait: float = 0  # with its share of the wait for an epoch's first batch
-    starved: float = 0
     load: float = 0
     load_cpu: float = 0
     load_deviation: float = 0
@@ -161,7 +160,6 @@ class Window:
             self.settings,
             step=step,
             wait=wait * (1 - share) + first_wait * share,
-            starved=wait * (1 - share) + first_wait * share,
             load=load,
             load_cpu=load_cpu,
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),

@@ -283,3 +283,19 @@ def test_state_that_only_a_container_holds_is_left_as_the_plain_run_leaves_it(wa
 
     with forced(workers(count)):
         assert run(wrap) == run(lambda loader: loader)
+
+
+@pytest.mark.parametrize("length", [40, 20_000])
+@pytest.mark.parametrize("base", [list, dict])
+def test_a_dataset_that_is_a_list_or_a_dict_is_not_indexed_by_the_checks(tmp_path, base, length):
+    class Logged(base):
+        def __getitem__(self, index):
+            with (tmp_path / "log").open("a") as log:
+                log.write(f"{index} ")
+            return index
+
+    entries = {list: list(range(length)), dict: {key: [key] for key in range(length)}}[base]
+    dataset = Logged(entries)
+    dataset.records = [[key] for key in range(20_000)]
+    assert list(wrap(DataLoader(dataset, None, sampler=range(40)))) == EVERY
+    assert (tmp_path / "log").read_text().split() == list(map(str, EVERY))

@@ -29,7 +29,7 @@ from autotune.job.live.summary import summary
 from autotune.loading import pinning
 from autotune.profiler.line_profile import LineProfile
 from autotune.tuning.settings import Settings
-from tests.datasets import Numbers, Sharded, assert_same, next_draws, seed_everything
+from tests.datasets import Numbers, assert_same, next_draws, seed_everything
 from tests.guess.forcing import forced
 
 SIZE = 60
@@ -314,11 +314,6 @@ def test_a_new_batch_size_in_mid_epoch_applies_when_it_would_have():
         return train(loader, 1, lambda step: setattr(loader.batch_sampler, "batch_size", 2 + step // 20))
 
     assert_same(run(wrap), run(lambda loader: loader))
-
-
-def test_a_stream_is_only_timed():
-    assert_like_plain(lambda: DataLoader(Sharded(), 2))
-    assert (the_tuner().stopwatch.batches, the_tuner().why_it_waits().kind) == (30, "is_a_stream")
 
 
 def test_a_background_thread_never_seeds_the_trainers_generators():

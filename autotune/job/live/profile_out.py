@@ -36,7 +36,10 @@ def _profile_of(options: Options, tuner: LiveTuner, cache_bytes: int) -> Profile
     found = own
     if not (tuner.only_timed or tuner.has_failed):
         found = _as_it_ran(tuner.controller.kept, options, tuner, cache_bytes)
-    loader, loader_advice = _loader_section(own, found, objection=why_unsafe_on_stock(tuner.known.evidence))
+    objection = why_unsafe_on_stock(tuner.known.evidence)
+    if objection and objection.kind == "is_a_stream":  # a profile's workers would shard it
+        found = own
+    loader, loader_advice = _loader_section(own, found, objection)
     results = _results(options, tuner, cache_bytes)
     evidence = RunEvidence(
         verdict="tuned_live",
@@ -112,6 +115,8 @@ def _why_inconclusive(tuner: LiveTuner) -> str | None:
     """Return why the run does not show that the user's settings are good, or None if it does."""
     if tuner.only_timed:
         return str(tuner.only_timed)
+    if tuner.controller.kept != tuner.own:
+        return "only `autotune run` can speed this stream up without changing its order."
     if tuner.has_failed:
         return "an error in autotune ended the tuning."
     latest = tuner.controller.latest
