@@ -67,6 +67,11 @@ class Checker:
         self._find_mapped_files()
         own.evidence.against_stock = own.evidence.against_stock or stock.against_start(own.recipe, reach, own.evidence)
 
+    def go_on_with(self, own: InTrainer) -> None:
+        """For the next epoch, on the same guessers."""
+        self._own = own
+        self._find_mapped_files()
+
     def _find_mapped_files(self) -> None:
         """Only the first write through a memory map moves a file's stamp."""
         self._mapped_at_ns = time.time_ns() - _COARSEST_STAMP_NS

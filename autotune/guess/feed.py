@@ -21,6 +21,7 @@ from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
 from autotune.guess.sandbox.weights import weights_in
+from autotune.guess.shelf import Kept, Shelf, shows_every_change
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.reach import Reach
 from autotune.guess.thread import is_fit_for_a_thread
@@ -36,6 +37,8 @@ from autotune.tuning.settings import Settings
 
 class CheckedFeed:
     """A batch whose guess is wrong is loaded as the user set it up, and the guessers start anew from that state."""
+
+    shelf: Shelf | None = None  # where workers may wait for the next epoch
 
     def __init__(
         self, recipe: Recipe, plan: Plan, state: LoaderState, evidence: Evidence, guarded: Callable[..., Any]
@@ -101,7 +104,7 @@ class CheckedFeed:
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self._stop_guessing()
+            self._stop_guessing(may_keep=True)
             self._own.close()
 
     def _take(self) -> Any:
@@ -174,7 +177,7 @@ class CheckedFeed:
         """None if the user's own workers already have this batch."""
         own, settings = self._own, self.settings
         if self._guessers is None:
-            self._start_guessing()
+            self._resume_guessing()
         elif finding := self._checker.why_stale():
             raise Miss(finding)
         assert self._guessers is not None
@@ -189,6 +192,19 @@ class CheckedFeed:
             raise Miss(finding)
         self._checker.accept(guess)
         return guess
+
+    def _resume_guessing(self) -> None:
+        """Start, with the last epoch's workers if they still fit."""
+        own = self._own
+        if not (
+            self.shelf and isinstance(own, InTrainer) and self.settings.processes and (kept := self.shelf.take(own))
+        ):
+            self._start_guessing()
+            return
+        self._checker = kept.checker
+        self._checker.go_on_with(own)
+        self._guessers, self._known = Guessers(own, kept.baseline, own.number, self._standby), self._knowledge()
+        self._guessers.take_over(kept.workers)
 
     def _start_guessing(self) -> None:
         own = self._own
@@ -322,13 +338,23 @@ class CheckedFeed:
         self.settings = real.updated(pin_memory=self.settings.pin_memory and real.pin_memory)
         self.state.on_setback(miss.finding)
 
-    def _stop_guessing(self) -> None:
+    def _stop_guessing(self, *, may_keep: bool = False) -> None:
         guessers, self._guessers = self._guessers, None
         if guessers:
+            if may_keep:
+                self._own.guarded(self._shelve, guessers)
             guessers.close()
             del self._checker
             if self._own.number - guessers.first >= misses.LEAST_USEFUL_BATCHES + guessers.most_workers:
                 self._evidence.strikes, self._evidence.last_miss = 0, None
+
+    def _shelve(self, guessers: Guessers) -> None:
+        own = self._own
+        if not (self.shelf and isinstance(own, InTrainer) and own.method == "fork" and own.indices.is_harmless):
+            return
+        is_fit = shows_every_change(guessers.baseline) and self._knowledge() == self._known
+        if is_fit and (workers := guessers.release_idle_workers()):
+            self.shelf.put(Kept(workers, own, guessers.baseline, self._checker))
 
     def _count(self, loaded: Loaded) -> None:
         self._evidence.batches += 1
@@ -339,7 +365,7 @@ class CheckedFeed:
 
     def _end(self) -> NoReturn:
         self._has_ended = True
-        self._stop_guessing()
+        self._stop_guessing(may_keep=True)
         if not (isinstance(self._own, InOwnWorkers) and self._own.persists):
             self.close()
         raise StopIteration

@@ -208,6 +208,19 @@ class Guessers:
             "stands_in_for_trainer": True,
         }
 
+    def take_over(self, workers: Workers) -> None:
+        """Go on with those of an earlier epoch."""
+        self._workers, self.most_workers = workers, len(workers.active)
+        workers.next_epoch()
+
+    def release_idle_workers(self) -> Workers | None:
+        """Give them up, if they have delivered all that they were asked for."""
+        # Where one has left, the last that remains has not seen every batch.
+        if self._queue.coming or not self._workers or len(self._workers.active) == 1 < self.most_workers:
+            return None
+        workers, self._workers = self._workers, None
+        return workers
+
     def close(self) -> None:
         running = self._queue.cancel()
         if self._workers:

@@ -39,6 +39,7 @@ class Allowed:
     epoch_batches: float = math.inf
     start_seconds: float = 0.04  # for one worker, and for stopping it
     forks: bool = True
+    workers_stay: bool = False  # those that we add, from one epoch to the next
 
     def permits(self, settings: Settings) -> bool:
         own = self.own
@@ -61,7 +62,7 @@ class Allowed:
 
     def restart_seconds(self, settings: Settings) -> float:
         """At each epoch's start."""
-        if settings.persistent_workers:
+        if settings.persistent_workers or self.workers_stay:
             return 0
         return settings.processes * self.start_seconds
 
@@ -244,7 +245,8 @@ class _Ideas:
             max(MOST_WORKERS_ON_FEW_CORES, 2 * self._room.cores),
             allowed.epoch_batches,
         )
-        if allowed.forks and not allowed.own.persistent_workers and math.isfinite(allowed.epoch_batches):
+        are_restarted = allowed.forks and not (allowed.own.persistent_workers or allowed.workers_stay)
+        if are_restarted and math.isfinite(allowed.epoch_batches):
             # Where starting one more costs an epoch as much as it saves.
             count = min(count, round(math.sqrt(load * allowed.epoch_batches / allowed.start_seconds)))
         return int(max(1, allowed.least_workers, min(count, allowed.most_workers)))

@@ -228,7 +228,7 @@ CHECKS = {
         Job(TWO, source="python", drawers=EVERY, loop="seeds each step"),
     ),
     "moving on": (draws.TrainerDraws, "move_on", nothing, Job(TWO, source="numpy", drawers=EVERY)),
-    "native draws": (draws.NativeGenerators, "drawn_from", nothing, Job(TWO, source="opencv", drawers=LATE)),
+    "native draws": (draws.NativeGenerators, "drawn_from", nothing, Job(TWO, source="opencv", drawers=LATE | {32, 33})),
     "writes": (checking.Checker, "_why_writes_differ", nothing, Job(TWO, deed=parts.Counts, doers=LATE | {32, 33})),
     "replay of writes": (checking.writes, "replay", nothing, Job(TWO, deed=parts.Appends)),
     "replay of output": (checking.Checker, "replay_output", nothing, Job(TWO, deed=parts.Logs, doers=LATE)),

@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ import torch
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
+from autotune.guess.shelf import Shelf
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.habits import Habits
@@ -85,6 +87,8 @@ class LiveTuner(Tuner):
         self._short_epochs: list[int] = []
         self._pinning = PinningWatch(options.pin_memory)
         self._has_claimed = False
+        self._shelf = Shelf()
+        self._shelf_owner: Callable[[], object] = lambda: None
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
@@ -101,6 +105,14 @@ class LiveTuner(Tuner):
         else:
             self._short_epochs = [*self._short_epochs[-1:], position]
         self.stopwatch.start_epoch(last_was_whole=is_whole)
+
+    def shelf_for(self, loader: object) -> Shelf:
+        """Return where its workers wait between epochs. They end with the loader."""
+        if self._shelf_owner() is not loader:
+            self._shelf.clear()
+            self._shelf, self._shelf_owner = Shelf(), weakref.ref(loader)
+            weakref.finalize(loader, self._shelf.close)
+        return self._shelf
 
     def settings_for(self, known: Knowledge) -> Settings:
         """Return the settings that the next batch should load with."""
@@ -260,6 +272,7 @@ class LiveTuner(Tuner):
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
             forks=self.forks,
+            workers_stay=self._shelf.was_used,
         )
 
     def _on_setback(self, finding: Finding | None) -> None:
@@ -280,6 +293,7 @@ class LiveTuner(Tuner):
         count = own.processes + max(0, running.processes - own.processes) // 2
         count = min(count - count % max(1, own.processes), running.processes)
         self._cap_workers(count, shortage)
+        self._shelf.clear()
         end(GuessersStandby.shared().workers)
         fewer = own
         if count > own.processes:
