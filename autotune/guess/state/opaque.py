@@ -21,6 +21,8 @@ _SIZES = ("__len__", "get_vocab_size")
 class Native(Part):
     """Its own bytes and its plain properties are compared on each look, and its pickle as often as that is cheap."""
 
+    goes_by_its_pickle = True  # or, for now, by the rest alone
+
     def mark(self) -> None:
         self._names = [name for name in _properties(type(self.holder)) if self._is_plain_and_steady(name)]
         self._due = 0.0
@@ -30,7 +32,8 @@ class Native(Part):
     def changes(self) -> list[Change]:
         if self._read_surface() != self._surface:
             return [Change(self)]
-        if self._pickled is not None and time.perf_counter() >= self._due and self._pickle() != self._pickled:
+        is_due = self.goes_by_its_pickle and self._pickled is not None and time.perf_counter() >= self._due
+        if is_due and self._pickle() != self._pickled:
             return [Change(self)]
         return []
 
