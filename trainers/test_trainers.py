@@ -26,7 +26,7 @@ TRAINERS = {
     "fastai": Trainer(data.pictures, "is not a torch DataLoader", search="refuses"),
     "trl": Trainer(data.texts),
     "sentence_transformers": Trainer(data.texts),
-    "webdataset": Trainer(data.tar_shards, "it is a stream"),
+    "webdataset": Trainer(data.tar_shards),
     "litdata": Trainer(data.chunks, "is stateful", search="refuses"),
     "torchdata": Trainer(data.pictures),
     "pyg": Trainer(data.graphs),

@@ -4,11 +4,11 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.findings import cache, costs, job, settings
+from autotune.findings import cache, costs, job, settings, streams
 from autotune.findings.kind import Scope
 from autotune.units import format_size
 
-KINDS = cache.KINDS | costs.KINDS | job.KINDS | settings.KINDS
+KINDS = cache.KINDS | costs.KINDS | job.KINDS | settings.KINDS | streams.KINDS
 
 
 @dataclass(frozen=True, init=False)

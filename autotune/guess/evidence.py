@@ -61,6 +61,7 @@ class Evidence:
     against_stock: Finding | None = None  # the first sign that loading needs the checks to come out right
     holds: dict[Aspect, Hold] = field(default_factory=dict)
     standby: object = None  # keeps warm workers and threads alive between epochs
+    stages: Any = None  # what is known of a stream's
     strikes: int = 0  # starts of the guessers, in a row, that ended early
 
     @property

@@ -23,6 +23,8 @@ _WRONG_ON_STOCK = (
     *("dataset_changed", "sampler_unforeseen", "loading_writes", "loading_has_effect", "batch_is_the_datasets"),
     *("uses_weights", "fails_elsewhere"),
 )
+# Each of several workers lacks what the others have done.
+_NEEDS_ONE_WORKER = ("loading_keeps_state", "stream_unforeseen", "stream_fails_ahead")
 _ASPECTS: dict[str, tuple[Aspect, ...]] = {
     "cap_changes_batches": ("capping",),
     "batch_not_finished": ("pinning",),
@@ -84,6 +86,6 @@ def _aspects_against(kind: str, attempt: Attempt) -> tuple[Aspect, ...]:
         return _ASPECTS[kind]
     if not attempt.has_processes:
         return ("threads",)
-    if kind == "loading_keeps_state" and attempt.workers > 1 and not attempt.has_own_workers:
+    if kind in _NEEDS_ONE_WORKER and attempt.workers > 1 and not attempt.has_own_workers:
         return ("several",)
     return ("workers",)

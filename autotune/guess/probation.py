@@ -44,6 +44,7 @@ class Observation:
         self._recording = Recording()
         self._removed: list[str] = []
         self.changes: list[Change] = []
+        self.requests: list[bytes] = []  # the first line of each that went by HTTP
 
     def of(self, fetch: Callable[[Any], Any], ticket: Any) -> Any:
         with calls.listening(self._on_event):
@@ -54,6 +55,8 @@ class Observation:
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("os.remove", "os.rmdir") and (call := calls.call_for(event, arguments)):
             self._removed += call.paths
+        elif event == "http.client.send" and isinstance(arguments[1], bytes):
+            self.requests.append(arguments[1][:4096].partition(b"\r")[0])
 
     def conclude(self, loaded: Loaded) -> None:
         evidence, recording = self._evidence, self._recording

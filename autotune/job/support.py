@@ -3,7 +3,7 @@
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -36,12 +36,12 @@ def why_unchangeable(loader: Any) -> Finding | None:
 
 
 def is_hosted(loader: Any) -> bool:
-    """Whether it keeps an iterator of its own making, which we can at most supply with batches."""
+    """Whether it keeps the iterator that it would have had, which we then supply with batches."""
     if not isinstance(loader, DataLoader) or getattr(loader, "num_workers", None) != 0:
         return False
-    if isinstance(loader.dataset, IterableDataset | MapDataPipe):
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         return False
-    return why_unchangeable(loader) is not None
+    return isinstance(loader.dataset, IterableDataset) or why_unchangeable(loader) is not None
 
 
 def can_host(iterator: Any, loader: DataLoader[Any]) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from autotune.guess.sandbox.judge import is_used_up_by_reading
 from autotune.guess.state.memory import shared_mappings
 
 Descriptors = dict[int, int]  # each one's inode
@@ -41,7 +42,7 @@ class Trap:
         self._theirs.setblocking(False)
         for descriptor, inode in inherited.items():
             with contextlib.suppress(OSError):
-                if descriptor > 2 and (status := os.fstat(descriptor)).st_ino == inode:
+                if descriptor not in (1, 2) and (status := os.fstat(descriptor)).st_ino == inode:
                     self._replace(descriptor, status)
 
     def _replace(self, descriptor: int, status: os.stat_result) -> None:
@@ -50,15 +51,16 @@ class Trap:
 
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         is_file = stat.S_ISREG(status.st_mode)
-        if is_file and flags & os.O_ACCMODE != os.O_WRONLY and sys.platform == "linux":
+        has_position = is_file or stat.S_ISDIR(status.st_mode)  # a folder has one while it is being listed
+        if has_position and flags & os.O_ACCMODE != os.O_WRONLY and sys.platform == "linux":
             if not os.readlink(path := f"/proc/self/fd/{descriptor}").startswith(_OURS):
                 # For a position of its own, no share in a lock, and no way to write.
                 own = os.open(path, os.O_RDONLY)
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, descriptor, os.get_inheritable(descriptor))
                 os.close(own)
-        elif is_file or stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode):
-            os.dup2(self._theirs.fileno(), descriptor, inheritable=False)
+        elif is_file or stat.S_ISSOCK(status.st_mode) or is_used_up_by_reading(status):
+            os.dup2(self._theirs.fileno(), descriptor, inheritable=descriptor == 0)
 
     def was_written_to(self) -> bool:
         try:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +15,7 @@ from autotune.stamps import Stamp, is_settled, stamp_of
 Seen = Stamp | Literal["folder", "just written"] | None
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/dev/random", "/dev/zero", "/dev/tty", "/etc/")
+_MEMORY_DEVICES = 1  # Linux's number for /dev/null, /dev/urandom and their like
 _CODE = (".py", ".pyc", ".so")
 _UNNAMED_FILE = getattr(os, "O_TMPFILE", -1)
 _LISTING = getattr(os, "O_DIRECTORY", 0)
@@ -52,6 +54,20 @@ def has_changed(path: str, seen: Seen) -> bool:
     return stamp_of(path) != seen
 
 
+def is_used_up_by_reading(status: os.stat_result) -> bool:
+    """Whether it is a pipe, a device, or a queue of events that has no name."""
+    if stat.S_ISCHR(status.st_mode):
+        return sys.platform == "linux" and os.major(status.st_rdev) != _MEMORY_DEVICES
+    return stat.S_ISFIFO(status.st_mode) or not stat.S_IFMT(status.st_mode)
+
+
+def _takes_from_others(path: str) -> bool:
+    try:
+        return not path.startswith((*_NOT_DATA, "/dev/fd/", "/dev/std")) and is_used_up_by_reading(os.stat(path))
+    except (OSError, ValueError):
+        return False
+
+
 class Judge:
     """One guesser's. It notes what is read, and refuses what would change a file that is not the guess's own."""
 
@@ -70,6 +86,8 @@ class Judge:
         path = call.paths[-1]
         if "/autotune-cache-" in path:  # the cache's store, which is neither data nor a trace
             return 0
+        if call.action == "open" and not call.number & WRITING and _takes_from_others(path):
+            return self.refuse(f"takes from {path}")
         if call.action == "stat" or (call.action == "open" and not call.number & WRITING):
             self._note_read(path, is_listed=call.action == "open" and bool(call.number & _LISTING))
             return 0

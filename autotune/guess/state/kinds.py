@@ -8,9 +8,11 @@ import sys
 import threading
 import types
 import typing
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset, IterableDataset
 
 from autotune.dataset.contents import is_library
 from autotune.dataset.raw import extent, is_array
@@ -21,7 +23,7 @@ from autotune.guess.state.parts import Namespace
 COST_OF_AN_OBJECT, COST_OF_NUMBERS, _BYTES_A_UNIT = 3, 60, 400
 _PROBED = 8
 WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, functools.partialmethod)
-_EMPTY_BASES = (object, abc.ABC, typing.Generic, torch.utils.data.Dataset)
+_EMPTY_BASES = (object, abc.ABC, typing.Generic, Iterable, Iterator, Dataset, IterableDataset)
 
 
 def cost_of(value: Any, depth: int = 0) -> float:

@@ -68,6 +68,8 @@ class _Place(NamedTuple):
 class Reach:
     """The state that some roots lead to. Code that was recorded counts wherever it lives."""
 
+    not_for_loading = _NOT_FOR_LOADING
+
     def __init__(self, roots: Mapping[str, Any], recording: Recording | None = None) -> None:
         self.parts: dict[str, Part] = {}  # by path
         self.very_large: dict[str, Any] = {}  # containers whose entries were not entered
@@ -274,7 +276,7 @@ class Reach:
         for key in [key for key in part.namespace if type(key) is str]:
             if is_whole or (self._names_anything and kinds.is_data(part, key)):
                 self._take(part, key, 1, is_librarys)
-            elif key in _NOT_FOR_LOADING:
+            elif key in self.not_for_loading:
                 continue
             elif key in self._names:
                 self._take(part, key, self._names[key], is_librarys)

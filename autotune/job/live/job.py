@@ -21,6 +21,7 @@ from autotune.errors import AutotuneError
 from autotune.findings.finding import Finding
 from autotune.guess.feed import CheckedFeed
 from autotune.guess.hosted import HostedFeed
+from autotune.guess.stream.feed import StreamFeed
 from autotune.job import origins, record
 from autotune.job.fixed import FixedRecord
 from autotune.job.live import remembered
@@ -248,7 +249,8 @@ class Job:
         if not can_host(host, loader):
             tuner.only_timed = Finding("own_iterator", type=type(loader).__name__)
             return
-        feed = self._prepare(loader, tuner, None, functools.partial(HostedFeed, host))
+        feed_type = StreamFeed if isinstance(loader.dataset, IterableDataset) else HostedFeed
+        feed = self._prepare(loader, tuner, None, functools.partial(feed_type, host))
         tuner.known.evidence.hold(None, ["threads"])
         vars(host)[_GUEST] = TunedIterator(loader, feed, tuner, self._mind_limits).__next__
 

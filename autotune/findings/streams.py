@@ -1,0 +1,36 @@
+"""Why a stream's stage is not run ahead, or in only one worker."""
+
+from autotune.findings.kind import Kind
+
+_SPLIT = "Or split it by get_worker_info() and set num_workers, which changes its order."
+
+KINDS = {
+    "stream_has_no_stage": Kind(
+        "it is a stream whose time goes to reading itself, or to many brief calls, and that must happen in turn",
+        f"Move the work on each item into a function of that item, which can then run ahead. {_SPLIT}",
+    ),
+    "stream_needs_a_fork": Kind(
+        "it is a stream, which only a forked worker on Linux can read ahead, and workers start by {method} here",
+        f'On Linux, call multiprocessing.set_start_method("fork"). {_SPLIT}',
+    ),
+    "stream_unforeseen": Kind(
+        "the stream's next items depend on the loop, another thread or earlier results, so no copy can foresee them",
+        f"If it draws random numbers, give it a generator of its own. {_SPLIT}",
+    ),
+    "stream_fails_ahead": Kind(
+        "a copy of the stream cannot run ahead, as it {what}",
+        f"Let it only list its items, and fetch each in a function of that item. {_SPLIT}",
+    ),
+    "stream_draws_unforeseen": Kind(
+        "the stream and the loop both draw from {shared}, so the stream's draws cannot be made ahead",
+        "Give the stream a generator of its own.",
+    ),
+    "stage_draws": Kind(
+        "the stream's {stage} draws from {generator}, so one worker makes the plain run's draws in turn",
+        f"For more workers, make a generator within it, seeded from the item. {_SPLIT}",
+    ),
+    "stage_shares_its_argument": Kind(
+        "the stream's {stage} writes into an array or object that it is given, or returns a view of one",
+        "Let it work on a copy.",
+    ),
+}

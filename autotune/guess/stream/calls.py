@@ -1,0 +1,200 @@
+"""One call of a stream's stage: what it was given, and what it returned and did to that."""
+
+import functools
+import pickle
+import sys
+import zlib
+from collections import UserDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from autotune.dataset.contents import SCALARS, is_library
+from autotune.dataset.fetching import Ticket
+from autotune.dataset.raw import is_array
+from autotune.guess.state.aliases import mutable_parts
+from autotune.guess.state.natives import is_constant, is_native
+from autotune.handover.packing import Packed, Packer
+
+# So many of a call's numbers and short strings may lead to an entry of a very large container.
+_MOST_KEYS, _LONGEST_KEY = 4, 200
+_NO_PLAIN_OBJECT = ("__getstate__", "__reduce__", "__reduce_ex__", "__getattr__", "__call__", "__iter__")
+
+
+class NotData(Exception):
+    """A value holds more than a copy of it would, such as an open file."""
+
+
+def packed(value: Any, classes: set[type]) -> Packed:
+    """Return its whole content. The script's own classes within it are added to `classes`."""
+
+    def admit(_packer: Packer, one: Any) -> Any:
+        kind = type(one)
+        if callable(one) and hasattr(one, "__qualname__"):  # it rebuilds another value, and goes by its name
+            is_known = is_library(one.__module__) or one in classes
+        elif is_library(kind.__module__):
+            is_known = _is_librarys_data(one)
+        elif is_known := _is_only_its_attributes(one):
+            classes.add(kind)
+        if not is_known:
+            raise NotData(kind.__name__)
+        return NotImplemented
+
+    packer = Packer(own_way=admit)
+    packer.fast = True  # without the memo, equal values have equal pickles
+    try:
+        return packer.pack(value)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise NotData(str(error)) from None
+
+
+def _is_only_its_attributes(value: Any) -> bool:
+    """Whether pickling it runs none of the script's code, and leaves nothing out."""
+    kind = type(value)
+    own = {name for base in kind.__mro__ if not is_library(base.__module__) for name in vars(base)}
+    return own.isdisjoint(_NO_PLAIN_OBJECT) and (isinstance(value, tuple) or not is_native(kind))
+
+
+def _is_librarys_data(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_cpu and not value.requires_grad and value.layout is torch.strided
+    if (image := sys.modules.get("PIL.Image")) and isinstance(value, image.Image):
+        return not getattr(value, "tile", None)  # or pickling would decode it
+    if type(value).__module__.startswith("pyarrow") or type(value).__name__ == "memmap":
+        return False
+    return is_array(value) or is_constant(value) or isinstance(value, PurePath | dict | UserDict)
+
+
+def checksum(value: Any, classes: set[type]) -> str:
+    content = packed(value, classes)
+    sums = [zlib.crc32(buffer) for buffer in content.buffers]
+    return blake2b(content.skeleton + repr(sums).encode(), digest_size=12).hexdigest()
+
+
+@dataclass(frozen=True)
+class _Given:
+    """Stands for an object among the arguments, by its place."""
+
+    place: int
+
+
+@dataclass
+class Outcome:
+    """What a call returned, the new content of the lists and dicts that it edited, and its generators' states."""
+
+    result: Any
+    edits: dict[int, Any] = field(default_factory=dict)
+    states: dict[str, Any] = field(default_factory=dict)
+    refers_back: bool = False  # to the arguments
+
+
+class Call:
+    """`data` are the arguments that differ from call to call."""
+
+    def __init__(
+        self, arguments: tuple[Any, ...], options: dict[str, Any], data: list[Any], classes: set[type]
+    ) -> None:
+        self.arguments = arguments
+        self.options = options
+        self.data = data
+        self.is_read_as_a_dict = False  # its result, by the library that calls
+        self._classes = classes
+        self.ticket: Ticket = (checksum(data, classes), *islice(_keys_in(data), _MOST_KEYS))
+
+    @functools.cached_property
+    def given(self) -> list[Any]:
+        """The objects within the data, in an order that equal data shares."""
+        return [one for value in self.data for one in _objects_in(value)]
+
+    def remember(self) -> None:
+        """Before the call, if its outcome will be asked for."""
+        self._before = {at: _content(one) for at, one in enumerate(self.given) if type(one) in (list, dict)}
+        self.others = [one for one in self.given if type(one) not in (list, dict)]
+        self._checksum = checksum(self.others, self._classes)
+
+    def outcome(self, result: Any) -> Outcome | None:
+        """None if it has written into an array or another object that it was given, or has put one into another."""
+        try:
+            if self.others and checksum(self.others, self._classes) != self._checksum:
+                return None
+        except NotData:
+            return None
+        places = {id(one): at for at, one in enumerate(self.given)}
+        if self.is_read_as_a_dict and isinstance(result, Mapping) and id(result) not in places:
+            result = dict(result)  # a tokenizer's own type takes longer to unpickle than to compute
+        edited = [at for at, before in self._before.items() if not _is_same(before, _content(self.given[at]))]
+        whole = result, {at: self.given[at].copy() for at in edited}
+        swapped = _swapped(whole, lambda one: _Given(places[id(one)]) if id(one) in places else one, {})
+        if any(id(one) in places for one in mutable_parts(swapped)):
+            return None
+        return Outcome(swapped[0], swapped[1], refers_back=swapped is not whole)
+
+    def repeat(self, outcome: Outcome) -> Any:
+        """Do to these arguments what the call did to equal ones, and return its result."""
+        result, edits = outcome.result, outcome.edits
+        given = self.given if edits or outcome.refers_back else []
+        if outcome.refers_back:
+            result, edits = _swapped((result, edits), lambda one: given[one.place] if type(one) is _Given else one, {})
+        for place, content in edits.items():
+            given[place].clear()
+            if type(content) is dict:
+                given[place].update(content)
+            else:
+                given[place].extend(content)
+        return result
+
+
+def _keys_in(data: list[Any]) -> Iterator[Any]:
+    for value in data:
+        for one in islice(value.values(), 16) if type(value) is dict else (value,):
+            if type(one) is int or (type(one) is str and len(one) < _LONGEST_KEY):
+                yield one
+
+
+def _members(value: Any) -> list[Any]:
+    """Return those of a plain container, unless they are all scalars."""
+    if type(value) not in (dict, list, tuple):
+        return []
+    members = list(value.values() if type(value) is dict else value)
+    if set(map(type, members)).issubset(SCALARS):
+        return []
+    return members
+
+
+def _objects_in(value: Any) -> Iterator[Any]:
+    if type(value) is not tuple and not is_constant(value):
+        yield value
+    for member in _members(value):
+        yield from _objects_in(member)
+
+
+def _content(container: Any) -> list[Any]:
+    if type(container) is dict:
+        return [*container, *container.values()]
+    return list(container)
+
+
+def _is_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and list(map(id, old)) == list(map(id, new))
+
+
+def _swapped(value: Any, swap: Any, done: dict[int, Any]) -> Any:
+    """Return it with `swap` applied throughout. Only the containers in which that changes something are new."""
+    if (other := swap(value)) is not value:
+        return other
+    if id(value) in done or not (members := _members(value)):
+        return done.get(id(value), value)
+    done[id(value)] = value
+    new = [_swapped(member, swap, done) for member in members]
+    if _is_same(members, new):
+        return value
+    if type(value) is dict:
+        done[id(value)] = dict(zip(value, new, strict=True))
+    else:
+        done[id(value)] = type(value)(new)
+    return done[id(value)]

@@ -1,0 +1,232 @@
+"""One epoch of a stream without workers of its own. The library's iterator reads it, exactly when it would have."""
+
+import contextlib
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from autotune.cache.caches import Cache
+from autotune.findings.finding import Finding
+from autotune.guess.evidence import Evidence
+from autotune.guess.misses import ABOUT_THE_COUNT
+from autotune.guess.probation import look_at_batch
+from autotune.guess.stream.discovery import Discovery
+from autotune.guess.stream.fusing import fused
+from autotune.guess.stream.guessing import StageEvidence, StageFeed
+from autotune.guess.stream.stage import Stage
+from autotune.loading.plan import Plan
+from autotune.loading.recipe import Recipe
+from autotune.loading.state import LoaderState
+from autotune.tuning.settings import Settings
+
+# Of the loading time. Every worker reads the rest of the stream again.
+_LEAST_SHARE = 0.3
+# A stage that takes a thousand samples at once is called in few batches, and the others take no time.
+_SEARCH_SECONDS, _LEAST_SEARCHED, _MOST_SEARCHED = 0.3, 3, 1000
+_MOST_STAGES = 3
+# No other stage would do better.
+_OF_THE_SOURCE = ("stream_unforeseen", "stream_fails_ahead", "own_error")
+
+
+@dataclass
+class Stages:
+    """What is known of one stream's stages, from epoch to epoch."""
+
+    recall: Callable[[], Stage | None] = lambda: None
+    evidence: StageEvidence = field(default_factory=StageEvidence)  # on that one
+    ruled_out: dict[CodeType, Finding | None] = field(default_factory=dict)
+    seconds: float = 0  # of the batches that were loaded as in the plain run, but for each epoch's first
+    batches: int = 0
+
+
+class StreamFeed:
+    """Has CheckedFeed's interface. Where workers are wanted, they guess what the stream's stage will return."""
+
+    last_surveying = 0.0
+
+    def __init__(
+        self, host: Any, recipe: Recipe, plan: Plan, state: LoaderState, evidence: Evidence, guarded: Any
+    ) -> None:
+        self.state = state
+        self.settings = self._wanted = plan.settings
+        self.last_load = 0.0, 0.0, 0.0
+        self._host, self._next_data = weakref.ref(host), type(host)._next_data
+        self._plan, self._evidence, self._guarded = plan, evidence, guarded
+        self._batch_size = recipe.batch_size or 1
+        self._feed: StageFeed | None = None
+        self._stages: Stages = evidence.stages or Stages()
+        evidence.stages, evidence.against_stock = self._stages, Finding("is_a_stream")
+        evidence.hold(None, ["threads", "pinning", "capping"])
+        # Elsewhere, a fork shares its position in each file with the trainer.
+        if (method := recipe.start_method(None)) != "fork" or sys.platform != "linux":
+            evidence.hold(Finding("stream_needs_a_fork", method=method), ["workers"])
+
+    def start_epoch(self) -> None:
+        self._number = self._searched = 0
+        self._search_seconds = 0.0
+
+    def is_ready_for(self, settings: Settings) -> bool:
+        """If not, the next batch helps to find the stage and to rehearse it."""
+        self._wanted = settings
+        return not settings.processes or bool(self._stages.evidence.rehearsed)
+
+    def retune(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @property
+    def may_go_unmeasured(self) -> bool:
+        return not (self.settings.processes or self._wanted.processes)
+
+    def take_unmeasured(self) -> Any:
+        self._evidence.batches += 1
+        return self._plain()
+
+    def take(self) -> Any:
+        began, cpu_began = time.perf_counter(), time.thread_time()
+        settings, self._wanted = self._wanted, self.settings
+        try:
+            batch = self._take(settings)
+        except BaseException:
+            self.close()
+            raise
+        seconds, cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
+        self._guarded(self._count, batch, seconds, cpu_seconds)
+        return batch
+
+    def close(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed:
+            feed.close()
+            if not feed.calls:  # the stream has turned to another function
+                self._stages.recall = lambda: None
+
+    @property
+    def _fetcher(self) -> Any:
+        """Loading a saved state replaces it."""
+        return vars(self._host())["_dataset_fetcher"]
+
+    def _plain(self) -> Any:
+        with fused():
+            if not isinstance(cache := self._plan.cache, Cache):
+                return self._next_data(self._host())
+            with cache.serving(self._batch_size):
+                return self._next_data(self._host())
+
+    def _take(self, settings: Settings) -> Any:
+        """An epoch's first batch opens files, fills buffers and seeds shuffles, which no copy could foresee."""
+        self._number += 1
+        if not settings.processes or self._number == 1 or "workers" in self._evidence.limits:
+            self._guarded(self._rest)
+            return self._timed(self._plain)
+        if self._feed is None and (stage := self._stages.recall()):
+            self._guarded(self._adopt, stage)
+        if (feed := self._feed) is None:
+            return self._search()
+        diversion = self._guarded(self._begin_batch, feed, settings)
+        with diversion or contextlib.nullcontext():
+            batch = self._plain()
+        self._guarded(self._end_batch, feed)
+        return batch
+
+    def _rest(self) -> None:
+        if self._feed:
+            self._feed.retune(Settings())
+
+    def _timed(self, load: Callable[[], Any]) -> Any:
+        began = time.perf_counter()
+        batch = self.state.lines.loading.call(load) if self.state.lines else load()
+        if self._number > 1:
+            self._stages.seconds += time.perf_counter() - began
+            self._stages.batches += 1
+        return batch
+
+    def _search(self) -> Any:
+        discovery, began = Discovery(self._stages.ruled_out), time.perf_counter()
+        fetcher = self._fetcher
+        fetcher.fetch = partial(discovery.of, fetcher.fetch)
+        try:
+            batch = self._plain()
+        finally:
+            del fetcher.fetch
+        self._guarded(self._choose, discovery, time.perf_counter() - began)
+        return batch
+
+    def _choose(self, discovery: Discovery, seconds: float) -> None:
+        stages = self._stages
+        self._searched += 1
+        self._search_seconds += seconds
+        if stage := discovery.best(_LEAST_SHARE * max(seconds, stages.seconds / max(1, stages.batches))):
+            stages.recall, stages.evidence = stage.weakly(), StageEvidence()
+            self._adopt(stage)
+        elif self._searched >= _MOST_SEARCHED or (
+            self._searched >= _LEAST_SEARCHED and self._search_seconds > _SEARCH_SECONDS
+        ):
+            self._give_up()
+
+    def _adopt(self, stage: Stage) -> None:
+        self._setbacks: list[Finding | None] = []
+        state = LoaderState(on_setback=self._setbacks.append)
+        self._feed = StageFeed(stage, self._fetcher, self._batch_size, state, self._stages.evidence, self._guarded)
+        self._searched, self._search_seconds = 0, 0.0
+
+    def _begin_batch(self, feed: StageFeed, settings: Settings) -> contextlib.AbstractContextManager[None]:
+        if self._stages.evidence.drawn_from and settings.processes > 1:
+            settings = settings.updated(num_workers=1)
+        feed.begin_batch(settings)
+        return feed.stage.diverted(feed.answer)
+
+    def _end_batch(self, feed: StageFeed) -> None:
+        feed.send_ahead()
+        evidence, outer, counters = self._stages.evidence, self._evidence, feed.state.counters
+        self.state.counters.worker_starts += counters.worker_starts
+        self.state.counters.start_seconds += counters.start_seconds
+        counters.worker_starts, counters.start_seconds = 0, 0.0
+        outer.last_miss = evidence.last_miss
+        if evidence.drawn_from:
+            outer.hold(Finding("stage_draws", stage=feed.stage.name, generator=min(evidence.drawn_from)), ["several"])
+        if "workers" in evidence.limits:
+            self._rule_out(feed.stage, evidence.limits["workers"])
+        elif feed.stage.strays > 1 and not feed.calls:
+            self._rule_out(feed.stage, None)
+        elif self._setbacks:
+            finding = self._setbacks.pop()
+            if not (finding and finding.kind in ABOUT_THE_COUNT):
+                outer.hold(finding, ["several"], for_good=False)
+            self._go_back(finding)
+
+    def _rule_out(self, stage: Stage, finding: Finding | None) -> None:
+        """A function within it may be free of what stands against it."""
+        stages = self._stages
+        stages.ruled_out[stage.function.__code__] = finding
+        self.close()
+        stages.recall, stages.evidence = lambda: None, StageEvidence()
+        if finding and finding.kind in _OF_THE_SOURCE:
+            self._give_up(finding)
+        elif len(stages.ruled_out) >= _MOST_STAGES:
+            self._give_up()
+
+    def _give_up(self, finding: Finding | None = None) -> None:
+        finding = finding or next(filter(None, self._stages.ruled_out.values()), Finding("stream_has_no_stage"))
+        self._stages.ruled_out.clear()
+        self._searched, self._search_seconds = 0, 0.0
+        self._evidence.hold(finding, ["workers"], for_good=False)
+        self._go_back(finding)
+
+    def _go_back(self, finding: Finding | None) -> None:
+        self.settings = self._wanted = self._plan.original
+        self.state.on_setback(finding)
+
+    def _count(self, batch: Any, seconds: float, cpu_seconds: float) -> None:
+        evidence, feed = self._evidence, self._feed
+        if evidence.is_on_probation:
+            look_at_batch(batch, evidence, None)
+        evidence.batches += 1
+        self.last_load = seconds, cpu_seconds, 0.0
+        if feed and feed.guessed_seconds:
+            self.last_load = feed.guessed_seconds, feed.guessed_cpu_seconds, 0.0
+            feed.guessed_seconds = feed.guessed_cpu_seconds = 0.0

@@ -1,0 +1,297 @@
+"""The checked feed of a stage. Its tickets are the calls that the real stream makes."""
+
+import functools
+import io
+import math
+import threading
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from autotune.dataset.fetching import Fetching, Ticket
+from autotune.dataset.generators import global_generators
+from autotune.dataset.handles import read_offsets
+from autotune.findings.finding import Finding
+from autotune.guess.checking import Checker, why_no_workers
+from autotune.guess.draws import TrainerDraws
+from autotune.guess.evidence import Evidence
+from autotune.guess.feed import CheckedFeed
+from autotune.guess.guessers import Guessers
+from autotune.guess.misses import Miss
+from autotune.guess.own import InTrainer
+from autotune.guess.probation import Observation
+from autotune.guess.report import Order
+from autotune.guess.sandbox.monitor import Address
+from autotune.guess.sandbox.weights import weights_in
+from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
+from autotune.guess.state.opaque import Native
+from autotune.guess.stream.calls import Call, Outcome
+from autotune.guess.stream.stage import Stage, StageReach
+from autotune.guess.stream.worker import Source, StageGuesser, state_of
+from autotune.handover.packing import Packed, pack
+from autotune.loading.counters import Loaded
+from autotune.loading.plan import Plan
+from autotune.loading.recipe import Recipe
+from autotune.loading.state import LoaderState
+from autotune.tuning.settings import Settings
+
+_MOST_CALLS_AHEAD = 1024
+
+
+@dataclass
+class StageEvidence(Evidence):
+    """What is known of a stage. What counts batches elsewhere counts calls here."""
+
+    drawn_from: set[str] = field(default_factory=set)
+    stand_in: Packed | None = None
+    requests: list[bytes] = field(default_factory=list)  # of the last call that was observed
+
+
+class StageFeed(CheckedFeed):
+    """For one epoch. Its numbers are those of the stream's batches, between which alone a stream can be forked."""
+
+    _evidence: StageEvidence
+    _own: "_Calls"
+    _checker: "_StageChecker"
+
+    def __init__(
+        self, stage: Stage, fetcher: Any, batch_size: int, state: LoaderState, evidence: StageEvidence, guarded: Any
+    ) -> None:
+        # An ordinary worker has a dataset. This one's is never read.
+        recipe = Recipe(Fetching((), False, list, False), (), None, torch.Generator(), None, None, 0, True)
+        parts = recipe, Plan(Settings(), Settings(), start_method="fork"), state, evidence, guarded
+        super().__init__(*parts)
+        self.stage = stage
+        self.calls = 0
+        self.guessed_seconds = self.guessed_cpu_seconds = 0.0  # in workers, until the reader resets them
+        self._own = _Calls(stage, *parts)
+        self._fetcher, self._batch_size = fetcher, batch_size
+        self.start_epoch()
+
+    def begin_batch(self, settings: Settings) -> None:
+        if settings != self.settings:
+            self._stop_guessing()
+            self.settings = settings
+        self._own.number += 1
+        if self._guessers:
+            self._checker.look_into_natives(True)
+        if self._guessers is None and self._evidence.rehearsed and self._may_guess():
+            with self._minding_misses():
+                self._start_guessing()
+        self.send_ahead()
+
+    def send_ahead(self) -> None:
+        if isinstance(self._guessers, _StageGuessers):
+            with self._minding_misses():
+                calls_a_batch = max(1, math.ceil(self.calls / max(1, self._own.number)))
+                self._guessers.send_ahead(self.settings, calls_a_batch)
+
+    def answer(self, call: Call) -> Any:
+        self.calls += 1
+        self._own.due, self._is_guessed = call, False
+        try:
+            result = self._take()
+        finally:
+            self._own.due = None
+        if not self._is_guessed:
+            return result
+        for one in self._own.draws.generators:
+            if one.name in result.states:
+                one.put(result.states[one.name])
+        return call.repeat(result)
+
+    def _wants_guesses(self) -> bool:
+        return self._may_guess() and (self._guessers is not None or not self._evidence.rehearsed)
+
+    def _may_guess(self) -> bool:
+        return super()._wants_guesses() and "workers" not in self._evidence.limits
+
+    def _guessed_or_real(self, ticket: Ticket) -> Loaded:
+        self._failed: Finding | None = None
+        loaded = super()._guessed_or_real(ticket)
+        if self._failed and loaded.error is None:
+            self._on_miss(Miss(self._failed))
+        return loaded
+
+    def _checked_guess(self, ticket: Ticket) -> Loaded | None:
+        """None if the call failed there. It should fail here too, and the stream may then go on."""
+        guessers, checker = self._guessers, self._checker
+        assert isinstance(guessers, _StageGuessers)
+        if finding := checker.why_stale():
+            raise Miss(finding)
+        checker.look_into_natives(False)
+        if len(self.stage.classes) != self._known[-1]:  # nothing watches the new one's attributes
+            raise Miss(None)
+        if guessers.is_running_low:
+            guessers.send_ahead(self.settings, max(1, math.ceil(self.calls / (self._own.number + 1))))
+        guess = guessers.pop()
+        self._learn_from(guess)
+        finding = checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1)
+        if finding and finding.kind == "fails_elsewhere" and guess.report:
+            self._failed = finding
+            return None
+        if finding:
+            raise Miss(finding)
+        checker.accept(guess)
+        self._is_guessed = True
+        return guess
+
+    def _start_guessing(self) -> None:
+        own, evidence = self._own, self._evidence
+        reach = StageReach(self.stage.roots, evidence.recording)
+        ignored = set() if evidence.uses_weights else weights_in(reach)
+        baseline = Baseline(reach, MOST_COPIED_BYTES, is_for_forks=True, ignored=ignored)
+        if finding := why_no_workers(baseline, is_forked=True) or _why_position_matters(reach):
+            raise Miss(finding, is_final=True)
+        own.draws.generators = global_generators() + reach.generators
+        states = [one.get() for one in global_generators()]
+        source = Source(
+            *(self.stage, self._fetcher, self._batch_size, own.due),
+            *(evidence.stand_in, frozenset(evidence.drawn_from), states, read_offsets()),
+        )
+        self._checker = _StageChecker(own, baseline)
+        self._guessers = _StageGuessers(own, baseline, own.number, self._standby, source=source)
+        self._known = self._knowledge()
+
+    def _rehearse(self, ticket: Ticket) -> Loaded:
+        assert self._own.due is not None
+        self._own.guarded(self._own.due.remember)
+        return super()._rehearse(ticket)
+
+    def _judge_rehearsal(self, real: Loaded) -> None:
+        own, evidence = self._own, self._evidence
+        assert own.due is not None
+        outcome = own.due.outcome(real.batch) or Outcome(None)
+        outcome.states = {one.name: one.get() for one in own.draws.generators if one.name in evidence.drawn_from}
+        self._checker.is_rehearsal = True
+        super()._judge_rehearsal(replace(real, batch=outcome))
+        if evidence.rehearsed:
+            kept = pack(real.batch, for_one_reader=False)
+            evidence.stand_in = Packed(kept.skeleton, [memoryview(bytes(one)) for one in kept.buffers])
+
+    def _knowledge(self) -> tuple[int, ...]:
+        return *super()._knowledge(), len(self._evidence.drawn_from), len(self.stage.classes)
+
+    def _learn_from(self, guess: Loaded) -> None:
+        super()._learn_from(guess)
+        self._evidence.drawn_from |= guess.drew
+
+    def _count(self, loaded: Loaded) -> None:
+        super()._count(loaded)
+        self._evidence.drawn_from |= loaded.drew
+        if self._is_guessed:
+            self.guessed_seconds += loaded.seconds
+            self.guessed_cpu_seconds += loaded.cpu_seconds
+
+    def _on_miss(self, miss: Miss) -> None:
+        if miss.finding and miss.finding.kind in ("sampler_unforeseen", "fork_deadlocks", "worker_hung"):
+            miss = Miss(Finding("stream_unforeseen"), is_final=miss.finding.kind == "worker_hung")
+        super()._on_miss(miss)
+
+
+def _why_position_matters(reach: StageReach) -> Finding | None:
+    """The stream may read on from where the stage has left a file."""
+    for path, handle in reach.handles.items():
+        if isinstance(handle, io.IOBase) and not handle.closed and handle.readable():
+            return Finding("holds_a_position", path=path)
+    return None
+
+
+class _PlainDraws(TrainerDraws):
+    """Nothing is seeded, and a guess brings its generators' states along."""
+
+    def move_on(self, drew: frozenset[str]) -> None:
+        pass
+
+
+class _Calls(InTrainer):
+    """Makes the call that is due for real."""
+
+    evidence: StageEvidence
+
+    def __init__(self, stage: Stage, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.due: Call | None = None
+        self._stage = stage
+
+    def start_epoch(self) -> None:
+        super().start_epoch()
+        self.draws = _PlainDraws(global_generators())
+        self._find_generators()
+
+    def fetch_due(self, _ticket: Ticket) -> Any:
+        assert self.due is not None
+        return self._stage.run(self.due)
+
+    def advance(self) -> Ticket:
+        assert self.due is not None
+        self.fetch = self.fetch_due
+        return self.due.ticket
+
+    def _find_generators(self) -> None:
+        self.draws.generators = global_generators() + self._reach_now().generators
+
+    def _reach_now(self) -> StageReach:
+        return StageReach(self._stage.roots, self.evidence.recording)
+
+    def _observe(self, ticket: Ticket, is_recorded: bool) -> Observation:
+        self._reach = self._reach_now()
+        return super()._observe(ticket, is_recorded)
+
+    def _load_observed(self, ticket: Ticket, observation: Observation) -> Loaded:
+        loaded, evidence = super()._load_observed(ticket, observation), self.evidence
+        if observation.requests and observation.requests == evidence.requests:  # each answer may use an item up
+            evidence.hold(Finding("loading_has_effect", what="asks a server for the next item"), ["workers"])
+        evidence.requests = observation.requests
+        return loaded
+
+
+class _StageChecker(Checker):
+    """A guess must have drawn from the very states that the generators have now."""
+
+    is_rehearsal = False  # the real call has moved them by then, and the two outcomes are compared
+
+    def look_into_natives(self, is_wanted: bool) -> None:
+        """Their pickles are compared once a batch, since a tokenizer's takes as long as a call."""
+        for part in self._natives:
+            part.goes_by_its_pickle = is_wanted
+
+    @functools.cached_property
+    def _natives(self) -> list[Any]:
+        return list(self._reach.of_type(Native))
+
+    def why_draws_differ(self, guess: Loaded) -> Finding | None:
+        used = guess.report.seeds
+        if self.is_rehearsal or not (used or guess.drew):
+            return None
+        now = {one.name: state_of(one) for one in self._own.draws.generators if one.name in used}  # type: ignore[union-attr]
+        is_alone = threading.current_thread() is threading.main_thread()  # or the loop may draw at any moment
+        for name in sorted({*used, *guess.drew}):
+            if not (is_alone and name in now and now[name] == used[name]):
+                return Finding("stream_draws_unforeseen", shared=name)
+        return None
+
+
+class _StageGuessers(Guessers):
+    """They count calls from their own start."""
+
+    def __init__(self, *arguments: Any, source: Source) -> None:
+        super().__init__(*arguments)
+        self._source = source
+        self._next = self._depth = 0
+
+    @property
+    def is_running_low(self) -> bool:
+        return 2 * len(self._queue.coming) < self._depth
+
+    def send_ahead(self, settings: Settings, calls_a_batch: int) -> None:
+        self._start_workers(settings.processes)
+        self._depth = min(settings.batches_ahead * calls_a_batch, _MOST_CALLS_AHEAD)
+        buffered = replace(settings, prefetch_factor=(self._depth + calls_a_batch) // settings.processes + 1)
+        while len(self._queue.coming) < self._depth:
+            self._send(buffered, self._next, None, Order(has_ticket=False))
+            self._next += 1
+
+    def _assignment(self, lane: int, monitor: Address | None) -> StageGuesser:
+        return StageGuesser(**vars(super()._assignment(lane, monitor)), source=self._source)

@@ -1,0 +1,201 @@
+"""Inside a worker that guesses a stage's results. Its own copy of the stream runs ahead, to foresee the calls."""
+
+import copy
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from autotune import patches
+from autotune.dataset.fetching import Fetch, Ticket
+from autotune.dataset.generators import Generator, global_generators
+from autotune.dataset.handles import Offsets, restore_offsets
+from autotune.findings.finding import Finding
+from autotune.guess.report import Order, Report
+from autotune.guess.sandbox import calls
+from autotune.guess.state.baseline import surroundings
+from autotune.guess.state.records import fingerprint
+from autotune.guess.stream.calls import Call
+from autotune.guess.stream.stage import Stage
+from autotune.guess.worker import Guesser
+from autotune.handover.packing import Packed, unpack
+from autotune.loading.counters import Loaded
+from autotune.loading.seeding import load_noting_draws
+
+# The thread that sends results must not wait long for a stage that is pure Python.
+_SWITCH_SECONDS = 0.0005
+
+
+@dataclass(frozen=True)
+class Source:
+    """The stream as a fork finds it, between two batches or, for a rehearsal, within a call."""
+
+    stage: Stage
+    fetcher: Any  # torch's
+    batch_size: int
+    due: Call | None
+    stand_in: Packed | None  # an earlier result
+    drawn_from: frozenset[str]  # by the stage
+    states: list[Any]  # of the global generators, since a fork seeds Python's anew
+    offsets: Offsets  # which the trainer goes on moving
+
+
+def state_of(generator: Generator) -> int:
+    return fingerprint(generator.get())
+
+
+@dataclass(kw_only=True)
+class StageGuesser(Guesser):
+    """It makes the plain run's own draws, and reports the states that it made them from."""
+
+    source: Source
+
+    def begin(self, own_socket: int) -> None:
+        super().begin(own_socket)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        restore_offsets(self.source.offsets)
+        for one, state in zip(global_generators(), self.source.states, strict=False):
+            one.put(state)
+        self._drawing = [one for one in self._generators if one.name in self.source.drawn_from]
+        self._first_drawing = [one.get() for one in self._drawing]
+        self._surroundings_then = surroundings()
+        self._ahead: _Ahead | None = None
+        self._stages_thread: int | None = None
+        calls.listen_in_all_threads(self._on_event)
+        patches.precede(ThreadPoolExecutor, "submit", _revive)
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A request for a stream's next item may take it from the server."""
+        if event in ("http.client.send", "socket.connect") and threading.get_ident() != self._stages_thread:
+            self._guard.refuse("reads from the network")
+        self._guard.on_event(event, arguments)
+
+    def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
+        if self._objection:
+            return Loaded(number, finding=self._objection)
+        self._is_rehearsal = order.has_ticket
+        call = self._copy_of_due() if order.has_ticket else self._foresee(number)
+        if isinstance(call, Finding):
+            self._objection = call
+            return Loaded(number, finding=call)
+        loaded = super().load(partial(self._run, call), number, call.ticket, Order(is_repeat=order.is_repeat), False)
+        if loaded.finding and loaded.finding.kind == "fails_elsewhere":  # a stream may catch that, and go on
+            self._objection = None
+        elif not loaded.finding and (finding := self._why_not_repeatable(call, loaded)):
+            loaded.batch, loaded.finding, self._objection = None, finding, finding
+        return loaded
+
+    def _copy_of_due(self) -> Call:
+        due, stage = self.source.due, self.source.stage
+        assert due is not None
+        kept = {id(one): one for one in stage.context.values()}
+        call = stage.call_with(*copy.deepcopy((due.arguments, due.options), kept))
+        assert call is not None
+        call.is_read_as_a_dict, call.ticket = due.is_read_as_a_dict, due.ticket
+        return call
+
+    def _foresee(self, number: int) -> Call | Finding:
+        """The real stream has its own effects, so those of this copy are dropped."""
+        self._ahead = self._ahead or _Ahead(self.source)
+        call = self._ahead.call(number)
+        self._recorder.take()
+        self._trap.was_written_to()
+        self._natives.drawn_from()
+        refused = self._guard.end_batch().refused
+        if isinstance(call, StopIteration) and not refused:
+            return Finding("stream_unforeseen")
+        if isinstance(call, BaseException):
+            return Finding("stream_fails_ahead", what=refused or f"cannot share its source ({type(call).__name__})")
+        if changes := self._baseline.changes():
+            return Finding("dataset_changed", path=changes[0].path)
+        if surroundings() != self._surroundings_then:
+            return Finding("stream_unforeseen")
+        return call
+
+    def _run(self, call: Call, _ticket: Ticket) -> Any:
+        self._stages_thread = threading.get_ident()
+        call.remember()
+        try:
+            result = self.source.stage.run(call)
+        except Exception as error:
+            self._answer(partial(_raise, error))
+            raise
+        self._answer(lambda: result)
+        return call.outcome(result)
+
+    def _answer(self, answer: Callable[[], Any]) -> None:
+        if self._ahead:
+            self._ahead.answer = answer
+
+    def _load(self, plain: Callable[[], Loaded], report: Report, *, keeps_states: bool) -> Loaded:
+        if self._is_rehearsal:
+            for one, state in zip(self._drawing, self._first_drawing, strict=True):
+                one.put(state)
+        report.seeds = {one.name: state_of(one) for one in self._drawing}
+        loaded = load_noting_draws(plain, self._generators)
+        if loaded.batch:
+            loaded.batch.states = {one.name: one.get() for one in self._drawing}
+        return loaded
+
+    def _why_not_repeatable(self, call: Call, loaded: Loaded) -> Finding | None:
+        if loaded.batch is None or (call.others and self._owned.shared_with(loaded.batch, {"given": call.others})):
+            return Finding("stage_shares_its_argument", stage=self.source.stage.name)
+        return None
+
+
+class _Ahead:
+    """The copy of the stream, in a thread that runs only while the worker waits for it.
+
+    Another worker's call gets an earlier result. If later calls depend on that, they are foreseen wrongly.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.answer: Callable[[], Any] = lambda: None  # to the call that was last returned
+        self._source = source
+        self._number = self._wanted = -1
+        self._orders: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Call | BaseException] = queue.SimpleQueue()
+        threading.Thread(target=self._read, name="autotune-stream", daemon=True).start()
+
+    def call(self, number: int) -> Call | BaseException:
+        """Return it, or what ended the stream before it. Numbers must rise."""
+        self._orders.put(number)
+        return self._calls.get()
+
+    def _read(self) -> None:
+        fetcher, places = self._source.fetcher, [None] * self._source.batch_size
+        if fetcher.collate_fn is default_collate:  # no stage lies within it, and it draws nothing
+            fetcher.collate_fn = lambda _samples: None
+        self._wanted = self._orders.get()
+        try:
+            with self._source.stage.diverted(self._on_call):
+                while True:
+                    fetcher.fetch(places)
+        except BaseException as error:
+            self._calls.put(error)
+
+    def _on_call(self, call: Call) -> Any:
+        self._number += 1
+        if self._number < self._wanted:
+            stand_in = self._source.stand_in
+            assert stand_in is not None
+            return unpack(stand_in.skeleton, stand_in.buffers)
+        self._calls.put(call)
+        self._wanted = self._orders.get()
+        return self.answer()
+
+
+def _revive(pool: Any, *_: Any, **__: Any) -> None:
+    """A pool's threads have stayed behind in the trainer, and it would wait for them."""
+    if not all(thread.is_alive() for thread in pool._threads):
+        pool._threads, pool._work_queue, pool._idle_semaphore = set(), queue.SimpleQueue(), threading.Semaphore(0)
+
+
+def _raise(error: Exception) -> None:
+    raise error

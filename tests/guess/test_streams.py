@@ -1,0 +1,450 @@
+"""A stream is read when the plain run would read it, while workers guess what its costliest function returns."""
+
+import functools
+import http.server
+import inspect
+import io
+import json
+import os
+import queue
+import random
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import count, islice
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import webdataset as wds
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from autotune import wrap
+from autotune.dataset.contents import Opaque
+from autotune.guess.stream import discovery, feed
+from autotune.job.live import job
+from tests.datasets import Sharded, assert_same, next_draws, seed_everything
+from tests.guess.forcing import forced, workers
+
+
+class Clock(Opaque):
+    """Only `work` takes time, so the stage that is found never depends on the machine."""
+
+    now = 0
+    thread_time = staticmethod(time.thread_time)
+
+    def perf_counter(self):
+        self.now += 1e-9  # so that a function takes longer than those within it
+        return self.now
+
+    def tick(self):
+        self.now += 0.01
+
+
+CLOCK = Clock()
+work = CLOCK.tick
+
+
+@pytest.fixture(autouse=True)
+def simulated_clock(monkeypatch):
+    for module in (discovery, feed):
+        monkeypatch.setattr(module, "time", CLOCK)
+    monkeypatch.setattr(discovery, "_NO_STAGES", (*discovery._NO_STAGES, "tick"))
+    monkeypatch.setattr(feed, "_MOST_SEARCHED", 4)
+
+
+def square(item):
+    work()
+    return item * item
+
+
+class Stream(IterableDataset):
+    """Its samples are what a generator function of the stream yields."""
+
+    def __init__(self, read, **attributes):
+        vars(self).update(attributes, read=read)
+
+    def __iter__(self):
+        return self.read(self)
+
+
+def epochs(loader, times=1):
+    return [list(loader) for _ in range(times)]
+
+
+def compared(make, loop=epochs, count=2):
+    """Return the outcome of the tuned run, whose batches and generators must equal the plain run's."""
+    seed_everything()
+    expected = loop(make()), next_draws()
+    seed_everything()
+    with forced(workers(count)) as outcome:
+        got = loop(wrap(make())), next_draws()
+    assert_same(got, expected)
+    return outcome
+
+
+def loader_of(read, **attributes):
+    return lambda: DataLoader(Stream(read, **attributes), 4)
+
+
+def test_an_endless_stream_is_never_sharded_and_stands_where_the_loop_left_it():
+    def read(stream):
+        try:
+            for stream.position in count():
+                yield square(stream.position), get_worker_info() is None
+        finally:
+            stream.is_closed = True
+
+    def loop(loader):
+        positions = [(batch, loader.dataset.position) for batch in islice(loader, 20)]
+        return positions, loader.dataset.is_closed
+
+    outcome = compared(loader_of(read), loop)
+    assert (outcome.guessed, outcome.findings) == (68, [])
+
+
+def test_a_packed_text_stream_that_counts_its_passes(tmp_path):
+    (tmp_path / "text").write_text("".join(f"{'word ' * (at % 7)}{at} {'x' * 300}\n" for at in range(200)))
+
+    class Packed(IterableDataset):
+        passes = 0
+
+        def tokenize(self, line):
+            work()
+            return [len(word) + self.passes for word in line.split()]
+
+        def __iter__(self):
+            self.passes, self.tokens = self.passes + 1, []
+            with open(tmp_path / "text") as lines:
+                for line in lines:
+                    self.tokens += self.tokenize(line)
+                    while len(self.tokens) >= 8:
+                        yield torch.tensor(self.tokens[:8])
+                        del self.tokens[:8]
+
+    outcome = compared(lambda: DataLoader(Packed(), 4), functools.partial(epochs, times=3))
+    assert outcome.guessed > 550
+    assert not outcome.findings
+
+
+def scaled(stream, item):
+    work()
+    return item * stream.scale
+
+
+def test_what_the_loop_changes_applies_from_the_very_next_item():
+    def read(stream):
+        for item in range(240):
+            yield scaled(stream, item + stream.offset)
+
+    def loop(loader):
+        for step, batch in enumerate(loader):
+            loader.dataset.scale += step == 20
+            loader.dataset.offset += step == 40
+            yield batch
+
+    assert compared(loader_of(read, scale=1, offset=0), lambda loader: list(loop(loader)), 1).guessed > 200
+
+
+def test_what_the_stream_changes_between_two_calls_applies_too():
+    def read(stream):
+        for item in range(240):
+            stream.scale = 1 + item // 90
+            yield scaled(stream, item)
+
+    assert compared(loader_of(read)).guessed > 200
+
+
+def test_items_that_depend_on_earlier_results_get_one_worker():
+    def read(_):
+        item = 2
+        for _ in range(200):
+            yield (item := square(item) % 1009 + 1)
+
+    outcome = compared(loader_of(read))
+    assert outcome.guessed > 100
+    assert outcome.kinds == ["stream_unforeseen"]
+
+
+def noisy(item):
+    work()
+    return item, random.random(), np.random.randn(), torch.rand(1)
+
+
+def test_a_stage_makes_the_plain_runs_own_draws_from_generators_that_the_stream_shares():
+    def read(_):
+        for _ in range(99):
+            yield noisy(random.randrange(1000))
+
+    assert compared(loader_of(read), functools.partial(epochs, times=2)).guessed > 150
+
+
+def test_a_loop_that_draws_from_the_stages_generator_holds_it():
+    def loop(loader):
+        return [(batch, torch.rand(1)) for batch in loader]
+
+    outcome = compared(loader_of(lambda _: (noisy(item) for item in range(120))), loop)
+    assert outcome.kinds == ["stream_draws_unforeseen"]
+
+
+def test_a_stage_that_writes_a_file_does_so_once_and_in_turn(tmp_path):
+    def logged(item):
+        with open(tmp_path / "log", "a") as log:
+            log.write(f"{item}\n")
+        work()
+        return square(item)
+
+    def loop(loader):
+        (tmp_path / "log").write_text("")
+        return [(batch, (tmp_path / "log").read_text()) for batch in loader]
+
+    assert compared(loader_of(lambda _: (logged(item) for item in range(160))), loop, 1).kinds == ["stream_fails_ahead"]
+
+
+def test_what_a_stage_counts_and_prints_happens_once_and_in_turn(capsys):
+    def counted(stream, item):
+        stream.seen += 1
+        print("stage", item)
+        return square(item)
+
+    def read(stream):
+        for item in range(80):
+            print("source", item)
+            yield counted(stream, item)
+
+    def loop(loader):
+        return [(batch, loader.dataset.seen, capsys.readouterr().out) for batch in loader]
+
+    assert compared(loader_of(read, seen=0), loop, 1).guessed > 50
+
+
+def test_errors_come_at_their_item_and_those_that_the_stream_catches_cost_no_restart():
+    def inverse(item):
+        work()
+        return 1 / (item % 11)
+
+    def read(_):
+        for item in range(1, 200):
+            try:
+                yield inverse(item)
+            except ZeroDivisionError:
+                if item > 150:
+                    raise
+
+    def loop(loader):
+        seen = []
+        with pytest.raises(ZeroDivisionError):
+            seen.extend(loader)
+        return seen
+
+    outcome = compared(loader_of(read), loop)
+    assert outcome.guessed > 120
+    assert not outcome.findings
+
+
+@dataclass
+class Row:
+    number: int
+
+
+def test_a_stage_that_edits_its_argument_edits_the_streams_own():
+    def tokenized(row, *, scale=2):
+        work()
+        row["ids"] = [row.pop("row").number * scale]
+        row["tags"].append("done")
+        return row
+
+    def read(_):
+        for item in range(80):
+            row = {"row": Row(item), "tags": (tags := ["new"]), "array": (array := np.ones(2))}
+            result = tokenized(row)
+            yield row["ids"], len(tags), result is row, result["array"] is array, str(inspect.signature(tokenized))
+
+    assert compared(loader_of(read), count=1).guessed > 60
+
+
+@pytest.mark.parametrize("edit", [lambda array: array.fill(2), lambda array: array[:1]])
+def test_a_stage_that_writes_into_an_array_or_returns_a_view_is_held(edit):
+    def stage(array):
+        work()
+        return edit(array)
+
+    def read(_):
+        for item in range(120):
+            view = stage(array := np.full(2, item))
+            array += 1
+            yield array, str(view)
+
+    outcome = compared(loader_of(read))
+    assert (outcome.guessed, outcome.kinds) == (0, ["stage_shares_its_argument"])
+
+
+def test_a_costly_collate_function_is_a_stage():
+    def collate(items):
+        work()
+        return torch.tensor(items)
+
+    assert compared(lambda: DataLoader(Stream(lambda _: iter(range(80))), 4, collate_fn=collate)).guessed > 10
+
+
+def test_a_stream_without_a_stage_is_held_with_its_cure():
+    outcome = compared(lambda: DataLoader(Sharded(), 2))
+    assert (outcome.guessed, outcome.kinds) == (0, ["stream_has_no_stage"])
+
+
+def test_a_stream_with_workers_of_its_own_is_only_timed():
+    compared(lambda: DataLoader(Sharded(), 2, num_workers=2))
+    assert [one.why_it_waits().kind for one in job.current()._tuners.values()] == ["is_a_stream"]
+
+
+def from_a_queue(_):
+    items = queue.Queue(2)
+    threading.Thread(target=lambda: [items.put(item) for item in [*range(90), None]], daemon=True).start()
+    yield from iter(items.get, None)
+
+
+def from_a_pipe(_):
+    reading, writing = os.pipe()
+    os.write(writing, bytes(range(90)))
+    os.close(writing)
+    with open(reading, "rb", buffering=0) as pipe:
+        while item := pipe.read(1):
+            yield item[0]
+
+
+def from_a_named_pipe(folder):
+    if not (path := folder / "fifo").exists():
+        os.mkfifo(path)
+    with open(path, "r+b", buffering=0) as both_ends:
+        both_ends.write(bytes(range(90)))
+        for _ in range(90):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+                yield pipe.read(1)[0]
+
+
+def from_a_folder(folder):
+    """Its names take several reads of the folder."""
+    for number in range(400):
+        (folder / f"{number:0200}").touch()
+    for entry in os.scandir(folder):
+        yield int(entry.name)
+
+
+def from_a_pool(_):
+    with ThreadPoolExecutor(1) as pool:
+        for item in range(90):
+            yield pool.submit(abs, item).result()
+
+
+@pytest.mark.parametrize("source", [from_a_queue, from_a_pipe, from_a_named_pipe, from_a_folder, from_a_pool])
+def test_a_copy_of_a_stream_takes_no_item_from_the_real_one(source, tmp_path):
+    outcome = compared(loader_of(lambda _: (square(item) for item in source(tmp_path))), count=1)
+    assert source is not from_a_pool or outcome.guessed > 60
+
+
+@pytest.mark.parametrize("is_the_stage", [False, True])
+def test_no_item_is_taken_from_a_server(is_the_stage):
+    class Next(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"%d" % next(self.server.items))
+
+        def log_message(self, *_):
+            pass
+
+    def take(url):
+        if is_the_stage:
+            work()
+            work()
+        return int(urllib.request.urlopen(url).read())
+
+    def loop(loader):
+        server.items = count()
+        return list(loader), next(server.items)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Next) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/next"
+        assert compared(loader_of(lambda _: (square(take(url)) for _ in range(80))), loop, 1).guessed == 0
+        server.shutdown()
+
+
+def test_webdatasets_stages_run_as_one_and_keep_their_handlers(tmp_path):
+    with wds.TarWriter(str(tmp_path / "0.tar")) as shard:
+        for key in range(160):
+            np.save(array := io.BytesIO(), np.full(3, key))
+            shard.write({"__key__": f"{key:03}", "npy": array.getvalue(), "cls": key})
+
+    def checked(label):
+        work()
+        assert label % 9 != 4
+        return label // (label != 150)
+
+    def make():
+        samples = wds.WebDataset(str(tmp_path / "0.tar"), shardshuffle=False).shuffle(8, seed=0).decode()
+        samples = samples.select(lambda one: one["cls"] % 7).to_tuple("npy", "cls")
+        return DataLoader(samples.map_tuple(square, checked, handler=lambda error: type(error) is AssertionError), 4)
+
+    outcome = compared(make, functools.partial(epochs, times=2))
+    assert outcome.guessed > 250
+    assert not outcome.findings
+
+
+def streamed_rows(folder):
+    for part in range(2):
+        (folder / f"{part}.jsonl").write_text("".join(json.dumps({"x": 60 * part + at}) + "\n" for at in range(60)))
+    files = [str(folder / f"{part}.jsonl") for part in range(2)]
+    rows = datasets.IterableDataset.from_generator(lambda files: rows_in(files), gen_kwargs={"files": files})
+    return rows.shuffle(0, buffer_size=8).map(lambda row: {"y": square(row["x"])})
+
+
+def rows_in(files):
+    for file in files:
+        with open(file) as lines:
+            yield from map(json.loads, lines)
+
+
+def test_a_hugging_face_stream_has_the_plain_runs_state_at_each_batch(tmp_path):
+    def loop(loader):
+        return [(batch, loader.dataset.state_dict()["epoch"]) for batch in loader], loader.dataset.state_dict()
+
+    assert compared(lambda: DataLoader(streamed_rows(tmp_path), 4), loop).guessed > 70
+
+
+class Resumable(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while self.position < 60:
+            self.position += 1
+            yield square(self.position)
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.integers(0, 20), st.booleans())
+def test_a_stream_that_is_stopped_at_any_batch_resumes_there(new_job, stop, saves_itself):
+    def make():
+        return StatefulDataLoader(
+            Resumable() if saves_itself else Stream(lambda _: (square(x) for x in range(1, 61))), 3
+        )
+
+    new_job()
+    with forced(workers(2)) as outcome:
+        seen = list(islice(first := wrap(make()), stop))
+        (second := wrap(make())).load_state_dict(first.state_dict())
+        seen += second
+    assert torch.cat(seen).tolist() == [item * item for item in range(1, 61)]
+    assert outcome.guessed > 30
