@@ -1,99 +1,134 @@
-"""A loader's RAM cache, which all its workers share: whole samples while they never vary, and else their parts."""
+"""A loader's cache, which all its workers share: whole samples while they never vary, and else their parts."""
 
 import contextlib
 import functools
+import os
+import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset
-
-from autotune.cache import decoders, images, transforms
-from autotune.cache.estimate import Surveyor, leave
-from autotune.cache.parts import Parts, serving
+from autotune.cache import calls, functions, images, place, transforms, volumes
+from autotune.cache.estimate import Survey, leave
+from autotune.cache.parts import Parts, Terms, serving
 from autotune.cache.samples import CachedDataset, SampleCache, why_samples_vary
-from autotune.cache.store import CacheStore
+from autotune.cache.store import Store, private_store
 from autotune.dataset.contents import Opaque
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
-from autotune.dataset.summary import length_of
 from autotune.errors import AutotuneError
 from autotune.findings.finding import Finding
 from autotune.units import GB
 
-# A stream's length may be unknown, or take an epoch to find.
-_STREAM_SAMPLES = 100_000
-_ENTRIES_A_SAMPLE = 2
-# Quicker batches than this have little to gain, and are not even surveyed.
-_LEAST_SURVEYED_SECONDS = 0.01
-_SURVEYED_IN_EACH_PROCESS = 64
+# Quicker batches than this have nothing to gain, and their reports would be a cost.
+_LEAST_SURVEYED_SECONDS = 0.001
 
 
-def cached(dataset: Any, *, ram_gb: float) -> Dataset[Any]:
-    """Return `dataset`, keeping up to `ram_gb` of its samples in memory that all workers share.
+def cached(dataset: Any, *, ram_gb: float | None = None) -> Any:
+    """Return a dataset that keeps up to `ram_gb` of its samples, or a function that keeps its results.
 
-    Use it beneath random augmentation. If samples turn out to vary, it warns and stops caching.
+    All workers share them. Use it beneath random augmentation: if results turn out to vary, it warns and stops.
     """
+    if isinstance(dataset, staticmethod | classmethod):
+        return type(dataset)(cached(dataset.__func__, ram_gb=ram_gb))
+    if isinstance(dataset, FunctionType):
+        if ram_gb is not None:
+            raise AutotuneError("ram_gb is for a dataset. On a function, write @autotune.cached with no arguments.")
+        return functions.marked(dataset)
+    if callable(dataset) and not hasattr(dataset, "__getitem__"):
+        raise AutotuneError(
+            f"autotune.cached needs a dataset or a plain function, not {dataset!r}. Put it above a def."
+        )
     if isinstance(ram_gb, bool) or not isinstance(ram_gb, int | float) or not 0 < ram_gb < 1e6:
         raise AutotuneError(f"ram_gb is {ram_gb!r}. It must be a positive number of gigabytes.")
     if finding := why_samples_vary(dataset):
         raise AutotuneError(f"autotune.cached: {finding}")
+    if os.environ.get(place.OFF_VARIABLE):
+        return dataset
     patch_libraries()  # to learn which files native decoders read
-    return CachedDataset(SampleCache(dataset, _reserve(len(dataset), ram_gb)))
+    return CachedDataset(SampleCache(dataset, _private(ram_gb * GB)))
 
 
-def open_cache(dataset: Any, ram_gb: float, *, is_watched: bool = True, keeps_samples: bool = True) -> "Cache":
-    patch_libraries()
-    decoders.reach_imported_names()
-    epoch_samples = _STREAM_SAMPLES
-    if not isinstance(dataset, IterableDataset):
-        epoch_samples = length_of(dataset) or _STREAM_SAMPLES
-    store = _reserve(_ENTRIES_A_SAMPLE * epoch_samples, ram_gb)
-    samples = None
+def open_cache(
+    dataset: Any,
+    ram_gb: float,
+    *,
+    is_watched: bool = True,
+    keeps_samples: bool = True,
+    keeps_functions: bool = False,
+    parts_store: Store | None = None,
+) -> "Cache":
+    """Return a cache that was asked for."""
+    cache = Cache(Terms(parts_store or _private(ram_gb * GB), is_asked_for=True))
+    if keeps_functions:
+        cache.functions = functions.candidates(dataset)
+    cache.patch()
     if keeps_samples and not why_samples_vary(dataset):
-        samples = SampleCache(dataset, store, is_owner=is_watched, has_parts=True)
-    store.notes.samples_refused = samples is None
-    return Cache(store, samples, Parts(store, epoch_samples))
+        cache.samples = SampleCache(dataset, _private(ram_gb * GB), is_owner=is_watched, has_parts=True)
+    return cache
 
 
 @functools.cache
 def patch_libraries() -> None:
-    """Patch the decoders and transforms. Each patch does nothing outside the loading of a cached loader."""
-    for module in (decoders, images, transforms):
+    """Each patch does nothing outside the loading of a cached loader."""
+    for module in (calls, images, transforms, volumes):
         module.install()
 
 
-def _reserve(entries: int, ram_gb: float) -> CacheStore:
+def _private(limit_bytes: float) -> Store:
     try:
-        return CacheStore(entries, int(ram_gb * GB))
-    except (OSError, RuntimeError) as error:
-        raise AutotuneError(f"Cannot reserve {ram_gb:g} GB for the cache ({error}). Ask for less.") from None
+        return private_store(limit_bytes)
+    except OSError as error:
+        raise AutotuneError(str(Finding("no_place_for_cache", error=str(error)))) from None
 
 
 @dataclass(eq=False)
 class Cache(Opaque):
-    """One loader's cache."""
+    """One loader's cache. The trainer may change its terms between batches, and sends them along with each."""
 
-    store: CacheStore
-    samples: SampleCache | None
-    parts: Parts
+    terms: Terms = field(default_factory=Terms)
+    samples: SampleCache | None = None
+    functions: list[tuple[Any, str]] = field(default_factory=list)
+    lists_entries: bool = False  # in its surveys
+    _is_patched: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _is_patched=False)
+        if self.terms.store:
+            self.patch()
+
+    def patch(self) -> None:
         patch_libraries()
-        decoders.reach_imported_names()
+        calls.reach_imported_names()
+        if self.functions:
+            functions.install(self.functions)
+        self._is_patched = True
 
     @property
     def keeps_samples(self) -> bool:
         return self.samples is not None and not self.samples.is_refused()
 
+    @property
+    def store(self) -> Store | None:
+        """The one that is in use. Where whole samples are kept, their parts would only take room."""
+        if self.samples and self.keeps_samples:
+            return self.samples.store
+        return self.terms.store
+
+    @property
+    def held_bytes(self) -> int:
+        return self.store.held_bytes if self.store else 0
+
     def why_empty(self, dataset: Any) -> Finding:
+        if self.store and self.store.is_closed:
+            return Finding("cache_was_dropped")
+        if self.store is None or self.store.is_full:
+            return Finding("no_room_for_cache")
         if self.samples is None:
             return why_samples_vary(dataset) or Finding("cache_finds_nothing")
         if self.samples.is_refused():
             return self.samples.refusal or Finding("cache_finds_nothing")
-        if self.store.is_full:
-            return Finding("no_room_for_cache")
         return Finding("cache_sees_new_files")
 
     def follow(self, dataset: Any) -> None:
@@ -109,50 +144,32 @@ class Cache(Opaque):
             dataset = CachedDataset(self.samples)
         return _Through(dataset, fetching.batched, fetching.collate_fn, fetching.drop_last, self)
 
-    def load(self, fetch: Fetch, ticket: Ticket, count: int) -> Any:
-        with self.serving(count):
-            return fetch(ticket)
-
     @contextlib.contextmanager
     def serving(self, samples: int) -> Iterator[None]:
-        """Serve this thread while it loads that many samples."""
-        self.store.mind_memory()
-        self.parts.count_samples(samples)
-        with serving(self.parts):
+        """Serve this thread while it loads that many samples, and leave a survey of it."""
+        survey = Survey(is_typical=sys.gettrace() is None, entries=[] if self.lists_entries else None)
+        store, began = self.terms.store, time.thread_time()
+        if store is None:
             yield
+        elif (whole := self.samples) and self.keeps_samples:
+            survey.samples, hits = samples, whole.hits
+            yield
+            survey.hits = whole.hits - hits
+            survey.misses = samples - survey.hits
+        else:
+            if not self._is_patched:
+                self.patch()
+                began = time.thread_time()
+            survey.samples = samples
+            with store.kept_open(), serving(Parts(store, survey, is_asked_for=self.terms.is_asked_for)):
+                store.give_way()
+                yield
+        survey.conclude(max(1, samples), seconds := time.thread_time() - began)
+        if store or seconds > _LEAST_SURVEYED_SECONDS:
+            leave(survey)
 
 
-class DryRun(Opaque):
-    """A stand-in for a cache, which keeps nothing, and leaves a survey with a few of each process's batches."""
-
-    def __init__(self, *, at_any_speed: bool = False) -> None:
-        self._at_any_speed = at_any_speed
-        self._last_seconds = 0.0
-        self._surveyed = 0
-
-    def around(self, fetching: Fetching) -> Fetching:
-        return _Through(fetching.dataset, fetching.batched, fetching.collate_fn, fetching.drop_last, self)
-
-    def load(self, fetch: Fetch, ticket: Ticket, count: int) -> Any:
-        is_wanted = self._last_seconds > _LEAST_SURVEYED_SECONDS and self._surveyed < _SURVEYED_IN_EACH_PROCESS
-        if not (is_wanted or self._at_any_speed):
-            began = time.perf_counter()
-            batch = fetch(ticket)
-            self._last_seconds = time.perf_counter() - began
-            return batch
-        surveyor, began = Surveyor(), time.perf_counter()
-        patch_libraries()
-        self._surveyed += count
-        survey = surveyor.survey
-        survey.own_seconds = time.perf_counter() - began
-        with serving(surveyor):
-            batch = fetch(ticket)
-        survey.samples, survey.seconds = count, time.perf_counter() - began - survey.own_seconds
-        leave(survey)
-        return batch
-
-
-def through_cache(fetching: Fetching, cache: Cache | DryRun | None) -> Fetching:
+def through_cache(fetching: Fetching, cache: Cache | None) -> Fetching:
     """Return the fetching for one epoch."""
     if cache is None:
         return fetching
@@ -163,12 +180,20 @@ def through_cache(fetching: Fetching, cache: Cache | DryRun | None) -> Fetching:
 class _Through(Fetching):
     """Fetching that loads each batch through a cache."""
 
-    cache: Cache | DryRun
+    cache: Cache
 
     def start(self) -> Fetch:
-        return functools.partial(self._load, super().start())
+        return CachedFetch(self.cache, super().start(), self.batched)
 
-    def _load(self, fetch: Fetch, ticket: Ticket) -> Any:
-        if self.batched and hasattr(ticket, "__len__"):
-            return self.cache.load(fetch, ticket, len(ticket))
-        return self.cache.load(fetch, ticket, 1)
+
+@dataclass
+class CachedFetch(Opaque):
+    """Loads one epoch's batches through a cache."""
+
+    cache: Cache
+    plain: Fetch
+    is_batched: bool
+
+    def __call__(self, ticket: Ticket) -> Any:
+        with self.cache.serving(len(ticket) if self.is_batched and hasattr(ticket, "__len__") else 1):
+            return self.plain(ticket)

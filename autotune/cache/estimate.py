@@ -1,23 +1,15 @@
-"""What caching beneath the augmentation would take and save, found by going through its motions and storing nothing."""
+"""What a cache did for each batch, and from that, what it gains and how large it will grow."""
 
 import math
+import statistics
 import threading
-import time
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
-
-from autotune.cache.parts import Parts
-from autotune.cache.store import LEAST_MAPPED_BYTES
-from autotune.dataset.contents import MISSING
-from autotune.handover.packing import Packed
-
-# An entry's header, its rounding and its word in the index.
-_ENTRY_BYTES = 160
 
 # What a hit costs, as measured on one machine: a look-up and unpickling, and two copies.
-_HIT_SECONDS, _HIT_BYTES_A_SECOND = 30e-6, 2e9
+_HIT_SECONDS, _HIT_BYTES_A_SECOND = 50e-6, 2e9
+_LATEST_BATCHES = 64
 
 
 class _Left(threading.local):
@@ -29,41 +21,62 @@ class _Left(threading.local):
 _left = _Left()
 
 
-def hit_seconds(entries: int, size_bytes: int) -> float:
+def hit_seconds(entries: int, size_bytes: float) -> float:
     return entries * _HIT_SECONDS + size_bytes / _HIT_BYTES_A_SECOND
 
 
 @dataclass
 class Survey:
-    """What a cache would have kept and saved for some samples."""
+    """What a cache did for one batch, or for all that were added to it. Its seconds are a thread's on a core."""
 
-    samples: int = 0
-    seconds: float = 0  # that loading them took
-    saved_seconds: float = 0  # of those, on what would be kept
-    entries: list[tuple[bytes, int]] = field(default_factory=list)  # key and bytes, each time that one was needed
-    own_seconds: float = 0  # that surveying added, which a plain run would not spend
+    samples: int = 0  # that were loaded while it was on
+    hits: int = 0
+    misses: int = 0
+    kept_bytes: int = 0
+    own_seconds: float = 0  # on keeping results, which a plain run would not spend
+    is_typical: bool = True  # not if it was traced, or decoded more than was asked for
+    # The seconds a sample of the latest batches that had no hit, and of those that had hits and kept nothing.
+    plain: list[float] = field(default_factory=list)
+    served: list[float] = field(default_factory=list)
+    served_samples: int = 0
+    functions: dict[str, str | None] = field(default_factory=dict)  # by name: why not kept, or None if it is
+    entries: list[tuple[bytes, int]] | None = None  # for sizing: key and bytes, each time that one was needed
+
+    def conclude(self, samples: int, seconds: float) -> None:
+        """Its batch took that long."""
+        if self.is_typical and not self.hits:
+            self.plain = [(seconds - self.own_seconds) / samples]
+        elif self.is_typical and not self.kept_bytes:
+            self.served, self.served_samples = [seconds / samples], samples
 
     def add(self, other: "Survey") -> None:
         self.samples += other.samples
-        self.seconds += other.seconds
-        self.saved_seconds += other.saved_seconds
-        self.entries += other.entries
+        self.hits += other.hits
+        self.misses += other.misses
+        self.kept_bytes += other.kept_bytes
         self.own_seconds += other.own_seconds
+        self.plain = (self.plain + other.plain)[-_LATEST_BATCHES:]
+        self.served = (self.served + other.served)[-_LATEST_BATCHES:]
+        self.served_samples += other.served_samples
+        self.functions = other.functions | self.functions
+        if self.entries is not None:
+            self.entries += other.entries or []
 
-    @property
-    def saved_share(self) -> float:
-        if self.seconds <= 0:
-            return 0
-        return min(1.0, max(0.0, self.saved_seconds / self.seconds))
+    def before_and_after(self, least_batches: int) -> tuple[float, float] | None:
+        """Return the seconds that a sample takes without the cache and with it, once both have been measured."""
+        if min(len(self.plain), len(self.served)) < least_batches:
+            return None
+        return statistics.median(self.plain), statistics.median(self.served)
 
     def needed_bytes(self, epoch_samples: int) -> int:
         """Return the size for an epoch.
 
         Samples may share files. How many were met once, and how many twice, tells how many are yet to be met.
         """
-        sizes = dict(self.entries)
+        entries = self.entries or []
+        sizes = dict(entries)
         # Reading a shard from end to end meets it once.
-        counts = Counter(key for key, _ in groupby(key for key, _ in self.entries))
+        counts = Counter(key for key, _ in groupby(key for key, _ in entries))
         once = [key for key, count in counts.items() if count == 1]
         twice = sum(count == 2 for count in counts.values())
         unmet = max(0.0, epoch_samples / max(1, self.samples) - 1)
@@ -72,31 +85,6 @@ class Survey:
         if surely_twice > 0:
             unmet = min(unmet, len(once) / (2 * surely_twice))
         return int(sum(sizes.values()) + unmet * sum(sizes[key] for key in once))
-
-
-class Surveyor(Parts):
-    """Parts that always miss, and note what they were asked to keep."""
-
-    is_on, is_full, contents_repeat = True, False, True
-
-    def __init__(self) -> None:
-        self.survey = Survey()
-
-    def get(self, key: bytes) -> Any:
-        return MISSING
-
-    def keep(self, key: bytes, value: Any, **options: Any) -> None:
-        began = time.perf_counter()
-        super().keep(key, value, **options)
-        self.survey.own_seconds += time.perf_counter() - began
-
-    def _put(self, key: bytes, packed: Packed, seconds: float) -> None:
-        self.survey.entries.append((key, _ENTRY_BYTES + len(packed.skeleton) + packed.buffer_bytes))
-        copied = sum(len(buffer) for buffer in packed.buffers if len(buffer) < LEAST_MAPPED_BYTES)
-        self.survey.saved_seconds += seconds - hit_seconds(1, copied)
-
-    def count_content(self, *, is_hit: bool) -> None:
-        pass
 
 
 def leave(survey: Survey) -> None:

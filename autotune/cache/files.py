@@ -27,6 +27,7 @@ class _Recording(threading.local):
     """Where this thread's reads are noted, while they are."""
 
     stamps: Stamps | None = None
+    effects: list[str] | None = None
 
 
 _recording = _Recording()
@@ -46,9 +47,28 @@ def files_read() -> Iterator[Stamps]:
         note_stamps(stamps)
 
 
+@contextlib.contextmanager
+def effects_seen() -> Iterator[list[str]]:
+    """Yield what this thread does through Python to files, processes and the network."""
+    _listen()
+    outer, _recording.effects = _recording.effects, []
+    try:
+        yield _recording.effects
+    finally:
+        _recording.effects = outer
+
+
+def _has_effect(event: str, arguments: tuple[Any, ...]) -> bool:
+    if event == "open":
+        return bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    return event.startswith(("os.", "socket.", "subprocess.", "shutil.", "http.")) and event not in _READING_EVENTS
+
+
 @functools.cache
 def _listen() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if _recording.effects is not None and _has_effect(event, arguments):
+            _recording.effects.append("writes a file" if event == "open" else f"calls {event}")
         if event not in _READING_EVENTS or _recording.stamps is None:
             return
         if event == "sqlite3.connect":
@@ -82,6 +102,11 @@ def note_read(path: Any) -> None:
     name = os.path.abspath(os.fsdecode(path))
     if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
         _recording.stamps.append((name, stamp_of(name)))
+
+
+def announce_read(path: Any) -> None:
+    """Tell whoever watches what loading reads. Neither native code nor a hit raises the event."""
+    sys.audit("open", os.fspath(path), "r", os.O_RDONLY)
 
 
 def note_stamps(stamps: Stamps) -> None:

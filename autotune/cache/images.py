@@ -1,27 +1,31 @@
 """Keeping what Pillow decodes.
 
-An image that has been decoded, or converted after that, is sealed: it lacks only the attribute that holds its pixels,
-and gets that when anything first asks for it. Until then nothing can have edited it, so it is known by its file. A
-`Compose` whose first steps are cached never asks, and the large picture is then neither decoded nor stored.
+An image that has been decoded, or made from such a one by a pure method, is sealed: it lacks only the attribute that
+holds its pixels, and gets that when anything first asks for it. Until then nothing can have edited it, so it is known
+by its file and those methods. Only pixels that are asked for are kept: of a chain that ends in a resize, the large
+picture is not stored, nor decoded again.
 """
 
 import copy
+import dis
 import io
 import sys
-import time
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autotune.cache.files import identity
+from autotune.cache.files import identity, may_change_unseen
 from autotune.cache.parts import Parts, current, serving
-from autotune.cache.values import key_of
+from autotune.cache.values import is_data, key_of, numpy_kinds
 from autotune.dataset.contents import MISSING, Opaque
 from autotune.imports import when_imported
 from autotune.patches import surround
 
-_SEAL = "_autotune_seal"
+_SEAL, _OPENED = "_autotune_seal", "_autotune_opened"
+_LINKS = ("convert", "copy", "transpose", "resize")
+_ROTATIONS = (2, 3, 4)  # of Image.Transpose
+_DISCARDS = dis.opmap["POP_TOP"]
 # The formats whose loading is known to change nothing but the image's own attributes. Raw ones cost little anyway.
 _PLUGINS = {
     "JpegImagePlugin": "JpegImageFile",
@@ -42,16 +46,22 @@ _loaders: dict[type, Any] = {}
 
 def install() -> None:
     when_imported("PIL.Image", _patch_images)
+    when_imported("PIL.ImageFile", lambda module: surround(module.ImageFile, "__init__", _open))
     for module, name in _PLUGINS.items():
         when_imported(f"PIL.{module}", partial(_patch_format, name))
 
 
 def key_of_sealed(image: Any) -> bytes | None:
     """Return the key of all that it holds, or None for anything but a sealed image."""
-    seal = getattr(image, "__dict__", {}).get(_SEAL)
-    if seal is None or _pixels_name() in vars(image):
+    if not _is_sealed(image):
         return None
-    return key_of(seal.key, image.mode, image.size, image.info, image.palette)
+    return key_of(vars(image)[_SEAL].key, image.mode, image.size, image.info, image.palette)
+
+
+def _is_sealed(image: Any) -> bool:
+    held = getattr(image, "__dict__", {})
+    is_due_to_load = held.get("tile") or getattr(held.get("palette"), "dirty", False)
+    return _SEAL in held and _pixels_name() not in held and not is_due_to_load
 
 
 def unsealed_twin(image: Any) -> Any:
@@ -69,6 +79,7 @@ class _Seal(Opaque):
         self._parts, self._make, self._picture = parts, make, made
         self._pixels_key = key[::-1]
         self._is_stored = False
+        self.is_last = False  # what follows a resize is cheap, and often random
         self.readers: weakref.WeakSet[_Seal] = weakref.WeakSet()  # conversions that are still to be made from it
 
     def peek(self) -> Any:
@@ -90,12 +101,15 @@ class _Seal(Opaque):
         picture = self.peek()
         if not self._is_stored:
             self._parts.keep(self._pixels_key, picture)
+            self._is_stored = True
         return picture.im
 
 
 def _patch_images(pillow: Any) -> None:
     pillow.Image.__getattr__ = _missing_attribute
-    surround(pillow.Image, "convert", _convert)
+    surround(pillow.Image, "load", _load)
+    for name in _LINKS:
+        surround(pillow.Image, name, _link)
 
 
 def _patch_format(name: str, plugin: Any) -> None:
@@ -118,7 +132,22 @@ def _missing_attribute(image: Any, name: str) -> Any:
 
 def _load(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
     seal_if_unread(image)
+    if _is_sealed(image) and not (arguments or options) and _discards_result(sys._getframe(2)):
+        return None
     return original(image, *arguments, **options)
+
+
+def _discards_result(caller: Any) -> bool:
+    """Whether its call is a statement of its own. `load` returns a way to the pixels, which few want."""
+    following = caller.f_code.co_code[caller.f_lasti + 2 :: 2]
+    return bool(following.lstrip(b"\0")[:1] == bytes([_DISCARDS]))  # the zeros are the call's inline cache
+
+
+def _open(original: Any, image: Any, /, *arguments: Any, **options: Any) -> None:
+    """What was read ahead with the header must be of the same file as the rest."""
+    original(image, *arguments, **options)
+    if current() is not None:
+        vars(image)[_OPENED] = identity(image.fp)
 
 
 def seal_if_unread(image: Any) -> None:
@@ -129,7 +158,9 @@ def seal_if_unread(image: Any) -> None:
     if not (key := _key_of_unread(image)):
         return
     file, held = image.fp, vars(image)
-    if (record := parts.get(key)) is not MISSING:
+    record = parts.get(key)
+    parts.has_new_source = record is MISSING
+    if record is not MISSING:
         file.seek(0)
         # The file is about to be closed, and may then change.
         decode = partial(_decode, type(image), file.read(), {name: held[name] for name in _DRAFTED if name in held})
@@ -140,7 +171,10 @@ def seal_if_unread(image: Any) -> None:
             file.close()
         _seal(image, _Seal(parts, key, decode))
         return
-    before, info, began = dict(held), dict(image.info), time.perf_counter()
+    before, info, path = dict(held), dict(image.info), getattr(file, "name", None)
+    if parts.store.is_full or (path is not None and may_change_unseen(file)):
+        parts.survey.misses += 1
+        return
     with serving(None):
         _loaders[type(image)](image)
     changes = {
@@ -148,14 +182,19 @@ def seal_if_unread(image: Any) -> None:
         for name, value in held.items()
         if name != _pixels_name() and (before.get(name, MISSING) is not value or name in _EDITED_IN_PLACE)
     }
-    parts.keep(key, (changes, _news(info, image.info), file.closed), seconds=time.perf_counter() - began)
-    _seal_made(image, parts, key)
+    if path is None or identity(path if file.closed else file) == held[_OPENED]:
+        parts.note(key, (changes, _news(info, image.info), file.closed))
+        _seal_made(image, parts, key)
 
 
 def _key_of_unread(image: Any) -> bytes | None:
     file = image.fp
+    source: object
     try:
-        source = file.getvalue() if type(file) is io.BytesIO else identity(file)
+        if type(file) is io.BytesIO:
+            source = file.getvalue()
+        elif (source := identity(file)) != vars(image).get(_OPENED):
+            return None
         if source is None or (getattr(image, "is_animated", False) and image.format != "MPO"):
             return None
         if image.format == "TIFF" and (
@@ -176,37 +215,50 @@ def _decode(kind: Any, data: bytes, drafted: dict[str, Any]) -> Any:
     return _bare(image)
 
 
-def _convert(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
-    seal_if_unread(image)
-    parts = current()
-    if parts is None or (image.mode in ("P", "PA") and "transparency" in image.info):  # it would change that palette
+def _link(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Return what the method does, sealed in its turn."""
+    if (parts := current()) is None or not _is_link(original.__name__, image, arguments, options):
         return original(image, *arguments, **options)
-    source_key = key_of_sealed(image)
-    if not (key := source_key and key_of(source_key, arguments, options)):
+    seal_if_unread(image)
+    source_key, name = key_of_sealed(image), original.__name__
+    if not source_key or vars(image)[_SEAL].is_last or not (key := key_of(source_key, name, arguments, options)):
         return original(image, *arguments, **options)
     source, pillow = _shell_of(image), sys.modules["PIL.Image"]
+    given, named = copy.deepcopy((arguments, options))
 
-    def convert() -> Any:
+    def apply() -> Any:
         with serving(None):
-            return original(unsealed_twin(source), *arguments, **options)
+            return original(unsealed_twin(source), *given, **named)
 
-    if arguments == (image.mode,) and not (options or image.palette):  # only a copy, which cannot fail
-        converted = pillow.new(image.mode, (0, 0))
-        vars(converted).update(_size=image.size, info=_shell_of(image).info)
+    is_copy = name == "copy" or (name == "convert" and arguments == (image.mode,))
+    if is_copy and not (options or image.palette):  # which cannot fail
+        made = pillow.new(image.mode, (0, 0))
+        vars(made).update(_size=image.size, info=_shell_of(image).info)
     elif (record := parts.get(key)) is not MISSING:
         attributes, names, news = record
-        converted, info = object.__new__(pillow.Image), {**_shell_of(image).info, **news}
-        vars(converted).update(attributes, info={name: info[name] for name in names})
+        made, info = object.__new__(pillow.Image), {**_shell_of(image).info, **news}
+        vars(made).update(attributes, info={name: info[name] for name in names})
+    elif not parts.may_come_again(key):
+        with serving(None):
+            return original(image, *arguments, **options)
     else:
-        began, converted = time.perf_counter(), convert()
-        attributes = {name: value for name, value in vars(converted).items() if name not in ("info", _pixels_name())}
-        record = attributes, list(converted.info), _news(image.info, converted.info)
-        parts.keep(key, record, seconds=time.perf_counter() - began)
-        _seal_made(converted, parts, key)
-        return converted
-    _seal(converted, seal := _Seal(parts, key, lambda: _bare(convert())))
+        made = apply()
+        attributes = {name: value for name, value in vars(made).items() if name not in ("info", _pixels_name())}
+        parts.note(key, (attributes, list(made.info), _news(image.info, made.info)))
+        _seal_made(made, parts, key).is_last = name == "resize"
+        return made
+    _seal(made, seal := _Seal(parts, key, lambda: _bare(apply())))
+    seal.is_last = name == "resize"
     vars(image)[_SEAL].readers.add(seal)
-    return converted
+    return made
+
+
+def _is_link(name: str, image: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    if name == "transpose":  # but for turning a photograph upright, it is augmentation
+        return "exif" in image.info and len(arguments) == 1 and arguments[0] in _ROTATIONS
+    if image.mode in ("P", "PA") and "transparency" in image.info:  # it would change that palette
+        return False
+    return is_data((arguments, options), numpy_kinds())
 
 
 def _shell_of(image: Any) -> Any:
@@ -226,9 +278,10 @@ def _bare(image: Any) -> Any:
     return sys.modules["PIL.Image"].Image()._new(image.im)
 
 
-def _seal_made(image: Any, parts: Parts, key: bytes) -> None:
+def _seal_made(image: Any, parts: Parts, key: bytes) -> _Seal:
     picture = _bare(image)
-    _seal(image, _Seal(parts, key, lambda: picture, picture))
+    _seal(image, seal := _Seal(parts, key, lambda: picture, picture))
+    return seal
 
 
 def _seal(image: Any, seal: _Seal) -> None:

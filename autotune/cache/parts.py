@@ -1,28 +1,65 @@
 """The parts of loading that are the same in every epoch, kept by what they were made from.
 
-The patched decoders and transforms ask `current()` for the cache of the loader that this thread is loading for.
+The patched functions ask `current()` for the cache of the batch that this thread is loading.
 """
 
 import contextlib
+import itertools
+import os
 import threading
+import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from autotune.cache.store import CacheStore
+from autotune.cache.estimate import Survey
+from autotune.cache.store import Store
 from autotune.cache.values import pack_exactly
 from autotune.dataset.contents import Opaque
 from autotune.dataset.digest import digest
 from autotune.findings.finding import Finding
-from autotune.handover.packing import Packed
 
 HITS_BETWEEN_CHECKS = 256
-# Inputs that are known only by their content may be random. From the second epoch, they must be seen to come again.
-_LEAST_LATE_MISSES, _MOST_MISSES_A_HIT = 64, 10
+_TIMED_FIRST, _LEAST_CALLS_A_HIT = 8, 2
+
+_hits = itertools.count()
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Where results are kept. Without a store nothing is, and nothing is patched."""
+
+    store: Store | None = None
+    # Then a large result may be a map, and a plain read is kept too.
+    is_asked_for: bool = False
+    is_timed: bool = False  # though it is off, for a comparison
+
+
+@dataclass
+class Costs:
+    """The time that this process has spent on one kind of call, and that hits would have taken in its place."""
+
+    timings: int = 0
+    call_seconds: float = 0
+    hit_seconds: float = 0
+
+    def add(self, call_seconds: float, hit_seconds: float) -> None:
+        self.timings += 1
+        self.call_seconds += call_seconds
+        self.hit_seconds += hit_seconds
+
+    @property
+    def hits_pay(self) -> bool:
+        return self.timings < _TIMED_FIRST or self.call_seconds >= _LEAST_CALLS_A_HIT * self.hit_seconds
+
+
+costs: defaultdict[object, Costs] = defaultdict(Costs)
 
 
 class _Thread(threading.local):
-    """The cache of the loader that this thread is loading for."""
+    """The cache of the batch that this thread is loading."""
 
     parts: "Parts | None" = None
 
@@ -31,10 +68,7 @@ _thread = _Thread()
 
 
 def current() -> "Parts | None":
-    parts = _thread.parts
-    if parts is None or not parts.is_on:
-        return None
-    return parts
+    return _thread.parts
 
 
 @contextlib.contextmanager
@@ -47,57 +81,53 @@ def serving(parts: "Parts | None") -> Iterator[None]:
 
 
 class Parts(Opaque):
-    """Decoded files and transformed pictures in a store, with the spot checks that keep them right."""
+    """One batch's access to kept results, with the spot checks that keep them right."""
 
-    def __init__(self, store: CacheStore, epoch_samples: int) -> None:
-        self._store = store
-        self._epoch_samples = epoch_samples
+    def __init__(self, store: Store, survey: Survey, *, is_asked_for: bool) -> None:
+        self.store = store
+        self.survey = survey
+        self.is_asked_for = is_asked_for
+        self.has_new_source = False  # the file that was decoded last had not been before
 
-    @property
-    def is_on(self) -> bool:
-        """Whether parts are kept. Where whole samples are kept, their parts would only take room."""
-        return bool(self._store.notes.samples_refused) and not self._store.notes.parts_stopped
+    def get(self, key: bytes, *, may_map: bool = False) -> Any:
+        value, size = self.store.get(key, may_map=may_map or self.is_asked_for)
+        if size and self.survey.entries is not None:
+            self.survey.entries.append((key, size))
+        return value
 
-    @property
-    def is_full(self) -> bool:
-        return self._store.is_full
+    def note(self, key: bytes, value: Any, borrowed: frozenset[int] = frozenset()) -> int:
+        """Store `value`, if it can be packed and has room. Return the size that it took."""
+        began, size = time.thread_time(), 0
+        with contextlib.suppress(Exception):  # whatever its own pickling raises
+            size = self.store.put(key, pack_exactly(value, borrowed=borrowed))
+        if size and self.survey.entries is not None:
+            self.survey.entries.append((key, size))
+        self.survey.own_seconds += time.thread_time() - began
+        return size
 
-    def get(self, key: bytes) -> Any:
-        return self._store.get(key)
+    def keep(self, key: bytes, value: Any, borrowed: frozenset[int] = frozenset()) -> None:
+        """Store a result that was missed."""
+        self.survey.misses += 1
+        if not self.store.is_full:
+            self.survey.kept_bytes += self.note(key, value, borrowed)
 
-    def keep(self, key: bytes, value: Any, *, seconds: float = 0, borrowed: frozenset[int] = frozenset()) -> None:
-        """Store `value`, which took `seconds` to make."""
-        if not self.is_full:
-            with contextlib.suppress(Exception):  # it cannot be packed, and so is made again each time
-                self._put(key, pack_exactly(value, borrowed=borrowed), seconds)
+    def is_new(self, key: bytes) -> bool:
+        """Return whether no process has asked this of it before."""
+        return bool(self.note(b"seen" + key, None))
 
-    def _put(self, key: bytes, packed: Packed, seconds: float) -> None:
-        self._store.mind_memory()
-        self._store.put(key, packed)
+    def may_come_again(self, key: bytes) -> bool:
+        """For a call whose input may be random. Each file gets the benefit of the doubt, and then calls must repeat."""
+        return self.has_new_source or not self.is_new(key)
 
     def checked(self, kept: Any, make: Callable[[], Any]) -> Any:
         """Return `kept`. Now and then make it again, which catches the changes that no key shows."""
-        self._store.notes.hits += 1
-        if self._store.notes.hits % HITS_BETWEEN_CHECKS != 1:
+        self.survey.hits += 1
+        # Workers that are forked for each epoch must not all start with a check.
+        if (next(_hits) + 97 * os.getpid()) % HITS_BETWEEN_CHECKS != 1:
             return kept
         with serving(None):
             made = make()
-        if self.is_on and digest(made) != digest(kept):
-            self._store.notes.parts_stopped = True
-            self._store.start_over()
+        if digest(made) != digest(kept) and not self.store.is_closed:
+            self.store.close()
             warnings.warn(f"autotune has stopped caching: {Finding('cache_disagrees')}", stacklevel=2)
         return made
-
-    def count_samples(self, count: int) -> None:
-        self._store.notes.samples_loaded += count
-
-    def count_content(self, *, is_hit: bool) -> None:
-        notes = self._store.notes
-        if notes.samples_loaded > self._epoch_samples:
-            notes.late_hits += is_hit
-            notes.late_misses += not is_hit
-
-    @property
-    def contents_repeat(self) -> bool:
-        notes = self._store.notes
-        return bool(notes.late_misses <= _LEAST_LATE_MISSES + _MOST_MISSES_A_HIT * notes.late_hits)

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 from autotune.cache.dataset_watch import DatasetWatch
 from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
 from autotune.cache.parts import HITS_BETWEEN_CHECKS, serving
-from autotune.cache.store import KEY_BYTES, CacheStore
+from autotune.cache.store import KEY_BYTES, Store
 from autotune.dataset.contents import MISSING, Opaque, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
@@ -23,7 +23,7 @@ from autotune.findings.finding import Finding
 from autotune.handover.packing import pack
 
 # The first samples stored are loaded twice.
-_CHECKED_FIRST = 8
+_CHECKED_FIRST, _PAST_THE_FIRST = 8, b"past the first"
 _MOST_HELD_FILES = 64  # each is looked at for every hit
 
 _Load = Callable[[list[Any]], Any]
@@ -45,12 +45,14 @@ class SampleCache(Opaque):
     With `has_parts`, those are kept once samples are not, so a dataset that augments is no news.
     """
 
-    def __init__(self, dataset: Any, store: CacheStore, *, is_owner: bool = True, has_parts: bool = False) -> None:
+    def __init__(self, dataset: Any, store: Store, *, is_owner: bool = True, has_parts: bool = False) -> None:
         self.dataset = dataset
         self.store = store
         self.has_parts = has_parts
         self.refusal: Finding | None = None
         self.watch = DatasetWatch(dataset, self.refuse, self.is_refused, is_owner=is_owner)
+        self.hits = self._stored = 0  # in this process
+        self._is_refused = False
         self._hits = 0
         self._asked_this_epoch = 0
         self._doubts = 0
@@ -65,14 +67,20 @@ class SampleCache(Opaque):
         return _reopen, (self.dataset, self.store, False, self.has_parts)
 
     def is_refused(self) -> bool:
-        return bool(self.store.notes.samples_refused)
+        self._is_refused = self._is_refused or self.store.is_closed
+        return self._is_refused
+
+    @property
+    def _is_new(self) -> bool:
+        return self.store.get(_PAST_THE_FIRST)[0] is MISSING
 
     def refuse(self, finding: Finding | None) -> None:
         """Drop the samples for good, in every process."""
-        if self.is_refused():
+        was_refused = self.is_refused()
+        self.store.close()
+        if was_refused:
             return
-        self.store.notes.samples_refused, self.refusal = True, finding
-        self.store.start_over()
+        self.refusal = finding
         if finding and (not self.has_parts or finding.kind in ("cache_outdated", "cache_was_stale")):
             name = type(self.dataset).__name__
             warnings.warn(f"autotune has stopped caching the samples of {name}: {finding}", stacklevel=2)
@@ -84,7 +92,7 @@ class SampleCache(Opaque):
         """Return those samples. Each that is missing loads alone, and so depends on its own files only."""
         if not self._admit(indices):
             return self._load_each(indices)
-        with self.watch.loading():
+        with self.store.kept_open(), self.watch.loading():
             samples = self._recall_all(indices, self._load_each)
             for place, index in enumerate(indices):
                 if samples[place] is MISSING:
@@ -96,7 +104,7 @@ class SampleCache(Opaque):
         load = self.dataset.__getitems__
         if not self._admit(indices):
             return load(indices)
-        with self.watch.loading():
+        with self.store.kept_open(), self.watch.loading():
             samples = self._recall_all(indices, load)
             missing = [place for place, sample in enumerate(samples) if sample is MISSING]
             if not missing:
@@ -117,7 +125,7 @@ class SampleCache(Opaque):
         """Return whether kept samples are still of use. The first call of an epoch compares the whole dataset."""
         if self.is_refused():
             return False
-        self.store.mind_memory()
+        self.store.give_way()
         self.watch.look(wholly=self._asked_this_epoch == 0)
         self._asked_this_epoch += len(indices)
         if self._asked_this_epoch >= len(self.dataset):
@@ -131,10 +139,11 @@ class SampleCache(Opaque):
         return samples
 
     def _recall(self, index: Any, load: _Load) -> Any:
-        if not (key := _key(index)) or (entry := self.store.get(key)) is MISSING:
+        if not (key := _key(index)) or (entry := self.store.get(key, may_map=True)[0]) is MISSING:
             return MISSING
         sample, stamps = entry
         note_stamps(stamps)  # for a cache around this one
+        self.hits += 1
         self._hits += 1
         if file := changed_file(stamps):
             self.refuse(Finding("cache_outdated", what=file))
@@ -163,7 +172,7 @@ class SampleCache(Opaque):
         return samples
 
     def _note_held_files(self) -> None:
-        if self._held_files is None or self.store.stored < _CHECKED_FIRST:  # by then it has opened them
+        if self._held_files is None or self._is_new:  # by then it has opened them
             self._held_files = files_behind(value for _, value in walk(_fetching(self.dataset)))
         if len(self._held_files) > _MOST_HELD_FILES:
             self.refuse(Finding("cache_cannot_watch"))
@@ -171,7 +180,7 @@ class SampleCache(Opaque):
             note_read(path)
 
     def _has_room_for(self, indices: list[Any]) -> bool:
-        return any(map(_key, indices)) and not (self.is_refused() or self.store.is_full)
+        return any(map(_key, indices)) and not self.store.is_full
 
     def _do_repeat(self, samples: list[Any], load: _Load, indices: list[Any], *, has_drawn: bool) -> bool:
         """Return whether these samples are the same in every epoch. Refuse all samples if they are not."""
@@ -179,7 +188,7 @@ class SampleCache(Opaque):
             self._doubts += 1  # the trainer may have drawn, so these are only left out unless they do vary
             is_random = self._doubts <= _CHECKED_FIRST and not _loads_alike(samples, load, indices)
         else:
-            is_random = has_drawn or (self.store.stored < _CHECKED_FIRST and not _loads_alike(samples, load, indices))
+            is_random = has_drawn or (self._is_new and not _loads_alike(samples, load, indices))
         if is_random:
             self.refuse(Finding("cache_random"))
         return not (is_random or has_drawn)
@@ -190,7 +199,9 @@ class SampleCache(Opaque):
         try:
             for index, sample in zip(indices, samples, strict=True):
                 if key := _key(index):
-                    self.store.put(key, pack((sample, stamps), for_one_reader=False))
+                    self._stored += self.store.put(key, pack((sample, stamps), for_one_reader=False)) > 0
+            if self._stored >= _CHECKED_FIRST and self._is_new:
+                self.store.put(_PAST_THE_FIRST, pack(None, for_one_reader=False))
         except Exception as error:  # whatever a sample's own pickling raises
             self.refuse(Finding("cache_cannot_pickle", error=str(error)))
 
@@ -222,7 +233,7 @@ class CachedDataset(Dataset[Any]):
         return self._samples.one_by_one(list(indices))
 
 
-def _reopen(dataset: Any, store: CacheStore, is_owner: bool, has_parts: bool) -> SampleCache:
+def _reopen(dataset: Any, store: Store, is_owner: bool, has_parts: bool) -> SampleCache:
     return SampleCache(dataset, store, is_owner=is_owner, has_parts=has_parts)
 
 

@@ -1,242 +1,315 @@
-"""Values by key in one block of shared memory, within a hard budget that can only shrink."""
+"""Values by key, in two files that any number of processes share without a lock."""
 
 import contextlib
 import ctypes
-import multiprocessing
+import functools
+import hashlib
+import io
+import mmap
+import os
 import pickle
+import shutil
+import struct
 import sys
-import time
-from collections.abc import Iterator
+import threading
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
+
+from autotune.cache import place
 from autotune.dataset.contents import MISSING, Opaque
+from autotune.dataset.raw import bytes_at
 from autotune.handover.packing import ALIGNMENT, Packed, aligned, unpack
-from autotune.handover.shared import SharedBlock
 from autotune.probe.share import available_ram_bytes
 from autotune.units import GB, MB
 
 KEY_BYTES = 16
+# From here on, mapping an entry costs less than copying it.
+LEAST_MAPPED_BYTES = 4 * MB
+_MOST_ENTRY_BYTES = 2 * GB  # that one call can write
+_MOST_PIECES = 1024  # likewise
+# The disk keeps a tenth of its size free, or this if it is less.
+_MOST_RESERVE_BYTES = 20 * GB
+_UNKNOWN_RAM_BYTES = 8 * GB
+
+# An entry is this head, a pickle, the buffers and the key again, each aligned.
+_HEAD = struct.Struct(f"{KEY_BYTES}sQQ32x")  # the key, a checksum of all after the head, and the pickle's size
+# The index is a row of hash tables, each four times the last. A key is in the first whose bucket had room.
+_SLOT = struct.Struct(f"{KEY_BYTES}sQQ")  # the key, and the entry's start and size
+_BUCKET_BYTES, _FIRST_BUCKETS, _TABLES = 8 * _SLOT.size, 256, 12
+_CLOSED = b"closed".ljust(_BUCKET_BYTES)  # comes before the tables
+
+_verified: set[tuple[bytes, int]] = set()  # mapped entries, which this process sums only once
 
 
-class _Header(ctypes.Structure):
-    """The start of the block. A word for each hash bucket follows, and then the entries.
+class _Slot(NamedTuple):
+    """Where in the index a key is or would be, and what that says of its entry."""
 
-    Entries count only between the floor and the limit. No address is used twice, so a reader needs no lock: it looks
-    at those two again after it has copied.
+    at: int
+    start: int = 0
+    size: int = 0
+
+
+class _Files(threading.local):
+    """One thread's opening of a store."""
+
+    depth = 0
+    entries: io.FileIO | None = None
+    index: io.FileIO | None = None
+    scratch = bytearray()
+
+
+class Store(Opaque):
+    """A file of entries that only grows, and an index that points at those which are whole.
+
+    What came first stays, since under shuffling any eviction would thrash. An entry is checked as it is read, so a
+    race, a killed writer, a full disk or a damaged file can only lose it.
     """
 
-    _fields_ = tuple((name, ctypes.c_uint64) for name in ("floor", "used", "limit", "stored", "is_full", "has_shed"))
-
-
-class Notes(ctypes.Structure):
-    """What those who use the store must tell each other's processes. The counts take no lock: about right will do."""
-
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in ("samples_refused", "parts_stopped", "samples_loaded", "hits", "late_hits", "late_misses")
-    )
-
-
-_WORD = 8
-_BUCKETS = (ctypes.sizeof(_Header) + ctypes.sizeof(Notes)) // _WORD
-# An entry is these words, its key, a pickle, and the buffers. Its bucket's next entry lies at a higher address.
-_NEXT, _END, _PICKLE_BYTES, _KEY = range(4)
-_HEAD_BYTES = _KEY * _WORD + KEY_BYTES
-_LEAST_ENTRY_BYTES = 2 * ALIGNMENT
-_LEAST_BUCKETS = 4096
-# From here on, mapping a buffer costs less than copying it.
-LEAST_MAPPED_BYTES = 4 * MB
-_LOCK_SECONDS = 1.0
-# RAM is short below this, or below a tenth of what was available at first. The store leaves half as much again.
-_MOST_RESERVE_BYTES = 4 * GB
-_MARGIN = 1.5
-# Asking takes some 100 microseconds, and in between a worker stores at most 100 MB.
-_MEMORY_POLL_SECONDS = 0.1
-
-
-class CacheStore(Opaque):
-    """A hash table that processes share. What came first stays, since under shuffling any eviction would thrash."""
-
-    def __init__(self, entries: int, budget_bytes: int) -> None:
-        """`entries` is a guess, which sizes the index."""
-        self.budget_bytes = max(budget_bytes, 4 * _LEAST_ENTRY_BYTES)
-        self._buckets = min(max(entries, _LEAST_BUCKETS), self.budget_bytes // _LEAST_ENTRY_BYTES)
-        self._reserve_bytes = min(_MOST_RESERVE_BYTES, (available_ram_bytes() or 0) / 10)
-        # Where addresses cost nothing, there are enough to start over once.
-        self._block = SharedBlock(aligned(self.budget_bytes * (2 if sys.platform == "linux" else 1)))
-        self._process_lock = None
-        if not self._block.descriptor:
-            self._process_lock = multiprocessing.get_context("spawn").Lock()
-        self._attach()
-        self._header.floor = self._header.used = self._index_bytes
-        self._header.limit = self.budget_bytes
-
-    def _attach(self) -> None:
-        self._memory = self._block.view()
-        self._words = self._memory.cast("Q")
-        self._poll_at = 0.0
-        self._index_bytes = aligned((_BUCKETS + self._buckets) * _WORD)
-        self._header = _Header.from_buffer(self._memory)
-        self.notes = Notes.from_buffer(self._memory, ctypes.sizeof(_Header))
+    def __init__(self, stem: str, limit_bytes: float, salt: bytes = b"", *, is_in_ram: bool = False) -> None:
+        self.stem = stem
+        self.limit_bytes = limit_bytes
+        self._salt = salt
+        self._is_in_ram = is_in_ram
+        self._files = _Files()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheStore, (self._buckets, self.budget_bytes)  # a copy or a checkpoint starts empty
+        return private_store, (self.limit_bytes,)  # a copy or a checkpoint starts empty
 
     def _share(self) -> tuple[Any, ...]:
-        plain = {name: vars(self)[name] for name in ("budget_bytes", "_buckets", "_reserve_bytes", "_process_lock")}
-        return _reopen, (plain, self._block.size, self._block.handle())
-
-    @property
-    def used_bytes(self) -> int:
-        return self._index_bytes + self.entry_bytes
-
-    @property
-    def entry_bytes(self) -> int:
-        return int(max(0, min(self._header.used, self._header.limit) - self._header.floor))
-
-    @property
-    def stored(self) -> int:
-        """The count of entries, including any that were shed."""
-        return int(self._header.stored)
-
-    @property
-    def has_stored(self) -> bool:
-        return bool(self._header.used > self._index_bytes)
-
-    @property
-    def is_full(self) -> bool:
-        return bool(self._header.is_full)
-
-    @property
-    def has_shed(self) -> bool:
-        return bool(self._header.has_shed)
-
-    def get(self, key: bytes) -> Any:
-        """Return a private copy of the value, or MISSING."""
-        start, _ = self._find(key)
-        if not start or not (end := self._words[start // _WORD + _END]):
-            return MISSING
-        at = start + _HEAD_BYTES
-        head = bytes(self._memory[at : at + self._words[start // _WORD + _PICKLE_BYTES]])
-        if not self._holds(start, end):
-            return MISSING
-        skeleton, sizes = pickle.loads(head)
-        at, buffers = aligned(at + len(head)), []
-        for size in sizes:
-            buffers.append(self._buffer(at, size))
-            at += aligned(size)
-        try:
-            value = unpack(skeleton, buffers)
-        except Exception:  # shed meanwhile, or of a class that this process cannot make
-            return MISSING
-        if not self._holds(start, end):
-            return MISSING
-        return value
-
-    def _buffer(self, start: int, size: int) -> memoryview:
-        """Return a private mapping, or else the store's own memory, read-only so that `unpack` copies it."""
-        if size >= LEAST_MAPPED_BYTES and (mapped := self._block.private_view(start, size)):
-            return mapped
-        return self._memory[start : start + size].toreadonly()
-
-    def put(self, key: bytes, value: Packed) -> bool:
-        head = pickle.dumps((value.skeleton, [len(buffer) for buffer in value.buffers]))
-        size = aligned(_HEAD_BYTES + len(head)) + value.buffer_bytes
-        header, words = self._header, self._words
-        try:
-            with self._locked():
-                start, (found, link) = header.used, self._find(key)
-                if found or self.is_full:
-                    return False
-                if start + size > header.limit:
-                    header.is_full = size < self.budget_bytes / 4  # after a giant, smaller ones may still fit
-                    return False
-                self._memory[start + _KEY * _WORD : start + _HEAD_BYTES] = key
-                words[start // _WORD + _PICKLE_BYTES] = len(head)
-                words[link], header.used = start, start + size
-            at = start + _HEAD_BYTES
-            for piece in (memoryview(head), *value.buffers):
-                self._block.write(at, piece)
-                at = aligned(at + len(piece))
-            with self._locked():  # also a memory barrier: the entry is whole before anyone can read it
-                words[start // _WORD + _END] = start + size
-                header.stored += 1
-        except OSError:  # out of memory or descriptors
-            return False
-        return True
-
-    def mind_memory(self) -> None:
-        """Stop growing, and give back the newest entries, once the machine or the cgroup runs short."""
-        if (now := time.monotonic()) < self._poll_at:
-            return
-        self._poll_at = now + _MEMORY_POLL_SECONDS
-        if self._lacking_bytes() > 0:
-            with contextlib.suppress(OSError), self._locked():  # another worker may have seen to it
-                self._shed(self._lacking_bytes())
-
-    def shed(self, size_bytes: float) -> None:
-        """Give back that much, and never grow again."""
-        with contextlib.suppress(OSError), self._locked():
-            self._shed(size_bytes)
-
-    def start_over(self) -> None:
-        with contextlib.suppress(OSError), self._locked():
-            header, floor = self._header, self._header.floor
-            if header.used == floor:
-                return
-            header.floor, header.stored = header.used, 0
-            self._memory[_BUCKETS * _WORD : self._index_bytes] = bytes(self._index_bytes - _BUCKETS * _WORD)
-            if self._block.release(floor, header.used) and not self.has_shed:
-                header.limit = min(self._block.size, header.used + self.budget_bytes - self._index_bytes)
-                header.is_full = False
-
-    def _lacking_bytes(self) -> float:
-        available = available_ram_bytes()
-        if available is None:
-            return 0
-        return _MARGIN * self._reserve_bytes - available
-
-    def _shed(self, size_bytes: float) -> None:
-        if size_bytes > 0:
-            header = self._header
-            header.is_full = header.has_shed = True
-            if self._block.descriptor:  # other shared memory cannot be given back in part
-                header.limit = header.floor + int(max(0, self.entry_bytes - size_bytes))
-                self._block.release(header.limit, self._block.size)
-
-    def _holds(self, start: int, end: int) -> bool:
-        return bool(self._header.floor <= start and end <= self._header.limit)
-
-    def _find(self, key: bytes) -> tuple[int, int]:
-        """Return the entry's address or 0, and the word that points, or would point, to it."""
-        link = _BUCKETS + int.from_bytes(key[:_WORD], "little") % self._buckets
-        while (start := self._words[link]) and self._holds(start, start + _HEAD_BYTES):
-            if self._memory[start + _KEY * _WORD : start + _HEAD_BYTES] == key:
-                return start, link
-            link = start // _WORD + _NEXT
-        return 0, link
+        return functools.partial(Store, is_in_ram=self._is_in_ram), (self.stem, self.limit_bytes, self._salt)
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        if self._process_lock is None:
-            with self._block.locked():
-                yield
-            return
-        if not self._process_lock.acquire(timeout=_LOCK_SECONDS):  # its holder may have been killed
-            self._header.is_full = True
-            raise TimeoutError
+    def kept_open(self) -> Iterator[None]:
+        """Around a batch. Between batches nobody holds the files, so removing them frees the disk."""
+        files = self._files
+        files.depth += 1
         try:
             yield
         finally:
-            self._process_lock.release()
+            files.depth -= 1
+            if not files.depth:
+                for file in filter(None, (files.entries, files.index)):
+                    file.close()
+                files.entries = files.index = None
+                if len(files.scratch) > LEAST_MAPPED_BYTES:
+                    files.scratch = bytearray()
+
+    def _open(self) -> tuple[io.FileIO, io.FileIO]:
+        files, flags = self._files, os.O_RDWR | getattr(os, "O_BINARY", 0)
+        files.entries = files.entries or io.FileIO(os.open(f"{self.stem}.entries", flags | os.O_APPEND), "r+")
+        files.index = files.index or io.FileIO(os.open(f"{self.stem}.index", flags), "r+")
+        return files.entries, files.index
+
+    @property
+    def held_bytes(self) -> int:
+        with contextlib.suppress(OSError), self.kept_open():
+            return self._open()[0].seek(0, os.SEEK_END)
+        return 0
+
+    @property
+    def is_closed(self) -> bool:
+        with contextlib.suppress(OSError), self.kept_open():
+            return _read(self._open()[1], 0, len(_CLOSED)) == _CLOSED
+        return True
+
+    def close(self) -> None:
+        """Drop every entry, and take no more, in all processes."""
+        with contextlib.suppress(OSError), self.kept_open():
+            _write(self._open()[1], 0, _CLOSED)
+        _remove(self.stem, os.getpid())
+
+    def has_room(self, size_bytes: int) -> bool:
+        """It takes at most half of what the disk had free, and leaves the reserve."""
+        if size_bytes > _MOST_ENTRY_BYTES or self.is_closed:
+            return False
+        held, (free, reserve) = self.held_bytes + size_bytes, self._free_and_reserve()
+        return held <= self.limit_bytes and free - size_bytes > max(held, reserve)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether only crumbs of room are left, which are not worth the packing of a value."""
+        return not self.has_room(min(self.held_bytes // 100, MB))
+
+    def give_way(self) -> None:
+        """Close it if others have since filled the disk, and may soon need what it takes."""
+        free, reserve = self._free_and_reserve()
+        if free < reserve / 2 and self.held_bytes:
+            self.close()
+
+    def _free_and_reserve(self) -> tuple[float, float]:
+        try:
+            total, _, free = shutil.disk_usage(os.path.dirname(self.stem))
+        except OSError:
+            return 0, 0
+        if self._is_in_ram:
+            free = min(free, available_ram_bytes() or 0)
+        return free, min(total / 10, _MOST_RESERVE_BYTES)
+
+    def get(self, key: bytes, *, may_map: bool = False) -> tuple[Any, int]:
+        """Return a private copy of the value, or MISSING, and its size. A map is copied where it is written to."""
+        key = self._salted(key)
+        # Unpickling can raise anything, as for a class that this process cannot make.
+        with contextlib.suppress(Exception), self.kept_open():
+            if entry := self._entry(key, self._find(key), may_map):
+                at = _HEAD.size + _HEAD.unpack_from(entry)[2]
+                (skeleton, sizes), buffers = pickle.loads(entry[_HEAD.size : at]), []
+                for size in sizes:
+                    at = aligned(at)
+                    buffers.append(entry[at : at + size])
+                    at += size
+                return unpack(skeleton, buffers), len(entry)
+        return MISSING, 0
+
+    def put(self, key: bytes, value: Packed) -> int:
+        """Return the size of the new entry, or 0 if it was there already or could not be kept."""
+        key, head = self._salted(key), pickle.dumps((value.skeleton, [len(buffer) for buffer in value.buffers]))
+        pieces: list[Any] = []
+        for piece in (head, *value.buffers, key.rjust(ALIGNMENT)):
+            pieces += [piece, bytes(-len(piece) % ALIGNMENT)]
+        size = _HEAD.size + sum(map(len, pieces))
+        with contextlib.suppress(OSError), self.kept_open():
+            entries, index = self._open()
+            if not self.has_room(size) or self._entry(key, self._find(key), may_map=True):
+                return 0
+            if _append(entries, [_HEAD.pack(key, _checksum(pieces), len(head)), *pieces]) == size:
+                _write(index, self._find(key).at, _SLOT.pack(key, entries.tell() - size, size))
+                return size
+        return 0
+
+    def _salted(self, key: bytes) -> bytes:
+        return hashlib.blake2b(key, digest_size=KEY_BYTES, key=self._salt).digest()
+
+    def _find(self, key: bytes) -> _Slot:
+        index, number = self._open()[1], int.from_bytes(key, "little")
+        table, buckets = len(_CLOSED), _FIRST_BUCKETS
+        for _ in range(_TABLES):
+            at = table + number % buckets * _BUCKET_BYTES
+            bucket = _read(index, at, _BUCKET_BYTES).ljust(_BUCKET_BYTES, b"\0")
+            for held, start, size in _SLOT.iter_unpack(bucket):
+                if held == key or not size:
+                    return _Slot(at, start, size)
+                at += _SLOT.size
+            table, buckets = table + buckets * _BUCKET_BYTES, 4 * buckets
+        raise OSError("the index is full")
+
+    def _entry(self, key: bytes, slot: _Slot, may_map: bool) -> memoryview | None:
+        """Return it if it is whole. Unless it is mapped it is read-only, so that `unpack` copies it."""
+        files, (entries, _) = self._files, self._open()
+        # Touching a mapped page beyond the file's end would kill the process.
+        if slot.size < _HEAD.size or slot.start + slot.size > entries.seek(0, os.SEEK_END):
+            return None
+        if not (may_map and (entry := _mapped(entries, slot))):
+            if len(files.scratch) < slot.size:
+                files.scratch = bytearray(slot.size)
+            entries.seek(slot.start)
+            entry = memoryview(files.scratch)[: slot.size]
+            if entries.readinto(entry) != slot.size:
+                return None
+            entry = entry.toreadonly()
+        held, checksum, _ = _HEAD.unpack_from(entry)
+        is_known = not entry.readonly and (key, slot.start) in _verified
+        if held != key or entry[-KEY_BYTES:] != key:
+            return None
+        if not is_known and checksum != _checksum([entry[_HEAD.size :]]):
+            return None
+        if not entry.readonly:
+            _verified.add((key, slot.start))
+        return entry
 
 
-ForkingPickler.register(CacheStore, CacheStore._share)
+ForkingPickler.register(Store, Store._share)
 
 
-def _reopen(plain: dict[str, Any], size: int, handle: Any) -> CacheStore:
-    store = object.__new__(CacheStore)
-    vars(store).update(plain, _block=SharedBlock(size, handle))
-    store._attach()
+def shared_store(limit_bytes: float = float("inf"), *, may_use_ram: bool) -> Store:
+    """Return the node's. One that does not last stays small enough for the page cache."""
+    if not os.environ.get(place.DIRECTORY_VARIABLE):
+        limit_bytes = min(limit_bytes, (available_ram_bytes() or _UNKNOWN_RAM_BYTES) / 2)
+    return _made(place.shared_folder(may_use_ram=may_use_ram) / "all", limit_bytes, _installation())
+
+
+def private_store(limit_bytes: float) -> Store:
+    """Return a new one, which lasts as long as this object."""
+    store = _made(place.own_folder() / os.urandom(8).hex(), limit_bytes, b"")
+    weakref.finalize(store, _remove, store.stem, os.getpid())
     return store
+
+
+def _made(stem: Path, limit_bytes: float, salt: bytes) -> Store:
+    for suffix in (".entries", ".index"):
+        if not stem.with_suffix(suffix).exists():
+            stem.with_suffix(suffix).touch(0o600)
+    return Store(str(stem), limit_bytes, salt, is_in_ram=place.file_system_of(stem) == "tmpfs")
+
+
+def _remove(stem: str, owner: int) -> None:
+    for suffix in (".index", ".entries") if os.getpid() == owner else ():
+        with contextlib.suppress(OSError):
+            os.remove(stem + suffix)
+
+
+@functools.cache
+def _installation() -> bytes:
+    """Return a checksum of the versions of all that is installed, and of the instructions that torch uses here."""
+    names = {sys.version, torch.__version__, torch.backends.cpu.get_cpu_capability()}
+    for folder in (*sys.path, os.path.join(sys.prefix, "conda-meta")):
+        with contextlib.suppress(OSError):
+            endings = ".json" if folder.endswith("conda-meta") else (".dist-info", ".egg-info")
+            names.update(name for name in os.listdir(folder) if name.endswith(endings))
+    return hashlib.blake2b(ascii(sorted(names)).encode()).digest()
+
+
+def _read(file: io.FileIO, at: int, size: int) -> bytes:
+    file.seek(at)
+    return file.read(size)
+
+
+def _write(file: io.FileIO, at: int, data: bytes) -> None:
+    file.seek(at)
+    file.write(data)
+
+
+def _append(file: io.FileIO, pieces: Sequence[Any]) -> int:
+    """In one call, which the kernel does not interleave with another's."""
+    if sys.platform == "win32" or len(pieces) > _MOST_PIECES:
+        return file.write(b"".join(pieces))
+    return os.writev(file.fileno(), pieces)
+
+
+def _checksum(pieces: Sequence[Any]) -> int:
+    """Adding up words is ten times as fast as a CRC."""
+    if (numpy := sys.modules.get("numpy")) is None:
+        return functools.reduce(lambda total, piece: zlib.crc32(piece, total), pieces, 0)
+    total = 0
+    for piece in pieces:
+        words = len(piece) // 8
+        total += int.from_bytes(piece[8 * words :], sys.byteorder)
+        if words:
+            total += int(numpy.add.reduce(numpy.frombuffer(piece, "u8", words)))
+    return total % 2**64
+
+
+def _mapped(file: io.FileIO, slot: _Slot) -> memoryview | None:
+    """Python's own mmap would hold a descriptor for each view."""
+    if sys.platform == "win32" or slot.size < LEAST_MAPPED_BYTES or slot.start % ALIGNMENT:
+        return None
+    lead, access = slot.start % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE
+    address = _libc().mmap(None, lead + slot.size, access, mmap.MAP_PRIVATE, file.fileno(), slot.start - lead)
+    if address == -1:
+        return None
+    view = bytes_at(address + lead, slot.size, None)
+    weakref.finalize(view.obj, _libc().munmap, address, lead + slot.size).atexit = False
+    return view
+
+
+@functools.cache
+def _libc() -> Any:
+    libc, number, size = ctypes.CDLL(None), ctypes.c_int, ctypes.c_int64
+    libc.mmap.argtypes, libc.mmap.restype = (ctypes.c_void_p, size, number, number, number, size), size
+    libc.munmap.argtypes = ctypes.c_void_p, size
+    return libc

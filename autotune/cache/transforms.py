@@ -2,9 +2,7 @@
 
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from autotune.cache.images import key_of_sealed, seal_if_unread, unsealed_twin
-from autotune.cache.parts import Parts, current, serving
+from autotune.cache.parts import Parts, costs, current, serving
 from autotune.cache.values import is_data, is_image, key_of
 from autotune.dataset.contents import MISSING
 from autotune.dataset.raw import is_array, is_dense
@@ -34,24 +32,6 @@ _CHEAP = {
     "Identity",
 }
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-# An input that is not a sealed image is known by its checksum. That must cost much less than the steps do.
-_TIMED_FIRST, _LEAST_STEPS_A_CHECKSUM = 8, 2
-
-
-@dataclass
-class _Costs:
-    """The time that this process has spent on some steps, and on their inputs' checksums."""
-
-    timings: int = 0
-    checksum_seconds: float = 0
-    step_seconds: float = 0
-
-    @property
-    def is_checksum_worthwhile(self) -> bool:
-        return self.timings < _TIMED_FIRST or self.step_seconds >= _LEAST_STEPS_A_CHECKSUM * self.checksum_seconds
-
-
-_costs: defaultdict[bytes, _Costs] = defaultdict(_Costs)
 
 
 def install() -> None:
@@ -133,8 +113,9 @@ def _recall(parts: Parts, steps_key: bytes, apply: Callable[[Any], Any], given: 
     for leaf in leaves:
         seal_if_unread(leaf)
     sealed = {place: key for place, leaf in enumerate(leaves) if is_image(leaf) and (key := key_of_sealed(leaf))}
-    costs, began = _costs[steps_key], time.perf_counter()
-    if not (sealed or (costs.is_checksum_worthwhile and parts.contents_repeat)):
+    began = time.perf_counter()
+    # An input that is not a sealed image is known by its checksum. That must cost much less than the steps do.
+    if not (sealed or costs[steps_key].hits_pay):
         return apply(given)
     contents = [leaf for place, leaf in enumerate(leaves) if place not in sealed]
     if not (key := key_of(steps_key, sealed, contents, nest.is_leaf() or repr(nest))):
@@ -151,18 +132,16 @@ def _recall(parts: Parts, steps_key: bytes, apply: Callable[[Any], Any], given: 
         return [passed_through.get(id(result), (None, result)) for result in results]
 
     began, kept = time.perf_counter(), parts.get(key)
-    if not sealed:
-        parts.count_content(is_hit=kept is not MISSING)
     if kept is MISSING:
+        is_wanted = parts.may_come_again(key)
+        if sealed and not is_wanted:  # so that the decoded picture is kept instead
+            return apply(given)
         with serving(None):
             kept = make()
-        seconds = time.perf_counter() - began
         if not sealed:
-            costs.timings += 1
-            costs.checksum_seconds += checksum_seconds
-            costs.step_seconds += seconds
-            seconds = 0  # the input may never come again, so a survey must promise nothing
-        parts.keep(key, kept, seconds=seconds, borrowed=frozenset(map(_address, leaves)))
+            costs[steps_key].add(time.perf_counter() - began, checksum_seconds)
+        if is_wanted:
+            parts.keep(key, kept, frozenset(map(_address, leaves)))
     else:
         kept = parts.checked(kept, make)
     return tree_unflatten([value if place is None else leaves[place] for place, value in kept], nest)

@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -16,12 +17,16 @@ from autotune.handover.packing import Packed, Packer, is_plain
 
 def key_of(*values: Any) -> bytes | None:
     """Return a checksum of all that they hold, or None if they cannot be read whole."""
-    packer = Packer(own_way=_reduce_for_key)
-    packer.fast = True  # equal values must give equal bytes, whether or not they are the same object
     try:
-        packed = packer.pack(values)
+        return checksum_of(values, reduce_for_key)
     except Exception:  # whatever their own pickling raises
         return None
+
+
+def checksum_of(value: Any, reduce: Callable[[Packer, Any], Any]) -> bytes:
+    packer = Packer(own_way=reduce)
+    packer.fast = True  # equal values must give equal bytes, whether or not they are the same object
+    packed = packer.pack(value)
     checksum = hashlib.sha1(packed.skeleton, usedforsecurity=False)
     for buffer in packed.buffers:
         checksum.update(buffer)
@@ -41,6 +46,13 @@ def is_image(value: Any) -> bool:
     return (pillow := sys.modules.get("PIL.Image")) is not None and isinstance(value, pillow.Image)
 
 
+def numpy_kinds() -> tuple[type, ...]:
+    """Return the classes of NumPy's scalars and types."""
+    if (numpy := sys.modules.get("numpy")) is None:
+        return ()
+    return numpy.generic, numpy.dtype
+
+
 def is_data(value: Any, also: tuple[type, ...]) -> bool:
     """Return whether it holds only scalars and the `also` kinds. A function may behave otherwise under one name."""
     if type(value) is dict:
@@ -50,7 +62,7 @@ def is_data(value: Any, also: tuple[type, ...]) -> bool:
     return isinstance(value, (*SCALARS, enum.Enum, *also))
 
 
-def _reduce_for_key(packer: Packer, value: Any) -> Any:
+def reduce_for_key(packer: Packer, value: Any) -> Any:
     if isinstance(value, torch.Tensor) and not is_plain(value):
         raise TypeError("only plain tensors in the host's memory are kept")
     if not is_image(value):
@@ -69,7 +81,7 @@ def _reduce_exactly(packer: Packer, value: Any) -> Any:
         raise TypeError("an image that belongs to a file is not kept")
     if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
         raise TypeError("only tensors are kept")
-    return _reduce_for_key(packer, value)
+    return reduce_for_key(packer, value)
 
 
 def _image(mode: str, size: tuple[int, int], pixels: memoryview, colours: Any, info: Any, palette: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from autotune.cache import place
 from autotune.cli.options import pin_memory_option, ram_budget_option, threads_option
 from autotune.errors import AutotuneError
 from autotune.hook_environment import LIVE_VARIABLE, PROFILE_VARIABLE, find_program, hooked_environment
@@ -33,7 +34,9 @@ from autotune.state import state_folder
 @ram_budget_option
 @pin_memory_option
 @threads_option
-@click.option("--cache", is_flag=True, help="Keep samples in shared RAM.")
+@click.option("--cache", is_flag=True, help="Also keep whole samples, and the results of the dataset's own functions.")
+@click.option("--no-cache", is_flag=True, help="Keep nothing, and patch no library.")
+@click.option("--cache-dir", type=click.Path(), metavar="DIR", help="Keep what can be kept between runs, there.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(path: str | None, command: tuple[str, ...], **live: Any) -> None:
     """Run an unchanged training command, and tune its loaders as it goes.
@@ -44,7 +47,9 @@ def run(path: str | None, command: tuple[str, ...], **live: Any) -> None:
       autotune run -- python train.py
       autotune run --profile profiles/mine.yaml -- python train.py
     """
+    caching = {}
     if path is None:
+        caching = _cache_variables(live["cache"], live.pop("no_cache"), live.pop("cache_dir"))
         orders = {LIVE_VARIABLE: _live_options(**live)}
     else:
         _refuse_live_options(live)
@@ -52,7 +57,8 @@ def run(path: str | None, command: tuple[str, ...], **live: Any) -> None:
     program = find_program(command[0])
     if skips_the_hook(command):
         raise AutotuneError("Python's -I, -E and -S keep autotune's hook from loading. Drop that flag.")
-    environment = hooked_environment(os.environ, **orders)
+    environment = hooked_environment(os.environ, **orders) | caching
+    place.sweep()
     try:
         if sys.platform == "win32":
             signal.signal(signal.SIGINT, lambda *_: None)  # the console sends Ctrl-C to the command as well
@@ -69,6 +75,22 @@ def _refuse_live_options(names: Collection[str]) -> None:
     for option in context.command.params:
         if option.name in names and context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"{option.opts[0]} is for tuning while it runs. Drop it, or --profile.")
+
+
+def _cache_variables(cache: bool, no_cache: bool, directory: str | None) -> dict[str, str]:
+    """`autotune.cached` reads these too, in processes that have no loader."""
+    if no_cache and (cache or directory is not None):
+        raise click.UsageError("--no-cache keeps nothing. Drop it, or --cache and --cache-dir.")
+    if no_cache:
+        return {place.OFF_VARIABLE: "1"}
+    if directory is None:
+        return {}
+    directory = os.path.abspath(os.path.expanduser(directory))
+    try:
+        place.lasting_folder(directory)
+    except OSError as error:
+        raise AutotuneError(f"Cannot keep a cache in {directory}: {error}. Name a folder of your own.") from None
+    return {place.DIRECTORY_VARIABLE: directory}
 
 
 def _live_options(*, out: str | None, **flags: Any) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """What speaks against caching, what a cache holds, and what one would gain."""
 
+from collections.abc import Mapping
+
 from autotune.findings.kind import MORE_RAM, Kind
-from autotune.units import format_size
+from autotune.units import format_period, format_size
 
 _CACHE_BENEATH = "Put autotune.cached(dataset, ram_gb=...) beneath the part that varies."
-_WHAT = {True: "whole samples", False: "decoded files and the first steps of transforms"}
+_WHAT = {True: "whole samples", False: "decoded files"}
 
 
 def _uncacheable(why: str) -> Kind:
@@ -26,22 +28,42 @@ KINDS = {
         "the dataset cannot be cached: its files may still be changing", "Finish writing them first.", "cache"
     ),
     "cache_disagrees": Kind(
-        "decoding a file again gave another result, though the file looks the same", "Leave out --cache.", "cache"
+        "decoding a file again gave another result, though the file looks the same", "Run with --no-cache.", "cache"
     ),
-    "cache_has_shed": Kind("RAM ran short, so the cache has given memory back and grows no more", MORE_RAM, "cache"),
-    "no_room_for_cache": Kind("too little RAM is left to cache a useful share", MORE_RAM, "cache"),
+    "cache_was_dropped": Kind(
+        "the cache was dropped, as the disk ran short or a kept result was wrong", "See to the disk first.", "cache"
+    ),
+    "no_room_for_cache": Kind(
+        "too little RAM or disk is left to cache a useful share", f"{MORE_RAM} Or set TMPDIR to a larger disk.", "cache"
+    ),
+    "no_place_for_cache": Kind(
+        "the cache has no place: {error}", "Set TMPDIR to a folder on a local disk, or give --cache-dir.", "cache"
+    ),
 }
 
 
-def holding(size_bytes: int, is_whole: bool, *, is_full: bool, has_shed: bool) -> str:
-    if not size_bytes and not is_full:
-        return "holds nothing: no sample or decoded file could be kept, or stay kept."
-    held = f"holds {format_size(size_bytes)} of {_WHAT[is_whole]}"
-    if has_shed:
-        return f"{held}, after giving memory back."
+def contents(is_whole: bool, functions: Mapping[str, str | None]) -> str:
+    """`functions` has, by name, why the results of each are not kept."""
+    if kept := [f"{name}()" for name, refusal in functions.items() if refusal is None]:
+        return f"the results of {', '.join(kept)}"
+    return _WHAT[is_whole]
+
+
+def refusals(functions: Mapping[str, str | None]) -> str:
+    refused = [f" {name}() is not kept: {refusal}." for name, refusal in functions.items() if refusal]
+    return "".join(refused[:2])
+
+
+def holding(size_bytes: int, what: str, *, is_full: bool, hit_share: float, costs: tuple[float, float] | None) -> str:
+    """`costs` are the seconds on a core that a batch takes without it and with it."""
+    words = f"holds {format_size(size_bytes)} of {what}"
     if is_full:
-        return f"{held}, which is all that there is room for."
-    return f"{held}."
+        words += ", which is all that there is room for"
+    if hit_share:
+        words += f": {hit_share:.0%} hits"
+    if costs:
+        words += f", and {format_period(costs[1])} of CPU time a batch, from {format_period(costs[0])}"
+    return f"{words}."
 
 
 def prospect(size_bytes: float, is_whole: bool, spared_share: float, gain: float, fitting_share: float = 1) -> str:
@@ -49,6 +71,6 @@ def prospect(size_bytes: float, is_whole: bool, spared_share: float, gain: float
     if fitting_share < 1:
         room = f", of which {fitting_share:.0%} fits"
     return (
-        f"--cache would keep {_WHAT[is_whole]} in about {format_size(int(size_bytes))} of RAM{room}, and spare "
+        f"--cache would keep {_WHAT[is_whole]} in about {format_size(int(size_bytes))}{room}, and spare "
         f"{spared_share:.0%} of the loading: its batches up to {gain:.1f}x as fast from the second epoch (an estimate)."
     )

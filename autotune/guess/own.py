@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autotune.cache.caches import Cache, through_cache
+from autotune.cache.caches import CachedFetch, through_cache
+from autotune.cache.parts import Terms
 from autotune.dataset.fetching import Fetch, Ticket
+from autotune.dataset.gathering import Gatherer
 from autotune.dataset.generators import global_generators
 from autotune.guess.draws import TrainerDraws
 from autotune.guess.evidence import Evidence
@@ -45,6 +47,13 @@ class OwnWay:
         self.number = -1  # of the batch that is due
         self.tickets: dict[int, Ticket] = {}  # those that torch would have sent to workers by now
         self._epochs = -1  # that the user's workers would have lived through
+
+    @property
+    def cache_terms(self) -> Terms | None:
+        cache = self.plan.cache
+        if cache is None or cache.terms.is_asked_for:
+            return None
+        return cache.terms
 
     def _draw_seed_for_workers(self) -> None:
         """Torch's persistent workers skip this after the first epoch, which shifts the shuffle."""
@@ -92,13 +101,18 @@ class InTrainer(OwnWay):
         else:
             self._start_sampler()
             draw_seed(self.recipe.generator)
-        fetching = self.recipe.fetching
-        if isinstance(self.plan.cache, Cache):  # a survey would patch libraries
-            fetching = through_cache(fetching, self.plan.cache)
-        self.fetch: Fetch = self.plan.instrument(fetching)
+        self.fetch: Fetch = self.plan.instrument(through_cache(self.recipe.fetching, self.plan.cache))
+        self._gatherer = Gatherer(self.fetch.plain if isinstance(self.fetch, CachedFetch) else self.fetch)
         self.draws = TrainerDraws(global_generators())
         self._reach: Reach | None = None
         self.last_observation: Observation | None = None
+
+    @property
+    def _quick_fetch(self) -> Fetch:
+        """Not for loads that are observed, or guessed in a thread."""
+        if (cache := self.plan.cache) and (cache.terms.store or cache.terms.is_timed):
+            return self.fetch
+        return self._gatherer.fetch
 
     def advance(self) -> Ticket:
         # Seeding the global generators from another thread would disturb the one that trains.
@@ -128,13 +142,14 @@ class InTrainer(OwnWay):
         return self.state.drawn_from
 
     def order_for(self, number: int) -> Order:
-        return Order(seeds=self.draws.expected(number))
+        return Order(seeds=self.draws.expected(number), cache_terms=self.cache_terms)
 
     def load(self, ticket: Ticket, *, is_observed: bool = False, is_recorded: bool = True) -> Loaded:
         if is_observed and (observation := self.guarded(self._observe, ticket, is_recorded)):
             return self._load_observed(ticket, observation)
         is_sampled = self.state.wants_samples()
-        return self._seeded(partial(load_alone, self.state.counters, self.fetch, self.number, ticket, is_sampled))
+        plain = partial(load_alone, self.state.counters, self._quick_fetch, self.number, ticket, is_sampled)
+        return self._seeded(plain)
 
     def _seeded(self, plain: Callable[[], Loaded]) -> Loaded:
         """Load once, whether or not the seeding before and after it fails."""
@@ -168,8 +183,10 @@ class InTrainer(OwnWay):
         if (ticket := self.indices.next_untimed()) is END:
             return None
         self.number += 1
+        if (batch := self._gatherer.gathered(ticket)) is not None:
+            return Loaded(self.number, batch)
         self.guarded(self.draws.begin, self.number, self._seeded_generators())
-        return self._seeded(partial(load_untimed, self.fetch, self.number, ticket))
+        return self._seeded(partial(load_untimed, self._quick_fetch, self.number, ticket))
 
     def finish(self, loaded: Loaded, settings: Settings) -> None:
         """Pinning that we add pays only ahead of the step."""

@@ -113,10 +113,10 @@ class InOwnWorkers(OwnWay):
         original = self.plan.original
         if self.plan.real.processes != original.processes or self.persists != original.persistent_workers:
             # `worker_init_fn` may hold the old count or a constant, so two workers may have the same states.
-            return Order(turn=(self._epochs, number))
+            return Order(turn=(self._epochs, number), cache_terms=self.cache_terms)
         if self.evidence.is_exact:
-            return Order()
-        return Order(turn=(self._epochs, number // original.processes))
+            return Order(cache_terms=self.cache_terms)
+        return Order(turn=(self._epochs, number // original.processes), cache_terms=self.cache_terms)
 
     @property
     def first_unsent(self) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from autotune.cache.parts import Terms
 from autotune.dataset.digest import Digest
 from autotune.guess.draws import Seeds
 from autotune.guess.evidence import Slot
@@ -19,6 +20,7 @@ class Order:
     seeds: Seeds = field(default_factory=dict)
     turn: tuple[int, int] | None = None  # for seeds, in a stand-in for one of the user's workers
     is_repeat: bool = False  # generators without a seed get other states, to show whether they matter
+    cache_terms: Terms | None = None  # as they are now, where they may have changed since the worker started
 
 
 @dataclass

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from autotune.cache.caches import DryRun, patch_libraries
 from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetch, Ticket
@@ -53,6 +52,7 @@ class OwnWorker(Assignment):
         self._draws = WorkerDraws(self._generators)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
+        self.follow(order.cache_terms)
         seeds = self._draws.seeds(order.turn) if order.turn else {}
         return load_seeded(partial(load, fetch, number, ticket, is_sampled), self._generators, seeds)
 
@@ -91,8 +91,6 @@ class Guesser(Assignment):
         self._is_spoilt = False
         calls.listen_in_all_threads(None)
         self._recorder = _recorder()
-        if isinstance(self.cache, DryRun):  # now, or it would look like loading's doing
-            patch_libraries()
         recording = self.shipment.install() if self.shipment else None
         if self.baseline:
             reach = self.baseline.reach
@@ -176,6 +174,7 @@ class Guesser(Assignment):
         weights.forbid(forbidden)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
+        self.follow(order.cache_terms)
         if not order.has_ticket:
             assert self.forecast is not None
             ticket = self.forecast.ticket(number)

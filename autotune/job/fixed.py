@@ -2,6 +2,7 @@
 
 import inspect
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.cache.caches import Cache, open_cache
+from autotune.cache.place import OFF_VARIABLE
 from autotune.findings.finding import Finding
 from autotune.job.iterator import CheckedIterator, StreamLender, UncheckedIterator
 from autotune.job.profile_tuner import ProfileTuner
@@ -66,10 +68,14 @@ class FixedRecord(Record):
 
     def _mind_the_cache(self, cache: Cache, dataset: Any) -> None:
         batches = self.tuner.known.state.counters.batches + self._stream_state.counters.batches
-        if cache.store.has_shed:
-            self._tell(Finding("cache_has_shed"))
-        elif batches >= _BATCHES_TO_CACHE_SOMETHING and not cache.store.has_stored:
+        if batches >= _BATCHES_TO_CACHE_SOMETHING and not cache.held_bytes:
             self._tell(cache.why_empty(dataset), "not caching")
+
+
+def _cache_for(dataset: Any, ram_gb: float) -> Cache | None:
+    if not ram_gb or os.environ.get(OFF_VARIABLE):
+        return None
+    return open_cache(dataset, ram_gb, keeps_functions=True)
 
 
 def adopt(
@@ -99,7 +105,7 @@ def adopt(
         device=device,
         pin_needs_headroom=is_gated and pinning.can_pin(),
         pins_like_torch=original.pin_memory,
-        cache=open_cache(loader.dataset, settings.cache_ram_gb) if settings.cache_ram_gb else None,
+        cache=_cache_for(loader.dataset, settings.cache_ram_gb),
     )
     # Set directly, because torch locks `persistent_workers`. Frameworks read these to rebuild the loader.
     vars(loader).update({key: getattr(settings, key) for key in LOADER_KEYS}, _iterator=None)

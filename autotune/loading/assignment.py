@@ -17,7 +17,8 @@ from torch.utils.data._utils.worker import WorkerInfo
 from torch.utils.data.dataloader import _get_distributed_settings, _sharding_worker_init_fn
 
 from autotune import patches
-from autotune.cache.caches import Cache, DryRun, through_cache
+from autotune.cache.caches import Cache, through_cache
+from autotune.cache.parts import Terms
 from autotune.dataset.changes import Snapshot, loading_snapshot
 from autotune.dataset.contents import reach
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
@@ -36,7 +37,7 @@ class Assignment:
     fetching: Fetching
     user_init: Callable[[int], None] | None
     instrument: Callable[[Fetching], Fetch] = methodcaller("start")
-    cache: Cache | DryRun | None
+    cache: Cache | None
     seed: EpochSeed
     is_forked: bool
     # The user's own loader has no workers.
@@ -93,6 +94,10 @@ class Assignment:
     def start_epoch(self) -> Fetch:
         self._is_first_batch = True
         return self.instrument(through_cache(self.fetching, self.cache))
+
+    def follow(self, terms: Terms | None) -> None:
+        if self.cache and terms:
+            self.cache.terms = terms
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Any, is_sampled: bool) -> Loaded:
         """`order` is for subclasses."""

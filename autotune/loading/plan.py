@@ -6,7 +6,7 @@ from operator import methodcaller
 
 import torch
 
-from autotune.cache.caches import Cache, DryRun
+from autotune.cache.caches import Cache
 from autotune.dataset.fetching import Fetch, Fetching
 from autotune.tuning.settings import Settings
 
@@ -26,7 +26,7 @@ class Plan:
     pin_needs_headroom: bool = False
     # Where the user pinned, their batches must stay as torch's function makes them.
     pins_like_torch: bool = False
-    cache: Cache | DryRun | None = None
+    cache: Cache | None = None
     # Trials watch the fetching through this, in whichever process or thread does it.
     instrument: Callable[[Fetching], Fetch] = methodcaller("start")
 

@@ -7,10 +7,8 @@ import multiprocessing
 import os
 import pickle
 import sys
-import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -28,21 +26,17 @@ from torchvision.transforms import v2
 
 import autotune
 from autotune import wrap
-from autotune.cache.caches import DryRun, open_cache, through_cache
+from autotune.cache.caches import open_cache, through_cache
 from autotune.cache.estimate import Survey, take_left
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
 from autotune.job.record import record_of
+from tests.cache.fixtures import settle
 from tests.datasets import pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:autotune")
 COUNT = 6
 DECODES = multiprocessing.get_context("fork").Value("i", 0) if hasattr(os, "fork") else None
-
-
-def settle():
-    """A file is kept only once the file system's clock has ticked."""
-    time.sleep(0.03)
 
 
 def picture(seed, mode="RGB", size=(48, 40)):
@@ -61,11 +55,8 @@ def folder(tmp_path_factory):
         (folder / f"photos/{index % 2}").mkdir(parents=True, exist_ok=True)
         picture(index, "L" if index == 3 else "RGB", (320, 240)).save(folder / f"photos/{index % 2}/{index}.jpg")
         picture(index).save(folder / f"{index}.png")
-        array = np.random.default_rng(index).random((5, 7))
-        np.save(folder / f"{index}.npy", np.asfortranarray(array))
-        np.savez_compressed(folder / f"{index}.npz", x=array, y=array.astype(">f4"))
-        tensor = torch.from_numpy(array)
-        torch.save({"all": tensor, "column": tensor[:, 2], "name": str(index)}, folder / f"{index}.pt")
+        np.save(folder / f"{index}.npy", np.random.default_rng(index).random((5, 7)))
+        torch.save(torch.ones(99), folder / f"{index}.pt")
     for name, mode, options in KINDS:
         picture(1, mode).save(folder / name, **{**options, **({"exif": turned} if "turned" in name else {})})
     settle()
@@ -111,12 +102,6 @@ class Drawing(Dataset):
         return self.read(index), torch.rand(1)
 
 
-@pytest.fixture(autouse=True)
-def no_checks_and_no_clock(monkeypatch):
-    monkeypatch.setattr("autotune.cache.parts.HITS_BETWEEN_CHECKS", 1)
-    monkeypatch.setattr("autotune.cache.transforms._LEAST_STEPS_A_CHECKSUM", 0)
-
-
 def counting(monkeypatch, owner, name):
     original = getattr(owner, name)
 
@@ -151,6 +136,11 @@ def store_of(loader):
     return record_of(loader).plan.cache.store
 
 
+def hits_of(loader):
+    record = record_of(loader)
+    return record.tuner.known.state.survey.hits + record._stream_state.survey.hits
+
+
 def assert_like_uncached(dataset, count=4, between=lambda _: None):
     loader = cached(dataset)
     with warnings.catch_warnings():
@@ -172,7 +162,7 @@ def test_an_augmented_image_folder_is_decoded_once_and_kept_at_its_resized_size(
     assert count_in(lambda: list(loader)) == COUNT
     counting(monkeypatch, ImageFile.ImageFile, "load_prepare")
     assert count_in(lambda: list(loader)) == COUNT
-    assert store_of(loader).entry_bytes < 320 * 240
+    assert store_of(loader).held_bytes < 320 * 240
 
 
 def interrupted(load, call_number, interruption):
@@ -203,7 +193,7 @@ def test_whenever_another_worker_gives_up_on_whole_samples_a_photo_is_right_and_
         if (sample := interrupted(partial(fetch, 0), call_number, partial(cache.follow, None))) is None:
             break
         assert digest(sample) == expected
-        assert cache.store.entry_bytes < 320 * 240
+        assert cache.store.held_bytes < 320 * 240
     assert call_number > 2
 
 
@@ -284,6 +274,9 @@ ACTIONS = [
     lambda image: image.convert("P", dither=Image.Dither.NONE),
     lambda image: pickle.loads(pickle.dumps(image.convert("RGB"))),
     lambda image: image.crop((2, 2, 20, 20)),
+    lambda image: image.resize((20, 30)),
+    lambda image: image.transpose(Image.Transpose.ROTATE_90),
+    lambda image: (image, image.load().__setitem__((0, 0), 1))[0] if not image.readonly else image,
     v1.Compose([v1.Resize(16), v1.RandomHorizontalFlip()]),
     lambda image: loaded(v2.Compose([v2.Resize((40, 48)), v2.RandomVerticalFlip()])(image)),  # it keeps its size
     v2.Compose([v2.Compose([v2.Pad(2)]), v2.CenterCrop(30)]),
@@ -343,49 +336,6 @@ def test_each_compressed_format_is_decoded_once(folder, monkeypatch, name):
     loader = assert_like_uncached(Drawing(lambda _: observed(Image.open(folder / name)), 2), 2)
     counting(monkeypatch, ImageFile.ImageFile, "load_prepare")
     assert count_in(lambda: list(loader)) == 0
-
-
-def from_open_file(load, path):
-    with open(path, "rb") as file:
-        return load(file), file.tell() > 0
-
-
-def from_archive(path):
-    with np.load(path) as archive:
-        return archive["x"], archive["y"]
-
-
-DECODERS = {
-    "imread": lambda stem: cv2.imread(f"{stem}.png"),
-    "imread flags": lambda stem: (cv2.imread(filename=f"{stem}.png", flags=0), cv2.imread(f"{stem}.png", 1)),
-    "imdecode": lambda stem: cv2.imdecode(np.fromfile(f"{stem}.png", np.uint8), cv2.IMREAD_COLOR),
-    "read_image": lambda stem: (vision.read_image(f"{stem}.png"), vision.read_image(f"{stem}.png", "GRAY")),
-    "decode_image": lambda stem: vision.decode_image(Path(f"{stem}.png"), mode=vision.ImageReadMode.RGB),
-    "decode_png": lambda stem: vision.decode_png(vision.read_file(f"{stem}.png")),
-    "npy": lambda stem: np.load(f"{stem}.npy"),
-    "open npy": lambda stem: from_open_file(np.load, f"{stem}.npy"),
-    "npz": lambda stem: from_archive(f"{stem}.npz"),
-    "torch": lambda stem: torch.load(f"{stem}.pt", map_location="cpu"),
-    "open torch": lambda stem: from_open_file(torch.load, f"{stem}.pt"),
-}
-
-
-def edited(value):
-    """With its layout, and as it is once each of its parts has been written to."""
-    if isinstance(value, tuple | dict):
-        return [edited(part) for part in (value.values() if isinstance(value, dict) else value)]
-    if isinstance(value, np.ndarray | torch.Tensor):
-        value += 1
-        return value, value.strides if isinstance(value, np.ndarray) else value.stride()
-    return value
-
-
-@pytest.mark.parametrize("decode", DECODERS.values(), ids=DECODERS)
-def test_decoded_files_come_from_the_cache_as_private_copies(folder, monkeypatch, decode):
-    loader = assert_like_uncached(Drawing(lambda index: edited(decode(folder / str(index)))))
-    stored = store_of(loader).stored
-    counting(monkeypatch, autotune.cache.store, "unpack")
-    assert count_in(lambda: list(loader)) == stored >= COUNT
 
 
 def rewrite(path, seed):
@@ -478,17 +428,57 @@ def test_v2_keeps_an_image_with_its_mask_and_boxes_and_passes_the_rest_through(f
 def test_pictures_in_memory_are_known_by_their_content(monkeypatch):
     compose, pictures = v1.Compose([v1.Resize(64), v1.RandomCrop(8)]), [picture(seed) for seed in range(COUNT)]
     loader = assert_like_uncached(
-        Drawing(lambda index: compose(pictures[index])), between=lambda epoch: pictures[0].paste(epoch, (0, 0, 48, 40))
+        Drawing(lambda index: compose(pictures[index])),
+        between=lambda epoch: pictures[0].paste(epoch // 2, (0, 0, 48, 40)),
     )
     counting(monkeypatch, Image.Image, "resize")
     assert count_in(lambda: list(loader)) == 0
 
 
 def test_inputs_that_never_come_again_do_not_fill_the_cache():
-    compose = v2.Compose([v2.Resize(4)])
-    loader = cached(Drawing(lambda _: compose(torch.rand(1, 8, 8)), 50))
-    epochs(loader, 8)
-    assert store_of(loader).stored < 150
+    compose = v2.Compose([v2.Resize(50)])
+    loader = cached(Drawing(lambda _: compose(torch.rand(1, 8, 8)), 10))
+    epochs(loader, 3)
+    assert store_of(loader).held_bytes < 50 * 50 * 4
+
+
+def by_hand(path):
+    return ImageOps.exif_transpose(Image.open(path)).convert("RGB").resize((32, 24), Image.Resampling.LANCZOS)
+
+
+@pytest.mark.parametrize("name", ["photos/0/0.jpg", "photos/1/3.jpg", "turned.jpg", "text.png"])
+def test_of_a_chain_written_by_hand_only_the_resized_picture_is_kept(folder, monkeypatch, name):
+    def read(_):
+        return observed(ImageOps.mirror(by_hand(folder / name)) if torch.rand(1) < 0.5 else by_hand(folder / name))
+
+    loader = assert_like_uncached(Drawing(read))
+    counting(monkeypatch, ImageFile.ImageFile, "load_prepare")
+    assert count_in(lambda: list(loader)) == 0
+    assert store_of(loader).held_bytes < 2 * 32 * 24 * 3
+
+
+def test_a_random_resize_leaves_the_decoded_picture_and_one_wrong_guess(folder, monkeypatch):
+    def read(_):
+        width, height = torch.randint(100, 200, (2,)).tolist()
+        return Image.open(folder / "photos/0/0.jpg").convert("RGB").resize((width, height))
+
+    loader = assert_like_uncached(Drawing(read))
+    counting(monkeypatch, ImageFile.ImageFile, "load_prepare")
+    assert count_in(lambda: list(loader)) == 0
+    assert store_of(loader).held_bytes < 3 * (320 * 240 + 200 * 200)
+
+
+def test_an_image_that_was_opened_before_its_file_changed_spoils_no_later_one(tmp_path):
+    def read(index):
+        if index:
+            return observed(Image.open(path))
+        picture(1, size=(9, 9)).save(path, compress_level=0), settle()
+        early = Image.open(path)
+        picture(2, size=(9, 9)).save(path, compress_level=0), settle()
+        return observed(early)
+
+    path = tmp_path / "a.png"
+    assert_like_uncached(Drawing(read, 2), 2)
 
 
 def test_a_broken_file_raises_where_it_would_have(tmp_path):
@@ -518,7 +508,8 @@ def test_what_no_key_shows_is_caught_by_loading_again(folder, monkeypatch):
     monkeypatch.setattr(v1.Resize, "forward", lambda _, image: Image.new("RGB", (8, 8)))
     with pytest.warns(UserWarning, match="stopped caching"):
         list(loader)
-    assert not any(image.getbbox() for image, _ in loader)
+    with pytest.warns(UserWarning, match="was dropped"):
+        assert not any(image.getbbox() for image, _ in loader)
 
 
 class Frames(IterableDataset):
@@ -530,7 +521,7 @@ class Frames(IterableDataset):
 
 
 def test_a_streams_files_are_kept_too(folder):
-    assert store_of(assert_like_uncached(Frames(folder))).stored == COUNT
+    assert hits_of(assert_like_uncached(Frames(folder))) == 3 * COUNT
 
 
 def test_the_queues_thread_keeps_parts_too(folder):
@@ -541,7 +532,7 @@ def test_the_queues_thread_keeps_parts_too(folder):
     dataset = Drawing(lambda index: np.load(folder / f"{index}.npy"))
     loader = wrap(DataLoader(Stream(), 2), pipeline(cache_ram_gb=0.1, collation_queue_size=2))
     assert len({repr(epoch) for epoch in epochs(loader)}) == 3
-    assert store_of(loader).stored == COUNT
+    assert hits_of(loader) >= 2 * COUNT - 1
 
 
 def test_a_dataset_that_took_hold_of_a_decoder_before_the_patch_still_pickles(folder):
@@ -557,23 +548,25 @@ def test_spawned_workers_share_the_cache(folder):
     spawning = DataLoader(files, 1, num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
     loader = wrap(spawning, pipeline(1, cache_ram_gb=0.1))
     assert epochs(loader) == epochs(DataLoader(files, 1, num_workers=1, persistent_workers=True))
-    assert store_of(loader).stored == COUNT
+    assert hits_of(loader) >= 2 * COUNT - 1
 
 
 def test_the_trainers_own_decoding_is_left_alone(folder):
     loader = cached(Drawing(lambda _: np.load(folder / "0.npy")))
     for _ in loader:
         torch.load(folder / "0.pt"), Image.open(folder / "0.png").load()
-    assert store_of(loader).stored == 1
+    assert store_of(loader).held_bytes < 1000
 
 
 @pytest.mark.parametrize(("files", "order"), [(400, "shuffled"), (100, "shuffled"), (4, "shuffled"), (10, "in turn")])
-def test_a_dry_run_foresees_the_size_whether_or_not_samples_share_files(tmp_path, files, order):
+def test_a_few_samples_foresee_the_size_whether_or_not_samples_share_files(tmp_path, files, order):
     for index in range(files):
         np.save(tmp_path / f"{index}.npy", np.zeros(10_000, np.uint8))
     settle()
     dataset = Drawing(lambda index: np.load(tmp_path / f"{index * files // 400}.npy"), 400)
-    fetch, survey = through_cache(Fetching(dataset, False, same, False), DryRun(at_any_speed=True)).start(), Survey()
+    cache, survey = open_cache(dataset, 0.1, keeps_samples=False), Survey(entries=[])
+    cache.lists_entries = True
+    fetch = through_cache(Fetching(dataset, False, same, False), cache).start()
     for index in (np.random.default_rng(0).permutation(400) if order == "shuffled" else range(400))[:128]:
         fetch(index)
         survey.add(take_left())

@@ -1,26 +1,26 @@
-import gc
+import multiprocessing
 import os
 import pickle
+import shutil
+import signal
+import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
 
-from autotune import wrap
-from autotune.cache.store import CacheStore
+from autotune.cache import place
+from autotune.cache.store import private_store, shared_store
 from autotune.cache.values import key_of, pack_exactly
 from autotune.dataset.contents import MISSING
-from autotune.handover.packing import unpack
-from autotune.handover.shared import SharedBlock
-from autotune.job.record import record_of
 from autotune.units import GB, MB
-from tests.datasets import Large, pipeline
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only an anonymous file can be mapped and given back")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork, signals and /proc")
 
 
 def put(store, name, value):
@@ -28,37 +28,110 @@ def put(store, name, value):
 
 
 def get(store, name):
-    return store.get(key_of(name))
+    return store.get(key_of(name), may_map=True)[0]
 
 
-def ram_bytes(store):
-    return os.fstat(store._block.descriptor).st_blocks * 512
+def in_a_fork(action):
+    process = multiprocessing.get_context("fork").Process(target=action)
+    process.start()
+    return process
 
 
-@pytest.mark.parametrize("is_anonymous", [True, False], ids=["as on Linux", "as elsewhere"])
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(st.sampled_from(["put"] * 6 + ["shed", "over"]), st.integers(0, 30), st.integers(0, 9000))))
-def test_whatever_happens_a_key_gives_its_own_value_or_none_and_the_budget_holds(is_anonymous, actions):
+ACTIONS = st.sampled_from(["put"] * 6 + ["cut entries", "cut index", "spoil entries", "spoil index"])
+
+
+@pytest.mark.parametrize("has_numpy", [True, False])
+@settings(max_examples=40)
+@given(st.lists(st.tuples(ACTIONS, st.integers(0, 30), st.integers(0, 9000)), max_size=40))
+def test_whatever_is_done_to_its_files_a_key_gives_its_own_value_or_none_and_the_limit_holds(has_numpy, actions):
+    store, is_whole, kept = private_store(60_000), True, set()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autotune.cache.store._LEAST_BUCKETS", 3)
-        if not is_anonymous:
-            patch.setattr(SharedBlock, "_create_anonymous", lambda _: False)
-        store, kept, has_shed = CacheStore(1, 60_000), {}, False
-    for action, name, size in actions:
-        if action == "put" and put(store, name, np.full(size, name, np.uint8)):
-            kept[name] = size
-        elif action == "shed":
-            store.shed(size)
-            has_shed = True
-        elif action == "over":
-            store.start_over()
-            kept.clear()
+        patch.setattr("autotune.cache.store._FIRST_BUCKETS", 1)
+        if not has_numpy:
+            patch.delitem(sys.modules, "numpy")
+        for action, name, at in actions:
+            if action == "put":
+                kept |= {name} if put(store, name, bytes([name + 1]) * 200 * name) else set()
+                continue
+            is_whole = False
+            with open(f"{store.stem}.{action.split()[1]}", "r+b") as file:
+                file.truncate(at) if action.startswith("cut") else (file.seek(at), file.write(b"\xff" * name))
         for name in range(31):
-            if (value := get(store, name)) is MISSING:
-                assert has_shed or name not in kept
-            else:
-                assert value.tolist() == [name] * kept[name]
-        assert store.used_bytes <= 60_000
+            value = get(store, name)
+            assert value == bytes([name + 1]) * 200 * name or (value is MISSING and not (is_whole and name in kept))
+    assert store.held_bytes <= 60_000
+
+
+@pytest.mark.parametrize("size", [1000, 5 * MB], ids=["copied", "mapped"])
+def test_an_entry_that_was_cut_short_is_a_miss_and_can_be_kept_again(size):
+    store = private_store(GB)
+    put(store, "a", np.ones(size, "u1"))
+    assert get(store, "a").all()
+    os.truncate(f"{store.stem}.entries", size // 128 * 64)
+    assert get(store, "a") is MISSING
+    put(store, "b", np.zeros(size, "u1"))
+    assert get(store, "a") is MISSING
+    put(store, "a", np.ones(size, "u1"))
+    assert (get(store, "a").all(), get(store, "b").any()) == (True, False)
+
+
+@on_linux
+def test_a_writer_that_is_killed_in_an_entry_loses_only_that():
+    def die_in_it():
+        def half(descriptor, pieces):
+            os.write(descriptor, b"".join(pieces)[:5001])
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        os.writev = half
+        put(store, "torn", np.ones(9000))
+
+    store = private_store(GB)
+    put(store, "before", 1)
+    in_a_fork(die_in_it).join()
+    assert (get(store, "before"), get(store, "torn"), store.held_bytes > 5000) == (1, MISSING, True)
+    assert put(store, "torn", np.ones(MB))
+    assert get(store, "torn").sum() == MB
+
+
+@on_linux
+def test_a_disk_that_refuses_a_write_costs_only_that_entry():
+    def fill():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MB, MB))
+        sizes = [put(store, name, np.full(50_000, name)) for name in range(4)]
+        os._exit(sum(map(bool, sizes)))
+
+    store = private_store(GB)
+    (writer := in_a_fork(fill)).join()
+    assert writer.exitcode == 2
+    assert [get(store, name) is MISSING for name in range(4)] == [False, False, True, True]
+
+
+@on_linux
+def test_writers_at_once_never_mix_up_entries():
+    def write():
+        for name in range(300):
+            put(store, name, np.full(name, name))
+
+    store = private_store(GB)
+    for writer in [in_a_fork(write) for _ in range(3)]:
+        writer.join()
+    values = [get(store, name) for name in range(300)]
+    assert all(value.tolist() == [name] * name for name, value in enumerate(values) if value is not MISSING)
+    assert sum(value is MISSING for value in values) < 10
+
+
+def test_it_leaves_room_on_the_disk_and_gives_way_when_others_fill_that(monkeypatch):
+    store, others = private_store(GB), [0]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (100 * MB, 0, 50 * MB - store.held_bytes - others[0]))
+    assert sum(bool(put(store, name, bytes(MB))) for name in range(40)) == 24
+    store.give_way()
+    assert get(store, 0) == bytes(MB)
+    others[0] = 23 * MB
+    store.give_way()
+    assert not list(Path(store.stem).parent.glob(f"{Path(store.stem).name}.*"))
+    assert (get(store, 0), put(store, "more", 1)) == (MISSING, 0)
 
 
 class Foreign:
@@ -71,11 +144,13 @@ class Foreign:
         return Foreign, (pickle.PickleBuffer(self.memory),)
 
 
-def test_what_was_got_outlives_the_stores_memory_and_can_grow():
-    store = CacheStore(1, MB)
+def test_what_was_got_outlives_the_store_and_can_grow():
+    store = private_store(MB)
     put(store, "a", (np.ones(9000), torch.ones(9000), Foreign(b"1" * 9000)))
+    put(store, "b", np.zeros(9000))
     array, tensor, foreign = get(store, "a")
-    store.start_over()
+    get(store, "b")
+    store.close()
     array.resize(9001, refcheck=False)
     assert (array.sum(), tensor.resize_(9001)[:9000].sum(), bytes(foreign.memory)) == (9000, 9000, b"1" * 9000)
 
@@ -99,52 +174,117 @@ def test_keys_follow_content_and_layout_and_not_identity():
 @on_linux
 @pytest.mark.parametrize("make", [np.ones, torch.ones])
 def test_a_shard_is_mapped_rather_than_copied_and_writing_to_it_changes_nobody_elses(make):
-    store = CacheStore(1, 100 * MB)
+    store = private_store(100 * MB)
     put(store, "shard", make(2 * MB))
     descriptors = len(os.listdir("/dev/fd"))
     shards = [get(store, "shard") for _ in range(20)]
-    with open("/proc/self/maps") as maps:
-        assert sum("rw-p" in line and "memfd:autotune" in line for line in maps) >= 20
+    assert Path("/proc/self/maps").read_text().count(store.stem) >= 20
     assert len(os.listdir("/dev/fd")) == descriptors
     shards[0][:] = 5
-    assert shards[1].sum() == get(store, "shard").sum() == 2 * MB
+    assert get(store, "shard").sum() == 2 * MB
+    store.close()
+    assert shards[1].sum() == 2 * MB
+
+
+def another_users(root, monkeypatch):
+    root.mkdir(0o700)
+    monkeypatch.setattr(place, "_root_in", lambda _: root)
+    monkeypatch.setattr(os, "geteuid", lambda: root.stat().st_uid + 1)
+
+
+def open_to_others(root, _):
+    root.mkdir()
+    root.chmod(0o777)
+
+
+def a_link(root, _):
+    root.with_name("elsewhere").mkdir(0o700)
+    root.symlink_to("elsewhere")
 
 
 @on_linux
-def test_shedding_frees_memory_but_never_under_a_shard_that_is_in_use():
-    store = CacheStore(1, 100 * MB)
-    for name in range(5):
-        put(store, name, np.full(MB, name))
-    row = get(store, 3)[100:200]
-    store.shed(31 * MB)
-    assert [get(store, name) is MISSING for name in range(5)] == [False, True, True, True, True]
-    assert row.tolist() == [3] * 100
-    assert 16 * MB < ram_bytes(store) < 18 * MB
-    del row
-    gc.collect()
-    store.shed(1)
-    assert ram_bytes(store) < 10 * MB
-    assert not put(store, "small", 1)
+@pytest.mark.parametrize("prepare", [another_users, open_to_others, a_link])
+def test_a_folder_that_others_could_write_to_is_neither_used_nor_swept(own_place, monkeypatch, prepare):
+    prepare(root := own_place / f"autotune-cache-{os.geteuid()}", monkeypatch)
+    (root / "shared-1").mkdir()
+    place.sweep()
+    with pytest.raises(OSError, match=r"another user's|a link"):
+        shared_store(may_use_ram=True)
+    with pytest.raises(OSError, match=r"another user's|a link"):
+        place.lasting_folder(str(own_place))
+    assert [path.name for path in root.rglob("*")] == ["shared-1"]
+
+
+@pytest.mark.parametrize(("kind", "may_use_ram"), [("nfs4", True), ("lustre", True), ("tmpfs", False)])
+def test_it_is_put_on_no_network_and_in_no_ram_unasked(own_place, monkeypatch, kind, may_use_ram):
+    monkeypatch.setattr(place, "file_system_of", lambda _: kind)
+    with pytest.raises(OSError, match="local disk"):
+        shared_store(may_use_ram=may_use_ram)
+    assert not list(own_place.iterdir())
+    monkeypatch.setenv(place.DIRECTORY_VARIABLE, str(own_place))
+    assert put(shared_store(may_use_ram=False), "a", 1)
+
+
+def test_a_lasting_store_serves_no_other_installation_or_format(own_place, monkeypatch):
+    monkeypatch.setenv(place.DIRECTORY_VARIABLE, str(own_place))
+    installation = sys.modules["autotune.cache.store"]._installation
+    monkeypatch.setattr("autotune.cache.store._installation", installation.__wrapped__)
+    monkeypatch.syspath_prepend(own_place)
+    (version := own_place / "decoder-1.0.dist-info").mkdir()
+    put(shared_store(may_use_ram=False), "a", 1)
+    assert get(shared_store(may_use_ram=False), "a") == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(place, "FORMAT", place.FORMAT + 1)
+        assert get(shared_store(may_use_ram=False), "a") is MISSING
+    version.rename(own_place / "decoder-1.1.dist-info")
+    assert get(shared_store(may_use_ram=False), "a") is MISSING
+
+
+JOB = """import sys
+from autotune.cache import place
+if sys.argv[1:]: place._start_janitor = lambda *_: None
+(place.shared_folder(may_use_ram=True) / "all.entries").touch(); place.own_folder()
+print(flush=True); sys.stdin.read()"""
+
+
+def start_job(folder, *arguments, **variables):
+    environment = os.environ | {"TMPDIR": str(folder)} | variables
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    job = subprocess.Popen([sys.executable, "-c", JOB, *arguments], env=environment, **pipes)
+    job.stdout.readline()
+    return job
+
+
+def becomes_empty(folder):
+    return any(time.sleep(0.02) or not list(folder.iterdir()) for _ in range(1500))
 
 
 @on_linux
-def test_an_entry_that_is_shed_while_it_is_being_read_is_a_miss(monkeypatch):
-    store = CacheStore(1, 10 * MB)
-    put(store, "a", np.ones(100_000))
-    monkeypatch.setattr("autotune.cache.store.unpack", lambda *entry: (store.shed(GB), unpack(*entry)))
-    assert get(store, "a") is MISSING
+@pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
+def test_two_jobs_share_a_folder_that_goes_with_the_last_however_it_ends(own_place, ending):
+    first, second = start_job(own_place), start_job(own_place)
+    first.communicate()
+    place.sweep()
+    assert len(list(own_place.glob("*/shared-*/all.entries"))) == 1
+    if ending:
+        second.send_signal(ending)
+    second.communicate()
+    assert becomes_empty(own_place)
 
 
 @on_linux
-@pytest.mark.parametrize("workers", [0, 2])
-def test_when_the_machine_runs_short_the_cache_shrinks_and_the_batches_stay_right(monkeypatch, workers):
-    monkeypatch.setattr("autotune.cache.store._MEMORY_POLL_SECONDS", 0)
-    monkeypatch.setattr("autotune.cache.store.available_ram_bytes", lambda: 10 * GB)
-    loader = wrap(DataLoader(Large(40), 4), pipeline(workers, cache_ram_gb=1))
-    expected, store = [values for values, _ in loader], record_of(loader).plan.cache.store
-    whole = ram_bytes(store)
-    monkeypatch.setattr("autotune.cache.store.available_ram_bytes", lambda: 1.5 * GB + whole / 2 - ram_bytes(store))
-    assert all(map(torch.equal, (values for values, _ in loader), expected))
-    assert whole / 3 < ram_bytes(store) <= whole / 2
-    with pytest.warns(UserWarning, match="RAM ran short"):
-        list(loader)
+def test_what_a_killed_job_and_janitor_left_goes_at_the_next_run(own_place):
+    (job := start_job(own_place, "no janitor")).kill()
+    job.communicate()
+    assert list(own_place.iterdir())
+    place.sweep()
+    assert not list(own_place.iterdir())
+
+
+@on_linux
+def test_it_stays_between_the_processes_of_one_command(own_place):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as command:
+        start_job(own_place, AUTOTUNE_COMMAND=str(command.pid)).communicate()
+        time.sleep(0.3)
+        assert list(own_place.glob("*/shared-*/all.entries"))
+    assert becomes_empty(own_place)

@@ -1,30 +1,36 @@
-"""`autotune run --cache`, and what a run without it says."""
+"""`autotune run` and its cache: with `--cache`, and with no option."""
 
+import os
 import sys
-import time
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotune import wrap
-from autotune.cache.estimate import Surveyor
-from autotune.job.live import footprint, job
-from autotune.tuning.reading import Reading, Window
-from autotune.units import MB
+from autotune.cache.estimate import Survey
+from autotune.job.live import caching, job
+from autotune.tuning.reading import Reading
+from tests.cache.fixtures import no_checks_and_no_clock, own_place, settle  # noqa: F401
 from tests.guess.forcing import forced, workers
 
+pytestmark = pytest.mark.usefixtures("own_place")
 FILES = 24
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("arrays")
+def write_pictures(folder, seed=0):
     for index in range(FILES):
-        np.savez_compressed(folder / f"{index}.npz", x=np.random.default_rng(index).integers(0, 9, MB // 8))
-    time.sleep(0.03)  # a file is kept only once the file system's clock has ticked
-    return folder
+        pixels = np.random.default_rng([seed, index]).integers(0, 256, (200, 200), dtype="u1")
+        cv2.imwrite(str(folder / f"{index}.png"), pixels, [cv2.IMWRITE_PNG_COMPRESSION, 0])
+    settle()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_pictures(tmp_path)
+    return tmp_path
 
 
 class Crops(Dataset):
@@ -35,8 +41,7 @@ class Crops(Dataset):
         return FILES
 
     def __getitem__(self, index):
-        with np.load(self.folder / f"{index}.npz") as archive:
-            return archive["x"][int(torch.randint(1000, ())) :][:16].copy()
+        return cv2.imread(str(self.folder / f"{index}.png"), 0)[int(torch.randint(200, ())), :16].copy()
 
 
 class CropStream(IterableDataset):
@@ -57,6 +62,27 @@ def last_words():
     return "\n".join(current.caches.lines(list(current._tuners.values())))
 
 
+def the_loader():
+    (loader,) = job.current().caches._loaders.values()
+    loader.catch_up()
+    return loader
+
+
+@pytest.fixture
+def costs(monkeypatch):
+    """The job is short of cores, and a sample takes these seconds without a hit and with one."""
+    costs, conclude = {"plain": 0.010, "served": 0.001}, Survey.conclude
+
+    def simulated(survey, samples, _):
+        survey.own_seconds = costs.get("keeping", 0) * survey.misses
+        conclude(survey, samples, samples * costs["served" if survey.hits else "plain"] + survey.own_seconds)
+
+    monkeypatch.setattr(Survey, "conclude", simulated)
+    monkeypatch.setattr("autotune.cache.caches._LEAST_SURVEYED_SECONDS", -1)
+    monkeypatch.setattr(caching._Loader, "is_short_of_cores", property(lambda loader: loader.batches >= 2))
+    return costs
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", [Crops, CropStream])
 def test_one_cache_serves_a_loader_and_dataset_that_are_made_anew_and_the_batches_stay(new_job, folder, kind, workers):
@@ -67,63 +93,125 @@ def test_one_cache_serves_a_loader_and_dataset_that_are_made_anew_and_the_batche
     new_job(cache=True)
     assert train(make_loader) == uncached
     assert last_words().count("\n") == 0
-    assert "holds 24 MB of decoded files" in last_words()
+    assert "of decoded files" in last_words()
+    assert the_loader().cache.held_bytes > FILES * 200 * 200
 
 
-def test_watching_caches_nothing(new_job, folder):
-    new_job(cache=True, watch=True)
+@pytest.mark.parametrize("is_watching", [True, False], ids=["--watch", "--no-cache"])
+@pytest.mark.usefixtures("costs")
+def test_nothing_is_kept_under(new_job, folder, monkeypatch, is_watching, own_place):  # noqa: F811
+    if not is_watching:
+        monkeypatch.setenv("AUTOTUNE_NO_CACHE", "1")
+    new_job(watch=is_watching)
     train(lambda: wrap(DataLoader(Crops(folder), 4)))
-    assert last_words() == ""
+    assert (last_words(), list(own_place.iterdir())) == ("", [])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere memory cannot be given back")
-def test_near_the_ram_budget_the_cache_gives_memory_back(new_job, folder, monkeypatch, capsys):
-    own = [100 * MB]
-    monkeypatch.setattr(footprint, "_resident_bytes", lambda child: (0 if child else own[0], 0, 0))
-    monkeypatch.setattr(footprint, "available_ram_bytes", lambda: None)
-    new_job(cache=True, ram_budget_bytes=200 * MB)
-    loader = wrap(DataLoader(Crops(folder), 4))
-    train(lambda: loader)
-    current, own[0] = job.current(), 172 * MB
-    for _ in range(5):
-        current._mind_limits(float("inf"))
-    assert 9 * MB < current.caches.held_bytes < 12 * MB
-    assert "gives memory back" in capsys.readouterr().err
-    assert len(train(lambda: loader, 1)) == FILES / 4
+@pytest.mark.parametrize(
+    ("own", "added"),
+    [({}, 0), ({}, 2), ({"num_workers": 1, "persistent_workers": True}, 1), ({"num_workers": 1}, 2)],
+    ids=["in the trainer", "in added workers", "in persistent workers", "in stand-ins"],
+)
+@pytest.mark.usefixtures("costs")
+def test_it_starts_in_mid_epoch_costs_no_guess_and_serves_no_file_that_was_rewritten(
+    new_job, folder, monkeypatch, own, added
+):
+    def run():
+        write_pictures(folder)
+        loader, seen = wrap(DataLoader(Crops(folder), 2, shuffle=True, **own)), []
+        torch.manual_seed(0)
+        with forced(workers(added) if added else None):
+            for epoch in range(4):
+                if epoch == 3:
+                    write_pictures(folder, seed=1)
+                seen += [batch.tolist() for batch in loader]
+        return seen
+
+    cached, loader = run(), the_loader()
+    assert loader.survey.hits > FILES
+    assert "2.0 ms of CPU time a batch, from 20.0 ms" in last_words()
+    assert loader.tuner.spared_seconds > 0
+    assert not [hold for hold in loader.tuner.known.evidence.holds.values() if hold.finding]
+    monkeypatch.setenv("AUTOTUNE_NO_CACHE", "1")
+    new_job()
+    assert run() == cached
 
 
-def starve(loader):
-    """Return its tuner, after an epoch that kept the job waiting."""
-    train(lambda: loader, 1)
-    (tuner,) = job.current()._tuners.values()
-    tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, load=0.08)
-    return tuner
+class Corners(Crops):
+    def __getitem__(self, index):
+        return cv2.imread(str(self.folder / f"{index}.png"), 0)[0, :16].copy()
 
 
-@pytest.mark.parametrize("own", [0, 2])
-@pytest.mark.skip(reason="needs readings that go by the whole wait")
-def test_without_the_flag_a_starved_job_is_told_the_cost_and_a_fed_one_nothing(folder, monkeypatch, own):
-    monkeypatch.setattr("autotune.cache.caches._LEAST_SURVEYED_SECONDS", 0)
-    loader = wrap(DataLoader(Crops(folder), 2, shuffle=True, num_workers=own))
+@pytest.mark.parametrize("has_seccomp", [True, False])
+@pytest.mark.usefixtures("costs")
+def test_a_hit_that_was_loaded_ahead_is_dropped_when_its_file_changes(folder, monkeypatch, has_seccomp):
+    if not has_seccomp:
+        monkeypatch.setattr("autotune.guess.guessers._can_monitor", lambda: False)
+    dataset = Corners(folder)
+    loader = wrap(DataLoader(dataset, 2))
     with forced(workers(2)):
-        tuner = starve(loader)
-        survey = tuner.known.state.survey
-        assert not survey.samples  # the first batches are the measure of any gain
-        train(lambda: loader, 1)
-    assert survey.saved_seconds > 0
-    survey.seconds, survey.saved_seconds = 1, 0.9
+        train(lambda: loader, 3)
+        for number, batch in enumerate(loader):
+            assert batch[0].tolist() == dataset[2 * number].tolist()
+            if number == 5:
+                settle()
+                write_pictures(folder, seed=1)
+    assert the_loader().survey.hits > FILES
+
+
+def test_hits_that_do_not_pay_end_it(folder, costs):
+    costs["served"] = costs["plain"]
+    loader = wrap(DataLoader(Crops(folder), 2))
+    train(lambda: loader, 4)
+    assert (the_loader().cache.terms.store, the_loader().survey.hits < FILES) == (None, True)
+
+
+def test_it_risks_little_on_a_first_pass_and_fills_up_once_samples_come_again(folder, costs):
+    costs["keeping"] = 0.1
+    loader = wrap(DataLoader(Crops(folder), 2, shuffle=True))
+    train(lambda: loader, 1)
+    assert 0 < the_loader().survey.misses <= 6
+    train(lambda: loader, 1)
+    assert the_loader().survey.misses == FILES
+
+
+@pytest.mark.parametrize(
+    ("step", "wait", "load_cpu", "is_short"),
+    [(0.02, 0.08, 0.08, True), (0.5, 0, 0.08, False), (0.02, 0.08, 0.001, False), (0.1, 0.08, 0.08, False)],
+    ids=["busy cores", "fed", "waiting for storage", "a worker would do"],
+)
+def test_only_a_job_that_more_workers_cannot_feed_needs_it(folder, monkeypatch, step, wait, load_cpu, is_short):
+    monkeypatch.setattr(caching, "usable_cores", lambda: 2)
+    train(lambda: wrap(DataLoader(Crops(folder), 8)), 1)
+    tuner = the_loader().tuner
+    tuner.last_load, tuner.controller.latest = (0.08, load_cpu, 0), None
+    tuner.stopwatch.mean_step, tuner.stopwatch.wait_seconds = step, wait * tuner.stopwatch.batches
+    tuner.controller.is_settled = False
+    assert the_loader().is_short_of_cores == is_short
+
+
+def test_a_starved_job_whose_samples_never_vary_is_told_of_the_flag_and_a_fed_one_nothing():
+    train(lambda: wrap(DataLoader(torch.zeros(FILES, 1000), 2)), 1)
+    tuner = the_loader().tuner
     tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, load=0.08)
-    assert "about 24 MB of RAM, and spare 90% of the loading: its batches up to 5.0x" in last_words()
+    assert "--cache would keep whole samples" in last_words()
     tuner.controller.latest = Reading(tuner.own, step=0.5, load=0.08)
     assert last_words() == ""
 
 
-def test_what_the_estimate_costs_is_not_counted_as_the_loaders_own_time(folder, monkeypatch):
-    hour, hours, told, clock = 3600, [], [], time.perf_counter
-    monkeypatch.setattr("autotune.cache.caches._LEAST_SURVEYED_SECONDS", 0)
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(hours))
-    monkeypatch.setattr(Surveyor, "_put", lambda *_: hours.append(hour))
-    monkeypatch.setattr(Window, "add", lambda _, *seconds: told.extend(seconds))
-    tuner = starve(loader := wrap(DataLoader(Crops(folder), 1, num_workers=1)))
-    train(lambda: loader, 1)
-    assert tuner.known.state.survey.own_seconds > hour > max(told)
+SCRIPT = """import autotune, time
+@autotune.cached
+def stamped(): return time.time_ns()
+print(stamped())"""
+
+
+@pytest.mark.usefixtures("forked")
+def test_only_a_named_folder_lasts_between_runs(autotune_cli, tmp_path):
+    def run(*options):
+        environment = os.environ | {"TMPDIR": str(tmp_path / "temporary")}
+        return autotune_cli("run", *options, "--", sys.executable, "train.py", env=environment)
+
+    (tmp_path / "train.py").write_text(SCRIPT)
+    assert run("--cache-dir", "kept").stdout == run("--cache-dir", "kept").stdout != run().stdout != ""
+    assert "Drop it" in run("--no-cache", "--cache").stderr
+    assert "Name a folder of your own" in run("--cache-dir", "train.py").stderr

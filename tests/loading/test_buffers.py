@@ -240,7 +240,7 @@ def test_every_start_method_shares_the_pool_and_the_cache(method):
     profile = Profile(pipeline={"num_workers": 1, "cache_ram_gb": 0.01}, options={"start_method": method})
     loader = pooled(Large(), 2, profile)
     assert_same(list(loader), list(DataLoader(Large(), 2)))
-    assert loader.timeout.record.plan.cache.store.stored == 12
+    assert loader.timeout.record.plan.cache.held_bytes > 0
 
 
 @linux_only

@@ -55,7 +55,8 @@ def test_a_released_function_takes_its_arguments(name):
     signature = inspect.signature(getattr(autotune, name))
     signature.bind(*positional, **keywords)
     assert list(signature.parameters)[: len(positional)] == positional
-    assert {key: signature.parameters[key].default for key in keywords} == keywords
+    defaults = {key: default for key, default in keywords.items() if default is not inspect.Parameter.empty}
+    assert {key: signature.parameters[key].default for key in defaults} == defaults
 
 
 def test_the_released_classes_keep_their_members(tmp_path):

@@ -38,6 +38,11 @@ class Noisy(Dataset):
         return np.load(self.paths[index])[0] + torch.rand(1)
 
 
+@pytest.fixture(autouse=True)
+def no_clock(monkeypatch):
+    monkeypatch.setattr("autotune.cache.parts._LEAST_CALLS_A_HIT", 0)
+
+
 @pytest.mark.parametrize("files", [SAMPLES, 3])
 def test_an_augmenting_dataset_is_sized_by_its_files_however_many_samples_share_them(tmp_path, files):
     recipe = Recipe.of_loader(DataLoader(Noisy(tmp_path, files), 4))

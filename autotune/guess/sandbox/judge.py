@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
+from autotune.cache.place import is_of_a_store
 from autotune.seccomp import WRITING, Call
 from autotune.stamps import Stamp, is_settled, stamp_of
 
@@ -84,7 +85,7 @@ class Judge:
                 return 0
             return self.refuse("opens a network connection")
         path = call.paths[-1]
-        if "/autotune-cache-" in path:  # the cache's store, which is neither data nor a trace
+        if all(map(is_of_a_store, call.paths)):  # which is neither data nor a trace
             return 0
         if call.action == "open" and not call.number & WRITING and _takes_from_others(path):
             return self.refuse(f"takes from {path}")

@@ -6,8 +6,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import compress, count
+from types import FunctionType
 from typing import Any
 
+from autotune import patches
 from autotune.dataset.contents import MISSING, SCALARS, kept_by
 from autotune.dataset.raw import extent
 from autotune.guess.state.memory import Copy, Pages, table_of
@@ -247,7 +249,7 @@ class Namespace(Part):
         return [
             Change(self, key, old, new)
             for key, old in pairs
-            if not is_same(old, new := self.namespace.get(key, MISSING))
+            if not (is_same(old, new := self.namespace.get(key, MISSING)) or _is_our_patch(old, new))
         ]
 
     def _new_keys(self) -> list[str]:
@@ -337,6 +339,11 @@ class Numbers(Part):
         if self.watch and self.watch.has_changed():
             return [Change(self, "values")]
         return []
+
+
+def _is_our_patch(old: Any, new: Any) -> bool:
+    """The cache may start at any batch, and what it patches gives the same results."""
+    return type(new) is FunctionType and new.__globals__ is vars(patches) and vars(new).get("__wrapped__") is old
 
 
 def is_same(old: Any, new: Any) -> bool:

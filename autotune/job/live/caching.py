@@ -1,120 +1,240 @@
-"""The job's caches under `--cache`, and without it, what one would take and gain."""
+"""When each loader of the job is cached, and what is said of it."""
 
 import contextlib
+import math
+import os
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from autotune.cache.caches import Cache, DryRun, open_cache
-from autotune.cache.estimate import hit_seconds
+from autotune.cache import place
+from autotune.cache.caches import Cache, open_cache
+from autotune.cache.estimate import Survey, hit_seconds
+from autotune.cache.parts import Terms
 from autotune.cache.samples import why_samples_vary
+from autotune.cache.store import Store, shared_store
 from autotune.errors import AutotuneError
-from autotune.findings.cache import holding, prospect
+from autotune.findings.cache import contents, holding, prospect, refusals
 from autotune.findings.finding import Finding
+from autotune.guess.evidence import PROBATION_BATCHES
+from autotune.job.live.footprint import ranks_here, usable_cores
+from autotune.job.live.options import Options
 from autotune.job.live.tuner import LiveTuner
 from autotune.job.watching import say
+from autotune.tuning.reading import Reading
 from autotune.units import GB
 
-# Memory is taken only as a cache fills, and given back if several of them together take too much.
-_SHARE_OF_SPARE_RAM = 0.75
-_SURVEYED_SAMPLES = 128
-_NOTABLE_SHARE = 0.1  # of all the waiting
+# The job is starved if it waits this share of a step, and the cores are the limit if feeding it takes this share.
+_STARVED_SHARE, _FULL_SHARE = 0.05, 0.75
+_LEAST_LOAD_SECONDS, _LEAST_COMPUTING_SHARE = 0.002, 0.25
+# Until samples are seen to come again, keeping them may take this share of the loading. A training loader, which
+# will most likely have another epoch, gets the longer head start.
+_RISKED_SHARE, _RISKED_SECONDS, _RISKED_SECONDS_IN_TRAINING = 0.005, 0.05, 0.5
+_MOST_MISSES_A_HIT = 10
+_MEASURED_BATCHES, _BATCHES_TO_JUDGE, _MOST_COST_LEFT = 3, 8, 0.9
+_SAMPLES_TO_FIND_A_CALL = 64
+_BATCHES_BEFORE_A_WORD = 4
 _LEAST_GAIN = 1.2
 # These are left as the user or a profile set them up.
 _HANDS_OFF = ("only_watching", "has_a_profile")
+_NOTHING = contextlib.nullcontext()
+
+
+@dataclass
+class _Loader:
+    """One loader's cache, and what has been seen of it."""
+
+    tuner: LiveTuner
+    cache: Cache
+    cores: float
+    could_keep_samples: bool = False
+    survey: Survey = field(default_factory=Survey)
+    epochs: int = 0
+    batches: int = 0  # when it was last minded
+    is_needed: bool = False
+    is_given_up: bool = False
+    has_spoken: bool = False
+
+    @property
+    def batch_size(self) -> int:
+        return self.tuner.described.get("batch_size") or 1
+
+    def catch_up(self) -> None:
+        state, survey = self.tuner.known.state, self.survey
+        self.batches = self.tuner.stopwatch.batches
+        if state.survey.samples or state.survey.plain:
+            survey.add(state.survey)
+            state.survey = Survey()
+            if costs := survey.before_and_after(_MEASURED_BATCHES):
+                self.tuner.spared_seconds = max(0, (costs[0] - costs[1]) * survey.served_samples - survey.own_seconds)
+
+    @property
+    def is_short_of_cores(self) -> bool:
+        """Whether the job waits, and more workers could not end that."""
+        stopwatch, controller = self.tuner.stopwatch, self.tuner.controller
+        step, (load, load_cpu, _) = stopwatch.mean_step, self.tuner.last_load
+        latest = controller.latest or Reading(self.tuner.own, step, wait=load, load=load, load_cpu=load_cpu)
+        has_waited = stopwatch.idle_seconds > _STARVED_SHARE * step * stopwatch.batches
+        if stopwatch.batches < PROBATION_BATCHES or latest.load_cpu < _LEAST_LOAD_SECONDS:
+            return False
+        if not (step and has_waited and latest.is_starved):
+            return False
+        # Workers that share a core each get only their part of it.
+        if latest.load_cpu < _LEAST_COMPUTING_SHARE * latest.load * min(
+            1, self.cores / max(1, latest.settings.processes)
+        ):
+            return False
+        is_at_its_best = controller.is_settled and latest.wait > _STARVED_SHARE * latest.step
+        return is_at_its_best or latest.load_cpu + latest.other_cpu > _FULL_SHARE * self.cores * latest.step
+
+    @property
+    def is_worth_the_risk(self) -> bool:
+        tuner, survey = self.tuner, self.survey
+        is_a_later_epoch = self.epochs > 1 and self.batches >= (tuner.length or 0)
+        if is_a_later_epoch or survey.hits * _MOST_MISSES_A_HIT > survey.misses:
+            return True
+        head_start = _RISKED_SECONDS_IN_TRAINING if tuner.trains else _RISKED_SECONDS
+        is_on = self.cache.terms.store is not None or not survey.samples  # it does not flicker
+        return is_on and survey.own_seconds < head_start + _RISKED_SHARE * tuner.known.state.counters.load_cpu_seconds
+
+    @property
+    def is_useless(self) -> bool:
+        survey = self.survey
+        if costs := survey.before_and_after(_MEASURED_BATCHES):
+            return len(survey.served) >= _BATCHES_TO_JUDGE and costs[1] > _MOST_COST_LEFT * costs[0]
+        if not (survey.hits or survey.misses):
+            return survey.samples >= max(_SAMPLES_TO_FIND_A_CALL, _BATCHES_TO_JUDGE * self.batch_size)
+        return not survey.hits and survey.samples > 3 * (self.tuner.length or math.inf) * self.batch_size
+
+    def words(self) -> str:
+        cache, survey, store = self.cache, self.survey, self.cache.store
+        if store is None or not store.held_bytes:
+            return f"holds nothing: no sample, function or decoded file could be kept.{refusals(survey.functions)}"
+        costs = survey.before_and_after(_MEASURED_BATCHES)
+        held = holding(
+            store.held_bytes,
+            contents(cache.keeps_samples, survey.functions),
+            is_full=store.is_full,
+            hit_share=survey.hits / max(1, survey.hits + survey.misses),
+            costs=costs and (costs[0] * self.batch_size, costs[1] * self.batch_size),
+        )
+        if cache.keeps_samples or None in survey.functions.values():
+            return held
+        return held + refusals(survey.functions)
 
 
 class Caches:
-    """The cache of each loader of the job."""
+    """The cache of each loader of the job. Unless it was asked for, it is on only while it pays, or soon may."""
 
-    def __init__(self, *, are_wanted: bool) -> None:
-        self._are_wanted = are_wanted
-        self._caches: dict[LiveTuner, Cache | None] = {}
-        self._could_keep_samples: dict[LiveTuner, bool] = {}
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._is_off = options.watch or bool(os.environ.get(place.OFF_VARIABLE))
+        self._loaders: dict[LiveTuner, _Loader] = {}
+        self._store: Store | None = None
 
-    @property
-    def held_bytes(self) -> int:
-        return sum(cache.store.entry_bytes for cache in self._caches.values() if cache)
+    def bytes_for(self, tuner: LiveTuner) -> int:
+        """Return what a profile must allow for, if the loader's speed is the cache's doing."""
+        loader = self._loaders.get(tuner)
+        if loader is None or not (self._options.cache or loader.survey.hits):
+            return 0
+        return loader.cache.held_bytes
 
-    def for_an_epoch(self, tuner: LiveTuner, dataset: Any) -> Cache | DryRun | None:
-        if self._are_wanted:
-            return self._cache_of(tuner, dataset)
-        if tuner not in self._could_keep_samples:
-            self._could_keep_samples[tuner] = tuner.length is not None and not why_samples_vary(dataset)
-        # A survey patches libraries, so it runs only in workers, and only for a loader that has kept the job waiting.
-        latest = tuner.controller.latest
-        is_wanted = latest and latest.is_starved and tuner.known.state.survey.samples < _SURVEYED_SAMPLES
-        if not is_wanted:
+    def for_an_epoch(self, tuner: LiveTuner, dataset: Any) -> Cache | None:
+        if self._is_off:
             return None
-        return DryRun()
+        if (loader := self._loaders.get(tuner)) is None:
+            loader = self._loaders[tuner] = _Loader(tuner, self._new_cache(tuner, dataset), usable_cores())
+            loader.could_keep_samples = tuner.length is not None and not why_samples_vary(dataset)
+            # Validation decodes as training does, with less of a step to hide behind.
+            loader.is_needed = any(one.is_needed and not one.is_given_up for one in self._loaders.values())
+        loader.epochs += 1
+        loader.cache.follow(dataset)
+        self._mind(loader)
+        return loader.cache
 
     def while_only_timed(self, tuner: LiveTuner, loader: Any = None) -> contextlib.AbstractContextManager[None]:
         """For torch's own iterator. The workers that it forks meanwhile go on using the cache."""
-        if not (self._are_wanted and tuner.only_timed) or tuner.only_timed.kind in _HANDS_OFF:
+        if not (self._options.cache and tuner.only_timed) or tuner.only_timed.kind in _HANDS_OFF:
             return _NOTHING
-        if loader is None:
-            cache = self._caches.get(tuner)
-        else:
-            cache = tuner.guarded(self._cache_of, tuner, loader.dataset)
-        if cache:
-            return cache.serving(tuner.described["batch_size"] or 1)
+        if loader is not None:
+            tuner.guarded(self.for_an_epoch, tuner, loader.dataset)
+        if known := self._loaders.get(tuner):
+            return known.cache.serving(known.batch_size)
         return _NOTHING
 
-    def _cache_of(self, tuner: LiveTuner, dataset: Any) -> Cache | None:
-        if tuner not in self._caches:
-            self._caches[tuner] = None
-            size = _SHARE_OF_SPARE_RAM * min(tuner.room().spare_bytes, 1000 * GB)
-            try:
-                if size <= 0:
-                    raise AutotuneError(str(Finding("no_room_for_cache")))
-                keeps_samples = not (tuner.only_timed or isinstance(dataset, IterableDataset))
-                self._caches[tuner] = open_cache(dataset, size / GB, keeps_samples=keeps_samples)
-            except AutotuneError as error:
-                say(f"{tuner.name} is not cached: {error}")
-        if cache := self._caches[tuner]:
-            cache.follow(dataset)
-        return cache
+    def _new_cache(self, tuner: LiveTuner, dataset: Any) -> Cache:
+        if not self._options.cache or (store := self._shared_store()) is None:
+            return Cache()
+        # Whole samples cannot outlast the run, and would keep their parts from doing so.
+        is_whole = not (
+            tuner.only_timed or isinstance(dataset, IterableDataset) or place.DIRECTORY_VARIABLE in os.environ
+        )
+        own_gb = store.limit_bytes / ranks_here() / GB
+        try:
+            return open_cache(dataset, own_gb, keeps_samples=is_whole, keeps_functions=True, parts_store=store)
+        except AutotuneError as error:
+            say(f"{tuner.name} is not cached: {error}")
+            return Cache()
 
-    def shed(self, shortage: Finding) -> bool:
-        """Give up a quarter of what each holds. False if that freed too little to be any help."""
-        before = self.held_bytes
-        for tuner, cache in self._caches.items():
-            if cache and cache.store.entry_bytes:
-                cache.store.shed(cache.store.entry_bytes / 4)
-                say(f"the cache of {tuner.name} gives memory back, as RAM is short")
-        return before - self.held_bytes > max(0, shortage.detail("left")) / 10
+    def _shared_store(self) -> Store | None:
+        if self._store is None and not self._is_off:
+            try:
+                limit = (self._options.ram_budget_bytes or math.inf) / 2
+                self._store = shared_store(limit, may_use_ram=self._options.cache)
+            except OSError as error:
+                self._is_off = True
+                say(str(Finding("no_place_for_cache", error=str(error))))
+        return self._store
+
+    def mind(self) -> None:
+        """Call it before each batch."""
+        for loader in self._loaders.values():
+            if loader.batches != loader.tuner.stopwatch.batches and not loader.is_given_up:
+                loader.tuner.guarded(self._mind, loader)
+
+    def _mind(self, loader: _Loader) -> None:
+        loader.catch_up()
+        if not self._options.cache:
+            loader.cache.terms = self._terms_for(loader)
+        elif not loader.has_spoken and loader.batches >= min(_BATCHES_BEFORE_A_WORD, loader.tuner.length or math.inf):
+            loader.has_spoken = True
+            say(f"the cache of {loader.tuner.name} so far {loader.words()}")
+
+    def _terms_for(self, loader: _Loader) -> Terms:
+        survey = loader.survey
+        loader.is_needed = loader.is_needed or loader.is_short_of_cores
+        loader.is_given_up = loader.is_given_up or loader.tuner.has_failed or (loader.is_needed and loader.is_useless)
+        if loader.is_given_up or not (loader.is_needed and loader.is_worth_the_risk):
+            return Terms()
+        if len(survey.plain) < _MEASURED_BATCHES <= len(survey.served):
+            return Terms(is_timed=True)
+        return Terms(self._shared_store())
 
     def lines(self, tuners: list[LiveTuner]) -> Iterator[str]:
-        """For the end of the job's summary."""
-        waited = sum(tuner.stopwatch.wait_seconds for tuner in tuners)
-        costly = [one for one in self._could_keep_samples if one.stopwatch.wait_seconds > _NOTABLE_SHARE * waited]
-        for tuner in tuners:
-            if cache := self._caches.get(tuner):
-                store = cache.store
-                words = holding(store.entry_bytes, cache.keeps_samples, is_full=store.is_full, has_shed=store.has_shed)
-                yield f"  The cache of {tuner.name} {words}"
-            elif tuner in costly and (words := self._prospect(tuner) or ""):
-                yield f"  For {tuner.name}, {words}"
+        """For the end of the job's summary: one line, on the loader that it mattered most to."""
+        loaders = [self._loaders[one] for one in tuners if one in self._loaders]
+        if not loaders:
+            return
+        loader = max(loaders, key=lambda one: one.tuner.stopwatch.wait_seconds + one.tuner.spared_seconds)
+        loader.catch_up()
+        if self._options.cache or (loader.survey.hits and loader.cache.held_bytes):
+            yield f"  The cache of {loader.tuner.name} {loader.words()}"
+        elif words := _prospect(loader):
+            yield f"  For {loader.tuner.name}, {words}"
 
-    def _prospect(self, tuner: LiveTuner) -> str | None:
-        latest, known, samples = tuner.controller.latest, tuner.known, tuner.described.get("samples")
-        if not (latest and latest.is_starved and latest.load and samples and tuner.length):
-            return None
-        survey = known.state.survey
-        share, size = survey.saved_share, survey.needed_bytes(samples)
-        is_whole = self._could_keep_samples[tuner] and not known.state.drawn_from and known.evidence.batch_bytes > 0
-        is_whole &= not (known.evidence.has_changed or known.evidence.last_miss)
-        if is_whole:
-            cost = hit_seconds(tuner.described["batch_size"] or 1, known.evidence.batch_bytes)
-            share, size = (
-                1 - cost / latest.load,
-                known.evidence.batch_bytes * samples // (tuner.described["batch_size"] or 1),
-            )
-        gain = latest.period / max(latest.period - latest.wait, latest.period * (1 - share), 1e-9)
-        if gain >= _LEAST_GAIN:
-            return prospect(size, is_whole, share, gain)
+
+def _prospect(loader: _Loader) -> str | None:
+    """Return what keeping whole samples would take and gain."""
+    tuner, evidence = loader.tuner, loader.tuner.known.evidence
+    latest, samples = tuner.controller.latest, tuner.described.get("samples")
+    if not (latest and latest.is_starved and latest.load and samples and loader.could_keep_samples):
         return None
-
-
-_NOTHING = contextlib.nullcontext()
+    if tuner.known.state.drawn_from or evidence.has_changed or evidence.last_miss or not evidence.batch_bytes:
+        return None
+    share = 1 - hit_seconds(loader.batch_size, evidence.batch_bytes) / latest.load
+    gain = latest.period / max(latest.period - latest.wait, latest.period * (1 - share), 1e-9)
+    if gain < _LEAST_GAIN:
+        return None
+    return prospect(evidence.batch_bytes * samples // loader.batch_size, True, share, gain)

@@ -157,8 +157,8 @@ class Job:
         self.options = options
         self.timeline = Timeline()
         self.starting = threading.local()
-        self.caches = Caches(are_wanted=options.cache)
-        self._footprint = Footprint(options.ram_budget_bytes, lambda: self.caches.held_bytes, self._added_workers)
+        self.caches = Caches(options)
+        self._footprint = Footprint(options.ram_budget_bytes, added_workers=self._added_workers)
         self._tuners: dict[tuple[object, ...], LiveTuner] = {}
         self._kinds: dict[tuple[object, ...], list[LiveTuner]] = {}
         # Unlike atexit, this also runs in a rank that multiprocessing has started.
@@ -275,17 +275,16 @@ class Job:
         return sum(one.added_workers for one in self._tuners.values())
 
     def _mind_limits(self, now: float) -> None:
+        self.caches.mind()
         if now < self._footprint.due:
             return
-        if not (self.caches.held_bytes or any(one.has_added for one in self._tuners.values())):  # nothing to shed
+        if not any(one.has_added for one in self._tuners.values()):  # nothing to shed
             self._footprint.postpone(now)
             return
         try:
             if shortage := self._footprint.poll():
-                is_eased = shortage.kind == "ram_is_short" and self.caches.shed(shortage)
-                if not is_eased:
-                    for tuner in self._tuners.values():
-                        tuner.shed(shortage)
+                for tuner in self._tuners.values():
+                    tuner.shed(shortage)
                 self._footprint.due += _SHEDDING_SECONDS
         except Exception as error:  # with no eye on the limits, nothing may be added
             self._footprint.due = float("inf")
@@ -297,7 +296,7 @@ class Job:
         if self.options.out and tuners:
             tuner = max(tuners, key=lambda one: (one.trains, one.stopwatch.wait_seconds))
             try:
-                write_profile(self.options, tuner, self.caches.held_bytes)
+                write_profile(self.options, tuner, self.caches.bytes_for(tuner))
             except AutotuneError as error:
                 say(str(error))
 

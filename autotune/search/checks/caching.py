@@ -6,7 +6,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from autotune.cache.caches import Cache, DryRun, open_cache, patch_libraries, through_cache
+from autotune.cache.caches import Cache, open_cache, patch_libraries, through_cache
 from autotune.cache.estimate import Survey, take_left
 from autotune.dataset.fetching import Fetch
 from autotune.dataset.summary import length_of
@@ -15,7 +15,7 @@ from autotune.search.checks.rehearsal import Stage
 from autotune.tuning.measure import Check
 
 _TIMED_SAMPLES = 8
-_TRIAL_CACHE_GB = 16  # reserved, not used: room for a few samples of any size
+_TRIAL_CACHE_GB = 16  # room for a few samples of any size
 # Enough to see how samples share files, if it can be had in about a second.
 _SURVEYED_SAMPLES, _SURVEY_SECONDS = 256, 1.0
 _MOST_INDICES, _DRAWING_SECONDS = 200_000, 0.2
@@ -32,14 +32,14 @@ def check_caching(stage: Stage) -> Check:
         warnings.simplefilter("ignore")
         indices, drawn = _some_indices(stage)
         cache, few = open_cache(dataset, _TRIAL_CACHE_GB), indices[:_TIMED_SAMPLES]
-        for _ in range(2):  # the first sample shows what can be kept, and so is not kept itself
+        for _ in range(3):  # the first sample shows what can be kept, and some parts are kept once they repeat
             _seconds(stage, cache, few)
         cached, plain = _seconds(stage, cache, few), _seconds(stage, None, few)
-        if not cache.store.stored:
+        if not cache.held_bytes:
             return Check(cache.why_empty(dataset))
-        each = cache.store.entry_bytes / cache.store.stored + 16  # with its part of the index
+        each = cache.held_bytes / len(set(map(repr, few)))
         if not cache.keeps_samples:
-            each = _survey(stage, indices).needed_bytes(drawn) / drawn
+            each = _survey(stage, cache, indices).needed_bytes(drawn) / drawn
     return Check(sample_bytes=int(each) + 1, cache_spares=max(0, 1 - cached / plain), keeps_samples=cache.keeps_samples)
 
 
@@ -57,7 +57,7 @@ def _some_indices(stage: Stage) -> tuple[list[Any], int]:
     return random.Random(0).sample(drawn, min(len(drawn), _SURVEYED_SAMPLES)), len(drawn)
 
 
-def _loading(stage: Stage, cache: Cache | DryRun | None) -> Fetch:
+def _loading(stage: Stage, cache: Cache | None) -> Fetch:
     """Return a function that loads one index."""
     fetch = replace(through_cache(stage.recipe.fetching, cache), collate_fn=type).start()
 
@@ -78,11 +78,12 @@ def _seconds(stage: Stage, cache: Cache | None, indices: list[Any]) -> float:
     return sorted(seconds)[len(seconds) // 2]
 
 
-def _survey(stage: Stage, indices: list[Any]) -> Survey:
-    survey, load = Survey(), _loading(stage, DryRun(at_any_speed=True))
+def _survey(stage: Stage, cache: Cache, indices: list[Any]) -> Survey:
+    survey, load, until = Survey(entries=[]), _loading(stage, cache), time.perf_counter() + _SURVEY_SECONDS
+    cache.lists_entries = True
     for index in indices:
         load(index)
         survey.add(take_left() or Survey())
-        if survey.samples >= _TIMED_SAMPLES and survey.seconds > _SURVEY_SECONDS:
+        if survey.samples >= _TIMED_SAMPLES and time.perf_counter() > until:
             break
     return survey

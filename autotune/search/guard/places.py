@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from autotune.cache.place import is_of_a_store
+
 _CACHE_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
@@ -193,6 +195,8 @@ class Places:
     def is_free(self, path: str) -> bool:
         """Return whether a launch may write there without a record."""
         if is_inside(path, self.unguarded) or "__pycache__" in path.split(os.sep) or f"{os.sep}torchinductor_" in path:
+            return True
+        if is_of_a_store(path):
             return True
         if path.startswith("/dev/shm/"):
             # Shared memory is anonymous files at the top; people also keep datasets and outputs there.

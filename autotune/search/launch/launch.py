@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.cache import place
 from autotune.findings.finding import Finding
 from autotune.probe.machine import ram_headroom_bytes
 from autotune.search.launch.failures import KILLED, exit_ending
@@ -183,6 +184,7 @@ class Launch:
         while True:
             try:
                 self._reaper.wait()
+                place.sweep()
                 return
             except KeyboardInterrupt:  # files must not be restored while something can still write them
                 continue

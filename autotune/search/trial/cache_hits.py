@@ -24,7 +24,7 @@ class CacheHits:
         if (tickets := vars(plan.cache).get("hit_tickets")) is None:
             tickets = vars(plan.cache)["hit_tickets"] = list(itertools.islice(recipe.tickets, _TICKETS))
             load = replace(through_cache(recipe.fetching, plan.cache), collate_fn=_nothing).start()
-            for ticket in [*tickets, tickets[0]]:  # the very first load only shows what can be kept
+            for ticket in [*tickets, *tickets, tickets[0]]:  # a first load may only show what can be kept
                 load(ticket)
         if recipe.fetching.batched:
             self._repeated = [index for ticket in tickets for index in ticket]

@@ -1,0 +1,271 @@
+"""Keeping the results of the user's own functions: those that are marked, and those that are found to be pure."""
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+import sys
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import Dataset, default_collate
+
+from autotune.cache import place
+from autotune.cache.estimate import Survey, hit_seconds
+from autotune.cache.files import Stamps, announce_read, changed_file, effects_seen, files_read, may_change_unseen
+from autotune.cache.inputs import Inputs, Unknowable, is_users
+from autotune.cache.parts import Parts, costs, current, serving
+from autotune.cache.store import Store, shared_store
+from autotune.cache.values import key_of, pack_exactly
+from autotune.dataset.contents import MISSING, names_used, own_methods, walk
+from autotune.dataset.digest import digest
+from autotune.dataset.fetching import Fetching
+from autotune.dataset.generators import global_generators, marks
+from autotune.dataset.raw import extent
+from autotune.imports import when_imported
+from autotune.patches import precede, surround, surround_in_place
+from autotune.stamps import stamp_of
+
+# What these do leaves no mark that is looked for, or differs from call to call.
+_IMPURE_NAMES = {"print", "warn", "stdout", "stderr", "logging", "seed", "manual_seed", "get_worker_info", "urandom"}
+# These read through a map of their own, which nothing shows.
+_UNSEEN_READERS = {"safe_open", "memory_map", "lmdb"}
+# Native code opens the file that these are given.
+_OPENERS = [
+    ("soundfile", "SoundFile", "__init__"),
+    ("av", None, "open"),
+    ("cv2", "VideoCapture", "__init__"),
+    ("h5py", "File", "__init__"),
+    ("safetensors.torch", None, "load_file"),
+    ("torchvision.io", None, "read_file"),
+]
+# A first call may import, or open what later ones use.
+_MOST_STRIKES = 3
+# A decoder may read a file more than once, and the counters themselves are read from a file.
+_MOST_READS_OF_A_FILE, _COUNTER_BYTES = 4, 256
+
+
+@dataclass
+class _Standing:
+    """What this process has seen of one function."""
+
+    is_marked: bool
+    has_repeated: bool = False
+    strikes: int = 0  # calls in a row that could not be kept
+    refusal: str | None = None
+
+
+class _Watching(threading.local):
+    """Whether this thread is in a call whose reads are being counted."""
+
+    is_on = False
+
+
+_standings: dict[object, _Standing] = {}
+_wrapped: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+_watching = _Watching()
+
+
+def marked(function: FunctionType) -> Callable[..., Any]:
+    """Return the function, with its results kept for the node."""
+    _node_store()  # now, so that it outlives the workers
+    _patch_openers()
+    _wrapped.add(function)
+
+    @functools.wraps(function)
+    def keeping(*arguments: Any, **options: Any) -> Any:
+        parts = current()
+        if parts is None and (store := _node_store()):
+            parts = Parts(store, Survey(), is_asked_for=True)
+        return _call(parts, _standings.setdefault(function, _Standing(is_marked=True)), function, arguments, options)
+
+    return keeping
+
+
+@functools.cache
+def _node_store() -> Store | None:
+    if os.environ.get(place.OFF_VARIABLE):
+        return None
+    try:
+        return shared_store(may_use_ram=True)
+    except OSError as error:
+        warnings.warn(f"autotune.cached keeps nothing: {error}. Set TMPDIR to a folder on a local disk.", stacklevel=3)
+        return None
+
+
+def candidates(dataset: Any) -> list[tuple[Any, str]]:
+    """Return the user's functions that loading may call, each as its owner and name, or as itself."""
+    reached = [value for _, value in walk(Fetching(dataset, True, default_collate, False))]
+    kinds = {base for one in reached if isinstance(one, Dataset) or one is dataset for base in type(one).__mro__}
+    methods = [(kind, name) for kind in kinds for name, one in own_methods(kind).items() if vars(kind).get(name) is one]
+    named = {name for kind, method in methods for name in names_used(inspect.unwrap(vars(kind)[method]).__code__)}
+    found = [(kind, name) for kind, name in methods if name in named and not name.startswith("__")]
+    found = [(kind, name) for kind, name in found if is_users(vars(kind)[name])]
+    is_importable = (one for one in reached if is_users(one) and "<" not in one.__qualname__)
+    return found + [(one, "") for one in is_importable if not one.__closure__]
+
+
+def install(found: list[tuple[Any, str]]) -> None:
+    """Each passes its calls through unless this thread loads for a cache that was asked for."""
+    _patch_openers()
+    for owner, name in found:
+        function = vars(owner)[name] if name else owner
+        if hasattr(function, "__wrapped__") or function in _wrapped or inspect.isgeneratorfunction(function):
+            continue
+        if function.__closure__:
+            surround(owner, name, _try)
+        else:
+            surround_in_place(SimpleNamespace(**{function.__name__: function}), function.__name__, _try)
+        _wrapped.add(inspect.unwrap(function))
+
+
+@functools.cache
+def _patch_openers() -> None:
+    def announce(*arguments: Any, **options: Any) -> None:
+        paths = (one for one in (*arguments, *options.values()) if isinstance(one, str | os.PathLike))
+        if (path := next(paths, None)) is not None:
+            announce_read(path)
+
+    def patch(kind: str | None, name: str, module: Any) -> None:
+        precede(getattr(module, kind, None) if kind else module, name, announce)
+
+    for module, kind, name in _OPENERS:
+        when_imported(module, partial(patch, kind, name))
+
+
+def _try(function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
+    if (parts := current()) is None or not parts.is_asked_for:
+        return function(*arguments, **options)
+    return _call(parts, _standings.setdefault(function, _Standing(is_marked=False)), function, arguments, options)
+
+
+def _call(
+    parts: Parts | None,
+    standing: _Standing,
+    function: FunctionType,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Any:
+    make = partial(function, *arguments, **options)
+    if parts is None or standing.refusal or _watching.is_on:
+        return make()
+    with parts.store.kept_open():
+        made, objection = _recall(parts, standing, make)
+    standing.strikes = standing.strikes + 1 if objection else 0
+    if objection and (standing.strikes >= _MOST_STRIKES or objection.startswith("it draws")):
+        standing.refusal = parts.survey.functions[function.__name__] = objection
+        if standing.is_marked:
+            warnings.warn(f"autotune.cached does not keep {function.__name__}: {objection}.", stacklevel=3)
+    if made is MISSING:
+        return make()
+    return made
+
+
+def _recall(parts: Parts, standing: _Standing, make: "partial[Any]") -> tuple[Any, str | None]:
+    """Return the result, or MISSING if it was not called, and what speaks against keeping it."""
+    began, function = time.perf_counter(), make.func
+    try:
+        inputs = _inputs_of(make)
+    except Unknowable as error:
+        return MISSING, str(error)
+    if readers := inputs.names & _UNSEEN_READERS:
+        return MISSING, f"it reads files through {min(readers)}, which cannot be watched"
+    if not standing.is_marked and (inputs.has_logger or inputs.names & _IMPURE_NAMES):
+        return MISSING, f"it uses {min(inputs.names & _IMPURE_NAMES, default='a logger')}"
+    key_seconds = time.perf_counter() - began
+    # The first entry names the files that the call reads, and their stamps lead to the result.
+    if (paths := parts.get(inputs.key)) is not MISSING:
+        stamps = [(path, stamp_of(path)) for path in paths]
+        if (kept := parts.get(_key_with(inputs, stamps))) is not MISSING:
+            for path in paths:
+                announce_read(path)
+            parts.survey.functions[function.__name__] = None
+            return parts.checked(kept, make), None
+    began = time.perf_counter()
+    made, stamps, objection = _observe(make, inputs, standing)
+    costs[function].add(time.perf_counter() - began, key_seconds + hit_seconds(4, 0))
+    if not (objection or standing.is_marked or costs[function].hits_pay):
+        objection = "it is too quick to gain"
+    if (
+        objection
+        or changed_file(stamps)
+        or any(may_change_unseen(path) for path, stamp in stamps if stamp and stamp[2])
+    ):
+        return made, objection
+    parts.has_new_source = bool(stamps) and parts.is_new(key_of(function.__name__, stamps) or b"")
+    if standing.is_marked or parts.may_come_again(inputs.key):
+        parts.note(inputs.key, [path for path, _ in stamps])
+        parts.keep(_key_with(inputs, stamps), made)
+        parts.survey.functions[function.__name__] = None
+    return made, None
+
+
+def _inputs_of(make: "partial[Any]") -> Inputs:
+    assert isinstance(make.func, FunctionType)
+    return Inputs(make.func, make.args, make.keywords)
+
+
+def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
+    return key_of(inputs.key, stamps, os.getcwd()) or b""
+
+
+def _observe(make: "partial[Any]", inputs: Inputs, standing: _Standing) -> tuple[Any, Stamps, str | None]:
+    generators = global_generators()
+    rng_states, read_before = marks(generators), _bytes_read()
+    _watching.is_on = True
+    try:
+        with files_read() as noted, effects_seen() as effects, serving(None):
+            made = make()
+    finally:
+        _watching.is_on = False
+    read_bytes, stamps = _bytes_read() - read_before, list(dict.fromkeys(noted))
+    if marks(generators) != rng_states:
+        return made, stamps, "it draws random numbers"
+    if effects and not standing.is_marked:
+        return made, stamps, f"it {effects[0]}"
+    if read_bytes > _COUNTER_BYTES + _MOST_READS_OF_A_FILE * sum(stamp[2] for _, stamp in stamps if stamp):
+        return made, stamps, "it reads files in a way that cannot be watched"
+    return made, stamps, _objection_to(made, make, inputs, standing)
+
+
+def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _Standing) -> str | None:
+    try:
+        if _inputs_of(make).key != inputs.key:
+            return "it changes its arguments, its object or a global"
+        pack_exactly(made)
+    except Exception as error:  # whatever the result's own pickling raises
+        return f"its result cannot be kept ({error})"
+    if standing.is_marked or standing.has_repeated:
+        return None
+    with serving(None):
+        again = make()  # which has just been seen to have no effect
+    if digest(again) != digest(made):
+        return "it gives another result each time"
+    if _shared_parts(made) & _shared_parts(again):
+        return "it returns what the dataset holds"
+    standing.has_repeated = True
+    return None
+
+
+def _shared_parts(result: Any) -> set[int]:
+    """Return the addresses of what can be edited in it."""
+    parts = tree_leaves(result, lambda one: isinstance(one, list | dict) and one is not result)
+    containers = {id(one) for one in (result, *parts) if isinstance(one, list | dict | set)}
+    return containers | {span.start for span in map(extent, tree_leaves(result)) if span}
+
+
+def _bytes_read() -> int:
+    """By this thread, native code included. Only Linux counts them."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open("/proc/thread-self/io", "rb", buffering=0) as counters:
+            return int(re.findall(rb"\d+", counters.read(_COUNTER_BYTES))[0])
+    return 0

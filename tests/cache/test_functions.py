@@ -1,0 +1,213 @@
+"""The user's own functions. A test counts real calls by a clock that they read, which is no state of theirs."""
+
+import functools
+import logging
+import os
+import random
+import sys
+import time
+
+import av
+import cv2
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import autotune
+from autotune.cache.caches import open_cache, through_cache
+from autotune.cache.estimate import Survey, take_left
+from autotune.dataset.digest import digest
+from autotune.dataset.fetching import Fetching
+from tests.cache.fixtures import settle
+
+pytestmark = [pytest.mark.usefixtures("own_place"), pytest.mark.filterwarnings("error:autotune")]
+SCALE = 1
+
+
+def test_a_marked_function_is_called_once_for_all_workers_and_gives_private_copies():
+    @autotune.cached
+    def stamped(index):
+        return np.array([index, time.time_ns()])
+
+    def collate(indices):
+        (result := stamped(indices[0]))[0] += 1
+        return result.tolist()
+
+    first, second = (list(DataLoader(range(6), num_workers=workers, collate_fn=collate)) for workers in (2, 1))
+    assert first == second == list(map(collate, zip(range(6))))
+    assert [index for index, _ in first] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_marked_method_follows_all_that_it_reads_and_nothing_else(tmp_path, monkeypatch):
+    class Clips:
+        offset = 0
+
+        def __init__(self):
+            self.paths, self.gain, self.epoch = [tmp_path / "a", tmp_path / "b"], torch.ones(2), 0
+
+        @property
+        def shifted(self):
+            return self.gain + self.offset
+
+        @autotune.cached
+        def load(self, index, power=1):
+            return (int(self.paths[index].read_text()) * SCALE * self.shifted.sum().item()) ** power, time.time_ns()
+
+    def write(name, text):
+        (tmp_path / name).write_text(text)
+        settle()
+
+    write("a", "1"), write("b", "5")
+    clips = Clips()
+    kept = clips.load(0)
+    clips.epoch, clips.paths[1] = 1, None
+    assert clips.load(0) == Clips().load(0) == kept
+    changes = [
+        (lambda: write("a", "2"), 4),
+        (lambda: (tmp_path / "a").write_text("3"), 6),
+        (lambda: (tmp_path / "a").write_text("4"), 8),
+        (lambda: clips.paths.__setitem__(0, tmp_path / "b"), 10),
+        (lambda: clips.gain.mul_(2), 20),
+        (lambda: setattr(Clips, "offset", 1), 30),
+        (lambda: monkeypatch.setitem(globals(), "SCALE", 2), 60),
+        (lambda: setattr(Clips, "shifted", property(lambda self: -self.gain)), -40),
+    ]
+    for change, expected in changes:
+        change()
+        assert clips.load(0)[0] == expected
+    assert clips.load(0, power=2)[0] == 1600
+
+
+def test_edited_code_is_never_served_the_old_results():
+    def results(helper):
+        namespace = {"autotune": autotune, "time": time}
+        source = f"def helper(x): return {helper}\n@autotune.cached\ndef f(x): return helper(x), time.time_ns()"
+        exec(compile(source, "train.py", "exec"), namespace)
+        return namespace["f"](3)
+
+    assert results("x + 1") == results("x + 1")
+    assert [results(helper)[0] for helper in ("x + 2", "x * 2")] == [5, 6]
+
+
+def test_a_marked_function_that_draws_says_so_and_goes_on_drawing():
+    noisy = autotune.cached(lambda _: random.random())
+    with pytest.warns(UserWarning, match="does not keep .* draws random numbers"):
+        assert len({noisy(0) for _ in range(3)}) == 3
+
+
+def test_with_the_cache_off_a_marked_function_is_always_called(monkeypatch, own_place):
+    monkeypatch.setenv("AUTOTUNE_NO_CACHE", "1")
+    stamped = autotune.cached(lambda: time.perf_counter_ns())
+    assert (stamped() < stamped(), list(own_place.iterdir())) == (True, [])
+
+
+@pytest.mark.parametrize(("given", "options"), [(lambda: 1, {"ram_gb": 1}), (len, {}), (functools.partial(len), {})])
+def test_what_it_cannot_take_is_named(given, options):
+    with pytest.raises(autotune.AutotuneError, match=r"no arguments|plain function"):
+        autotune.cached(given, **options)
+
+
+def write_video(path, level):
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"mp4v"), 5, (32, 32))
+    for _ in range(3):
+        writer.write(np.full((32, 32, 3), level, "u1"))
+    writer.release()
+    settle()
+
+
+def with_pyav(path):
+    with av.open(str(path)) as video:
+        return np.stack([frame.to_ndarray() for frame in video.decode(video=0)])
+
+
+def with_opencv(path):
+    return cv2.VideoCapture(str(path)).read()[1]
+
+
+class Clips(Dataset):
+    def __init__(self, read, folder):
+        self.read, self.folder, self.count, self.rows = read, folder, 0, [np.zeros(3)]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.read(self, index), random.random()
+
+    def frames(self, _):
+        return with_pyav(self.folder / "a.mp4")
+
+    def by_a_function(self, _):
+        return with_opencv(self.folder / "a.mp4") * (random.random() < 2)
+
+    def counted(self, _):
+        self.count += 1
+
+    def printed(self, index):
+        print(index)
+
+    def logged(self, index):
+        logging.getLogger("clips").warning(index)
+
+    def written(self, _):
+        with open(self.folder / "log", "a") as log:
+            log.write("x")
+
+    def unseeded(self, _):
+        return np.random.default_rng().random()
+
+    def own_row(self, _):
+        return self.rows[0]
+
+    def unseen(self, _):
+        settings = cv2.FileStorage(str(self.folder / "a.json"), cv2.FILE_STORAGE_READ)
+        return settings.getNode("level").real()
+
+
+def run_epochs(name, folder, *, is_cached, between=lambda epoch: None):
+    dataset, survey, batches = Clips(getattr(Clips, name), folder), Survey(), []
+    cache = open_cache(dataset, 0.1, keeps_samples=False, keeps_functions=True) if is_cached else None
+    random.seed(0)
+    for epoch in range(4):
+        between(epoch)
+        fetch = through_cache(Fetching(dataset, False, lambda sample: sample, False), cache).start()
+        for index in range(len(dataset)):
+            batches.append(digest(fetch(index)))
+            survey.add(take_left() or Survey())
+    return batches, dataset.count, survey
+
+
+@pytest.mark.parametrize(("name", "kept"), [("frames", "frames"), ("by_a_function", "with_opencv")])
+def test_the_outermost_pure_function_is_found_and_follows_a_file_that_native_code_reads(tmp_path, name, kept):
+    def between(epoch):
+        if epoch in (0, 3):
+            write_video(tmp_path / "a.mp4", 50 * epoch)
+
+    batches, _, survey = run_epochs(name, tmp_path, is_cached=True, between=between)
+    assert batches == run_epochs(name, tmp_path, is_cached=False, between=between)[0]
+    assert [name for name, refusal in survey.functions.items() if refusal is None] == [kept]
+    assert survey.hits >= 4
+
+
+IMPURE = {
+    "counted": "changes its arguments, its object",
+    "printed": "uses print",
+    "logged": "uses logging",
+    "written": "writes a file",
+    "unseeded": "another result each time",
+    "own_row": "returns what the dataset holds",
+}
+if sys.platform == "linux" and os.path.exists("/proc/thread-self/io"):
+    IMPURE["unseen"] = "cannot be watched"
+
+
+@pytest.mark.parametrize("name", IMPURE)
+def test_a_function_with_an_effect_or_a_hidden_input_runs_as_ever_and_the_reason_is_given(
+    tmp_path, capsys, caplog, name
+):
+    (tmp_path / "a.json").write_text('{"level": 1}' + " " * 999)
+    _, count, survey = run_epochs(name, tmp_path, is_cached=True)
+    assert (IMPURE[name] in survey.functions[name], survey.hits) == (True, 0)
+    written = (tmp_path / "log").stat().st_size if name == "written" else 0
+    assert count + len(capsys.readouterr().out.split()) + len(caplog.records) + written in (0, 16)
