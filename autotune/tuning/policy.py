@@ -19,6 +19,8 @@ _WORTH_TRYING = 0.97
 _DEAR_RESTART_SHARE = 0.03
 _DEEPEST_PREFETCH = 16
 _QUEUE_SIZE = 2
+# Giving a large batch's pages back to the kernel, which the step pays for unless the batch is in a pooled buffer.
+_FREEING_SECONDS_PER_BYTE = 0.1e-9
 FILES_PER_WORKER = 4
 
 
@@ -142,6 +144,8 @@ class _Ideas:
         history = [one for one in history if not (self._is_capping and one.has_busy_pools)]
         self._history, self._allowed, self._room = history, allowed, room
         self._step = max(min(one.step_alone or one.step for one in history), LEAST_CURABLE_SECONDS)
+        if not any(one.settings.processes for one in history):
+            self._step = max(self._step / 2, self._step - room.batch_bytes * _FREEING_SECONDS_PER_BYTE)
         self._is_full = cores_are_full(now, room.cores)
         least_reading = min(max(0, reading.load - reading.load_cpu) for reading in history)
         # Waiting for a core looks like waiting for storage.

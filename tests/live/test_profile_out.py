@@ -152,7 +152,7 @@ class Stream(IterableDataset):
 @pytest.mark.usefixtures("clock")
 def test_a_run_that_tried_nothing_says_why_and_gives_no_verdict(new_job, out, dataset, options, reason):
     new_job(out=str(out), **options)
-    loader = wrap(DataLoader(dataset))
+    loader = wrap(DataLoader(dataset, num_workers=int(isinstance(dataset, Stream))))
     for _ in range(10):
         list(itertools.islice(loader, 10))
     job.current()._write_profile()

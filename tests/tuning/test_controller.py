@@ -175,3 +175,9 @@ def test_a_change_is_undone_once_it_only_slows_the_step():
 def test_timing_the_users_settings_again_costs_a_long_job_next_to_nothing():
     _, ends = simulate(KINDS["storage"], 900)
     assert rate(ends, 30) > 0.985 / (KINDS["storage"].step + 0.0003)
+
+
+@pytest.mark.parametrize(("batch_bytes", "is_tried"), [(40e6, True), (1e6, False)])
+def test_behind_a_queue_that_keeps_up_workers_are_tried_only_for_large_batches(batch_bytes, is_tried):
+    (rank,), _ = simulate(Costs(step=0.025, cpu=0.015), 20, room={"batch_bytes": batch_bytes})
+    assert any(one.processes for one in rank.tried) == is_tried
