@@ -62,7 +62,7 @@ def open_cache(
     """Return a cache that was asked for."""
     cache = Cache(Terms(parts_store or _private(ram_gb * GB), is_asked_for=True))
     if keeps_functions:
-        cache.functions = functions.candidates(dataset)
+        cache.functions_of = dataset
     cache.patch()
     if keeps_samples and not why_samples_vary(dataset):
         cache.samples = SampleCache(dataset, _private(ram_gb * GB), is_owner=is_watched, has_parts=True)
@@ -89,7 +89,7 @@ class Cache(Opaque):
 
     terms: Terms = field(default_factory=Terms)
     samples: SampleCache | None = None
-    functions: list[tuple[Any, str]] = field(default_factory=list)
+    functions_of: Any = None  # the dataset whose pure functions are kept
     lists_entries: bool = False  # in its surveys
     _is_patched: bool = False
 
@@ -101,8 +101,8 @@ class Cache(Opaque):
     def patch(self) -> None:
         patch_libraries()
         calls.reach_imported_names()
-        if self.functions:
-            functions.install(self.functions)
+        if self.functions_of is not None:
+            functions.install(self.functions_of)
         self._is_patched = True
 
     @property
@@ -133,6 +133,8 @@ class Cache(Opaque):
 
     def follow(self, dataset: Any) -> None:
         """Drop the samples if a loader that was made anew has another dataset. Parts are right for any."""
+        if self.functions_of is not None:
+            self.functions_of = dataset
         if self.samples is not None and self.samples.dataset is not dataset:
             self.samples.refuse(None)
             self.samples = None

@@ -7,7 +7,7 @@ import sys
 import time
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -67,14 +67,18 @@ def _patch(call: PureCall, module: Any) -> None:
 
 def reach_imported_names() -> None:
     """Patch what `from cv2 import imread` bound earlier, since a native function cannot be changed in place."""
-    for name in (call.name for call in CALLS if call.module == "cv2"):
-        if (patched := getattr(sys.modules.get("cv2"), name, None)) is None:
-            continue
-        original = inspect.unwrap(patched)
-        for module in list(sys.modules.values()):
-            is_plain = type(module) is ModuleType and module.__name__ != "autotune.cache.opencv"
-            if is_plain and vars(module).get(name) is original:
-                setattr(module, name, patched)
+    if (cv2 := sys.modules.get("cv2")) is None:
+        return
+    namespaces = [vars(one) for one in list(sys.modules.values()) if type(one) is ModuleType]
+    # In a worker that is not forked, the script's functions have other globals than its module.
+    script = list(getattr(sys.modules.get("__mp_main__"), "__dict__", {}).values())
+    script += [member for one in script if isinstance(one, type) for member in vars(one).values()]
+    namespaces += [one.__globals__ for one in script if isinstance(one, FunctionType)]
+    for name in (call.name for call in CALLS if call.module == "cv2" and hasattr(cv2, call.name)):
+        original = inspect.unwrap(patched := getattr(cv2, name))
+        for namespace in namespaces:
+            if namespace.get(name) is original and namespace.get("__name__") != "autotune.cache.opencv":
+                namespace[name] = patched
 
 
 def _call(call: PureCall, original: Any, /, *arguments: Any, **options: Any) -> Any:

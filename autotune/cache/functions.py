@@ -102,7 +102,7 @@ def _node_store() -> Store | None:
         return None
 
 
-def candidates(dataset: Any) -> list[tuple[Any, str]]:
+def _candidates(dataset: Any) -> list[tuple[Any, str]]:
     """Return the user's functions that loading may call, each as its owner and name, or as itself."""
     reached = [value for _, value in walk(Fetching(dataset, True, default_collate, False))]
     kinds = {base for one in reached if isinstance(one, Dataset) or one is dataset for base in type(one).__mro__}
@@ -110,14 +110,14 @@ def candidates(dataset: Any) -> list[tuple[Any, str]]:
     named = {name for kind, method in methods for name in names_used(inspect.unwrap(vars(kind)[method]).__code__)}
     found = [(kind, name) for kind, name in methods if name in named and not name.startswith("__")]
     found = [(kind, name) for kind, name in found if is_users(vars(kind)[name])]
-    is_importable = (one for one in reached if is_users(one) and "<" not in one.__qualname__)
-    return found + [(one, "") for one in is_importable if not one.__closure__]
+    at_the_top = (one for one in reached if is_users(one) and "<" not in one.__qualname__)
+    return found + [(one, "") for one in at_the_top if not one.__closure__]
 
 
-def install(found: list[tuple[Any, str]]) -> None:
+def install(dataset: Any) -> None:
     """Each passes its calls through unless this thread loads for a cache that was asked for."""
     _patch_openers()
-    for owner, name in found:
+    for owner, name in _candidates(dataset):
         function = vars(owner)[name] if name else owner
         if hasattr(function, "__wrapped__") or function in _wrapped or inspect.isgeneratorfunction(function):
             continue

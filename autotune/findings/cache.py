@@ -45,8 +45,8 @@ KINDS = {
 def contents(is_whole: bool, functions: Mapping[str, str | None]) -> str:
     """`functions` has, by name, why the results of each are not kept."""
     if kept := [f"{name}()" for name, refusal in functions.items() if refusal is None]:
-        return f"the results of {', '.join(kept)}"
-    return _WHAT[is_whole]
+        return f", with the results of {' and '.join(kept)}"
+    return f" of {_WHAT[is_whole]}"
 
 
 def refusals(functions: Mapping[str, str | None]) -> str:
@@ -56,7 +56,7 @@ def refusals(functions: Mapping[str, str | None]) -> str:
 
 def holding(size_bytes: int, what: str, *, is_full: bool, hit_share: float, costs: tuple[float, float] | None) -> str:
     """`costs` are the seconds on a core that a batch takes without it and with it."""
-    words = f"holds {format_size(size_bytes)} of {what}"
+    words = f"holds {format_size(size_bytes)}{what}"
     if is_full:
         words += ", which is all that there is room for"
     if hit_share:

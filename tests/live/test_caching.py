@@ -199,6 +199,26 @@ def test_a_starved_job_whose_samples_never_vary_is_told_of_the_flag_and_a_fed_on
     assert last_words() == ""
 
 
+SPAWNING = """import random, sys, autotune, torch
+from cv2 import imread
+@autotune.cached
+def label(index): return index + 1
+class Corners(torch.utils.data.Dataset):
+    def __len__(self): return 8
+    def __getitem__(self, index): return imread(f"{index}.png")[0, 0, 0], label(index), random.random() < 2
+if __name__ == "__main__":
+    torch.multiprocessing.set_start_method("spawn", force=True)
+    loader = torch.utils.data.DataLoader(Corners(), num_workers=1, persistent_workers=True)
+    print(sum(int(batch[1]) for _ in range(2) for batch in loader))"""
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_worker_that_is_not_forked_keeps_a_marked_function(autotune_cli, folder):
+    (folder / "train.py").write_text(SPAWNING)
+    run = autotune_cli("run", "--cache", "--", sys.executable, "train.py")
+    assert (run.stdout, "the results of label()" in run.stderr) == ("72\n", True)
+
+
 SCRIPT = """import autotune, time
 @autotune.cached
 def stamped(): return time.time_ns()
