@@ -390,10 +390,11 @@ def test_webdatasets_stages_run_as_one_and_keep_their_handlers(tmp_path):
     def make():
         samples = wds.WebDataset(str(tmp_path / "0.tar"), shardshuffle=False).shuffle(8, seed=0).decode()
         samples = samples.select(lambda one: one["cls"] % 7).to_tuple("npy", "cls")
-        return DataLoader(samples.map_tuple(square, checked, handler=lambda error: type(error) is AssertionError), 4)
+        samples = samples.map_tuple(square, checked, handler=lambda error: type(error) is AssertionError)
+        return DataLoader(samples.repeat(2), 4)
 
     outcome = compared(make, functools.partial(epochs, times=2))
-    assert outcome.guessed > 250
+    assert outcome.guessed > 540
     assert not outcome.findings
 
 

@@ -4,6 +4,7 @@ import operator
 import os
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Collection
 from itertools import repeat
 from typing import Any
@@ -91,6 +92,9 @@ class Baseline:
             self._dicts.add(part.namespace, part.copy)
             if part.wanted != ():
                 self._sized.add(part.namespace, {None: part.size})
+            return True
+        if type(part.holder) in (OrderedDict, set) and not part.holder:  # each of torch's modules has a dozen
+            self._sized.add(part.holder, {None: 0})
             return True
         if not isinstance(part, parts.Entries | parts.Items) or len(part.copy) > parts.LARGE:
             return False

@@ -120,22 +120,23 @@ class StreamFeed:
     def _take(self, settings: Settings) -> Any:
         """An epoch's first batch opens files, fills buffers and seeds shuffles, which no copy could foresee."""
         self._number += 1
-        if not settings.processes or self._number == 1 or "workers" in self._evidence.limits:
-            self._guarded(self._rest)
+        is_wanted = settings.processes > 0 and "workers" not in self._evidence.limits
+        if self._feed:
+            self._guarded(self._feed.retune, settings if is_wanted else Settings())
+        if not is_wanted:
             return self._timed(self._plain)
         if self._feed is None and (stage := self._stages.recall()):
-            self._guarded(self._adopt, stage)
-        if (feed := self._feed) is None:
-            return self._search()
-        diversion = self._guarded(self._begin_batch, feed, settings)
-        with diversion or contextlib.nullcontext():
+            self._guarded(self._adopt, stage, settings)
+        if self._number == 1:
             batch = self._plain()
-        self._guarded(self._end_batch, feed)
-        return batch
-
-    def _rest(self) -> None:
+        elif self._feed is None:
+            return self._search(settings)
+        else:
+            with self._guarded(self._begin_batch, self._feed) or contextlib.nullcontext():
+                batch = self._plain()
         if self._feed:
-            self._feed.retune(Settings())
+            self._guarded(self._end_batch, self._feed)
+        return batch
 
     def _timed(self, load: Callable[[], Any]) -> Any:
         began = time.perf_counter()
@@ -145,7 +146,7 @@ class StreamFeed:
             self._stages.batches += 1
         return batch
 
-    def _search(self) -> Any:
+    def _search(self, settings: Settings) -> Any:
         discovery, began = Discovery(self._stages.ruled_out), time.perf_counter()
         fetcher = self._fetcher
         fetcher.fetch = partial(discovery.of, fetcher.fetch)
@@ -153,34 +154,34 @@ class StreamFeed:
             batch = self._plain()
         finally:
             del fetcher.fetch
-        self._guarded(self._choose, discovery, time.perf_counter() - began)
+        self._guarded(self._choose, discovery, settings, time.perf_counter() - began)
         return batch
 
-    def _choose(self, discovery: Discovery, seconds: float) -> None:
+    def _choose(self, discovery: Discovery, settings: Settings, seconds: float) -> None:
         stages = self._stages
         self._searched += 1
         self._search_seconds += seconds
         if stage := discovery.best(_LEAST_SHARE * max(seconds, stages.seconds / max(1, stages.batches))):
             stages.recall, stages.evidence = stage.weakly(), StageEvidence()
-            self._adopt(stage)
+            self._adopt(stage, settings)
         elif self._searched >= _MOST_SEARCHED or (
             self._searched >= _LEAST_SEARCHED and self._search_seconds > _SEARCH_SECONDS
         ):
             self._give_up()
 
-    def _adopt(self, stage: Stage) -> None:
+    def _adopt(self, stage: Stage, settings: Settings) -> None:
         self._setbacks: list[Finding | None] = []
         state = LoaderState(on_setback=self._setbacks.append)
         self._feed = StageFeed(stage, self._fetcher, self._batch_size, state, self._stages.evidence, self._guarded)
+        self._feed.retune(settings)
         self._searched, self._search_seconds = 0, 0.0
 
-    def _begin_batch(self, feed: StageFeed, settings: Settings) -> contextlib.AbstractContextManager[None]:
-        if self._stages.evidence.drawn_from and settings.processes > 1:
-            settings = settings.updated(num_workers=1)
-        feed.begin_batch(settings)
+    def _begin_batch(self, feed: StageFeed) -> contextlib.AbstractContextManager[None]:
+        feed.begin_batch()
         return feed.stage.diverted(feed.answer)
 
     def _end_batch(self, feed: StageFeed) -> None:
+        feed.retune(feed.settings)
         feed.send_ahead()
         evidence, outer, counters = self._stages.evidence, self._evidence, feed.state.counters
         self.state.counters.worker_starts += counters.worker_starts

@@ -1,10 +1,11 @@
 """The checked feed of a stage. Its tickets are the calls that the real stream makes."""
 
-import functools
 import io
 import math
 import threading
+import weakref
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ _MOST_CALLS_AHEAD = 1024
 class StageEvidence(Evidence):
     """What is known of a stage. What counts batches elsewhere counts calls here."""
 
+    streams_batches: int = 0
     drawn_from: set[str] = field(default_factory=set)
     stand_in: Packed | None = None
     requests: list[bytes] = field(default_factory=list)  # of the last call that was observed
@@ -69,23 +71,32 @@ class StageFeed(CheckedFeed):
         self._fetcher, self._batch_size = fetcher, batch_size
         self.start_epoch()
 
-    def begin_batch(self, settings: Settings) -> None:
-        if settings != self.settings:
+    def retune(self, settings: Settings) -> None:
+        """Each worker has its share of the calls from its start, and one alone can draw in turn."""
+        if self._evidence.drawn_from and settings.processes > 1:
+            settings = settings.updated(num_workers=1)
+        if settings.processes != self.settings.processes:
             self._stop_guessing()
-            self.settings = settings
+        self.settings = settings
+
+    def begin_batch(self) -> None:
         self._own.number += 1
+        self._evidence.streams_batches += 1
         if self._guessers:
             self._checker.look_into_natives(True)
-        if self._guessers is None and self._evidence.rehearsed and self._may_guess():
-            with self._minding_misses():
-                self._start_guessing()
         self.send_ahead()
 
     def send_ahead(self) -> None:
-        if isinstance(self._guessers, _StageGuessers):
-            with self._minding_misses():
-                calls_a_batch = max(1, math.ceil(self.calls / max(1, self._own.number)))
-                self._guessers.send_ahead(self.settings, calls_a_batch)
+        """Only between two batches."""
+        with self._minding_misses():
+            if self._guessers is None and self._evidence.rehearsed and self._may_guess():
+                self._start_guessing()
+            if isinstance(self._guessers, _StageGuessers):
+                self._guessers.send_ahead(self.settings, self._calls_a_batch)
+
+    @property
+    def _calls_a_batch(self) -> int:
+        return max(1, math.ceil(self._evidence.batches / max(1, self._evidence.streams_batches)))
 
     def answer(self, call: Call) -> Any:
         self.calls += 1
@@ -124,7 +135,7 @@ class StageFeed(CheckedFeed):
         if len(self.stage.classes) != self._known[-1]:  # nothing watches the new one's attributes
             raise Miss(None)
         if guessers.is_running_low:
-            guessers.send_ahead(self.settings, max(1, math.ceil(self.calls / (self._own.number + 1))))
+            guessers.send_ahead(self.settings, self._calls_a_batch)
         guess = guessers.pop()
         self._learn_from(guess)
         finding = checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1)
@@ -213,30 +224,23 @@ class _Calls(InTrainer):
     def __init__(self, stage: Stage, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.due: Call | None = None
-        self._stage = stage
+        self.stage = stage
 
     def start_epoch(self) -> None:
         super().start_epoch()
         self.draws = _PlainDraws(global_generators())
-        self._find_generators()
-
-    def fetch_due(self, _ticket: Ticket) -> Any:
-        assert self.due is not None
-        return self._stage.run(self.due)
+        self.fetch = partial(_run_due, weakref.proxy(self))
 
     def advance(self) -> Ticket:
         assert self.due is not None
-        self.fetch = self.fetch_due
         return self.due.ticket
 
     def _find_generators(self) -> None:
-        self.draws.generators = global_generators() + self._reach_now().generators
-
-    def _reach_now(self) -> StageReach:
-        return StageReach(self._stage.roots, self.evidence.recording)
+        """They come with each walk that is made anyway."""
 
     def _observe(self, ticket: Ticket, is_recorded: bool) -> Observation:
-        self._reach = self._reach_now()
+        self._reach = StageReach(self.stage.roots, self.evidence.recording)
+        self.draws.generators = global_generators() + self._reach.generators
         return super()._observe(ticket, is_recorded)
 
     def _load_observed(self, ticket: Ticket, observation: Observation) -> Loaded:
@@ -245,6 +249,11 @@ class _Calls(InTrainer):
             evidence.hold(Finding("loading_has_effect", what="asks a server for the next item"), ["workers"])
         evidence.requests = observation.requests
         return loaded
+
+
+def _run_due(calls: _Calls, _ticket: Ticket) -> Any:
+    assert calls.due is not None
+    return calls.stage.run(calls.due)
 
 
 class _StageChecker(Checker):
@@ -257,7 +266,7 @@ class _StageChecker(Checker):
         for part in self._natives:
             part.goes_by_its_pickle = is_wanted
 
-    @functools.cached_property
+    @cached_property
     def _natives(self) -> list[Any]:
         return list(self._reach.of_type(Native))
 

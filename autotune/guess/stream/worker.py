@@ -22,6 +22,7 @@ from autotune.guess.sandbox import calls
 from autotune.guess.state.baseline import surroundings
 from autotune.guess.state.records import fingerprint
 from autotune.guess.stream.calls import Call
+from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.stage import Stage
 from autotune.guess.worker import Guesser
 from autotune.handover.packing import Packed, unpack
@@ -174,7 +175,7 @@ class _Ahead:
             fetcher.collate_fn = lambda _samples: None
         self._wanted = self._orders.get()
         try:
-            with self._source.stage.diverted(self._on_call):
+            with fused(), self._source.stage.diverted(self._on_call):
                 while True:
                     fetcher.fetch(places)
         except BaseException as error:
