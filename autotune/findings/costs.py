@@ -2,7 +2,7 @@
 
 from autotune.findings.kind import Kind
 
-_LINE = "{where} takes {share:.0%} of the loading: "
+_LINE = "{share:.0%} of the loading, at {where}: "
 
 
 def _in_loading(doing: str, fix: str) -> Kind:

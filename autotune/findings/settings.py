@@ -65,7 +65,7 @@ KINDS = {
     ),
     "thread_would_draw": Kind(
         "the dataset draws from the global random generators, so with a loading thread a seeded run would not repeat",
-        "Pass --threads if that is acceptable.",
+        "For a stream, pass --threads if that is acceptable.",
         "queue",
     ),
     # Changes between epochs

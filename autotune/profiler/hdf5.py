@@ -60,6 +60,8 @@ def _count(index: Any) -> float:
         if index.stop is None or index.stop <= (index.start or 0):
             return math.inf
         return int(index.stop - (index.start or 0))
+    if type(index) is str:  # a field
+        return math.inf
     if type(index) is list:
         return len(index)
     return math.prod(getattr(index, "shape", ()))

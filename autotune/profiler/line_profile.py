@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from autotune.profiler.causes import MAY_WAIT, Cause, cause_of
+from autotune.profiler.causes import MAY_WAIT, cause_of
 from autotune.profiler.costly_lines import CostlyLine, Cure, Place
 from autotune.profiler.stack_samples import Samples
 from autotune.profiler.work import Work
@@ -22,6 +22,8 @@ _START_SECONDS, _COST_RATIO = 0.0001, 2
 _FEW_LOOKS, _MANY_LOOKS, _PACE_RATIO = 100, 3000, 4
 # A line is named once it has been seen for about five looks.
 _LEAST_SEEN_SECONDS, _LEAST_SHARE, _MOST_LINES = 0.02, 0.1, 3
+# Finding a cause may walk the user's source, so that is done for at most a hundred sites.
+_LEAST_EXAMINED_SHARE = 0.01
 
 
 @dataclass
@@ -155,17 +157,17 @@ class LineProfile:
 
     def cures(self) -> list[Cure]:
         """Return the known causes, the worst first. One may be spread over several lines."""
-        tallies: defaultdict[Cause, Tally] = defaultdict(Tally)
-        wheres: defaultdict[Cause, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        sightings: defaultdict[tuple[str, str], list[tuple[Cure, Tally]]] = defaultdict(list)
         for (place, work), tally in self._shares(1):
-            if place and (cause := cause_of(work)):
-                tallies[cause].add(tally)
-                wheres[cause][place.where] += tally.seconds
-        cures = [
-            Cure(*cause, max(wheres[cause], key=wheres[cause].__getitem__), tally.seconds)
-            for cause, tally in tallies.items()
-            if tally.is_notable and (cause.kind in MAY_WAIT or (tally.waiting_share or 0) < 0.5)
-        ]
+            if place and tally.seconds > _LEAST_EXAMINED_SHARE and (cause := cause_of(work)):
+                sightings[cause.kind, cause.detail].append((Cure(*cause, place.where, tally.seconds), tally))
+        cures = []
+        for seen in sightings.values():
+            total, worst = Tally(), max((cure for cure, _ in seen), key=lambda cure: cure.share)
+            for _, tally in seen:
+                total.add(tally)
+            if total.is_notable and (worst.kind in MAY_WAIT or (total.waiting_share or 0) < 0.5):
+                cures.append(worst._replace(share=total.seconds))
         if any(cure.kind == "seeks_in_video" for cure in cures):  # so it decodes only what it needs
             cures = [cure for cure in cures if cure.kind != "decodes_video"]
         return sorted(cures, key=lambda cure: -cure.share)

@@ -20,7 +20,10 @@ class Source:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python has shown them already
             self._tree = ast.parse(text)
-        self._parents = {child: node for node in ast.walk(self._tree) for child in ast.iter_child_nodes(node)}
+        self._nodes = list(ast.walk(self._tree))
+        self._parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
+        self._imports = dict(_imports(self._nodes))
+        self._bound_in = functools.cache(_bound_in)
 
     def callee(self, site: Site) -> str:
         """Return the call with the calls that led to it, such as `cv2.VideoCapture.read`, or nothing."""
@@ -31,7 +34,7 @@ class Source:
 
     def names_near(self, site: Site) -> set[str]:
         """Return the attributes that the site's function uses."""
-        functions = (one for one in ast.walk(self._tree) if isinstance(one, _FUNCTIONS))
+        functions = (one for one in self._nodes if isinstance(one, _FUNCTIONS))
         around = (one for one in functions if one.lineno <= site.line <= (one.end_lineno or 0))
         return {node.attr for one in around for node in ast.walk(one) if isinstance(node, ast.Attribute)}
 
@@ -52,7 +55,7 @@ class Source:
         return set(filter(None, keys))
 
     def _node_at(self, site: Site, kind: type[ast.expr]) -> ast.expr | None:
-        nodes = [one for one in ast.walk(self._tree) if isinstance(one, kind)]
+        nodes = [one for one in self._nodes if isinstance(one, kind)]
         if site.end:
             nodes = [one for one in nodes if (one.end_lineno, one.end_col_offset) == site.end]
         else:
@@ -63,7 +66,7 @@ class Source:
 
     def _loop_at(self, site: Site) -> ast.expr | None:
         """Return what a loop iterates over, if it is asking that for an item."""
-        for node in ast.walk(self._tree):
+        for node in self._nodes:
             if isinstance(node, ast.For) and node.lineno == site.line:
                 return node.iter
             if isinstance(node, ast.ListComp) and (node.end_lineno, node.end_col_offset) == site.end:
@@ -85,7 +88,7 @@ class Source:
         if isinstance(node, ast.Attribute) and (owner := self._origin(node.value, hops)):
             return f"{owner}.{node.attr}"
         if isinstance(node, ast.Name):
-            return dict(_imports(self._tree)).get(node.id, "")
+            return self._imports.get(node.id, "")
         return ""
 
     def _value_of(self, node: ast.expr) -> ast.expr | None:
@@ -93,9 +96,8 @@ class Source:
         scope, name = self._scope_of(node), ast.unparse(node)
         if isinstance(node, ast.Attribute):
             scope = self._tree
-        values = [value for target, value in _bindings(scope) if ast.unparse(target) == name]
-        values = [one for one in values if not isinstance(one, ast.Constant)]
-        if len(values) != 1:
+        values = self._bound_in(scope).get(name, [])
+        if len({ast.dump(getattr(one, "func", one)) for one in values}) != 1:
             return None
         return values[0]
 
@@ -114,6 +116,15 @@ def _constant_key(node: ast.AST) -> str | None:
     return None
 
 
+def _bound_in(scope: ast.AST) -> dict[str, list[ast.expr]]:
+    """Return the values of each target, other than constants such as None."""
+    bound: dict[str, list[ast.expr]] = {}
+    for target, value in _bindings(scope):
+        choices = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
+        bound.setdefault(ast.unparse(target), []).extend(one for one in choices if not isinstance(one, ast.Constant))
+    return bound
+
+
 def _bindings(scope: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
     for node in ast.walk(scope):
         if isinstance(node, ast.For | ast.comprehension):
@@ -128,8 +139,8 @@ def _bindings(scope: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
                 yield target, value
 
 
-def _imports(tree: ast.AST) -> Iterator[tuple[str, str]]:
-    for node in ast.walk(tree):
+def _imports(nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
+    for node in nodes:
         if isinstance(node, ast.ImportFrom) and not node.level:
             yield from ((one.asname or one.name, f"{node.module}.{one.name}") for one in node.names)
         elif isinstance(node, ast.Import):

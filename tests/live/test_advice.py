@@ -62,7 +62,7 @@ def test_a_cure_is_given_once_for_loaders_that_share_their_code(new_job, monkeyp
         list(wrap(DataLoader(Listed(length))))
     why, cure = advice(tuners(), sum(one.stopwatch.wait_seconds for one in tuners()))
     assert "--watch" in why
-    assert f"test_advice.py:{Listed.__getitem__.__code__.co_firstlineno + 1} takes" in cure
+    assert f"test_advice.py:{Listed.__getitem__.__code__.co_firstlineno + 1}: torch copies" in cure
     assert "torch.from_numpy" in cure
 
 

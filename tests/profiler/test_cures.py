@@ -136,8 +136,8 @@ def test_a_column_is_called_dropped_only_if_the_line_drops_it():
 
 SOURCE = """import av, cv2 as opencv
 class Clips:
-    def __init__(self):
-        self.video = None
+    def __init__(self, early):
+        self.video = opencv.VideoCapture(early) if early else None
     def load(self, path, file):
         self.video = opencv.VideoCapture(path)
         self.video.grab()
