@@ -3,12 +3,9 @@
 import contextlib
 import ctypes
 import functools
-import mmap
 import os
-import struct
 import sys
 import weakref
-from collections.abc import Iterator
 from multiprocessing import reduction
 from typing import Any
 
@@ -16,12 +13,7 @@ import torch
 
 from autotune.dataset.raw import bytes_at
 
-if sys.platform == "linux":
-    import fcntl
-
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length and pid
-_CLOSE_ON_EXEC, _GET_LOCK, _SET_LOCK = 1, 36, 37  # MFD_CLOEXEC, F_OFD_GETLK and F_OFD_SETLK
-_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class SharedBlock:
@@ -85,76 +77,7 @@ class SharedBlock:
             self._closer()
             self.descriptor = None
 
-    def write(self, start: int, data: bytes | memoryview) -> None:
-        """Write `data`. Into pages that nothing has touched, this is faster than through the mapping."""
-        rest = memoryview(data)
-        while rest and sys.platform == "linux" and self.descriptor is not None:
-            count = os.pwrite(self.descriptor, rest, start)
-            start, rest = start + count, rest[count:]
-        if rest:
-            self.view()[start : start + len(rest)] = rest
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Lock out other threads and processes, by the descriptor. The kernel frees it if its holder is killed."""
-        assert sys.platform == "linux"
-        with self._reopened() as own:
-            fcntl.flock(own, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(own, fcntl.LOCK_UN)  # another thread's fork may have copied the descriptor
-
-    def private_view(self, start: int, size: int) -> memoryview | None:
-        """Return those bytes, copied only where they are written to. `release` spares them while the view lives."""
-        if sys.platform != "linux" or self.descriptor is None:
-            return None
-        lead = start % mmap.PAGESIZE
-        first, length = start - lead, _whole_pages(lead + size)
-        with contextlib.suppress(OSError), self._reopened() as own:
-            # The mapping inherits this lock, also across a fork. Python's mmap would hold a descriptor for each view.
-            fcntl.fcntl(own, _SET_LOCK, _FLOCK.pack(fcntl.F_RDLCK, 0, first, length, 0))
-            address = _libc().mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, own, first)
-            if address != -1:
-                view = bytes_at(address + lead, size, None)
-                weakref.finalize(view.obj, _libc().munmap, address, length).atexit = False
-                return view
-        return None
-
-    def release(self, start: int, end: int) -> bool:
-        """Give the whole pages between them back to the system, if that can be done here. They then read as zeros."""
-        if sys.platform != "linux" or self.descriptor is None:
-            return False
-        gaps = [(_whole_pages(start), end - end % mmap.PAGESIZE)]
-        while gaps:
-            start, end = gaps.pop()
-            if start < end:
-                asked = _FLOCK.pack(fcntl.F_WRLCK, 0, start, end - start, 0)
-                kind, _, held, length, _ = _FLOCK.unpack(fcntl.fcntl(self.descriptor, _GET_LOCK, asked))
-                if kind == fcntl.F_UNLCK:
-                    _libc().fallocate(self.descriptor, _PUNCH_HOLE, start, end - start)
-                else:
-                    gaps += [(start, held), (held + length, end)]
-        return True
-
-    @contextlib.contextmanager
-    def _reopened(self) -> Iterator[int]:
-        """Open the file again. Locks belong to an opening, which copies of a descriptor share."""
-        own = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY)
-        try:
-            yield own
-        finally:
-            os.close(own)
-
-
-def _whole_pages(size: int) -> int:
-    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-
 
 @functools.cache
 def _libc() -> Any:
-    libc, number, size = ctypes.CDLL(None), ctypes.c_int, ctypes.c_int64
-    libc.mmap.argtypes, libc.mmap.restype = (ctypes.c_void_p, size, number, number, number, size), size
-    libc.munmap.argtypes = ctypes.c_void_p, size
-    libc.fallocate.argtypes = number, number, size, size
-    return libc
+    return ctypes.CDLL(None)

@@ -12,7 +12,7 @@ class Pages(NamedTuple):
 
     proportional: int  # its part of all that it maps
     private: int
-    shared_memory: int  # of the proportional part
+    files: int  # of the proportional part
 
 
 def pages_of(pid: int) -> Pages:
@@ -20,7 +20,7 @@ def pages_of(pid: int) -> Pages:
     # gVisor, and Linux before 4.14, have only the longer report.
     sizes = proc_sizes(f"{pid}/smaps_rollup") or proc_sizes(f"{pid}/smaps")
     if "Pss" in sizes:
-        return Pages(sizes["Pss"], sizes.get("Private_Dirty", 0), sizes.get("Pss_Shmem", 0))
+        return Pages(sizes["Pss"], sizes.get("Private_Dirty", 0), sizes.get("Pss_File", 0))
     resident = resident_bytes(pid)
     return Pages(resident, resident, 0)
 

@@ -6,12 +6,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from autotune import wrap
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.gathering import Gatherer, gather
-from tests.datasets import assert_same
+from tests.datasets import assert_same, seeded_epochs
+from tests.live.fixtures import new_job  # noqa: F401
 
 ROWS = 6
 LOADS = []
@@ -193,3 +195,16 @@ def test_the_users_collate_function_and_unbatched_indices_are_left_to_torch():
     assert gathering(Fetching(dataset, True, len, False).start())([1, 2]) == 2
     plain = Fetching(Lone([[1, 2], [3, 4]], None), False, default_collate, False).start()
     assert_same(gathering(plain)(1), plain(1))
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_job_gathers_unless_it_is_only_watched(new_job, monkeypatch, watch):  # noqa: F811
+    def loader():
+        return DataLoader(TensorDataset(torch.arange(400.0).view(200, 2), torch.arange(200)), 2, shuffle=True)
+
+    gathered = []
+    monkeypatch.setattr("autotune.dataset.gathering.gather", lambda *what: gathered.append(1) or gather(*what))
+    monkeypatch.setattr("autotune.job.live.tuner.LiveTuner._conclude", lambda _: None)
+    new_job(watch=watch)
+    assert_same(seeded_epochs(wrap(loader())), seeded_epochs(loader()))
+    assert len(gathered) == (0 if watch else 298)  # the first two batches are the plain run's

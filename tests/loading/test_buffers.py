@@ -271,5 +271,5 @@ def test_without_anonymous_files_a_block_survives_a_change_of_sharing_strategy(m
     address = block._storage.data_ptr()
     torch.multiprocessing.set_sharing_strategy(strategies[1])
     twin = SharedBlock(4096, ForkingPickler.loads(ForkingPickler.dumps(block.handle())))
-    twin.write(5, b"x")
+    twin.view()[5:6] = b"x"
     assert (block._storage.data_ptr(), block.view()[5:6]) == (address, b"x")

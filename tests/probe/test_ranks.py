@@ -186,6 +186,16 @@ def test_a_budget_holds_where_the_kernel_reports_less(monkeypatch, hidden):
     assert footprint.Footprint(20 * MB).poll().detail("is_budget")
 
 
+def test_files_that_are_mapped_later_do_not_use_up_the_budget(monkeypatch):
+    monkeypatch.setattr(footprint, "available_ram_bytes", lambda: None)
+    monkeypatch.setattr(footprint.multiprocessing, "active_children", list)
+    budget, shortages = footprint.Footprint(3 * GB), []
+    for own, files in [(1, 1), (1, 9), (2, 9)]:
+        monkeypatch.setattr(footprint, "pages_of", {os.getpid(): pages.Pages((own + files) * GB, 0, files * GB)}.get)
+        shortages.append(bool(budget.poll()))
+    assert shortages == [False, False, True]
+
+
 def test_a_budget_that_cannot_be_enforced_gets_a_warning(monkeypatch, capsys):
     monkeypatch.setattr(pages, "proc_sizes", lambda _: {})
     monkeypatch.setattr(watching, "_said", set())

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 
 import torch
 
@@ -14,7 +13,7 @@ from autotune.findings.finding import Finding
 from autotune.job.watching import say
 from autotune.loading.seeding import has_ranks
 from autotune.probe.allocation import Allocation, read_allocation
-from autotune.probe.pages import Pages, pages_of, resident_bytes
+from autotune.probe.pages import pages_of, resident_bytes
 from autotune.probe.peers import peers
 from autotune.probe.share import available_ram_bytes, open_file_limit, proc_sizes, rank_cores, unenforced_ram_bytes
 from autotune.probe.turns import next_turn
@@ -58,22 +57,22 @@ def usable_cores() -> float:
     return rank_cores(_allocation())
 
 
+def _children() -> list[int]:
+    return [child.pid for child in multiprocessing.active_children() if child.pid]
+
+
 class Footprint:
     """One budget for all the loaders of this process."""
 
-    def __init__(
-        self,
-        ram_budget_bytes: int | None,
-        cached_bytes: Callable[[], int] = int,
-        added_workers: Callable[[], int] = int,
-    ) -> None:
+    def __init__(self, ram_budget_bytes: int | None, added_workers: Callable[[], int] = int) -> None:
         self._added_workers = added_workers
         self._priced_until = 0.0
         self._rewritten_bytes: float | None = None
         self.due = 0.0
         self._stale_at = self._cores_stale_at = -math.inf
         self._cores = 1.0
-        self._budget, self._cached_bytes = ram_budget_bytes, cached_bytes
+        self._budget = ram_budget_bytes
+        self._library_bytes: int | None = None
         self._most_available = 0
         self._counted = 0, 0, 0.0  # the bytes used and available, and when to count again
         self._worker_bytes = 0.0
@@ -96,13 +95,12 @@ class Footprint:
 
     def _price_workers(self) -> None:
         """From the pages that each has made its own, such as by filling a cache. Counting them takes milliseconds."""
-        began, children = time.perf_counter(), multiprocessing.active_children()
+        began, children = time.perf_counter(), _children()
         if began < self._priced_until or not (children and self._added_workers()):
             return
-        oldest = min(children, key=lambda child: child.pid or 0)
-        self._worker_bytes = max(_resident_bytes(oldest)[1], _resident_bytes(children[-1])[1])
+        self._worker_bytes = max(pages_of(pid).private for pid in (min(children), max(children)))
         # Since the last fork, only a write has given the trainer a page of its own.
-        self._rewritten_bytes = max(self._rewritten_bytes or 0, _resident_bytes(None)[1])
+        self._rewritten_bytes = max(self._rewritten_bytes or 0, pages_of(os.getpid()).private)
         self._priced_until = next_turn((time.perf_counter() - began) / _SHARE_OF_JOB)
 
     def _fork_bytes(self) -> float:
@@ -143,7 +141,7 @@ class Footprint:
         if (node_limit := unenforced_ram_bytes(allocation)) is None:
             return None
         limit, trainer = node_limit / allocation.node_ranks, resident_bytes(os.getpid())
-        workers = [resident_bytes(child.pid) for child in multiprocessing.active_children() if child.pid]
+        workers = [resident_bytes(pid) for pid in _children()]
         used = trainer + sum(workers)
         spare = _GROW_WITHIN * limit - used
         self._spare_bytes = min(self._spare_bytes, spare)
@@ -170,16 +168,15 @@ class Footprint:
             guess = used + available_then - available
             if guess < _SHED_BEYOND * budget and abs(guess - used) < budget / 10:
                 return guess
-        children = [_resident_bytes(child) for child in multiprocessing.active_children()]
-        self._worker_bytes = max((private for _, private, _ in children), default=self._worker_bytes)
-        used, _, shared = map(sum, zip(_resident_bytes(None), *children, strict=True))
+        children = [pages_of(pid) for pid in _children()]
+        self._worker_bytes = max((one.private for one in children), default=self._worker_bytes)
+        used, _, files = map(sum, zip(pages_of(os.getpid()), *children, strict=True))
         if not used:
             say("warning: --ram-budget cannot be enforced, since this system does not show what a process holds")
-        used += max(0, self._cached_bytes() - shared)  # most of a cache is mapped by no process at any one time
+        # Mapped files that come after the libraries are the dataset's or the cache's, and the kernel can drop them.
+        if self._library_bytes is None:
+            self._library_bytes = files
+        used -= max(0, files - self._library_bytes)
         self._counted = used, available or 0, next_turn((time.perf_counter() - began) / _SHARE_OF_JOB)
         self.due = next_turn((time.perf_counter() - began) * _LEAST_GAP_RATIO)
         return used
-
-
-def _resident_bytes(child: BaseProcess | None) -> Pages:
-    return pages_of(getattr(child, "pid", None) or os.getpid())
