@@ -1,6 +1,7 @@
 """The trainer's side of its worker processes."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import pickle
@@ -22,6 +23,7 @@ from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded
 from autotune.loading.deadlocks import sleeping_for_good
 from autotune.loading.thread_pool import SHUTDOWN_SECONDS
+from autotune.probe.share import usable_cores
 from autotune.tuning.settings import Settings
 
 # Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
@@ -200,10 +202,13 @@ class Standby:
         weakref.finalize(self, _dismiss, self.workers, self.threads, self.pid)
 
     def warm_up(self, method: str, count: int) -> bool:
-        """Whether that many are ready. Those that are missing start, and nobody waits for them."""
-        while len(self.workers) < count:
+        """Whether that many are ready, or one has failed. The missing start, a core's worth at a time."""
+        if not all(one.process.is_alive() for one in self.workers):
+            return True
+        importing = sum(not one.has_spoken for one in self.workers)
+        for _ in range(min(count - len(self.workers), math.ceil(usable_cores()) - importing)):
             self.workers.insert(0, Worker(method, None, {}, self.process_name))
-        return all(one.has_spoken for one in self.workers)
+        return len(self.workers) >= count and all(one.has_spoken for one in self.workers)
 
     @classmethod
     def shared(cls) -> "Standby":

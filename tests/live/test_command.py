@@ -109,6 +109,7 @@ def draws(sample): return sample + 0 * torch.rand(1).item()  # which rules the q
 def test_a_script_that_writes_as_it_is_imported_gets_no_spawned_workers(script, autotune_cli, tmp_path):
     body = """multiprocessing.set_start_method("spawn")
     sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
+    sys.modules["autotune.tuning.policy"]._FIRST_STEP_WORKERS = 2
     print("begun", file=LOG, flush=True)
     while not any(one.known.evidence.limits.get("workers") for one in JOB.current()._tuners.values()):
         for batch in train_loader: time.sleep(0.002)"""
