@@ -2,7 +2,7 @@
 
 from autotune.findings.kind import Kind
 
-_LINE = "{share:.0%} of the loading, at {where}: "
+_LINE = "{share:.0%} of the loading, {where}: "
 
 
 def _in_loading(doing: str, fix: str) -> Kind:

@@ -3,6 +3,7 @@
 from autotune.findings.kind import MORE_RAM, RESEED, Kind
 
 _BY_HAND = "Give it `**profile.loader` from a search with a plain DataLoader."
+_SPAWNED = "With a main guard and a dataset that can be pickled, spawned workers are tried too."
 
 KINDS = {
     # Loaders that we leave alone
@@ -74,7 +75,7 @@ KINDS = {
     "batch_not_finished": Kind("a batch could not be pinned or copied ({error})", "Leave pinning off."),
     "fails_elsewhere": Kind(
         "loading failed under the new settings ({error})",
-        "It must work in a worker process too, with batches that can be pickled.",
+        "It must work in a worker too, with batches that can be pickled. " + _SPAWNED,
     ),
     "loading_writes": Kind(
         "loading writes to {path}, which depends on one process loading every batch in turn",
@@ -142,7 +143,8 @@ KINDS = {
     ),
     "fork_deadlocks": Kind(
         "a forked worker waits for a thread, pool or queue that only the trainer has",
-        "Open readers and pools on first use, not in __init__. If you already do, set num_workers yourself.",
+        "Open readers and pools on first use, not in __init__. If you already do, set num_workers yourself. "
+        + _SPAWNED,
     ),
     "sampler_unforeseen": Kind(
         "the sampler's indices depend on what happens during the epoch, so batches cannot be loaded ahead",
@@ -177,6 +179,10 @@ KINDS = {
     "steps_slowed": Kind(
         "steps have become {ratio:.1f} times as slow, as they can with pinned memory on Windows and WSL",
         "Pass --pin-memory allow to pin anyway.",
+    ),
+    "no_room_for_workers": Kind(
+        "more workers would not fit the job's RAM, file descriptors or limit on workers",
+        "Free RAM, or raise --ram-budget or `ulimit -n`.",
     ),
     "cores_are_full": Kind("loading and training keep the cores busy", "Load with less work, or use more cores."),
     "workers_still_starting": Kind(

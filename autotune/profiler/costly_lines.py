@@ -22,6 +22,7 @@ class Cure(NamedTuple):
     detail: str
     where: str
     share: float
+    is_users: bool  # the line
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,8 @@ class LineProfile:
         sightings: defaultdict[tuple[str, str], list[tuple[Cure, Tally]]] = defaultdict(list)
         for (place, work), tally in self._shares(1):
             if place and tally.seconds > _LEAST_EXAMINED_SHARE and (cause := cause_of(work)):
-                sightings[cause.kind, cause.detail].append((Cure(*cause, place.where, tally.seconds), tally))
+                cure = Cure(*cause, place.where, tally.seconds, is_users=work.site is not None)
+                sightings[cause.kind, cause.detail].append((cure, tally))
         cures = []
         for seen in sightings.values():
             total, worst = Tally(), max((cure for cure, _ in seen), key=lambda cure: cure.share)

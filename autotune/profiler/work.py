@@ -53,6 +53,8 @@ def work_in(stack: Stack) -> Work:
             site, beneath = _site(frame, line), [frame for frame, _ in stack[at + 1 :]]
     if not beneath:
         return Work(site)
+    if site is None:  # the outermost only passes samples on
+        return Work(None, package_of(beneath[-1]), _kind(beneath))
     return Work(site, package_of(beneath[0]), _kind(beneath), _column(beneath))
 
 

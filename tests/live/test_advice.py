@@ -64,6 +64,9 @@ def test_a_cure_is_given_once_for_loaders_that_share_their_code(new_job, monkeyp
     assert "--watch" in why
     assert f"test_advice.py:{Listed.__getitem__.__code__.co_firstlineno + 1}: torch copies" in cure
     assert "torch.from_numpy" in cure
+    for one in tuners():
+        one.spared_seconds = 5 * one.lines.seconds
+    assert advice(tuners(), sum(one.stopwatch.wait_seconds for one in tuners())) == [why]
 
 
 @pytest.mark.usefixtures("clock")

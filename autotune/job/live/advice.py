@@ -32,7 +32,7 @@ def _about_waits(tuner: LiveTuner, seconds: float, told: set[str]) -> list[str]:
     if latest and not (latest.is_starved and latest.period - latest.step > _NOTABLE_SHARE * latest.period):
         return lines
     costs = []
-    if tuner.lines.seconds > _NOTABLE_SHARE * seconds:
+    if tuner.lines.seconds > _NOTABLE_SHARE * seconds and not _was_cured_by_the_cache(tuner):
         costs = list(_about_lines(tuner, told))
     why = tuner.why_it_waits()
     if why is None or why.kind in told:
@@ -44,11 +44,19 @@ def _about_waits(tuner: LiveTuner, seconds: float, told: set[str]) -> list[str]:
     return [*lines, reason, *costs]
 
 
+def _was_cured_by_the_cache(tuner: LiveTuner) -> bool:
+    """Return whether the lines would mostly show the epoch that filled the cache."""
+    loading = tuner.lines.seconds
+    uncached_epoch = (loading + tuner.spared_seconds) / max(1, tuner.habits.epochs)
+    return tuner.spared_seconds > loading and uncached_epoch > loading / 3
+
+
 def _about_lines(tuner: LiveTuner, told: set[str]) -> Iterator[str]:
     cures = tuner.lines.cures()[:_MOST_CURES]
     for cure in cures:
         if cure.where not in told:
-            yield str(Finding(cure.kind, where=cure.where, share=cure.share, library=cure.library, detail=cure.detail))
+            where = f"at {cure.where}" if cure.is_users else f"in {tuner.name}"
+            yield str(Finding(cure.kind, where=where, share=cure.share, library=cure.library, detail=cure.detail))
     told.update(cure.where for cure in cures)
     others = [line for line in tuner.lines.costliest() if line.place.where not in told]
     if others and sum(cure.share for cure in cures) < _EXPLAINED_SHARE:
