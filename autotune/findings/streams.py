@@ -1,4 +1,4 @@
-"""Why a stream's stage is not run ahead, or in only one worker."""
+"""What is said of streams: mostly why a stage is not run ahead, or in only one worker."""
 
 from autotune.findings.kind import Kind
 
@@ -24,6 +24,10 @@ KINDS = {
     "stream_draws_unforeseen": Kind(
         "the stream and the loop both draw from {shared}, so the stream's draws cannot be made ahead",
         "Give the stream a generator of its own.",
+    ),
+    "own_workers_cannot_fork": Kind(
+        "its workers were forked, and the error says that the dataset does not survive that",
+        'Pass multiprocessing_context="spawn" and persistent_workers=True to the loader, under a main guard.',
     ),
     "stage_draws": Kind(
         "the stream's {stage} draws from {generator}, so one worker makes the plain run's draws in turn",

@@ -45,6 +45,7 @@ class Evidence:
     is_slow_to_record: bool = False
     # A library may keep its thread pool with the thread that loaded in the trainer, and a fork has no pools.
     needs_a_new_thread: bool = False
+    fork_failure: Finding | None = None  # since which its workers are spawned
     # Handles that the first batch opened, with what was there before. A worker opens its own.
     first_uses: dict[Slot, Any] = field(default_factory=dict)
     # What each process assigns once, for itself.

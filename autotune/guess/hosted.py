@@ -10,13 +10,13 @@ import torch
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import Generator, states_kept
 from autotune.guess.draws import Seeds, TrainerDraws, _Chain, _Start
-from autotune.guess.feed import CheckedFeed
 from autotune.guess.own import InTrainer
+from autotune.guess.spawning import SpawningFeed
 from autotune.loading.indices import Forecast, Indices
 from autotune.loading.seeding import mixed
 
 
-class HostedFeed(CheckedFeed):
+class HostedFeed(SpawningFeed):
     """One epoch of a map-style dataset. The host's position is always that of the batch last delivered."""
 
     def __init__(self, host: Any, *arguments: Any) -> None:

@@ -275,4 +275,5 @@ _guards: list[calls.CallGuard] = []
 def _guard(monitor: Address | None) -> calls.CallGuard:
     if not _guards:
         _guards.append(calls.CallGuard(monitor))
+        _guards[0].follow_aiohttp()
     return _guards[0]

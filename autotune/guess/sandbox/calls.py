@@ -11,8 +11,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from autotune import patches
 from autotune.guess.sandbox.judge import Account, Judge, Rules
 from autotune.guess.sandbox.monitor import Address, Channel
+from autotune.imports import when_imported
 from autotune.seccomp import Action, Call
 
 Listener = Callable[[str, tuple[Any, ...]], None]
@@ -37,7 +39,9 @@ _NEVER = {
     "os.exec": "starts a program",
     "os.chown": "changes a file's owner",
 }
-_WEB_CLIENTS = ("http.client", "urllib3.connection")
+_WEB_CLIENTS = ("http.client", "urllib3.connection", "urllib3.util.connection")
+# These raise no audit event for a request, so they count only where `follow_aiohttp` has been called.
+_AIOHTTP = ("aiohttp.connector", "aiohappyeyeballs.impl")
 _SAFE_REQUESTS = (b"GET ", b"HEAD ", b"CONNECT ")
 
 
@@ -97,6 +101,7 @@ class CallGuard:
 
     def __init__(self, monitor: Address | None) -> None:
         self._channel: Channel | None = None
+        self._web_clients: tuple[str, ...] = _WEB_CLIENTS
         if monitor:
             with contextlib.suppress(OSError):
                 self._channel = Channel(monitor)
@@ -105,6 +110,17 @@ class CallGuard:
         self._judge = Judge(rules)
         if self._channel:
             self._channel.ask(rules)
+
+    def follow_aiohttp(self) -> None:
+        """In a worker. fsspec reads through it, from S3 and Google's storage too."""
+
+        def check(_session: Any, method: str, *_: Any, **options: Any) -> None:
+            if method.upper() not in ("GET", "HEAD") or "Upgrade" in (options.get("headers") or ()):
+                self.refuse("sends something to a server")
+            self._allow_connections()
+
+        when_imported("aiohttp.client", lambda module: patches.precede(module.ClientSession, "_request", check))
+        self._web_clients += _AIOHTTP
 
     def end_batch(self, *, rests: bool = False) -> Account:
         own = self._judge.end_batch()
@@ -146,12 +162,15 @@ class CallGuard:
     def _unless_for_the_web(self) -> str | None:
         """Only HTTP says which requests change nothing."""
         modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
-        if "urllib3.util.connection" not in modules and modules.isdisjoint(_WEB_CLIENTS):
+        if modules.isdisjoint(self._web_clients):
             return "opens a network connection"
+        self._allow_connections()
+        return None
+
+    def _allow_connections(self) -> None:
         if self._channel:
             with _asking:
                 self._channel.ask("connect")
-        return None
 
 
 _asking = threading.Lock()  # a dataset's own threads may connect at once

@@ -45,6 +45,8 @@ _CONSTANTS = (
 )
 # The types of these modules hold nothing that loading or the loop changes.
 _CONSTANT_MODULES = frozenset(("typing", "_abc", "operator", "pyarrow.lib", "numpy.dtypes", "torch._ops", "__future__"))
+# Each process has its own event loop and pool of connections.
+_PLUMBING = ("asyncio.unix_events", "asyncio.windows_events", "aiohttp.connector")
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PLAIN_BASES = (types.SimpleNamespace, threading.local, typing.Generic)
 _IS_HEAP_TYPE = 1 << 9
@@ -55,6 +57,8 @@ def is_constant(value: Any) -> bool:
     if type(kind.__module__) is not str:  # Cython's functions
         return True
     if issubclass(kind, _CONSTANTS) or kind is object or kind.__module__ in _CONSTANT_MODULES:
+        return True
+    if kind.__module__ in _PLUMBING:
         return True
     if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.generic | numpy.dtype | numpy.ufunc):
         return True

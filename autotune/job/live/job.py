@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing.util
 import os
+import re
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ from autotune.errors import AutotuneError
 from autotune.findings.finding import Finding
 from autotune.guess.feed import CheckedFeed
 from autotune.guess.hosted import HostedFeed
+from autotune.guess.spawning import SpawningFeed
 from autotune.guess.stream.feed import StreamFeed
 from autotune.job import origins, record
 from autotune.job.fixed import FixedRecord
@@ -34,7 +36,8 @@ from autotune.job.live.summary import summary
 from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import LiveTuner
 from autotune.job.support import can_host, is_hosted, why_unchangeable
-from autotune.job.watching import is_inside_loading, say, watch_loaders
+from autotune.job.watching import is_inside_loading, say, say_from_any_rank, watch_loaders
+from autotune.loading.counters import last_line_of
 from autotune.loading.indices import is_torchs_own
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
@@ -146,6 +149,10 @@ def _timed_next(torchs_way: Any, iterator: Any) -> Any:
                 batch = torchs_way(iterator)
         has_batch = True
         return batch
+    except RuntimeError as error:
+        if tuner.own.processes and re.search(r"\bfork(ed)?\b", last_line_of(error)):
+            say_from_any_rank(f"{tuner.name}: {Finding('own_workers_cannot_fork')}")
+        raise
     finally:
         tuner.stopwatch.leave(asked, has_batch=has_batch)
 
@@ -255,17 +262,23 @@ class Job:
         vars(host)[_GUEST] = TunedIterator(loader, feed, tuner, self._mind_limits).__next__
 
     def _prepare(
-        self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None, feed_type: Any = CheckedFeed
+        self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None, feed_type: Any = SpawningFeed
     ) -> CheckedFeed:
         recipe = Recipe.of_loader(loader)
-        tuner.start_method = recipe.start_method(None)
         known = tuner.learn(loader.dataset)
+        tuner.start_method = recipe.start_method("spawn" if known.evidence.fork_failure else None)
         known.evidence.is_exact |= self.options.exact
         cache = self.caches.for_an_epoch(tuner, loader.dataset)
         plan = Plan(
-            tuner.settings_for(known), tuner.own, device=device, pins_like_torch=tuner.own.pin_memory, cache=cache
+            tuner.settings_for(known),
+            tuner.own,
+            device=device,
+            pins_like_torch=tuner.own.pin_memory,
+            cache=cache,
+            start_method=tuner.start_method,
         )
-        feed: CheckedFeed = feed_type(recipe, plan, known.state, known.evidence, tuner.guarded)
+        feed: SpawningFeed = feed_type(recipe, plan, known.state, known.evidence, tuner.guarded)
+        feed.on_start_method = functools.partial(setattr, tuner, "start_method")
         if not feed.is_ready_for(plan.settings):
             feed.retune(tuner.held_at or tuner.own)
         return feed
