@@ -3,9 +3,8 @@
 import io
 import math
 import threading
-import weakref
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -44,10 +43,23 @@ _MOST_CALLS_AHEAD = 1024
 class StageEvidence(Evidence):
     """What is known of a stage. What counts batches elsewhere counts calls here."""
 
+    is_exact: bool = True
     streams_batches: int = 0
     drawn_from: set[str] = field(default_factory=set)
     stand_in: Packed | None = None
     requests: list[bytes] = field(default_factory=list)  # of the last call that was observed
+
+
+@dataclass
+class _Due:
+    """A stage as a dataset, whose one sample is the result of the call that is due."""
+
+    stage: Stage
+    call: Call | None = None
+
+    def __getitem__(self, _ticket: Ticket) -> Any:
+        assert self.call is not None
+        return self.stage.run(self.call)
 
 
 class StageFeed(CheckedFeed):
@@ -60,14 +72,14 @@ class StageFeed(CheckedFeed):
     def __init__(
         self, stage: Stage, fetcher: Any, batch_size: int, state: LoaderState, evidence: StageEvidence, guarded: Any
     ) -> None:
-        # An ordinary worker has a dataset. This one's is never read.
-        recipe = Recipe(Fetching((), False, list, False), (), None, torch.Generator(), None, None, 0, True)
+        self._due = _Due(stage)
+        recipe = Recipe(Fetching(self._due, False, lambda result: result, False), (), None, torch.Generator(), None, None, 0, True)
         parts = recipe, Plan(Settings(), Settings(), start_method="fork"), state, evidence, guarded
         super().__init__(*parts)
         self.stage = stage
         self.calls = 0
         self.guessed_seconds = self.guessed_cpu_seconds = 0.0  # in workers, until the reader resets them
-        self._own = _Calls(stage, *parts)
+        self._own = _Calls(*parts)
         self._fetcher, self._batch_size = fetcher, batch_size
         self.start_epoch()
 
@@ -100,11 +112,11 @@ class StageFeed(CheckedFeed):
 
     def answer(self, call: Call) -> Any:
         self.calls += 1
-        self._own.due, self._is_guessed = call, False
+        self._due.call, self._is_guessed = call, False
         try:
             result = self._take()
         finally:
-            self._own.due = None
+            self._due.call = None
         if not self._is_guessed:
             return result
         for one in self._own.draws.generators:
@@ -158,7 +170,7 @@ class StageFeed(CheckedFeed):
         own.draws.generators = global_generators() + reach.generators
         states = [one.get() for one in global_generators()]
         source = Source(
-            *(self.stage, self._fetcher, self._batch_size, own.due),
+            *(self.stage, self._fetcher, self._batch_size, self._due.call),
             *(evidence.stand_in, frozenset(evidence.drawn_from), states, read_offsets()),
         )
         self._checker = _StageChecker(own, baseline)
@@ -166,14 +178,14 @@ class StageFeed(CheckedFeed):
         self._known = self._knowledge()
 
     def _rehearse(self, ticket: Ticket) -> Loaded:
-        assert self._own.due is not None
-        self._own.guarded(self._own.due.remember)
+        assert self._due.call is not None
+        self._own.guarded(self._due.call.remember)
         return super()._rehearse(ticket)
 
     def _judge_rehearsal(self, real: Loaded) -> None:
         own, evidence = self._own, self._evidence
-        assert own.due is not None
-        outcome = own.due.outcome(real.batch) or Outcome(None)
+        assert self._due.call is not None
+        outcome = self._due.call.outcome(real.batch) or Outcome(None)
         outcome.states = {one.name: one.get() for one in own.draws.generators if one.name in evidence.drawn_from}
         self._checker.is_rehearsal = True
         super()._judge_rehearsal(replace(real, batch=outcome))
@@ -221,25 +233,18 @@ class _Calls(InTrainer):
 
     evidence: StageEvidence
 
-    def __init__(self, stage: Stage, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.due: Call | None = None
-        self.stage = stage
-
     def start_epoch(self) -> None:
         super().start_epoch()
         self.draws = _PlainDraws(global_generators())
-        self.fetch = partial(_run_due, weakref.proxy(self))
 
     def advance(self) -> Ticket:
-        assert self.due is not None
-        return self.due.ticket
+        return self.recipe.fetching.dataset.call.ticket
 
     def _find_generators(self) -> None:
         """They come with each walk that is made anyway."""
 
     def _observe(self, ticket: Ticket, is_recorded: bool) -> Observation:
-        self._reach = StageReach(self.stage.roots, self.evidence.recording)
+        self._reach = StageReach(self.recipe.fetching.dataset.stage.roots, self.evidence.recording)
         self.draws.generators = global_generators() + self._reach.generators
         return super()._observe(ticket, is_recorded)
 
@@ -249,11 +254,6 @@ class _Calls(InTrainer):
             evidence.hold(Finding("loading_has_effect", what="asks a server for the next item"), ["workers"])
         evidence.requests = observation.requests
         return loaded
-
-
-def _run_due(calls: _Calls, _ticket: Ticket) -> Any:
-    assert calls.due is not None
-    return calls.stage.run(calls.due)
 
 
 class _StageChecker(Checker):
