@@ -73,7 +73,9 @@ class StageFeed(CheckedFeed):
         self, stage: Stage, fetcher: Any, batch_size: int, state: LoaderState, evidence: StageEvidence, guarded: Any
     ) -> None:
         self._due = _Due(stage)
-        recipe = Recipe(Fetching(self._due, False, lambda result: result, False), (), None, torch.Generator(), None, None, 0, True)
+        recipe = Recipe(
+            Fetching(self._due, False, lambda result: result, False), (), None, torch.Generator(), None, None, 0, True
+        )
         parts = recipe, Plan(Settings(), Settings(), start_method="fork"), state, evidence, guarded
         super().__init__(*parts)
         self.stage = stage
