@@ -20,20 +20,20 @@ def advice(tuners: Sequence[LiveTuner], seconds: float) -> list[str]:
     told: set[str] = set()  # loaders may share their code
     for one in tuners:
         if one.stopwatch.idle_seconds > _NOTABLE_SHARE * seconds:
-            lines += _about_waits(one, seconds, told)
+            lines += _about_waits(one, seconds, told, is_main=one is tuners[0])
     trainer = max(tuners, key=lambda one: (one.trains, one.stopwatch.batches))
     lines += [f"The step is the limit, and {one} (Not measured.)" for one in trainer.step_findings()]
     return lines[:_MOST_LINES]
 
 
-def _about_waits(tuner: LiveTuner, seconds: float, told: set[str]) -> list[str]:
+def _about_waits(tuner: LiveTuner, seconds: float, told: set[str], *, is_main: bool) -> list[str]:
     lines = [_sentence(one) for one in _wasteful_habits(tuner, seconds)]
     latest = tuner.controller.latest
     if latest and not (latest.is_starved and latest.period - latest.step > _NOTABLE_SHARE * latest.period):
         return lines
     costs = []
     if tuner.lines.seconds > _NOTABLE_SHARE * seconds and not _was_cured_by_the_cache(tuner):
-        costs = list(_about_lines(tuner, told))
+        costs = list(_about_lines(tuner, told, is_main=is_main))
     why = tuner.why_it_waits()
     if why is None or why.kind in told:
         return lines + costs
@@ -51,11 +51,14 @@ def _was_cured_by_the_cache(tuner: LiveTuner) -> bool:
     return tuner.spared_seconds > loading and uncached_epoch > loading / 3
 
 
-def _about_lines(tuner: LiveTuner, told: set[str]) -> Iterator[str]:
+def _about_lines(tuner: LiveTuner, told: set[str], *, is_main: bool) -> Iterator[str]:
     cures = tuner.lines.cures()[:_MOST_CURES]
     for cure in cures:
         if cure.where not in told:
-            where = f"at {cure.where}" if cure.is_users else f"in {tuner.name}"
+            places = [f"at {cure.where}"] if cure.is_users else []
+            if not (is_main and places):
+                places.append(f"in {tuner.name}")
+            where = " ".join(places)
             yield str(Finding(cure.kind, where=where, share=cure.share, library=cure.library, detail=cure.detail))
     told.update(cure.where for cure in cures)
     others = [line for line in tuner.lines.costliest() if line.place.where not in told]
