@@ -70,7 +70,8 @@ _EMPTY_PATH, _UNIX_OR_NETLINK = 0x1000, 0x11  # AT_EMPTY_PATH; bits that no fami
 # The column above, seccomp's own number, and the kernel's name for the architecture.
 _MACHINES = {"x86_64": (0, 317, 0xC000003E), "aarch64": (1, 277, 0xC00000B7)}
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
+_ALLOW, _NOTIFY, _SKIP = 0x7FFF0000, 0x7FC00000, 0x00050000  # the last fails it with error 0
+_FLOCK, _FCNTL, _LOCKING_COMMANDS = (73, 32), (72, 25), (6, 7, 37, 38)  # F_SETLK and its like
 _SET_FILTER, _NEW_LISTENER, _IGNORE_SIGNALS_WHILE_HELD, _SET_NO_NEW_PRIVS = 1, 8, 32, 38
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _CONTINUE = _WAKE_ON_THIS_CORE = 1
@@ -104,21 +105,37 @@ def is_available() -> bool:
 
 def filter_this_thread(*, with_reads: bool = False) -> int:
     """Return the descriptor to `serve`, from a thread that this one did not start."""
+    verdicts = {number: _verdict(*call, with_reads) for number, call in _calls_here(with_reads).items()}
+    # The first needs Linux 5.19.
+    listener = _install(verdicts, (_NEW_LISTENER | _IGNORE_SIGNALS_WHILE_HELD, _NEW_LISTENER))
+    ctypes.CDLL(None).ioctl(listener, ctypes.c_ulong(_SET_FLAGS), ctypes.c_ulong(_WAKE_ON_THIS_CORE))
+    return listener
+
+
+def take_no_locks() -> None:
+    """From now on, a lock on a file seems to this thread to be granted, and keeps nobody out."""
+    column, granted = _MACHINES[os.uname().machine][0], (_RETURN, 0, 0, _SKIP)
+    on_fcntl = [(_LOAD, 0, 0, 24)]
+    for command in _LOCKING_COMMANDS:
+        on_fcntl += [(_IF_EQUAL, 0, 1, command), granted]
+    _install({_FLOCK[column]: [granted], _FCNTL[column]: [*on_fcntl, (_RETURN, 0, 0, _ALLOW)]}, (0,))
+
+
+def _install(verdicts: dict[int, list[tuple[int, int, int, int]]], choices: tuple[int, ...]) -> int:
+    """Return what the kernel does, under the first of those options that it knows."""
     _, seccomp, architecture = _MACHINES[os.uname().machine]
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
-    for number, (action, layout) in _calls_here(with_reads).items():
-        verdict = _verdict(action, layout, with_reads)
+    for number, verdict in verdicts.items():
         program += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     libc = ctypes.CDLL(None, use_errno=True)
     libc.prctl(_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    for options in (_NEW_LISTENER | _IGNORE_SIGNALS_WHILE_HELD, _NEW_LISTENER):  # the first needs Linux 5.19
-        listener: int = libc.syscall(*map(ctypes.c_long, (seccomp, _SET_FILTER, options)), header)
-        if listener >= 0:
-            libc.ioctl(listener, ctypes.c_ulong(_SET_FLAGS), ctypes.c_ulong(_WAKE_ON_THIS_CORE))
-            return listener
+    for options in choices:
+        result: int = libc.syscall(*map(ctypes.c_long, (seccomp, _SET_FILTER, options)), header)
+        if result >= 0:
+            return result
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 

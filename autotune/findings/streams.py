@@ -33,8 +33,8 @@ KINDS = {
         "the stream's {stage} draws from {generator}, so one worker makes the plain run's draws in turn",
         f"For more workers, make a generator within it, seeded from the item. {_SPLIT}",
     ),
-    "stage_shares_its_argument": Kind(
-        "the stream's {stage} writes into an array or object that it is given, or returns a view of one",
-        "Let it work on a copy.",
+    "stage_result_cannot_travel": Kind(
+        "the stream's {stage} changes or returns an object that a copy cannot stand for, such as a view or open image",
+        "Let it return new tensors, arrays or plain values, and write into no array that it is given.",
     ),
 }

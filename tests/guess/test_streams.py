@@ -1,5 +1,7 @@
 """A stream is read when the plain run would read it, while workers guess what its costliest function returns."""
 
+import contextlib
+import fcntl
 import functools
 import http.server
 import inspect
@@ -22,6 +24,7 @@ import torch
 import webdataset as wds
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -282,7 +285,18 @@ def test_a_stage_that_writes_into_an_array_or_returns_a_view_is_held(edit):
             yield array, str(view)
 
     outcome = compared(loader_of(read))
-    assert (outcome.guessed, outcome.kinds) == (0, ["stage_shares_its_argument"])
+    assert (outcome.guessed, outcome.kinds) == (0, ["stage_result_cannot_travel"])
+
+
+def test_a_stage_that_returns_an_open_image_is_held(tmp_path):
+    Image.new("L", (2, 2)).save(tmp_path / "clip.gif", save_all=True, append_images=[Image.new("L", (2, 2), 9)])
+
+    def opened(_item):
+        work()
+        return Image.open(tmp_path / "clip.gif")
+
+    outcome = compared(loader_of(lambda _: (opened(item).n_frames for item in range(120))))
+    assert outcome.kinds == ["stage_result_cannot_travel"]
 
 
 def test_a_costly_collate_function_is_a_stage():
@@ -336,16 +350,28 @@ def from_a_folder(folder):
         yield int(entry.name)
 
 
+def from_unclaimed_files(folder):
+    for number in range(90):
+        (folder / str(number)).touch()
+    for number in range(90):
+        with open(folder / str(number)) as file, contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield number
+        time.sleep(0.001)  # for the copy to get ahead
+
+
 def from_a_pool(_):
     with ThreadPoolExecutor(1) as pool:
         for item in range(90):
             yield pool.submit(abs, item).result()
 
 
-@pytest.mark.parametrize("source", [from_a_queue, from_a_pipe, from_a_named_pipe, from_a_folder, from_a_pool])
+@pytest.mark.parametrize(
+    "source", [from_a_queue, from_a_pipe, from_a_named_pipe, from_a_folder, from_unclaimed_files, from_a_pool]
+)
 def test_a_copy_of_a_stream_takes_no_item_from_the_real_one(source, tmp_path):
     outcome = compared(loader_of(lambda _: (square(item) for item in source(tmp_path))), count=1)
-    assert source is not from_a_pool or outcome.guessed > 60
+    assert source not in (from_a_pool, from_unclaimed_files) or outcome.guessed > 60
 
 
 @pytest.mark.parametrize("is_the_stage", [False, True])

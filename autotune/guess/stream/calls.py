@@ -1,7 +1,6 @@
 """One call of a stream's stage: what it was given, and what it returned and did to that."""
 
 import functools
-import pickle
 import sys
 import zlib
 from collections import UserDict
@@ -49,7 +48,7 @@ def packed(value: Any, classes: set[type]) -> Packed:
     packer.fast = True  # without the memo, equal values have equal pickles
     try:
         return packer.pack(value)
-    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:  # whatever its own pickling raises
         raise NotData(str(error)) from None
 
 
@@ -58,6 +57,16 @@ def _is_only_its_attributes(value: Any) -> bool:
     kind = type(value)
     own = {name for base in kind.__mro__ if not is_library(base.__module__) for name in vars(base)}
     return own.isdisjoint(_NO_PLAIN_OBJECT) and (isinstance(value, tuple) or not is_native(kind))
+
+
+def _is_copied_whole(value: Any) -> bool:
+    """The stream may use all of a result, and not only what a batch would hold of it."""
+    kind = type(value)
+    if kind in (list, dict):
+        return True
+    if (files := sys.modules.get("PIL.ImageFile")) and isinstance(value, files.ImageFile):  # its frames and tables
+        return False
+    return is_library(kind.__module__) or is_native(kind) or _is_only_its_attributes(value)
 
 
 def _is_librarys_data(value: Any) -> bool:
@@ -118,7 +127,7 @@ class Call:
         self._checksum = checksum(self.others, self._classes)
 
     def outcome(self, result: Any) -> Outcome | None:
-        """None if it has written into an array or another object that it was given, or has put one into another."""
+        """None if it has written into an array or another object that it was given, or a copy would differ."""
         try:
             if self.others and checksum(self.others, self._classes) != self._checksum:
                 return None
@@ -130,7 +139,7 @@ class Call:
         edited = [at for at, before in self._before.items() if not _is_same(before, _content(self.given[at]))]
         whole = result, {at: self.given[at].copy() for at in edited}
         swapped = _swapped(whole, lambda one: _Given(places[id(one)]) if id(one) in places else one, {})
-        if any(id(one) in places for one in mutable_parts(swapped)):
+        if any(id(one) in places or not _is_copied_whole(one) for one in mutable_parts(swapped)):
             return None
         return Outcome(swapped[0], swapped[1], refers_back=swapped is not whole)
 

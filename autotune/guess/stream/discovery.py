@@ -86,7 +86,7 @@ class Discovery:
             found.append((sum(one.seconds for one in most), most[0], context, classes))
         for seconds, call, context, classes in sorted(found, key=lambda one: -one[0]):
             if seconds >= least_seconds and (function := _function_of(call.frame)):
-                return Stage(function, context, classes)
+                return Stage(function, call.frame.f_code, context, classes)
         return None
 
 

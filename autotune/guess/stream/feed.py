@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from autotune.cache.caches import Cache
+from autotune.cache.estimate import take_left
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import Evidence
 from autotune.guess.misses import ABOUT_THE_COUNT
@@ -203,7 +204,7 @@ class StreamFeed:
     def _rule_out(self, stage: Stage, finding: Finding | None) -> None:
         """A function within it may be free of what stands against it."""
         stages = self._stages
-        stages.ruled_out[stage.function.__code__] = finding
+        stages.ruled_out[stage.code] = finding
         self.close()
         stages.recall, stages.evidence = lambda: None, StageEvidence()
         if finding and finding.kind in _OF_THE_SOURCE:
@@ -227,6 +228,8 @@ class StreamFeed:
         if evidence.is_on_probation:
             look_at_batch(batch, evidence, None)
         evidence.batches += 1
+        if survey := take_left():
+            self.state.survey.add(survey)
         self.last_load = seconds, cpu_seconds, 0.0
         if feed and feed.guessed_seconds:
             self.last_load = feed.guessed_seconds, feed.guessed_cpu_seconds, 0.0

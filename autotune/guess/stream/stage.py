@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import threading
 import weakref
@@ -30,6 +31,7 @@ class Stage:
     """A function, with the arguments that are the same objects in each call, such as `self`."""
 
     function: FunctionType
+    code: CodeType  # its own
     context: dict[Place, Any]
     classes: set[type]  # the script's own, which its other arguments have held
     strays: int = 0  # calls of the function with another context, or with more than data
@@ -43,15 +45,14 @@ class Stage:
         """A twin that is never diverted."""
         function = self.function
         twin = FunctionType(
-            function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+            self.code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin
 
     @property
     def roots(self) -> dict[str, Any]:
-        code = self.real.__code__
-        names: dict[Place, str] = dict(enumerate(code.co_varnames[: code.co_argcount]))
+        names: dict[Place, str] = dict(enumerate(self.code.co_varnames[: self.code.co_argcount]))
         held = {str(names.get(place, f"argument {place}")): one for place, one in self.context.items()}
         return held | {self.name: self.real} | {kind.__name__: kind for kind in self.classes}
 
@@ -71,20 +72,22 @@ class Stage:
     @contextlib.contextmanager
     def diverted(self, answer: Callable[[Call], Any]) -> Iterator[None]:
         """Meanwhile, `answer` takes this thread's calls. The function stays the object that everything holds."""
-        code = self.real.__code__
-        blank = _trampoline(code)
+        if self.function.__code__ is not self.code:  # another stream has it, or it was reloaded
+            yield
+            return
+        blank = _trampoline(self.code)
         diversion = _Diversion(self, answer)
         constants = tuple(diversion if one == _PLACEHOLDER else one for one in blank.co_consts)
         self.function.__code__ = blank.replace(co_consts=constants)
         try:
             yield
         finally:
-            self.function.__code__ = code
+            self.function.__code__ = self.code
 
     def weakly(self) -> Callable[[], "Stage | None"]:
         """Return a way back to it that keeps no dataset alive."""
         try:
-            function, classes = weakref.ref(self.function), self.classes
+            function, code, classes = weakref.ref(self.function), self.code, self.classes
             context = {place: weakref.ref(one) for place, one in self.context.items()}
         except TypeError:
             return lambda: None
@@ -93,22 +96,22 @@ class Stage:
             held = {place: reference() for place, reference in context.items()}
             if (alive := function()) is None or any(one is None for one in held.values()):
                 return None
-            return Stage(alive, held, classes)
+            return Stage(alive, code, held, classes)
 
         return recall
 
 
 class _Diversion:
-    """Calls from other threads, and those within a call, go straight on."""
+    """Calls from other threads and processes, and those within a call, go straight on."""
 
     def __init__(self, stage: Stage, answer: Callable[[Call], Any]) -> None:
         self._stage = stage
         self._answer = answer
-        self._thread: int | None = threading.get_ident()
+        self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
 
     def take(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         thread = self._thread
-        if thread != threading.get_ident():
+        if thread != (os.getpid(), threading.get_ident()):
             return self._stage.real(*arguments, **options)
         if (call := self._stage.call_with(arguments, options)) is None:
             self._stage.strays += 1

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from autotune import patches
+from autotune import patches, seccomp
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import Generator, global_generators
 from autotune.dataset.handles import Offsets, restore_offsets
@@ -146,7 +146,7 @@ class StageGuesser(Guesser):
 
     def _why_not_repeatable(self, call: Call, loaded: Loaded) -> Finding | None:
         if loaded.batch is None or (call.others and self._owned.shared_with(loaded.batch, {"given": call.others})):
-            return Finding("stage_shares_its_argument", stage=self.source.stage.name)
+            return Finding("stage_result_cannot_travel", stage=self.source.stage.name)
         return None
 
 
@@ -175,6 +175,7 @@ class _Ahead:
             fetcher.collate_fn = lambda _samples: None
         self._wanted = self._orders.get()
         try:
+            seccomp.take_no_locks()  # it would hold them while it waits, and keep the real stream out
             with fused(), self._source.stage.diverted(self._on_call):
                 while True:
                     fetcher.fetch(places)
