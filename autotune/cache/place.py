@@ -37,8 +37,14 @@ def shared_folder(*, may_use_ram: bool) -> Path:
         return lasting_folder(directory)
     folder = _root(may_use_ram) / f"shared-{FORMAT}"
     if not (folder.exists() and _is_starting()):
-        _hold(folder, os.getpid(), int(os.environ.get("AUTOTUNE_COMMAND", os.getpid())))
+        _hold(folder, os.getpid(), _command())
     return folder
+
+
+def may_be_filled() -> bool:
+    """Return whether an earlier run, or another process of this command, may have kept something."""
+    marks = (_root_in(place) / f"shared-{FORMAT}" / f"janitor-{_command()}" for place in _places())
+    return bool(os.environ.get(DIRECTORY_VARIABLE)) or any(map(os.path.exists, marks))
 
 
 def own_folder() -> Path:
@@ -80,6 +86,10 @@ def file_system_of(path: str | Path) -> str | None:
         if real.is_relative_to(point) and len(point) >= len(longest):
             kind, longest = name, point
     return kind
+
+
+def _command() -> int:
+    return int(os.environ.get("AUTOTUNE_COMMAND", os.getpid()))
 
 
 def _is_starting() -> bool:

@@ -159,6 +159,18 @@ def test_a_hit_that_was_loaded_ahead_is_dropped_when_its_file_changes(folder, mo
     assert the_loader().survey.hits > FILES
 
 
+@pytest.mark.usefixtures("costs")
+def test_a_later_run_on_a_filled_store_decodes_nothing_and_claims_no_gain_that_it_has_not_measured(
+    new_job, folder, monkeypatch
+):
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(folder / "kept"))
+    for epochs in (3, 1):
+        new_job()
+        train(lambda: wrap(DataLoader(Crops(folder), 2, shuffle=True)), epochs)
+    assert last_words().endswith("of decoded files: 100% hits.")
+    assert the_loader().survey.hits == FILES
+
+
 def test_hits_that_do_not_pay_end_it(folder, costs):
     costs["served"] = costs["plain"]
     loader = wrap(DataLoader(Crops(folder), 2))

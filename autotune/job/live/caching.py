@@ -15,6 +15,7 @@ from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.parts import Terms
 from autotune.cache.samples import why_samples_vary
 from autotune.cache.store import Store, shared_store
+from autotune.cache.values import pack_exactly
 from autotune.errors import AutotuneError
 from autotune.findings.cache import contents, holding, prospect, refusals
 from autotune.findings.finding import Finding
@@ -34,6 +35,7 @@ _LEAST_LOAD_SECONDS, _LEAST_COMPUTING_SHARE = 0.002, 0.25
 _RISKED_SHARE, _RISKED_SECONDS, _RISKED_SECONDS_IN_TRAINING = 0.005, 0.05, 0.5
 _MOST_MISSES_A_HIT = 10
 _MEASURED_BATCHES, _BATCHES_TO_JUDGE, _MOST_COST_LEFT = 3, 8, 0.9
+_BATCHES_ON_TRUST = 200
 _SAMPLES_TO_FIND_A_CALL = 64
 _BATCHES_BEFORE_A_WORD = 4
 _LEAST_GAIN = 1.2
@@ -54,12 +56,18 @@ class _Loader:
     epochs: int = 0
     batches: int = 0  # when it was last minded
     is_needed: bool = False
+    is_known_to_pay: bool = False  # here, or in an earlier process
     is_given_up: bool = False
     has_spoken: bool = False
 
     @property
     def batch_size(self) -> int:
         return self.tuner.described.get("batch_size") or 1
+
+    @property
+    def key(self) -> bytes:
+        """Under which the store says that it has paid for this loader."""
+        return f"{self.tuner.name} {self.tuner.described.get('dataset')}".encode(errors="replace")
 
     def catch_up(self) -> None:
         state, survey = self.tuner.known.state, self.survey
@@ -100,10 +108,17 @@ class _Loader:
         return is_on and survey.own_seconds < head_start + _RISKED_SHARE * tuner.known.state.counters.load_cpu_seconds
 
     @property
+    def pays(self) -> bool | None:
+        costs = self.survey.before_and_after(_MEASURED_BATCHES)
+        if costs is None:
+            return None
+        return costs[1] <= _MOST_COST_LEFT * costs[0]
+
+    @property
     def is_useless(self) -> bool:
         survey = self.survey
-        if costs := survey.before_and_after(_MEASURED_BATCHES):
-            return len(survey.served) >= _BATCHES_TO_JUDGE and costs[1] > _MOST_COST_LEFT * costs[0]
+        if self.pays is not None:
+            return len(survey.served) >= _BATCHES_TO_JUDGE and not self.pays
         if not (survey.hits or survey.misses):
             return survey.samples >= max(_SAMPLES_TO_FIND_A_CALL, _BATCHES_TO_JUDGE * self.batch_size)
         return not survey.hits and survey.samples > 3 * (self.tuner.length or math.inf) * self.batch_size
@@ -149,6 +164,9 @@ class Caches:
             loader.could_keep_samples = tuner.length is not None and not why_samples_vary(dataset)
             # Validation decodes as training does, with less of a step to hide behind.
             loader.is_needed = any(one.is_needed and not one.is_given_up for one in self._loaders.values())
+            if not self._options.cache and place.may_be_filled() and (store := self._shared_store()):
+                loader.is_known_to_pay = store.get(loader.key)[0] is True
+                loader.is_needed |= loader.is_known_to_pay
         loader.epochs += 1
         loader.cache.follow(dataset)
         self._mind(loader)
@@ -208,9 +226,14 @@ class Caches:
         loader.is_given_up = loader.is_given_up or loader.tuner.has_failed or (loader.is_needed and loader.is_useless)
         if loader.is_given_up or not (loader.is_needed and loader.is_worth_the_risk):
             return Terms()
-        if len(survey.plain) < _MEASURED_BATCHES <= len(survey.served):
+        wait = _BATCHES_ON_TRUST if loader.is_known_to_pay else _MEASURED_BATCHES
+        if len(survey.plain) < _MEASURED_BATCHES and survey.served_samples >= wait * loader.batch_size:
             return Terms(is_timed=True)
-        return Terms(self._shared_store())
+        store = self._shared_store()
+        if store and not loader.is_known_to_pay and loader.pays:
+            loader.is_known_to_pay = True
+            store.put(loader.key, pack_exactly(True))
+        return Terms(store)
 
     def lines(self, tuners: list[LiveTuner]) -> Iterator[str]:
         """For the end of the job's summary: one line, on the loader that it mattered most to."""
