@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from autotune.cache import calls, functions, images, place, transforms, volumes
+from autotune.cache import calls, functions, images, parts, place, transforms, volumes
 from autotune.cache.estimate import Survey, leave
 from autotune.cache.parts import Parts, Terms, serving
 from autotune.cache.samples import CachedDataset, SampleCache, why_samples_vary
@@ -72,7 +72,7 @@ def open_cache(
 @functools.cache
 def patch_libraries() -> None:
     """Each patch does nothing outside the loading of a cached loader."""
-    for module in (calls, images, transforms, volumes):
+    for module in (calls, images, parts, transforms, volumes):
         module.install()
 
 
@@ -99,6 +99,8 @@ class Cache(Opaque):
             self.patch()
 
     def patch(self) -> None:
+        if self._is_patched:
+            return
         patch_libraries()
         calls.reach_imported_names()
         if self.functions_of is not None:
@@ -150,20 +152,22 @@ class Cache(Opaque):
     def serving(self, samples: int) -> Iterator[None]:
         """Serve this thread while it loads that many samples, and leave a survey of it."""
         survey = Survey(is_typical=sys.gettrace() is None, entries=[] if self.lists_entries else None)
-        store, began = self.terms.store, time.thread_time()
+        terms = self.terms
+        if store := terms.store:
+            self.patch()
+        began = time.thread_time()
         if store is None:
             yield
         elif (whole := self.samples) and self.keeps_samples:
-            survey.samples, hits = samples, whole.hits
+            survey.samples, hits, own_seconds = samples, whole.hits, whole.own_seconds
             yield
             survey.hits = whole.hits - hits
+            if not survey.hits:
+                survey.own_seconds = whole.own_seconds - own_seconds
             survey.misses = samples - survey.hits
         else:
-            if not self._is_patched:
-                self.patch()
-                began = time.thread_time()
             survey.samples = samples
-            with store.kept_open(), serving(Parts(store, survey, is_asked_for=self.terms.is_asked_for)):
+            with store.kept_open(), serving(Parts(terms, survey)):
                 store.give_way()
                 yield
         survey.conclude(max(1, samples), seconds := time.thread_time() - began)

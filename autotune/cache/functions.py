@@ -16,6 +16,7 @@ from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, default_collate
 
@@ -23,7 +24,7 @@ from autotune.cache import place
 from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.files import Stamps, announce_read, changed_file, effects_seen, files_read, may_change_unseen
 from autotune.cache.inputs import Inputs, Unknowable, is_users
-from autotune.cache.parts import Parts, costs, current, serving
+from autotune.cache.parts import Parts, Terms, costs, current, forget_output, serving
 from autotune.cache.store import Store, shared_store
 from autotune.cache.values import key_of, pack_exactly
 from autotune.dataset.contents import MISSING, names_used, own_methods, walk
@@ -85,7 +86,7 @@ def marked(function: FunctionType) -> Callable[..., Any]:
     def keeping(*arguments: Any, **options: Any) -> Any:
         parts = current()
         if parts is None and (store := _node_store()):
-            parts = Parts(store, Survey(), is_asked_for=True)
+            parts = Parts(Terms(store, is_asked_for=True), Survey())
         return _call(parts, _standings.setdefault(function, _Standing(is_marked=True)), function, arguments, options)
 
     return keeping
@@ -143,7 +144,7 @@ def _patch_openers() -> None:
 
 
 def _try(function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
-    if (parts := current()) is None or not parts.is_asked_for:
+    if (parts := current()) is None or not parts.terms.is_asked_for:
         return function(*arguments, **options)
     return _call(parts, _standings.setdefault(function, _Standing(is_marked=False)), function, arguments, options)
 
@@ -201,6 +202,8 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]") -> tuple[An
         or any(may_change_unseen(path) for path, stamp in stamps if stamp and stamp[2])
     ):
         return made, objection
+    if standing.is_marked:
+        forget_output()
     parts.has_new_source = bool(stamps) and parts.is_new(key_of(function.__name__, stamps) or b"")
     if standing.is_marked or parts.may_come_again(inputs.key):
         parts.note(inputs.key, [path for path, _ in stamps])
@@ -215,7 +218,7 @@ def _inputs_of(make: "partial[Any]") -> Inputs:
 
 
 def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
-    return key_of(inputs.key, stamps, os.getcwd()) or b""
+    return key_of(inputs.key, stamps, os.getcwd(), torch.get_default_dtype()) or b""
 
 
 def _observe(make: "partial[Any]", inputs: Inputs, standing: _Standing) -> tuple[Any, Stamps, str | None]:

@@ -16,11 +16,11 @@ from functools import partial
 from typing import Any
 
 from autotune.cache.files import identity, may_change_unseen
-from autotune.cache.parts import Parts, current, serving
+from autotune.cache.parts import Parts, current, forget_output, serving
 from autotune.cache.values import is_data, key_of, numpy_kinds
 from autotune.dataset.contents import MISSING, Opaque
 from autotune.imports import when_imported
-from autotune.patches import surround
+from autotune.patches import surround, surround_in_place
 
 _SEAL, _OPENED = "_autotune_seal", "_autotune_opened"
 _LINKS = ("convert", "copy", "transpose", "resize")
@@ -100,6 +100,7 @@ class _Seal(Opaque):
             reader.peek()
         picture = self.peek()
         if not self._is_stored:
+            forget_output()
             self._parts.keep(self._pixels_key, picture)
             self._is_stored = True
         return picture.im
@@ -109,7 +110,7 @@ def _patch_images(pillow: Any) -> None:
     pillow.Image.__getattr__ = _missing_attribute
     surround(pillow.Image, "load", _load)
     for name in _LINKS:
-        surround(pillow.Image, name, _link)
+        surround_in_place(pillow.Image, name, _link)
 
 
 def _patch_format(name: str, plugin: Any) -> None:

@@ -5,6 +5,7 @@ The patched functions ask `current()` for the cache of the batch that this threa
 
 import contextlib
 import itertools
+import logging
 import os
 import threading
 import time
@@ -20,6 +21,7 @@ from autotune.cache.values import pack_exactly
 from autotune.dataset.contents import Opaque
 from autotune.dataset.digest import digest
 from autotune.findings.finding import Finding
+from autotune.patches import precede
 
 HITS_BETWEEN_CHECKS = 256
 _TIMED_FIRST, _LEAST_CALLS_A_HIT = 8, 2
@@ -34,6 +36,7 @@ class Terms:
     store: Store | None = None
     # Then a large result may be a map, and a plain read is kept too.
     is_asked_for: bool = False
+    is_on_trial: bool = False  # no sample has come again yet
     is_timed: bool = False  # though it is off, for a comparison
 
 
@@ -62,9 +65,24 @@ class _Thread(threading.local):
     """The cache of the batch that this thread is loading."""
 
     parts: "Parts | None" = None
+    has_spoken: bool = False  # in a warning or a log record, since the last look-up
 
 
 _thread = _Thread()
+
+
+def install() -> None:
+    precede(warnings, "_showwarnmsg", _note_output)
+    precede(logging.Logger, "makeRecord", _note_output)
+
+
+def _note_output(*_: Any, **__: Any) -> None:
+    _thread.has_spoken = True
+
+
+def forget_output() -> None:
+    """What was said so far is no part of the next result."""
+    _thread.has_spoken = False
 
 
 def current() -> "Parts | None":
@@ -83,20 +101,23 @@ def serving(parts: "Parts | None") -> Iterator[None]:
 class Parts(Opaque):
     """One batch's access to kept results, with the spot checks that keep them right."""
 
-    def __init__(self, store: Store, survey: Survey, *, is_asked_for: bool) -> None:
-        self.store = store
+    def __init__(self, terms: Terms, survey: Survey) -> None:
+        assert terms.store is not None
+        self.terms, self.store = terms, terms.store
         self.survey = survey
-        self.is_asked_for = is_asked_for
         self.has_new_source = False  # the file that was decoded last had not been before
 
     def get(self, key: bytes, *, may_map: bool = False) -> Any:
-        value, size = self.store.get(key, may_map=may_map or self.is_asked_for)
+        forget_output()
+        value, size = self.store.get(key, may_map=may_map or self.terms.is_asked_for)
         if size and self.survey.entries is not None:
             self.survey.entries.append((key, size))
         return value
 
     def note(self, key: bytes, value: Any, borrowed: frozenset[int] = frozenset()) -> int:
         """Store `value`, if it can be packed and has room. Return the size that it took."""
+        if _thread.has_spoken:  # and a hit would be silent
+            return 0
         began, size = time.thread_time(), 0
         with contextlib.suppress(Exception):  # whatever its own pickling raises
             size = self.store.put(key, pack_exactly(value, borrowed=borrowed))

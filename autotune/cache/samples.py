@@ -1,9 +1,11 @@
 """Keeping whole samples, for as long as nothing suggests that they vary."""
 
+import contextlib
 import operator
 import threading
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -52,6 +54,7 @@ class SampleCache(Opaque):
         self.refusal: Finding | None = None
         self.watch = DatasetWatch(dataset, self.refuse, self.is_refused, is_owner=is_owner)
         self.hits = self._stored = 0  # in this process
+        self.own_seconds = 0.0  # on a core, beyond what loading the missing samples took
         self._is_refused = False
         self._hits = 0
         self._asked_this_epoch = 0
@@ -92,7 +95,7 @@ class SampleCache(Opaque):
         """Return those samples. Each that is missing loads alone, and so depends on its own files only."""
         if not self._admit(indices):
             return self._load_each(indices)
-        with self.store.kept_open(), self.watch.loading():
+        with self._at_work():
             samples = self._recall_all(indices, self._load_each)
             for place, index in enumerate(indices):
                 if samples[place] is MISSING:
@@ -104,7 +107,7 @@ class SampleCache(Opaque):
         load = self.dataset.__getitems__
         if not self._admit(indices):
             return load(indices)
-        with self.store.kept_open(), self.watch.loading():
+        with self._at_work():
             samples = self._recall_all(indices, load)
             missing = [place for place, sample in enumerate(samples) if sample is MISSING]
             if not missing:
@@ -117,6 +120,13 @@ class SampleCache(Opaque):
         for place, sample in zip(missing, loaded, strict=True):
             samples[place] = sample
         return samples
+
+    @contextlib.contextmanager
+    def _at_work(self) -> Iterator[None]:
+        began = time.thread_time()
+        with self.store.kept_open(), self.watch.loading():
+            yield
+        self.own_seconds += time.thread_time() - began
 
     def _load_each(self, indices: list[Any]) -> list[Any]:
         return [self.dataset[index] for index in indices]
@@ -153,14 +163,14 @@ class SampleCache(Opaque):
 
     def _load_and_keep(self, indices: list[Any], load: _Load) -> Any:
         if self.is_refused():
-            return load(indices)
+            return self._load_for_real(indices, load)
         if self._generators is None:
             self._generators = all_generators(_fetching(self.dataset))
         rng_states = marks(self._generators)
         # No parts: a kept one would hide its file from these stamps. And if another worker refused the samples
         # meanwhile, parts would begin in the middle of a decoder, and keep a picture that is about to be shrunk.
         with files_read() as stamps, serving(None):
-            samples = load(indices)
+            samples = self._load_for_real(indices, load)
             self._note_held_files()
         has_drawn = marks(self._generators) != rng_states
         if not _are_samples(samples, len(indices)):
@@ -169,6 +179,12 @@ class SampleCache(Opaque):
             self.refuse(Finding("cache_needs_numbers"))
         elif self._has_room_for(indices) and self._do_repeat(samples, load, indices, has_drawn=has_drawn):
             self._keep(indices, samples, stamps)
+        return samples
+
+    def _load_for_real(self, indices: list[Any], load: _Load) -> Any:
+        began = time.thread_time()
+        samples = load(indices)
+        self.own_seconds -= time.thread_time() - began
         return samples
 
     def _note_held_files(self) -> None:

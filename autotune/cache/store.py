@@ -236,7 +236,7 @@ def shared_store(limit_bytes: float = float("inf"), *, may_use_ram: bool) -> Sto
 def private_store(limit_bytes: float) -> Store:
     """Return a new one, which lasts as long as this object."""
     store = _made(place.own_folder() / os.urandom(8).hex(), limit_bytes, b"")
-    weakref.finalize(store, _remove, store.stem, os.getpid())
+    weakref.finalize(store, _remove, store.stem, os.getpid()).atexit = False  # the report still asks for its size
     return store
 
 

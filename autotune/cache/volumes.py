@@ -1,6 +1,7 @@
 """Keeping large compressed arrays inflated, so that any slice or crop of them is a hit."""
 
 import contextlib
+import functools
 import io
 import math
 import os
@@ -23,9 +24,8 @@ from autotune.units import MB
 # Each worker may hold this much while it inflates.
 _MOST_INFLATED_BYTES = 512 * MB
 _COMPRESSED = (".gz", ".mgz", ".bz2", ".zst")
-
-# HDF5 remembers parts of an open file, so a handle is trusted only while its file is as it was.
-_first_stamps: dict[object, Stamp] = {}
+# Of a batch, while nothing shows that the rest of a volume will be asked for.
+_MOST_RISKED_SECONDS = 0.1
 
 
 def install() -> None:
@@ -37,7 +37,8 @@ def _inflated(parts: Parts, key: bytes, size: int, inflate: Callable[[], Any]) -
     """Return the array, or None if it is not to be had, and whether it was kept already."""
     if (kept := parts.get(key, may_map=True)) is not MISSING:
         return kept, True
-    if size > _MOST_INFLATED_BYTES or not parts.store.has_room(size):
+    is_too_risky = parts.terms.is_on_trial and parts.survey.own_seconds > _MOST_RISKED_SECONDS
+    if is_too_risky or size > _MOST_INFLATED_BYTES or not parts.store.has_room(size):
         parts.survey.misses += 1
         return None, False
     began, made = time.thread_time(), None
@@ -150,9 +151,16 @@ def _hdf5_identity(dataset: Any) -> object:
     if file.get_intent() != h5py.h5f.ACC_RDONLY or file.get_access_plist().get_driver() != h5py.h5fd.SEC2:
         return None
     stamp, status = stamp_of(file.get_vfd_handle()), h5py.h5g.get_objinfo(dataset.id)
-    if stamp is None or _first_stamps.setdefault(status.fileno, stamp) != stamp or not is_settled(stamp):
+    if stamp is None or not is_settled(stamp):
         return None
-    return stamp, status.objno
+    # HDF5 remembers parts of an open file, so a handle is trusted only while its file is as it was.
+    (stamps := _stamps_seen(status.fileno)).add(stamp)
+    return (stamp, status.objno) if len(stamps) == 1 else None
+
+
+@functools.lru_cache(4096)
+def _stamps_seen(_opening: object) -> set[Stamp]:
+    return set()
 
 
 def _as_tuple(selection: Any) -> tuple[Any, ...]:

@@ -182,6 +182,22 @@ def test_an_hdf5_file_that_is_open_for_writing_is_never_kept(tmp_path):
             assert loading(lambda: labels[3]) == value
 
 
+def test_an_hdf5_file_that_changes_beneath_an_open_handle_is_read_as_ever_and_afresh_by_a_new_one(tmp_path):
+    for value in (1, 2):
+        with h5py.File(tmp_path / f"{value}.h5", "w") as file:
+            file.create_dataset("x", data=np.full(9, value), compression="gzip")
+    loading, path = Loading(), tmp_path / "1.h5"
+    settle()
+    with h5py.File(path) as file:
+        labels = file["x"]
+        assert loading(lambda: labels[0]) == 1
+        path.write_bytes((tmp_path / "2.h5").read_bytes())
+        settle()
+        assert loading(lambda: labels[0]) == labels[0]
+    with h5py.File(path) as file:
+        assert loading(lambda: file["x"][0]) == 2
+
+
 def test_a_volume_that_is_cut_short_still_gives_its_first_slices(tmp_path):
     values = np.random.default_rng(0).integers(0, 999, (64, 64, 64), dtype="i2")
     nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), path := tmp_path / "cut.nii.gz")

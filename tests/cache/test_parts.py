@@ -481,6 +481,24 @@ def test_an_image_that_was_opened_before_its_file_changed_spoils_no_later_one(tm
     assert_like_uncached(Drawing(read, 2), 2)
 
 
+def test_a_call_that_warns_is_not_kept_and_so_warns_each_time(tmp_path):
+    picture(0, "P").save(path := tmp_path / "a.png", transparency=bytes(range(200)))
+    settle()
+    steps = v1.Compose([v1.Grayscale(), v1.Resize(8)])
+    with pytest.warns(UserWarning, match="Palette images") as warned:
+        epochs(cached(Drawing(lambda _: steps(Image.open(path)), 3)))
+    assert sum("Palette images" in str(one.message) for one in warned) == 9
+
+
+def test_a_decoder_that_logs_is_not_kept_and_so_logs_each_time(folder, caplog):
+    loader = cached(Drawing(lambda _: Image.open(folder / "packed.tif").tobytes(), 2))
+    with caplog.at_level("DEBUG", "PIL.TiffImagePlugin"):
+        epochs(loader)
+        count = len(caplog.records)
+        epochs(DataLoader(loader.dataset, None))
+    assert len(caplog.records) == 2 * count
+
+
 def test_a_broken_file_raises_where_it_would_have(tmp_path):
     picture(0, size=(200, 200)).save(path := tmp_path / "cut.jpg")
     path.write_bytes(path.read_bytes()[:5000])
@@ -536,8 +554,9 @@ def test_the_queues_thread_keeps_parts_too(folder):
 
 
 def test_a_dataset_that_took_hold_of_a_decoder_before_the_patch_still_pickles(folder):
+    convert = Image.Image.convert
     open_cache(Frames(folder), 0.01)
-    for decoder in (cv2.imread.__wrapped__, cv2.imread, np.load, torch.load, vision.read_image):
+    for decoder in (convert, cv2.imread.__wrapped__, cv2.imread, np.load, torch.load, vision.read_image):
         assert pickle.loads(pickle.dumps(decoder)) is decoder
     if hasattr(torch.jit, "script"):  # torch 2.16 has none
         assert torch.jit.script(vision.decode_png)(vision.read_file(str(folder / "0.png"))).shape == (3, 40, 48)

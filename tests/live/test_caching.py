@@ -171,6 +171,16 @@ def test_a_later_run_on_a_filled_store_decodes_nothing_and_claims_no_gain_that_i
     assert the_loader().survey.hits == FILES
 
 
+def test_samples_that_load_faster_than_a_hit_are_not_kept_even_if_asked(new_job, costs, capsys, monkeypatch):
+    monkeypatch.setattr(caching, "_WAITING_RATIO", float("inf"))
+    costs["plain"] = 1e-6
+    new_job(cache=True)
+    loader = wrap(DataLoader(range(400), 20))
+    assert train(lambda: loader, 2) == torch.arange(400).view(-1, 20).tolist() * 2
+    assert "load about as fast as kept ones" in capsys.readouterr().err
+    assert (the_loader().survey.hits, last_words()) == (0, "")
+
+
 def test_hits_that_do_not_pay_end_it(folder, costs):
     costs["served"] = costs["plain"]
     loader = wrap(DataLoader(Crops(folder), 2))

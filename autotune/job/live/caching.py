@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +36,7 @@ _LEAST_LOAD_SECONDS, _LEAST_COMPUTING_SHARE = 0.002, 0.25
 _RISKED_SHARE, _RISKED_SECONDS, _RISKED_SECONDS_IN_TRAINING = 0.005, 0.05, 0.5
 _MOST_MISSES_A_HIT = 10
 _MEASURED_BATCHES, _BATCHES_TO_JUDGE, _MOST_COST_LEFT = 3, 8, 0.9
-_BATCHES_ON_TRUST = 200
+_BATCHES_ON_TRUST, _SAMPLES_TO_JUDGE, _WAITING_RATIO = 200, 256, 1.5
 _SAMPLES_TO_FIND_A_CALL = 64
 _BATCHES_BEFORE_A_WORD = 4
 _LEAST_GAIN = 1.2
@@ -98,10 +99,14 @@ class _Loader:
         return is_at_its_best or latest.load_cpu + latest.other_cpu > _FULL_SHARE * self.cores * latest.step
 
     @property
+    def samples_come_again(self) -> bool:
+        is_a_later_epoch = self.epochs > 1 and self.batches >= (self.tuner.length or 0)
+        return is_a_later_epoch or self.survey.hits * _MOST_MISSES_A_HIT > self.survey.misses
+
+    @property
     def is_worth_the_risk(self) -> bool:
         tuner, survey = self.tuner, self.survey
-        is_a_later_epoch = self.epochs > 1 and self.batches >= (tuner.length or 0)
-        if is_a_later_epoch or survey.hits * _MOST_MISSES_A_HIT > survey.misses:
+        if self.samples_come_again:
             return True
         head_start = _RISKED_SECONDS_IN_TRAINING if tuner.trains else _RISKED_SECONDS
         is_on = self.cache.terms.store is not None or not survey.samples  # it does not flicker
@@ -113,6 +118,17 @@ class _Loader:
         if costs is None:
             return None
         return costs[1] <= _MOST_COST_LEFT * costs[0]
+
+    @property
+    def is_too_quick(self) -> bool:
+        """Whether it loads a sample in less time than a hit takes."""
+        plain, counters = self.survey.plain, self.tuner.known.state.counters
+        is_waiting = counters.load_seconds > _WAITING_RATIO * counters.load_cpu_seconds  # which hits spare too
+        if is_waiting or self.survey.samples < _SAMPLES_TO_JUDGE:
+            return False
+        if len(plain) >= _MEASURED_BATCHES and statistics.median(plain) < hit_seconds(1, 0):
+            return True
+        return len(self.survey.served) >= _BATCHES_TO_JUDGE and self.pays is False
 
     @property
     def is_useless(self) -> bool:
@@ -216,6 +232,11 @@ class Caches:
         loader.catch_up()
         if not self._options.cache:
             loader.cache.terms = self._terms_for(loader)
+        elif loader.cache.keeps_samples and loader.is_too_quick:
+            loader.is_given_up = True
+            loader.cache.follow(None)
+            loader.cache.terms = Terms()
+            say(f"{loader.tuner.name} is not cached: its samples load about as fast as kept ones would")
         elif not loader.has_spoken and loader.batches >= min(_BATCHES_BEFORE_A_WORD, loader.tuner.length or math.inf):
             loader.has_spoken = True
             say(f"the cache of {loader.tuner.name} so far {loader.words()}")
@@ -229,11 +250,12 @@ class Caches:
         wait = _BATCHES_ON_TRUST if loader.is_known_to_pay else _MEASURED_BATCHES
         if len(survey.plain) < _MEASURED_BATCHES and survey.served_samples >= wait * loader.batch_size:
             return Terms(is_timed=True)
-        store = self._shared_store()
+        if store := self._shared_store():
+            loader.cache.patch()  # here, or each worker that is forked would have to
         if store and not loader.is_known_to_pay and loader.pays:
             loader.is_known_to_pay = True
             store.put(loader.key, pack_exactly(True))
-        return Terms(store)
+        return Terms(store, is_on_trial=not loader.samples_come_again)
 
     def lines(self, tuners: list[LiveTuner]) -> Iterator[str]:
         """For the end of the job's summary: one line, on the loader that it mattered most to."""
@@ -242,9 +264,9 @@ class Caches:
             return
         loader = max(loaders, key=lambda one: one.tuner.stopwatch.wait_seconds + one.tuner.spared_seconds)
         loader.catch_up()
-        if self._options.cache or (loader.survey.hits and loader.cache.held_bytes):
+        if (self._options.cache and not loader.is_given_up) or (loader.survey.hits and loader.cache.held_bytes):
             yield f"  The cache of {loader.tuner.name} {loader.words()}"
-        elif words := _prospect(loader):
+        elif not self._options.cache and (words := _prospect(loader)):
             yield f"  For {loader.tuner.name}, {words}"
 
 
