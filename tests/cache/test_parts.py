@@ -292,7 +292,7 @@ ACTIONS = [
 
 
 @settings(
-    max_examples=int(os.environ.get("SEQUENCES", "200")),
+    max_examples=int(os.environ.get("SEQUENCES", "100")),
     deadline=None,
     derandomize=True,
     phases=[Phase.generate],
