@@ -382,7 +382,7 @@ def test_workers_are_shed_before_a_limit(monkeypatch, capsys, short):
 def test_a_ram_budget_without_room_adds_no_worker(new_job):
     new_job(ram_budget_bytes=10**6)
     train(wrap(DataLoader(Slow(), 2)), 1)
-    assert the_tuner().worker_starts == 0
+    assert (the_tuner().worker_starts, the_tuner().why_it_waits().kind) == (0, "no_room_for_workers")
 
 
 @pytest.mark.parametrize("cause", ["VRAM is free", "times as slow", "another cause"])

@@ -337,6 +337,10 @@ class LiveTuner(Tuner):
             return Finding("workers_still_starting")
         if latest and latest.load and cores_are_full(latest, self.room().cores):
             return evidence.last_miss or Finding("cores_are_full")
+        kept = self.controller.kept
+        one_more = kept.updated(num_workers=kept.num_workers + max(1, self.own.processes), worker_kind="process")
+        if not self.room().fits(one_more, kept):
+            return Finding("no_room_for_workers")
         if not (self.forks or self.worker_starts):
             return Finding("workers_start_slowly", method=self.start_method)
         return evidence.last_miss
