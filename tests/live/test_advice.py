@@ -51,7 +51,7 @@ def test_other_quick_steps_are_no_resume(steps):
 
 class Listed(Numbers):
     def __getitem__(self, index):
-        return torch.tensor(NUMBERS).sum()
+        return torch.tensor(NUMBERS)[:1]
 
 
 @pytest.mark.usefixtures("clock")

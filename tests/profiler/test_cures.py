@@ -87,14 +87,16 @@ def test_pandas_rows_and_a_child_program_are_named():
 
 def test_torch_tensor_is_named_under_any_name_but_not_for_its_argument_or_a_namesake():
     def renamed():
-        return [to_tensor(NUMBERS) for _ in range(5)]
+        for _ in range(5):
+            to_tensor(NUMBERS)
 
     def for_its_argument():
         for _ in range(5):
             torch.tensor(np.array(NUMBERS).size)
 
     def namesake(tensor=np.array):
-        return [tensor(NUMBERS) for _ in range(5)]
+        for _ in range(5):
+            tensor(NUMBERS)
 
     assert list(cures_of(renamed)) == ["copies_into_tensor"]
     assert cures_of(for_its_argument) == cures_of(namesake) == {}
