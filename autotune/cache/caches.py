@@ -101,11 +101,12 @@ class Cache(Opaque):
     def patch(self) -> None:
         if self._is_patched:
             return
-        patch_libraries()
-        calls.reach_imported_names()
-        if self.functions_of is not None:
-            functions.install(self.functions_of)
         self._is_patched = True
+        with contextlib.suppress(Exception):  # what is not patched is only not kept
+            patch_libraries()
+            calls.reach_imported_names()
+            if self.functions_of is not None:
+                functions.install(self.functions_of)
 
     @property
     def keeps_samples(self) -> bool:

@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves
 
 from autotune.cache.estimate import hit_seconds
 from autotune.cache.files import announce_read, identity, may_change_unseen
+from autotune.cache.guest import falling_back, on_import
 from autotune.cache.parts import Parts, costs, current, serving
 from autotune.cache.values import is_data, key_of, numpy_kinds
 from autotune.dataset.contents import MISSING, SCALARS
 from autotune.dataset.raw import extent, is_array
-from autotune.imports import when_imported
 from autotune.patches import surround, surround_in_place
 
 
@@ -54,13 +54,13 @@ CALLS = [
 
 def install() -> None:
     for call in CALLS:
-        when_imported(call.module, partial(_patch, call))
-    when_imported("numpy", lambda numpy: surround(numpy.lib.npyio.NpzFile, "__getitem__", _read_member))
+        on_import(call.module, partial(_patch, call))
+    on_import("numpy", lambda numpy: surround(numpy.lib.npyio.NpzFile, "__getitem__", falling_back(_read_member)))
 
 
 def _patch(call: PureCall, module: Any) -> None:
     original = getattr(module, call.name, None)
-    surround_in_place(module, call.name, partial(_call, call))
+    surround_in_place(module, call.name, falling_back(partial(_call, call)))
     if inspect.isbuiltin(original):
         original.__module__ = "autotune.cache.opencv"
 
@@ -96,7 +96,14 @@ def _call(call: PureCall, original: Any, /, *arguments: Any, **options: Any) -> 
         return _recall(parts, call, source, rest, make)
     if source.closed or not (type(source) is io.BytesIO or identity(source)):
         return make()
-    value, end = _recall(parts, call, source, (rest, source.tell()), lambda: (make(), source.tell()))
+    start = source.tell()
+
+    def read() -> tuple[Any, int]:
+        value, end = make(), source.tell()
+        source.seek(start)  # in case it has to be read again
+        return value, end
+
+    value, end = _recall(parts, call, source, (rest, start), read)
     source.seek(end)
     return value
 

@@ -39,6 +39,7 @@ class Survey:
     plain: list[float] = field(default_factory=list)
     served: list[float] = field(default_factory=list)
     served_samples: int = 0
+    failure: str | None = None  # of our own code
     functions: dict[str, str | None] = field(default_factory=dict)  # by name: why not kept, or None if it is
     entries: list[tuple[bytes, int]] | None = None  # for sizing: key and bytes, each time that one was needed
 
@@ -58,6 +59,7 @@ class Survey:
         self.plain = (self.plain + other.plain)[-_LATEST_BATCHES:]
         self.served = (self.served + other.served)[-_LATEST_BATCHES:]
         self.served_samples += other.served_samples
+        self.failure = self.failure or other.failure
         self.functions = other.functions | self.functions
         if self.entries is not None:
             self.entries += other.entries or []

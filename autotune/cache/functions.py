@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import time
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from torch.utils.data import Dataset, default_collate
 from autotune.cache import place
 from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.files import Stamps, announce_read, changed_file, effects_seen, files_read, may_change_unseen
+from autotune.cache.guest import on_import
 from autotune.cache.inputs import Inputs, Unknowable, is_users
 from autotune.cache.parts import Parts, Terms, costs, current, forget_output, serving
 from autotune.cache.store import Store, shared_store
@@ -32,7 +34,6 @@ from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import global_generators, marks
 from autotune.dataset.raw import extent
-from autotune.imports import when_imported
 from autotune.patches import precede, surround, surround_in_place
 from autotune.stamps import stamp_of
 
@@ -140,7 +141,7 @@ def _patch_openers() -> None:
         precede(getattr(module, kind, None) if kind else module, name, announce)
 
     for module, kind, name in _OPENERS:
-        when_imported(module, partial(patch, kind, name))
+        on_import(module, partial(patch, kind, name))
 
 
 def _try(function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
@@ -159,8 +160,14 @@ def _call(
     make = partial(function, *arguments, **options)
     if parts is None or standing.refusal or _watching.is_on:
         return make()
-    with parts.store.kept_open():
-        made, objection = _recall(parts, standing, make)
+    results: list[Any] = []
+    try:
+        with parts.store.kept_open():
+            made, objection = _recall(parts, standing, make, results)
+    except Exception as error:
+        if any(frame.f_code is function.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        made, objection = next(iter(results), MISSING), f"autotune failed on it ({type(error).__name__}: {error})"
     standing.strikes = standing.strikes + 1 if objection else 0
     if objection and (standing.strikes >= _MOST_STRIKES or objection.startswith("it draws")):
         standing.refusal = parts.survey.functions[function.__name__] = objection
@@ -171,8 +178,11 @@ def _call(
     return made
 
 
-def _recall(parts: Parts, standing: _Standing, make: "partial[Any]") -> tuple[Any, str | None]:
-    """Return the result, or MISSING if it was not called, and what speaks against keeping it."""
+def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: list[Any]) -> tuple[Any, str | None]:
+    """Return the result, or MISSING if it was not called, and what speaks against keeping it.
+
+    `results` gets it as soon as it is made, so that no later error has the function called twice.
+    """
     began, function = time.perf_counter(), make.func
     try:
         inputs = _inputs_of(make)
@@ -192,7 +202,7 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]") -> tuple[An
             parts.survey.functions[function.__name__] = None
             return parts.checked(kept, make), None
     began = time.perf_counter()
-    made, stamps, objection = _observe(make, inputs, standing)
+    made, stamps, objection = _observe(make, inputs, standing, results)
     costs[function].add(time.perf_counter() - began, key_seconds + hit_seconds(4, 0))
     if not (objection or standing.is_marked or costs[function].hits_pay):
         objection = "it is too quick to gain"
@@ -221,13 +231,15 @@ def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
     return key_of(inputs.key, stamps, os.getcwd(), torch.get_default_dtype()) or b""
 
 
-def _observe(make: "partial[Any]", inputs: Inputs, standing: _Standing) -> tuple[Any, Stamps, str | None]:
+def _observe(
+    make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any]
+) -> tuple[Any, Stamps, str | None]:
     generators = global_generators()
     rng_states, read_before = marks(generators), _bytes_read()
     _watching.is_on = True
     try:
         with files_read() as noted, effects_seen() as effects, serving(None):
-            made = make()
+            results.append(made := make())
     finally:
         _watching.is_on = False
     read_bytes, stamps = _bytes_read() - read_before, list(dict.fromkeys(noted))

@@ -6,6 +6,7 @@ by its file and those methods. Only pixels that are asked for are kept: of a cha
 picture is not stored, nor decoded again.
 """
 
+import contextlib
 import copy
 import dis
 import io
@@ -16,10 +17,10 @@ from functools import partial
 from typing import Any
 
 from autotune.cache.files import identity, may_change_unseen
+from autotune.cache.guest import falling_back, on_import
 from autotune.cache.parts import Parts, current, forget_output, serving
 from autotune.cache.values import is_data, key_of, numpy_kinds
 from autotune.dataset.contents import MISSING, Opaque
-from autotune.imports import when_imported
 from autotune.patches import surround, surround_in_place
 
 _SEAL, _OPENED = "_autotune_seal", "_autotune_opened"
@@ -45,10 +46,10 @@ _loaders: dict[type, Any] = {}
 
 
 def install() -> None:
-    when_imported("PIL.Image", _patch_images)
-    when_imported("PIL.ImageFile", lambda module: surround(module.ImageFile, "__init__", _open))
+    on_import("PIL.Image", _patch_images)
+    on_import("PIL.ImageFile", lambda module: surround(module.ImageFile, "__init__", _open))
     for module, name in _PLUGINS.items():
-        when_imported(f"PIL.{module}", partial(_patch_format, name))
+        on_import(f"PIL.{module}", partial(_patch_format, name))
 
 
 def key_of_sealed(image: Any) -> bytes | None:
@@ -85,13 +86,12 @@ class _Seal(Opaque):
     def peek(self) -> Any:
         """Return an image with the pixels, to be read only."""
         if self._picture is None:
-            kept = self._parts.get(self._pixels_key)
-            self._is_stored = kept is not MISSING
+            with contextlib.suppress(Exception):  # any use of the image leads here, outside all patches
+                if (kept := self._parts.get(self._pixels_key)) is not MISSING:
+                    self._picture, self._is_stored = self._parts.checked(kept, self._make), True
+        if self._picture is None:
             with serving(None):
-                if self._is_stored:
-                    self._picture = self._parts.checked(kept, self._make)
-                else:
-                    self._picture = self._make()
+                self._picture = self._make()
         return self._picture
 
     def open(self) -> Any:
@@ -101,22 +101,23 @@ class _Seal(Opaque):
         picture = self.peek()
         if not self._is_stored:
             forget_output()
-            self._parts.keep(self._pixels_key, picture)
+            with contextlib.suppress(Exception):
+                self._parts.keep(self._pixels_key, picture)
             self._is_stored = True
         return picture.im
 
 
 def _patch_images(pillow: Any) -> None:
     pillow.Image.__getattr__ = _missing_attribute
-    surround(pillow.Image, "load", _load)
+    surround(pillow.Image, "load", falling_back(_load))
     for name in _LINKS:
-        surround_in_place(pillow.Image, name, _link)
+        surround_in_place(pillow.Image, name, falling_back(_link))
 
 
 def _patch_format(name: str, plugin: Any) -> None:
     kind = getattr(plugin, name)
     _loaders[kind] = kind.load
-    surround(kind, "load", _load)
+    surround(kind, "load", falling_back(_load))
 
 
 def _pixels_name() -> str:
@@ -133,7 +134,7 @@ def _missing_attribute(image: Any, name: str) -> Any:
 
 def _load(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
     seal_if_unread(image)
-    if _is_sealed(image) and not (arguments or options) and _discards_result(sys._getframe(2)):
+    if _is_sealed(image) and not (arguments or options) and _discards_result(sys._getframe(3)):
         return None
     return original(image, *arguments, **options)
 
@@ -148,7 +149,8 @@ def _open(original: Any, image: Any, /, *arguments: Any, **options: Any) -> None
     """What was read ahead with the header must be of the same file as the rest."""
     original(image, *arguments, **options)
     if current() is not None:
-        vars(image)[_OPENED] = identity(image.fp)
+        with contextlib.suppress(Exception):
+            vars(image)[_OPENED] = identity(image.fp)
 
 
 def seal_if_unread(image: Any) -> None:

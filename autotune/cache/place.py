@@ -8,8 +8,10 @@ import contextlib
 import functools
 import io
 import multiprocessing.util
+import operator
 import os
 import re
+import shutil
 import stat
 import subprocess
 import sys
@@ -27,6 +29,7 @@ _OUR_PATH = re.compile(
 )
 _LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay"}
 _USUAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
+_MOST_RESERVE_BYTES = 20e9
 _POLL_SECONDS = 0.1
 _TRIES = 5
 
@@ -71,6 +74,15 @@ def sweep() -> None:
                     _remove_if_alone(folder, lock)
 
 
+def free_and_reserve(folder: str) -> tuple[float, float]:
+    """Return the bytes that its disk has free, and those that must stay so."""
+    try:
+        total, _, free = shutil.disk_usage(folder)
+    except OSError:
+        return 0, 0
+    return free, min(total / 10, _MOST_RESERVE_BYTES)
+
+
 def is_of_a_store(path: str) -> bool:
     return _OUR_PATH.search(path) is not None
 
@@ -108,6 +120,7 @@ def _root(may_use_ram: bool) -> Path:
     usable = [place for place, kind in kinds.items() if kind is None or kind in _LOCAL_DISKS]
     if may_use_ram:
         usable += [place for place, kind in kinds.items() if kind == "tmpfs"]
+    usable.sort(key=lambda place: operator.le(*free_and_reserve(place)))  # those without room last
     failure = OSError("no temporary folder is on a local disk")
     for place in usable:
         try:

@@ -8,7 +8,6 @@ import io
 import mmap
 import os
 import pickle
-import shutil
 import struct
 import sys
 import threading
@@ -33,8 +32,6 @@ KEY_BYTES = 16
 LEAST_MAPPED_BYTES = 4 * MB
 _MOST_ENTRY_BYTES = 2 * GB  # that one call can write
 _MOST_PIECES = 1024  # likewise
-# The disk keeps a tenth of its size free, or this if it is less.
-_MOST_RESERVE_BYTES = 20 * GB
 _UNKNOWN_RAM_BYTES = 8 * GB
 
 # An entry is this head, a pickle, the buffers and the key again, each aligned.
@@ -143,13 +140,10 @@ class Store(Opaque):
             self.close()
 
     def _free_and_reserve(self) -> tuple[float, float]:
-        try:
-            total, _, free = shutil.disk_usage(os.path.dirname(self.stem))
-        except OSError:
-            return 0, 0
+        free, reserve = place.free_and_reserve(os.path.dirname(self.stem))
         if self._is_in_ram:
             free = min(free, available_ram_bytes() or 0)
-        return free, min(total / 10, _MOST_RESERVE_BYTES)
+        return free, reserve
 
     def get(self, key: bytes, *, may_map: bool = False) -> tuple[Any, int]:
         """Return a private copy of the value, or MISSING, and its size. A map is copied where it is written to."""

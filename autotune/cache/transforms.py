@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from autotune.cache.guest import falling_back, on_import
 from autotune.cache.images import key_of_sealed, seal_if_unread, unsealed_twin
 from autotune.cache.parts import Parts, costs, current, serving
 from autotune.cache.values import is_data, is_image, key_of
 from autotune.dataset.contents import MISSING
 from autotune.dataset.raw import is_array, is_dense
-from autotune.imports import when_imported
 from autotune.patches import surround
 
 # Torchvision's own classes, whose result depends on their input and their attributes alone.
@@ -35,8 +35,9 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def install() -> None:
-    when_imported("torchvision.transforms.transforms", lambda module: surround(module.Compose, "__call__", _compose))
-    when_imported("torchvision.transforms.v2._container", lambda module: surround(module.Compose, "forward", _compose))
+    compose = falling_back(_compose)
+    on_import("torchvision.transforms.transforms", lambda module: surround(module.Compose, "__call__", compose))
+    on_import("torchvision.transforms.v2._container", lambda module: surround(module.Compose, "forward", compose))
 
 
 def _compose(original: Any, compose: Any, /, *inputs: Any, **options: Any) -> Any:

@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any
 
 from autotune.cache.files import announce_read, identity
+from autotune.cache.guest import falling_back, on_import
 from autotune.cache.parts import Parts, current, serving
 from autotune.cache.store import LEAST_MAPPED_BYTES
 from autotune.cache.values import key_of
 from autotune.dataset.contents import MISSING
-from autotune.imports import when_imported
 from autotune.patches import surround
 from autotune.stamps import Stamp, is_settled, stamp_of
 from autotune.units import MB
@@ -29,8 +29,9 @@ _MOST_RISKED_SECONDS = 0.1
 
 
 def install() -> None:
-    when_imported("nibabel.arrayproxy", lambda module: surround(module.ArrayProxy, "_get_unscaled", _read_nifti))
-    when_imported("h5py", lambda h5py: surround(h5py.Dataset, "__getitem__", _read_hdf5))
+    nifti, hdf5 = falling_back(_read_nifti), falling_back(_read_hdf5)
+    on_import("nibabel.arrayproxy", lambda module: surround(module.ArrayProxy, "_get_unscaled", nifti))
+    on_import("h5py", lambda h5py: surround(h5py.Dataset, "__getitem__", hdf5))
 
 
 def _inflated(parts: Parts, key: bytes, size: int, inflate: Callable[[], Any]) -> tuple[Any, bool]:

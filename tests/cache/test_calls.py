@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torchvision.io import read_file
+from torchvision.transforms import Compose, RandomCrop, Resize
 
 from autotune.cache import volumes
 from autotune.cache.calls import CALLS
+from autotune.cache.parts import Parts
 from autotune.dataset.digest import digest
 from tests.cache.fixtures import Loading, settle
 
@@ -96,6 +98,32 @@ def test_a_kept_result_is_the_librarys_own_and_editing_it_changes_no_later_one(f
                 assert loading(outcome, function, make_source, others) == expected
             hits += loading.hits
     assert hits >= len(OTHERS.get(call.name, [()]))
+
+
+def with_an_open_file(folder):
+    with open(folder / "a.npy", "rb") as file:
+        return np.load(file)
+
+
+READS = [
+    lambda folder: cv2.imread(str(folder / "a.png")),
+    lambda folder: Compose([Resize(9), RandomCrop(4)])(Image.open(folder / "a.jpg").convert("L")).tobytes(),
+    lambda folder: hdf5_slice(folder, 1),
+    lambda folder: nifti_slice(folder, 1),
+    with_an_open_file,
+]
+
+
+@pytest.mark.parametrize("broken", ["get", "note", "checked"])
+@pytest.mark.parametrize("read", READS)
+def test_an_error_of_the_caches_own_never_reaches_the_job(folder, monkeypatch, read, broken):
+    def seen():
+        torch.manual_seed(0)
+        return digest(read(folder))
+
+    loading = Loading()
+    monkeypatch.setattr(Parts, broken, None)
+    assert loading(seen) == loading(seen) == seen()
 
 
 def test_the_source_may_be_given_by_name(folder):

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 import autotune
 from autotune.cache.caches import open_cache, through_cache
 from autotune.cache.estimate import Survey, take_left
+from autotune.cache.parts import Parts
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
 from tests.cache.fixtures import settle
@@ -94,6 +95,16 @@ def test_a_marked_function_that_draws_says_so_and_goes_on_drawing():
     noisy = autotune.cached(lambda _: random.random())
     with pytest.warns(UserWarning, match="does not keep .* draws random numbers"):
         assert len({noisy(0) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("broken", ["get", "note"])
+def test_an_error_of_the_caches_own_has_a_function_called_once_and_its_own_error_passes(monkeypatch, capsys, broken):
+    monkeypatch.setattr(Parts, broken, None)
+    inverse = autotune.cached(lambda x: print(x) or 1 / x)
+    assert inverse(2) == 0.5
+    with pytest.raises(ZeroDivisionError):
+        inverse(0)
+    assert capsys.readouterr().out == "2\n0\n"
 
 
 def test_with_the_cache_off_a_marked_function_is_always_called(monkeypatch, own_place):

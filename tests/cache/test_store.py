@@ -215,14 +215,31 @@ def test_a_folder_that_others_could_write_to_is_neither_used_nor_swept(own_place
     assert [path.name for path in root.rglob("*")] == ["shared-1"]
 
 
+def test_the_sandbox_and_the_guard_take_only_a_stores_own_files_for_ours():
+    stem = private_store(MB).stem
+    assert all(map(place.is_of_a_store, (f"{stem}.index", os.path.dirname(stem))))
+    assert not any(
+        map(place.is_of_a_store, (f"{stem}.pt", "/a/autotune-cache-0/labels.index", "/autotune-cache-test/a"))
+    )
+
+
 @pytest.mark.parametrize(("kind", "may_use_ram"), [("nfs4", True), ("lustre", True), ("tmpfs", False)])
 def test_it_is_put_on_no_network_and_in_no_ram_unasked(own_place, monkeypatch, kind, may_use_ram):
     monkeypatch.setattr(place, "file_system_of", lambda _: kind)
+    monkeypatch.setattr(place, "free_and_reserve", lambda _: (GB, 0))
     with pytest.raises(OSError, match="local disk"):
         shared_store(may_use_ram=may_use_ram)
     assert not list(own_place.iterdir())
     monkeypatch.setenv(place.DIRECTORY_VARIABLE, str(own_place))
     assert put(shared_store(may_use_ram=False), "a", 1)
+
+
+def test_a_full_disk_is_passed_over(own_place, monkeypatch):
+    full, roomy = (own_place / name for name in "ab")
+    full.mkdir(), roomy.mkdir()
+    monkeypatch.setattr(place, "_places", lambda: [str(full), str(roomy)])
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: (100 * GB, 0, GB if folder == str(full) else 50 * GB))
+    assert private_store(MB).stem.startswith(str(roomy))
 
 
 def test_a_lasting_store_serves_no_other_installation_or_format(own_place, monkeypatch):

@@ -139,6 +139,12 @@ class _Loader:
             return survey.samples >= max(_SAMPLES_TO_FIND_A_CALL, _BATCHES_TO_JUDGE * self.batch_size)
         return not survey.hits and survey.samples > 3 * (self.tuner.length or math.inf) * self.batch_size
 
+    def give_up(self, why: str) -> None:
+        self.is_given_up = True
+        self.cache.follow(None)
+        self.cache.terms = Terms()
+        say(f"{self.tuner.name} is not cached: {why}")
+
     def words(self) -> str:
         cache, survey, store = self.cache, self.survey, self.cache.store
         if store is None or not store.held_bytes:
@@ -230,13 +236,12 @@ class Caches:
 
     def _mind(self, loader: _Loader) -> None:
         loader.catch_up()
-        if not self._options.cache:
+        if failure := loader.survey.failure:
+            loader.give_up(str(Finding("own_error", error=failure)))
+        elif not self._options.cache:
             loader.cache.terms = self._terms_for(loader)
         elif loader.cache.keeps_samples and loader.is_too_quick:
-            loader.is_given_up = True
-            loader.cache.follow(None)
-            loader.cache.terms = Terms()
-            say(f"{loader.tuner.name} is not cached: its samples load about as fast as kept ones would")
+            loader.give_up("its samples load about as fast as kept ones would")
         elif not loader.has_spoken and loader.batches >= min(_BATCHES_BEFORE_A_WORD, loader.tuner.length or math.inf):
             loader.has_spoken = True
             say(f"the cache of {loader.tuner.name} so far {loader.words()}")
