@@ -1,5 +1,6 @@
 """Finding a stream's stage, by timing the functions that it calls during a batch."""
 
+import functools
 import gc
 import inspect
 import sys
@@ -40,7 +41,7 @@ class Discovery:
     """For one batch. A stage is a function that the script or a package wrote, or one that they call themselves."""
 
     def __init__(self, ruled_out: Collection[CodeType]) -> None:
-        self._ruled_out = ruled_out
+        self._ruled_out = set(map(id, ruled_out))  # hashing code is slow
         self._slow: defaultdict[CodeType, list[_Slow]] = defaultdict(list)
         self._running: list[tuple[dict[Place, Any], float]] = []
 
@@ -55,9 +56,12 @@ class Discovery:
 
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         code, caller = frame.f_code, frame.f_back
-        if code.co_flags & _RESUMABLE or code.co_name in _NO_STAGES or code in self._ruled_out or caller is None:
+        if code.co_flags & _RESUMABLE or code.co_name in _NO_STAGES or id(code) in self._ruled_out or caller is None:
             return None
-        if code is not decode_and_map.__code__ and not _may_be_a_stage(frame, caller):
+        if code is not decode_and_map.__code__ and not (
+            code.co_flags & inspect.CO_OPTIMIZED  # or it is a class's body
+            and _may_be_a_stage(frame.f_globals.get("__name__"), caller.f_globals.get("__name__"))
+        ):
             return None
         frame.f_trace_lines = False
         self._running.append((_arguments_of(frame), time.perf_counter()))
@@ -90,11 +94,10 @@ class Discovery:
         return None
 
 
-def _may_be_a_stage(frame: FrameType, caller: FrameType) -> bool:
-    module, callers = (str(one.f_globals.get("__name__", NO_MODULE)) for one in (frame, caller))
-    if module.startswith("autotune.") or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # or a class's body
-        return False
-    return not (is_library(module) and is_library(callers))
+@functools.cache
+def _may_be_a_stage(module: str | None, callers: str | None) -> bool:
+    module, callers = module or NO_MODULE, callers or NO_MODULE
+    return not (module.startswith("autotune.") or (is_library(module) and is_library(callers)))
 
 
 def _arguments_of(frame: FrameType) -> dict[Place, Any]:

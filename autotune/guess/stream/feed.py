@@ -136,7 +136,7 @@ class StreamFeed:
             with self._guarded(self._begin_batch, self._feed) or contextlib.nullcontext():
                 batch = self._plain()
         if self._feed:
-            self._guarded(self._end_batch, self._feed)
+            self._guarded(self._end_batch, self._feed, settings)
         return batch
 
     def _timed(self, load: Callable[[], Any]) -> Any:
@@ -181,7 +181,7 @@ class StreamFeed:
         feed.begin_batch()
         return feed.stage.diverted(feed.answer)
 
-    def _end_batch(self, feed: StageFeed) -> None:
+    def _end_batch(self, feed: StageFeed, settings: Settings) -> None:
         feed.retune(feed.settings)
         feed.send_ahead()
         evidence, outer, counters = self._stages.evidence, self._evidence, feed.state.counters
@@ -200,6 +200,8 @@ class StreamFeed:
             if not (finding and finding.kind in ABOUT_THE_COUNT):
                 outer.hold(finding, ["several"], for_good=False)
             self._go_back(finding)
+        elif evidence.drawn_from and settings.processes > 1:  # or the trial would be taken for one of that many
+            self._go_back(None)
 
     def _rule_out(self, stage: Stage, finding: Finding | None) -> None:
         """A function within it may be free of what stands against it."""
