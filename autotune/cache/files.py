@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import os
 import pathlib
@@ -13,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+
+import torch
 
 from autotune.stamps import TICK_SECONDS, Stamp, is_settled, stamp_of
 
@@ -163,3 +166,14 @@ _mapped_files = _MappedFiles()
 
 def changed_file(stamps: Stamps) -> str | None:
     return next((path for path, stamp in stamps if stamp_of(path) != stamp), None)
+
+
+@functools.cache
+def installation() -> bytes:
+    """Return a checksum of the versions of all that is installed, and of the instructions that torch uses here."""
+    names = {sys.version, torch.__version__, torch.backends.cpu.get_cpu_capability()}
+    for folder in (*sys.path, os.path.join(sys.prefix, "conda-meta")):
+        with contextlib.suppress(OSError):
+            endings = ".json" if folder.endswith("conda-meta") else (".dist-info", ".egg-info")
+            names.update(name for name in os.listdir(folder) if name.endswith(endings))
+    return hashlib.blake2b(ascii(sorted(names)).encode()).digest()

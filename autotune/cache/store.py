@@ -18,9 +18,8 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from autotune.cache import place
+from autotune.cache.files import installation
 from autotune.dataset.contents import MISSING, Opaque
 from autotune.dataset.raw import bytes_at
 from autotune.handover.packing import ALIGNMENT, Packed, aligned, unpack
@@ -224,7 +223,7 @@ def shared_store(limit_bytes: float = float("inf"), *, may_use_ram: bool) -> Sto
     """Return the node's. One that does not last stays small enough for the page cache."""
     if not os.environ.get(place.DIRECTORY_VARIABLE):
         limit_bytes = min(limit_bytes, (available_ram_bytes() or _UNKNOWN_RAM_BYTES) / 2)
-    return _made(place.shared_folder(may_use_ram=may_use_ram) / "all", limit_bytes, _installation())
+    return _made(place.shared_folder(may_use_ram=may_use_ram) / "all", limit_bytes, installation())
 
 
 def private_store(limit_bytes: float) -> Store:
@@ -245,17 +244,6 @@ def _remove(stem: str, owner: int) -> None:
     for suffix in (".index", ".entries") if os.getpid() == owner else ():
         with contextlib.suppress(OSError):
             os.remove(stem + suffix)
-
-
-@functools.cache
-def _installation() -> bytes:
-    """Return a checksum of the versions of all that is installed, and of the instructions that torch uses here."""
-    names = {sys.version, torch.__version__, torch.backends.cpu.get_cpu_capability()}
-    for folder in (*sys.path, os.path.join(sys.prefix, "conda-meta")):
-        with contextlib.suppress(OSError):
-            endings = ".json" if folder.endswith("conda-meta") else (".dist-info", ".egg-info")
-            names.update(name for name in os.listdir(folder) if name.endswith(endings))
-    return hashlib.blake2b(ascii(sorted(names)).encode()).digest()
 
 
 def _read(file: io.FileIO, at: int, size: int) -> bytes:

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.cache import place
+from autotune.cache.files import installation
 from autotune.cache.store import private_store, shared_store
 from autotune.cache.values import key_of, pack_exactly
 from autotune.dataset.contents import MISSING
@@ -244,8 +245,7 @@ def test_a_full_disk_is_passed_over(own_place, monkeypatch):
 
 def test_a_lasting_store_serves_no_other_installation_or_format(own_place, monkeypatch):
     monkeypatch.setenv(place.DIRECTORY_VARIABLE, str(own_place))
-    installation = sys.modules["autotune.cache.store"]._installation
-    monkeypatch.setattr("autotune.cache.store._installation", installation.__wrapped__)
+    monkeypatch.setattr("autotune.cache.store.installation", installation.__wrapped__)
     monkeypatch.syspath_prepend(own_place)
     (version := own_place / "decoder-1.0.dist-info").mkdir()
     put(shared_store(may_use_ram=False), "a", 1)
