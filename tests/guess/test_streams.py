@@ -307,6 +307,31 @@ def test_a_costly_collate_function_is_a_stage():
     assert compared(lambda: DataLoader(Stream(lambda _: iter(range(80))), 4, collate_fn=collate)).guessed > 10
 
 
+@pytest.mark.parametrize(
+    "ours",
+    [
+        *("stream.calls.checksum", "stream.calls.Call.remember", "stream.discovery.Discovery.best"),
+        *("stream.guessing._Calls.advance", "stream.guessing._StageGuessers.pop", "stream.guessing.StageFeed._count"),
+        *("own.InTrainer.load", "own.InTrainer.finish", "stream.stage._trampoline"),
+    ],
+)
+def test_an_error_of_ours_never_reaches_the_job(monkeypatch, ours):
+    def counted(stream, item):
+        stream.calls += 1
+        return square(item)
+
+    def fail(*_, **__):
+        failures.append(ours)
+        raise LookupError
+
+    failures, stream = [], Stream(lambda stream: (counted(stream, item) for item in range(80)), calls=0)
+    monkeypatch.setattr(f"autotune.guess.{ours}", fail)
+    with contextlib.suppress(AssertionError), forced(workers(1)):  # which objects to such an error
+        batches = list(wrap(DataLoader(stream, 4)))
+    assert (torch.cat(batches).tolist(), stream.calls) == ([item * item for item in range(80)], 80)
+    assert failures
+
+
 def test_a_stream_without_a_stage_is_held_with_its_cure():
     outcome = compared(lambda: DataLoader(Sharded(), 2))
     assert (outcome.guessed, outcome.kinds) == (0, ["stream_has_no_stage"])

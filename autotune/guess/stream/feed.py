@@ -133,7 +133,8 @@ class StreamFeed:
         elif self._feed is None:
             return self._search(settings)
         else:
-            with self._guarded(self._begin_batch, self._feed) or contextlib.nullcontext():
+            with contextlib.ExitStack() as diversion:
+                self._guarded(self._begin_batch, self._feed, diversion)
                 batch = self._plain()
         if self._feed:
             self._guarded(self._end_batch, self._feed, settings)
@@ -177,9 +178,9 @@ class StreamFeed:
         self._feed.retune(settings)
         self._searched, self._search_seconds = 0, 0.0
 
-    def _begin_batch(self, feed: StageFeed) -> contextlib.AbstractContextManager[None]:
+    def _begin_batch(self, feed: StageFeed, diversion: contextlib.ExitStack) -> None:
         feed.begin_batch()
-        return feed.stage.diverted(feed.answer)
+        diversion.enter_context(feed.stage.diverted(feed.answer))
 
     def _end_batch(self, feed: StageFeed, settings: Settings) -> None:
         feed.retune(feed.settings)

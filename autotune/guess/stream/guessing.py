@@ -30,7 +30,7 @@ from autotune.guess.stream.calls import Call, Outcome
 from autotune.guess.stream.stage import Stage, StageReach
 from autotune.guess.stream.worker import Source, StageGuesser, state_of
 from autotune.handover.packing import Packed, pack
-from autotune.loading.counters import Loaded
+from autotune.loading.counters import Loaded, load_untimed, raise_error_of
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
@@ -56,10 +56,15 @@ class _Due:
 
     stage: Stage
     call: Call | None = None
+    made: Loaded | None = None  # so that it is never made twice, whatever fails around it
 
     def __getitem__(self, _ticket: Ticket) -> Any:
         assert self.call is not None
-        return self.stage.run(self.call)
+        if self.made is None:
+            self.made = load_untimed(self.stage.run, 0, self.call)
+        if self.made.error is not None:
+            raise self.made.error
+        return self.made.batch
 
 
 class StageFeed(CheckedFeed):
@@ -80,6 +85,7 @@ class StageFeed(CheckedFeed):
         super().__init__(*parts)
         self.stage = stage
         self.calls = 0
+        self._has_failed = False
         self.guessed_seconds = self.guessed_cpu_seconds = 0.0  # in workers, until the reader resets them
         self._own = _Calls(*parts)
         self._fetcher, self._batch_size = fetcher, batch_size
@@ -116,15 +122,28 @@ class StageFeed(CheckedFeed):
         self.calls += 1
         self._due.call, self._is_guessed = call, False
         try:
-            result = self._take()
+            result = self._guess_or_make()
         finally:
-            self._due.call = None
+            self._due.call = self._due.made = None
         if not self._is_guessed:
             return result
         for one in self._own.draws.generators:
             if one.name in result.states:
                 one.put(result.states[one.name])
         return call.repeat(result)
+
+    def _guess_or_make(self) -> Any:
+        if not self._has_failed:
+            try:
+                return self._take()
+            except Exception as error:
+                made = self._due.made
+                is_of_a_handler = self._is_guessed and not made  # to which the guess's output went
+                if is_of_a_handler or (made and made.error is error):
+                    raise
+                self._has_failed = True
+                self._own.guarded(raise_error_of, Loaded(0, error=error))
+        return self._due[None]
 
     def _wants_guesses(self) -> bool:
         return self._may_guess() and (self._guessers is not None or not self._evidence.rehearsed)
@@ -135,6 +154,8 @@ class StageFeed(CheckedFeed):
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
         self._failed: Finding | None = None
         loaded = super()._guessed_or_real(ticket)
+        if self._is_guessed:
+            self._due.made = loaded
         if self._failed and loaded.error is None:
             self._on_miss(Miss(self._failed))
         return loaded

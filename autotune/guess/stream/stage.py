@@ -14,7 +14,7 @@ from typing import Any
 
 from autotune.dataset.contents import MISSING
 from autotune.guess.state.reach import Reach
-from autotune.guess.stream.calls import Call, NotData
+from autotune.guess.stream.calls import Call
 
 Place = int | str  # of an argument: its position, or its keyword
 _PLACEHOLDER = "the diversion"
@@ -66,7 +66,7 @@ class Stage:
             return None
         try:
             return Call(arguments, options, list(given.values()), self.classes)
-        except NotData:
+        except Exception:  # it is no data, or we have failed to read it
             return None
 
     @contextlib.contextmanager
