@@ -16,18 +16,19 @@ class Trainer(NamedTuple):
     write_data: Callable[[Path], None]
     kept_because: str | None = None  # from the reason that `run` gives for keeping the worker count
     is_reseeded: bool = False  # it draws random numbers while loading, and is more than timed
-    search: Literal["adds workers", "may add some", "refuses"] = "adds workers"
+    search: Literal["adds workers", "may add some"] = "adds workers"
+    refused_because: str | None = None  # by a search
 
 
 TRAINERS = {
     "ultralytics": Trainer(data.boxes, "deterministic mode", search="may add some"),
     "monai": Trainer(data.volumes, is_reseeded=True),
     "mmengine": Trainer(data.pictures, is_reseeded=True),
-    "fastai": Trainer(data.pictures, "is not a torch DataLoader", search="refuses"),
+    "fastai": Trainer(data.pictures, "is not a torch DataLoader", refused_because="is not a torch DataLoader"),
     "trl": Trainer(data.texts),
     "sentence_transformers": Trainer(data.texts),
     "webdataset": Trainer(data.tar_shards),
-    "litdata": Trainer(data.chunks, "is stateful", search="refuses"),
+    "litdata": Trainer(data.chunks, refused_because="is stateful"),
     "torchdata": Trainer(data.pictures),
     "pyg": Trainer(data.graphs),
 }
@@ -88,11 +89,11 @@ def contents(folder):
 
 def test_a_search_keeps_an_earlier_runs_files_and_its_profile_trains(name, source, trained, plain, tmp_path):
     trainer, before, path = TRAINERS[name], contents(trained), str(tmp_path / "profile.yaml")
-    is_refused = trainer.search == "refuses"
+    is_refused = trainer.refused_because is not None
     search = launch(name, trained, "search", "--budget", "400", "--out", path, epochs=100, exit_code=int(is_refused))
     assert contents(trained) == before
     if is_refused:
-        assert trainer.kept_because in search.output
+        assert trainer.refused_because in search.output
         return
     if trainer.search == "adds workers":
         assert autotune.load_profile(path).loader["num_workers"] > 0

@@ -67,7 +67,7 @@ class Controller:
         self._trials_share = _TRIALS_SHARE / ranks  # every rank waits for a trial that loses
         self._history: dict[Settings, Reading] = {}
         self._usual: Reading | None = None
-        self._was_off = False
+        self._was_off = self._is_crowded = False
         self._trial: Settings | None = None
         self._pairs: list[float] = []
         self._seconds = self._waited = self._lost = self._quiet_until = 0.0
@@ -88,7 +88,8 @@ class Controller:
         self._waited += window.taken * reading.wait
         if reading.settings == self._own:
             self._own_until = self._seconds
-        self.savings.add(window, reading)
+        self._is_crowded = reading.is_starved and cores_are_full(reading, room.cores)
+        self.savings.add(window, reading, is_crowded=self._is_crowded)
         if self._trial is None:
             if self._has_shifted(reading):  # this window may hold some of both
                 self.savings.start_phase()
@@ -131,7 +132,7 @@ class Controller:
         """Return `savings` with the window that is still open."""
         savings = copy.deepcopy(self.savings)
         if not self.window.is_empty and self.settings != self._own:
-            savings.add(self.window, self.window.reading(math.inf, 0, 0))
+            savings.add(self.window, self.window.reading(math.inf, 0, 0), is_crowded=self._is_crowded)
         return savings
 
     def _keep(self, reading: Reading) -> None:

@@ -78,8 +78,12 @@ class Savings:
         """How often the user's settings have been timed again since the job's costs last shifted."""
         return self._phase.checks
 
-    def add(self, window: Window, reading: Reading) -> None:
+    def add(self, window: Window, reading: Reading, *, is_crowded: bool) -> None:
+        """`is_crowded` says that the cores were full."""
         phase = self._phase
+        if is_crowded and reading.settings.processes and not self._own.processes:
+            # Our workers wait for a core, and the plain run would not.
+            reading = replace(reading, load=min(reading.load, reading.load_cpu))
         if reading.settings == self._own:
             phase.own = reading
             phase.checks += self._was_tuned

@@ -163,6 +163,11 @@ def test_loading_that_warms_up_by_itself_is_not_credited_to_workers_and_they_go(
     assert rank.controller.kept == Settings()
 
 
+def test_storage_that_warms_up_while_workers_crowd_the_cores_is_not_credited_to_them():
+    savings, true, took = saved_and_true(lambda now: Costs(cpu=0.1, reading=0.3 * (now < 2)), 20)
+    assert savings.seconds + took < 1.15 * (true + took)
+
+
 def test_a_change_is_undone_once_it_only_slows_the_step():
     def costs_at(now):
         return Costs(cpu=0.1 if now < 10 else 0.004, step_cost_of_workers=0.01)

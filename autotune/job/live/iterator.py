@@ -30,8 +30,7 @@ class TunedIterator(CheckedIterator):
     ) -> None:
         self._mind_limits = mind_limits
         self._starts = feed.state.counters.worker_starts, feed.state.counters.start_seconds
-        if type(feed) is CheckedFeed:
-            feed.shelf = tuner.shelf_for(loader)
+        feed.shelf = tuner.shelf_for(loader)
         super().__init__(loader, feed, tuner)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
