@@ -311,7 +311,7 @@ def test_a_costly_collate_function_is_a_stage():
     "ours",
     [
         *("stream.calls.checksum", "stream.calls.Call.remember", "stream.discovery.Discovery.best"),
-        *("stream.guessing._Calls.advance", "stream.guessing._StageGuessers.pop", "stream.guessing.StageFeed._count"),
+        *("stream.guessing._Calls.advance", "stream.guessers.StageGuessers.pop", "stream.guessing.StageFeed._count"),
         *("own.InTrainer.load", "own.InTrainer.finish", "stream.stage._trampoline"),
     ],
 )

@@ -2,9 +2,7 @@
 
 import io
 import math
-import threading
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,30 +11,26 @@ from autotune.dataset.fetching import Fetching, Ticket
 from autotune.dataset.generators import global_generators
 from autotune.dataset.handles import read_offsets
 from autotune.findings.finding import Finding
-from autotune.guess.checking import Checker, why_no_workers
+from autotune.guess.checking import why_no_workers
 from autotune.guess.draws import TrainerDraws
 from autotune.guess.evidence import Evidence
 from autotune.guess.feed import CheckedFeed
-from autotune.guess.guessers import Guessers
 from autotune.guess.misses import Miss
 from autotune.guess.own import InTrainer
 from autotune.guess.probation import Observation
-from autotune.guess.report import Order
-from autotune.guess.sandbox.monitor import Address
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
-from autotune.guess.state.opaque import Native
 from autotune.guess.stream.calls import Call, Outcome
+from autotune.guess.stream.checking import StageChecker
+from autotune.guess.stream.guessers import StageGuessers
 from autotune.guess.stream.stage import Stage, StageReach
-from autotune.guess.stream.worker import Source, StageGuesser, state_of
+from autotune.guess.stream.worker import Source
 from autotune.handover.packing import Packed, pack
 from autotune.loading.counters import Loaded, load_untimed, raise_error_of
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
 from autotune.tuning.settings import Settings
-
-_MOST_CALLS_AHEAD = 1024
 
 
 @dataclass
@@ -72,7 +66,7 @@ class StageFeed(CheckedFeed):
 
     _evidence: StageEvidence
     _own: "_Calls"
-    _checker: "_StageChecker"
+    _checker: StageChecker
 
     def __init__(
         self, stage: Stage, fetcher: Any, batch_size: int, state: LoaderState, evidence: StageEvidence, guarded: Any
@@ -111,7 +105,7 @@ class StageFeed(CheckedFeed):
         with self._minding_misses():
             if self._guessers is None and self._evidence.rehearsed and self._may_guess():
                 self._start_guessing()
-            if isinstance(self._guessers, _StageGuessers):
+            if isinstance(self._guessers, StageGuessers):
                 self._guessers.send_ahead(self.settings, self._calls_a_batch)
 
     @property
@@ -163,7 +157,7 @@ class StageFeed(CheckedFeed):
     def _checked_guess(self, ticket: Ticket) -> Loaded | None:
         """None if the call failed there. It should fail here too, and the stream may then go on."""
         guessers, checker = self._guessers, self._checker
-        assert isinstance(guessers, _StageGuessers)
+        assert isinstance(guessers, StageGuessers)
         if finding := checker.why_stale():
             raise Miss(finding)
         checker.look_into_natives(False)
@@ -196,8 +190,8 @@ class StageFeed(CheckedFeed):
             *(self.stage, self._fetcher, self._batch_size, self._due.call),
             *(evidence.stand_in, frozenset(evidence.drawn_from), states, read_offsets()),
         )
-        self._checker = _StageChecker(own, baseline)
-        self._guessers = _StageGuessers(own, baseline, own.number, self._standby, source=source)
+        self._checker = StageChecker(own, baseline)
+        self._guessers = StageGuessers(own, baseline, own.number, self._standby, source=source)
         self._known = self._knowledge()
 
     def _rehearse(self, ticket: Ticket) -> Loaded:
@@ -277,53 +271,3 @@ class _Calls(InTrainer):
             evidence.hold(Finding("loading_has_effect", what="asks a server for the next item"), ["workers"])
         evidence.requests = observation.requests
         return loaded
-
-
-class _StageChecker(Checker):
-    """A guess must have drawn from the very states that the generators have now."""
-
-    is_rehearsal = False  # the real call has moved them by then, and the two outcomes are compared
-
-    def look_into_natives(self, is_wanted: bool) -> None:
-        """Their pickles are compared once a batch, since a tokenizer's takes as long as a call."""
-        for part in self._natives:
-            part.goes_by_its_pickle = is_wanted
-
-    @cached_property
-    def _natives(self) -> list[Any]:
-        return list(self._reach.of_type(Native))
-
-    def why_draws_differ(self, guess: Loaded) -> Finding | None:
-        used = guess.report.seeds
-        if self.is_rehearsal or not (used or guess.drew):
-            return None
-        now = {one.name: state_of(one) for one in self._own.draws.generators if one.name in used}  # type: ignore[union-attr]
-        is_alone = threading.current_thread() is threading.main_thread()  # or the loop may draw at any moment
-        for name in sorted({*used, *guess.drew}):
-            if not (is_alone and name in now and now[name] == used[name]):
-                return Finding("stream_draws_unforeseen", shared=name)
-        return None
-
-
-class _StageGuessers(Guessers):
-    """They count calls from their own start."""
-
-    def __init__(self, *arguments: Any, source: Source) -> None:
-        super().__init__(*arguments)
-        self._source = source
-        self._next = self._depth = 0
-
-    @property
-    def is_running_low(self) -> bool:
-        return 2 * len(self._queue.coming) < self._depth
-
-    def send_ahead(self, settings: Settings, calls_a_batch: int) -> None:
-        self._start_workers(settings.processes)
-        self._depth = min(settings.batches_ahead * calls_a_batch, _MOST_CALLS_AHEAD)
-        buffered = replace(settings, prefetch_factor=(self._depth + calls_a_batch) // settings.processes + 1)
-        while len(self._queue.coming) < self._depth:
-            self._send(buffered, self._next, None, Order(has_ticket=False))
-            self._next += 1
-
-    def _assignment(self, lane: int, monitor: Address | None) -> StageGuesser:
-        return StageGuesser(**vars(super()._assignment(lane, monitor)), source=self._source)
