@@ -35,6 +35,9 @@ def cached(dataset: Any, *, ram_gb: float | None = None) -> Any:
     if isinstance(dataset, FunctionType):
         if ram_gb is not None:
             raise AutotuneError("ram_gb is for a dataset. On a function, write @autotune.cached with no arguments.")
+        if not os.environ.get(place.OFF_VARIABLE):
+            patch_libraries()  # to learn which files native decoders read
+            calls.reach_imported_names()
         return functions.marked(dataset)
     if callable(dataset) and not hasattr(dataset, "__getitem__"):
         raise AutotuneError(

@@ -79,8 +79,8 @@ _watching = _Watching()
 
 def marked(function: FunctionType) -> Callable[..., Any]:
     """Return the function, with its results kept for the node."""
-    _node_store()  # now, so that it outlives the workers
-    _patch_openers()
+    if _node_store():  # now, so that it outlives the workers
+        _patch_openers()
     _wrapped.add(function)
 
     @functools.wraps(function)

@@ -242,12 +242,14 @@ def test_a_worker_that_is_not_forked_keeps_a_marked_function(autotune_cli, folde
 
 
 SCRIPT = """import autotune, time
+from cv2 import imread
 @autotune.cached
-def stamped(): return time.time_ns()
+def stamped(): return imread("0.png").sum() + time.time_ns()
 print(stamped())"""
 
 
 @pytest.mark.usefixtures("forked")
+@pytest.mark.usefixtures("folder")
 def test_only_a_named_folder_lasts_between_runs(autotune_cli, tmp_path):
     def run(*options):
         environment = os.environ | {"TMPDIR": str(tmp_path / "temporary")}
