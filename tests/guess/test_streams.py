@@ -435,13 +435,14 @@ def test_webdatasets_stages_run_as_one_and_keep_their_handlers(tmp_path):
 
     def checked(label):
         work()
-        assert label % 9 != 4
+        if label % 9 == 4:
+            raise LookupError
         return label // (label != 150)
 
     def make():
         samples = wds.WebDataset(str(tmp_path / "0.tar"), shardshuffle=False).shuffle(8, seed=0).decode()
         samples = samples.select(lambda one: one["cls"] % 7).to_tuple("npy", "cls")
-        samples = samples.map_tuple(square, checked, handler=lambda error: type(error) is AssertionError)
+        samples = samples.map_tuple(square, checked, handler=lambda error: type(error) is LookupError)
         return DataLoader(samples.repeat(2), 4)
 
     outcome = compared(make, functools.partial(epochs, times=2))
