@@ -22,7 +22,6 @@ class Job(NamedTuple):
     rival: str
     pairs: int = 2
     figure: str = "speed"
-    options: tuple[str, ...] = ()
 
 
 def _job(workload: str, seconds: int, rival: str = "", **others: object) -> Job:
@@ -40,7 +39,7 @@ JOBS = {
     **{name: Job(f"other_shapes {name}", f"other_shapes {name} by-hand") for name in _SHAPES},
     **{name: _job(f"harmless:{name}", 10, _BY_HAND) for name in _TRAITS},
     **{name: Job(f"one_loader wasteful:{name} 10", f"one_loader wasteful:{name}_cured 10") for name in _WASTES},
-    **{name: _job(name, 30, _ONE_A_CORE, options=("--cache",), figure="second_half") for name in ("folder", "tiles")},
+    **{name: _job(name, 30, _ONE_A_CORE, figure="second_half") for name in ("folder", "tiles")},
     **{name: _job(f"nothing_to_gain:{name}", 5, pairs=4) for name in ("step_1ms", "step_10ms", "step_10ms_workers")},
     **{name: _job(name, 15) for name in ("behind", "slow_step")},
     "table": _job("table", 4, pairs=6),
@@ -72,7 +71,7 @@ def against_stock(plan: Plan, workload: str) -> Row:
 def against_rival(_plan: Plan, name: str) -> Row:
     if (job := JOBS.get(name)) is None:
         raise ClickException(f"There is no job `{name}`. Choose from: {', '.join(JOBS)}.")
-    sides = {"tuned": partial(run_job, job.tuned, job.options), "rival": partial(run_job, job.rival)}
+    sides = {"tuned": partial(run_job, job.tuned, ()), "rival": partial(run_job, job.rival)}
     runs: dict[str, list[Row]] = {side: [] for side in sides}
     for _, side in alternating(list(sides), job.pairs):
         runs[side].append(sides[side]())

@@ -81,9 +81,17 @@ def test_a_queue_leaves_the_loader_section_as_the_user_had_it(written, out):
 
 @pytest.mark.parametrize("kept", [NONE, QUEUE, POOLED])
 def test_a_speed_that_the_cache_gave_is_claimed_only_with_the_cache(written, kept):
-    profile = written(tuner_that_kept(kept), cache_bytes=200 * MB)
+    profile = written(tuner_that_kept(kept), cache_bytes=200 * MB, cache=True)
     assert 0.2 < profile.pipeline["cache_ram_gb"] < 0.25
     assert (profile.evidence["verdict"], speeds(profile)) == ("tuned_live", {"pipeline": 40})
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_cache_that_was_not_asked_for_stays_out_of_the_profile_and_so_do_its_speeds(written, out):
+    profile = written(tuner_that_kept(POOLED), cache_bytes=200 * MB)
+    assert (profile.pipeline["num_workers"], profile.pipeline["cache_ram_gb"]) == (4, 0)
+    assert not {"baseline", "loader", "pipeline"} & set(profile.evidence)
+    assert "also gained from the cache" in said("show", out)
 
 
 @pytest.mark.usefixtures("clock")
@@ -99,7 +107,7 @@ def test_a_run_with_the_cache_writes_it_into_the_profile(new_job, out):
 
 def test_a_speed_of_torchs_workers_is_not_claimed_for_ours(written, out):
     own = NONE.updated(num_workers=2)
-    profile = written(tuner_that_kept(own, own), cache_bytes=200 * MB)
+    profile = written(tuner_that_kept(own, own), cache_bytes=200 * MB, cache=True)
     assert (profile.pipeline["num_workers"], speeds(profile)) == (2, {})
     assert "their speed was not measured" in said("show", out)
 
@@ -209,7 +217,7 @@ def test_show_and_export_open_every_profile_that_a_run_writes(
     tuner = tuner_that_kept(kept or own, own, is_starved=is_starved)
     tuner.only_timed = only_timed
     tuner.described["loader"] = NAME
-    profile = written(tuner, cache_bytes, pin_memory=pin_memory)
+    profile = written(tuner, cache_bytes, pin_memory=pin_memory, cache=cache_bytes > 1)
     assert (profile.workload["loader"], edited_answers(profile)) == (NAME, [])
     assert profile.loader["persistent_workers"] <= own.persistent_workers
     assert "autotune export" in said("show", out)

@@ -19,6 +19,10 @@ from autotune.units import GB, MB
 
 # A cache's budget must also hold its index, which takes up to an eighth of what its entries do.
 _CACHE_MARGIN = 1.15
+_CACHE_ADVICE = (
+    "The job also gained from the cache, which this profile does not hold. Go on using `autotune run`, "
+    "or write the profile with --cache."
+)
 _PERSISTENCE_ADVICE = (
     "`loader` starts its workers anew in each epoch. Add persistent_workers only if your loop "
     "never changes the dataset, as set_epoch does: torch's workers would miss that."
@@ -32,6 +36,8 @@ def write_profile(options: Options, tuner: LiveTuner, cache_bytes: int) -> None:
 
 
 def _profile_of(options: Options, tuner: LiveTuner, cache_bytes: int) -> Profile:
+    if cache_bytes and not options.cache:
+        return _without_speeds(_profile_of(options, tuner, cache_bytes=0))
     own = _as_it_ran(tuner.own, options, tuner)
     found = own
     if not (tuner.only_timed or tuner.has_failed):
@@ -64,6 +70,12 @@ def _profile_of(options: Options, tuner: LiveTuner, cache_bytes: int) -> Profile
         workload={key: value for key, value in tuner.described.items() if value is not None},
         evidence=evidence.to_dict(),
     )
+
+
+def _without_speeds(profile: Profile) -> Profile:
+    """A profile's cache also keeps whole samples, which this job did not ask for. Without it, no speed holds."""
+    evidence = {key: value for key, value in profile.evidence.items() if key not in ("baseline", "loader", "pipeline")}
+    return replace(profile, evidence=evidence | {"advice": [_CACHE_ADVICE, *evidence.get("advice", [])]})
 
 
 def _loader_section(own: Settings, found: Settings, objection: Finding | None) -> tuple[Settings, list[str]]:
