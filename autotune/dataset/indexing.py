@@ -46,6 +46,8 @@ def sample_of(code: types.CodeType) -> Any:
 
     def stand_in(path: Path) -> Any:
         class Holder:
+            """Stands in for the dataset, and notes the way to each array."""
+
             def __getattribute__(self, name: str) -> Any:
                 return stand_in((*path, Step(name, is_attribute=True)))
 

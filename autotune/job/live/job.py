@@ -4,7 +4,6 @@ import contextlib
 import functools
 import multiprocessing.util
 import os
-import re
 import sys
 import threading
 import time
@@ -15,7 +14,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from autotune import patches
 from autotune.cache.caches import patch_libraries
 from autotune.dataset.summary import summarize
 from autotune.errors import AutotuneError
@@ -26,7 +24,7 @@ from autotune.guess.spawning import SpawningFeed
 from autotune.guess.stream.feed import StreamFeed
 from autotune.job import origins, record
 from autotune.job.fixed import FixedRecord
-from autotune.job.live import remembered
+from autotune.job.live import interception, remembered
 from autotune.job.live.caching import Caches
 from autotune.job.live.footprint import Footprint, ranks_here
 from autotune.job.live.iterator import TunedIterator
@@ -36,14 +34,12 @@ from autotune.job.live.summary import summary
 from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import LiveTuner
 from autotune.job.support import can_host, is_hosted, why_unchangeable
-from autotune.job.watching import is_inside_loading, say, say_from_any_rank, watch_loaders
-from autotune.loading.counters import last_line_of
+from autotune.job.watching import is_inside_loading, say, watch_loaders
 from autotune.loading.indices import is_torchs_own
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.tuning.settings import Settings
 
-_TUNER, _LOADER, _GUEST = "_autotune_tuner", "_autotune_loader", "_next_data"
 _MOST_TUNERS = 200
 # One line may make the loaders of training, validation and a few tests. Beyond that, it makes one that changes.
 _MOST_LENGTHS = 8
@@ -79,10 +75,7 @@ def install(options: Options, *, every_loader: bool) -> None:
     if every_loader:
         record.Record.default = LiveRecord()
         watch_loaders(lambda loader: None)
-    patches.around_iter(_timed_iter)
-    patches.around_new_iterator(_timed_iter)
-    patches.after_torch_makes_an_iterator(_label)
-    patches.around_next(_timed_next)
+    interception.install(current)
 
 
 def _restart_clock() -> None:
@@ -100,61 +93,6 @@ def current() -> "Job":
 def _job_of(_pid: int) -> "Job":
     assert _options is not None
     return Job(_options)
-
-
-def _timed_iter(torchs_way: Any, loader: DataLoader[Any]) -> Any:
-    job = current()
-    if threading.get_ident() in job.timeline.threads_inside or (tuner := job.tuner_of(loader)) is None:
-        return torchs_way(loader)
-    tuner.start_epoch()
-    asked, job.starting.tuner = tuner.stopwatch.ask(), (loader, tuner)
-    try:
-        with job.caches.while_only_timed(tuner, loader):
-            iterator = torchs_way(loader)
-        getattr(iterator, "__dict__", {})[_TUNER] = tuner
-        return iterator
-    finally:
-        job.starting.tuner = None
-        tuner.stopwatch.leave(asked, has_batch=False)
-
-
-def _label(iterator: Any, loader: Any) -> None:
-    """Torch's own constructor of iterators has run. That is all we see of loaders that bypass DataLoader's methods."""
-    job = current()
-    if (tuner := job.tuner_of(loader)) is None:
-        return
-    if not tuner.only_timed and is_hosted(loader):
-        vars(iterator)[_LOADER] = loader
-    if threading.get_ident() not in job.timeline.threads_inside:
-        if not is_hosted(loader):
-            tuner.only_timed = tuner.only_timed or Finding("own_iterator", type=type(loader).__name__)
-        tuner.start_epoch()
-        vars(iterator)[_TUNER] = tuner
-
-
-def _timed_next(torchs_way: Any, iterator: Any) -> Any:
-    if (tuner := iterator.__dict__.get(_TUNER)) is None:
-        return torchs_way(iterator)
-    if (loader := iterator.__dict__.pop(_LOADER, None)) is not None:  # only now is the iterator whole
-        tuner.guarded(current().move_into, iterator, loader, tuner)
-    if _GUEST in iterator.__dict__:  # which times itself
-        return torchs_way(iterator)
-    asked, has_batch = tuner.stopwatch.ask(), False
-    try:
-        is_here = type(iterator).__name__.endswith("SingleProcessDataLoaderIter")  # torch's, or torchdata's
-        with current().caches.while_only_timed(tuner):
-            if is_here:
-                batch = tuner.lines.loading.call(torchs_way, iterator)
-            else:
-                batch = torchs_way(iterator)
-        has_batch = True
-        return batch
-    except RuntimeError as error:
-        if tuner.own.processes and re.search(r"\bfork(ed)?\b", last_line_of(error)):
-            say_from_any_rank(f"{tuner.name}: {Finding('own_workers_cannot_fork')}")
-        raise
-    finally:
-        tuner.stopwatch.leave(asked, has_batch=has_batch)
 
 
 class Job:
@@ -259,7 +197,7 @@ class Job:
         feed_type = StreamFeed if isinstance(loader.dataset, IterableDataset) else HostedFeed
         feed = self._prepare(loader, tuner, None, functools.partial(feed_type, host))
         tuner.known.evidence.hold(None, ["threads"])
-        vars(host)[_GUEST] = TunedIterator(loader, feed, tuner, self._mind_limits).__next__
+        vars(host)[interception.GUEST] = TunedIterator(loader, feed, tuner, self._mind_limits).__next__
 
     def _prepare(
         self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None, feed_type: Any = SpawningFeed
