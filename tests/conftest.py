@@ -27,7 +27,8 @@ settings.load_profile("repeatable")
 def pytest_collection_finish():
     """Every collection, in every forked worker too, would walk all that the tests import."""
     gc.collect()
-    gc.freeze()
+    if sys.version_info >= (3, 11):  # before, a stream's stage is found through the collector
+        gc.freeze()
     gc.enable()
 
 

@@ -132,6 +132,10 @@ def _is_data(calls: list[_Slow], place: Place, classes: set[type]) -> bool:
 
 def _function_of(frame: FrameType) -> FunctionType | None:
     """Before Python 3.11 a frame does not hold its function, and the whole heap is searched."""
-    code = frame.f_code
-    held = gc.get_referents(frame) if sys.version_info >= (3, 11) else gc.get_referrers(code)
-    return next((one for one in held if type(one) is FunctionType and one.__code__ is code), None)
+    code, held = frame.f_code, gc.get_referents(frame)
+    cells = set(map(id, held))
+    if sys.version_info < (3, 11):
+        gc.collect()  # a dead function may have the same code
+        held = gc.get_referrers(code)
+    alike = [one for one in held if type(one) is FunctionType and one.__code__ is code]
+    return max(alike, key=lambda one: cells.issuperset(map(id, one.__closure__ or ())), default=None)
