@@ -83,8 +83,17 @@ def _end_strays(folder: Path) -> list[psutil.Process]:
     marked = [
         each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(_MARK) == str(folder)
     ]
-    _, strays = psutil.wait_procs(marked, timeout=5)
+    _, left = psutil.wait_procs(marked, timeout=5)
+    strays = [each for each in left if _is_running(each)]
     for stray in strays:
         with contextlib.suppress(psutil.NoSuchProcess):
             stray.kill()
     return strays
+
+
+def _is_running(process: psutil.Process) -> bool:
+    """An orphan that has ended stays a zombie until init gets round to it."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -350,9 +350,12 @@ class CheckedFeed:
 
     def _shelve(self, guessers: Guessers) -> None:
         own = self._own
-        if not (self.shelf and isinstance(own, InTrainer) and own.method == "fork" and own.indices.is_harmless):
+        if self.shelf is None or not self.settings.processes:
             return
-        is_fit = shows_every_change(guessers.baseline) and self._knowledge() == self._known
+        if not (isinstance(own, InTrainer) and own.indices.is_harmless and shows_every_change(guessers.baseline)):
+            self.shelf.is_of_use = False
+            return
+        is_fit = own.method == "fork" and self._knowledge() == self._known
         if is_fit and (workers := guessers.release_idle_workers()):
             self.shelf.put(Kept(workers, own, guessers.baseline, self._checker))
 

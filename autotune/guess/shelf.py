@@ -43,8 +43,8 @@ def shows_every_change(baseline: Baseline) -> bool:
 class Shelf:
     """Holds one loader's workers for a few seconds. Whichever thread takes them first has them."""
 
-    def __init__(self) -> None:
-        self.was_used = False  # by the last start
+    def __init__(self, *, is_of_use: bool) -> None:
+        self.is_of_use = is_of_use  # as far as the last epoch has shown
         self._kept: list[tuple[Kept, threading.Timer]] = []
         self._is_closed = False
         self._pid = os.getpid()
@@ -62,10 +62,12 @@ class Shelf:
     def take(self, own: InTrainer) -> Kept | None:
         """Return the workers, if they can serve this epoch."""
         kept = self._pop()
-        if kept and not kept.fits(own):
+        if kept is None:
+            return None
+        self.is_of_use = kept.fits(own)
+        if not self.is_of_use:
             kept.close()
-            kept = None
-        self.was_used = kept is not None
+            return None
         return kept
 
     def clear(self) -> None:

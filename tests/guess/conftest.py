@@ -1,1 +1,1 @@
-from tests.live.fixtures import new_job  # noqa: F401
+from tests.live.fixtures import clock, new_job  # noqa: F401

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from autotune import wrap
 from autotune.guess import shelf
+from autotune.job.live import job
 from tests.guess.forcing import forced, workers
 from tests.guess.reading import Reading
 
@@ -74,3 +75,11 @@ def test_idle_workers_end_by_themselves(monkeypatch):
         for timer in [one for one in threading.enumerate() if one.name == "autotune shelf"]:
             timer.join()
         assert (len(pids), children() & pids) == (2, set())
+
+
+def test_epochs_too_short_to_start_workers_for_still_get_them(clock):
+    clock.load, clock.step = 0.02, 0.001
+    loader = wrap(DataLoader(Reading(length=8), None))
+    assert [list(loader) for _ in range(25)] == [list(range(8))] * 25
+    (tuner,) = job.current()._tuners.values()
+    assert tuner.controller.kept.processes > 1

@@ -87,8 +87,8 @@ class LiveTuner(Tuner):
         self._short_epochs: list[int] = []
         self._pinning = PinningWatch(options.pin_memory)
         self._has_claimed = False
-        self._shelf = Shelf()
-        self._shelf_owner: Callable[[], object] = lambda: None
+        self._shelf = Shelf(is_of_use=False)
+        self._shelf_owner: Callable[[], object] | None = None
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
@@ -108,9 +108,11 @@ class LiveTuner(Tuner):
 
     def shelf_for(self, loader: object) -> Shelf:
         """Return where its workers wait between epochs. They end with the loader."""
-        if self._shelf_owner() is not loader:
+        if self._shelf_owner is None or self._shelf_owner() is not loader:
             self._shelf.clear()
-            self._shelf, self._shelf_owner = Shelf(), weakref.ref(loader)
+            # A loader that has been made anew once will be again.
+            is_of_use = self._shelf_owner is None and not self.own.processes
+            self._shelf, self._shelf_owner = Shelf(is_of_use=is_of_use), weakref.ref(loader)
             weakref.finalize(loader, self._shelf.close)
         return self._shelf
 
@@ -272,7 +274,7 @@ class LiveTuner(Tuner):
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
             forks=self.forks,
-            workers_stay=self._shelf.was_used,
+            workers_stay=self._shelf.is_of_use and self.forks,
         )
 
     def _on_setback(self, finding: Finding | None) -> None:
