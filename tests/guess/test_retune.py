@@ -126,6 +126,6 @@ def test_the_counters_count_wherever_batches_are_loaded():
     train(loader := DataLoader(Numbers(24), 2), {4: workers(2)})
     (tuner,) = job.current()._tuners.values()
     counters = tuner.learn(loader.dataset).state.counters
-    assert (counters.batches, counters.worker_starts) == (24, 1 + 2 + 2)
+    assert (counters.batches, counters.worker_starts) == (24, 1 + 2)  # a rehearsal, and two that stay
     assert min(counters.load_seconds, counters.size_bytes, counters.start_seconds) > 0
     assert counters.wait_seconds > counters.start_seconds
