@@ -24,10 +24,9 @@ _SHIFT = 1.35
 _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
 _MUCH_WAITING = 0.2
 _FIRST_RETRY_SECONDS = 60.0
-# The user's settings are timed again once that costs this share of the time since they last ran. A small gain on
-# loading that computes may come from a cold start, so it gets the larger share. Each check waits four times as long.
+# The user's settings are timed again once that costs this share of the time since they last ran. A gain under the
+# doubtful one may come from a cold start, so it gets the larger share. Each further check waits four times as long.
 _CHECK_SHARE, _CHECK_SHARE_IN_DOUBT, _DOUBTFUL_GAIN, _CHECK_GROWTH = 0.005, 0.03, 2, 4
-_COMPUTING_SHARE = 0.25
 _CHECK_SECONDS, _CHECK_BATCHES, _LEAST_SECONDS_BEFORE_CHECK = 1.0, 4, 3.0
 
 
@@ -233,7 +232,7 @@ class Controller:
         seconds = max(_CHECK_SECONDS, _CHECK_BATCHES * max(1, self._own.num_workers) * plain)
         cost = seconds * (1 - reading.period / plain) + self.kept.processes * allowed.start_seconds + reading.load
         share = _CHECK_SHARE
-        if plain < _DOUBTFUL_GAIN * reading.period and reading.load_cpu > _COMPUTING_SHARE * reading.load:
+        if plain < _DOUBTFUL_GAIN * reading.period:
             share = _CHECK_SHARE_IN_DOUBT
         return cost * math.pow(_CHECK_GROWTH, self.savings.checks) <= share * since
 
