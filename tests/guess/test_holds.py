@@ -299,3 +299,10 @@ def test_a_dataset_that_is_a_list_or_a_dict_is_not_indexed_by_the_checks(tmp_pat
     dataset.records = [[key] for key in range(20_000)]
     assert list(wrap(DataLoader(dataset, None, sampler=range(40)))) == EVERY
     assert (tmp_path / "log").read_text().split() == list(map(str, EVERY))
+
+
+def test_a_monitor_whose_trainer_has_ended_before_it_starts_ends_too(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        started = Monitor()
+    assert started._process.wait(30) == 0

@@ -44,7 +44,7 @@ class Monitor:
         with socket.socket(socket.AF_UNIX) as server:
             server.bind(name := b"\0autotune-" + os.urandom(12).hex().encode())
             server.listen(128)
-            command = [sys.executable, "-I", "-S", "-B", "-c", _MAIN, str(Path(__file__).parents[3])]
+            command = [sys.executable, "-I", "-S", "-B", "-c", _MAIN, str(Path(__file__).parents[3]), str(os.getpid())]
             quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             self._process = subprocess.Popen(command, stdin=server.fileno(), cwd="/", start_new_session=True, **quiet)
         self.address = Address(name, self._process.pid)
@@ -78,7 +78,8 @@ class Channel:
 
 
 def main() -> None:
-    parent, server = os.getppid(), socket.socket(fileno=0)
+    """It is told its parent, which may have ended before this runs."""
+    parent, server = int(sys.argv[2]), socket.socket(fileno=0)
     while os.getppid() == parent:
         if select.select([server], [], [], _PARENT_CHECK_SECONDS)[0]:
             threading.Thread(target=_serve, args=(server.accept()[0],), daemon=True).start()
