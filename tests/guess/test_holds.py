@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from autotune import Profile, seccomp, wrap
 from autotune.guess import guessers
+from autotune.guess.sandbox.monitor import Monitor
 from autotune.job.live import footprint, job
 from autotune.tuning.settings import Settings
 from autotune.units import GB, MB
