@@ -220,6 +220,10 @@ def _be_janitor(folder: Path, commands: list[int]) -> None:
                 while True:
                     os.kill(command, 0)
                     time.sleep(_POLL_SECONDS)
+        try:  # one janitor is enough to wait for the jobs that go on
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return
         _remove_if_alone(folder, lock, waits=True)
 
 

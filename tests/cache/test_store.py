@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -287,6 +288,21 @@ def test_two_jobs_share_a_folder_that_goes_with_the_last_however_it_ends(own_pla
         second.send_signal(ending)
     second.communicate()
     assert becomes_empty(own_place)
+
+
+@on_linux
+def test_jobs_that_end_beside_a_long_one_leave_no_janitor_each(own_place):
+    def janitors():
+        commands = (" ".join(one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]))
+        return sum(str(own_place) in one and "/shared-" in one for one in commands)
+
+    long_job = start_job(own_place)
+    for _ in range(3):
+        start_job(own_place).communicate()
+    is_alone = any(time.sleep(0.02) or janitors() == 1 for _ in range(500))
+    long_job.kill()
+    long_job.communicate()
+    assert (is_alone, becomes_empty(own_place)) == (True, True)
 
 
 @on_linux
