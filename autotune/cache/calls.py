@@ -130,7 +130,7 @@ def _recall(parts: Parts, call: PureCall, source: Any, rest: Any, make: Any, *, 
         made = make()
     leaves = tree_leaves(made)
     copying_seconds = hit_seconds(1, sum(len(extent(leaf)) for leaf in leaves))
-    costs[call].add(time.perf_counter() - began, key_seconds + (0 if parts.terms.is_asked_for else copying_seconds))
+    costs[call].add(time.perf_counter() - began, key_seconds + copying_seconds)
     parts.survey.own_seconds += key_seconds
     is_sound = _is_in_memory(source) or (identity(source) == known_by and not may_change_unseen(source))
     if is_sound and costs[call].hits_pay and _are_numbers(leaves) and _may_come_again(parts, call, source, key):

@@ -21,7 +21,7 @@ from autotune.stamps import TICK_SECONDS, Stamp, is_settled, stamp_of
 
 # By then the kernel has written a mapped page back, so that the next write to it changes the file's time again.
 _WRITE_BACK_SECONDS = 120
-_READING_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect"))
+READING_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect"))
 
 Stamps = list[tuple[str, Stamp | None]]
 
@@ -30,7 +30,6 @@ class _Recording(threading.local):
     """Where this thread's reads are noted, while they are."""
 
     stamps: Stamps | None = None
-    effects: list[str] | None = None
 
 
 _recording = _Recording()
@@ -50,29 +49,10 @@ def files_read() -> Iterator[Stamps]:
         note_stamps(stamps)
 
 
-@contextlib.contextmanager
-def effects_seen() -> Iterator[list[str]]:
-    """Yield what this thread does through Python to files, processes and the network."""
-    _listen()
-    outer, _recording.effects = _recording.effects, []
-    try:
-        yield _recording.effects
-    finally:
-        _recording.effects = outer
-
-
-def _has_effect(event: str, arguments: tuple[Any, ...]) -> bool:
-    if event == "open":
-        return bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
-    return event.startswith(("os.", "socket.", "subprocess.", "shutil.", "http.")) and event not in _READING_EVENTS
-
-
 @functools.cache
 def _listen() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if _recording.effects is not None and _has_effect(event, arguments):
-            _recording.effects.append("writes a file" if event == "open" else f"calls {event}")
-        if event not in _READING_EVENTS or _recording.stamps is None:
+        if event not in READING_EVENTS or _recording.stamps is None:
             return
         if event == "sqlite3.connect":
             database = unquote(re.sub(r"^file:|\?.*", "", os.fsdecode(arguments[0])))

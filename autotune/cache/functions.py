@@ -1,11 +1,8 @@
 """Keeping the results of the user's own functions: those that are marked, and those that are found to be pure."""
 
-import contextlib
 import functools
 import inspect
 import os
-import re
-import sys
 import threading
 import time
 import traceback
@@ -22,8 +19,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, default_collate
 
 from autotune.cache import place
+from autotune.cache.effects import COUNTER_BYTES, conduct_seen, logging_levels
 from autotune.cache.estimate import Survey, hit_seconds
-from autotune.cache.files import Stamps, announce_read, changed_file, effects_seen, files_read, may_change_unseen
+from autotune.cache.files import Stamps, announce_read, changed_file, files_read, may_change_unseen
 from autotune.cache.guest import on_import
 from autotune.cache.inputs import Inputs, Unknowable, is_users
 from autotune.cache.parts import Parts, Terms, costs, current, forget_output, serving
@@ -32,13 +30,11 @@ from autotune.cache.values import key_of, pack_exactly
 from autotune.dataset.contents import MISSING, names_used, own_methods, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
-from autotune.dataset.generators import global_generators, marks
+from autotune.dataset.generators import global_generators, marks, states_kept
 from autotune.dataset.raw import extent
 from autotune.patches import precede, surround, surround_in_place
 from autotune.stamps import stamp_of
 
-# What these do leaves no mark that is looked for, or differs from call to call.
-_IMPURE_NAMES = {"print", "warn", "stdout", "stderr", "logging", "seed", "manual_seed", "get_worker_info", "urandom"}
 # These read through a map of their own, which nothing shows.
 _UNSEEN_READERS = {"safe_open", "memory_map", "lmdb"}
 # Native code opens the file that these are given.
@@ -52,8 +48,7 @@ _OPENERS = [
 ]
 # A first call may import, or open what later ones use.
 _MOST_STRIKES = 3
-# A decoder may read a file more than once, and the counters themselves are read from a file.
-_MOST_READS_OF_A_FILE, _COUNTER_BYTES = 4, 256
+_MOST_READS_OF_A_FILE = 4  # by one decoder
 
 
 @dataclass
@@ -190,8 +185,6 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
         return MISSING, str(error)
     if readers := inputs.names & _UNSEEN_READERS:
         return MISSING, f"it reads files through {min(readers)}, which cannot be watched"
-    if not standing.is_marked and (inputs.has_logger or inputs.names & _IMPURE_NAMES):
-        return MISSING, f"it uses {min(inputs.names & _IMPURE_NAMES, default='a logger')}"
     key_seconds = time.perf_counter() - began
     # The first entry names the files that the call reads, and their stamps lead to the result.
     if (paths := parts.get(inputs.key)) is not MISSING:
@@ -228,26 +221,26 @@ def _inputs_of(make: "partial[Any]") -> Inputs:
 
 
 def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
-    return key_of(inputs.key, stamps, os.getcwd(), torch.get_default_dtype()) or b""
+    return key_of(inputs.key, stamps, os.getcwd(), torch.get_default_dtype(), logging_levels()) or b""
 
 
 def _observe(
     make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any]
 ) -> tuple[Any, Stamps, str | None]:
     generators = global_generators()
-    rng_states, read_before = marks(generators), _bytes_read()
+    rng_states = marks(generators)
     _watching.is_on = True
     try:
-        with files_read() as noted, effects_seen() as effects, serving(None):
+        with files_read() as noted, serving(None), conduct_seen(follows_calls=not standing.is_marked) as conduct:
             results.append(made := make())
     finally:
         _watching.is_on = False
-    read_bytes, stamps = _bytes_read() - read_before, list(dict.fromkeys(noted))
+    stamps = list(dict.fromkeys(noted))
     if marks(generators) != rng_states:
         return made, stamps, "it draws random numbers"
-    if effects and not standing.is_marked:
-        return made, stamps, f"it {effects[0]}"
-    if read_bytes > _COUNTER_BYTES + _MOST_READS_OF_A_FILE * sum(stamp[2] for _, stamp in stamps if stamp):
+    if conduct.effects and not standing.is_marked:
+        return made, stamps, f"it {conduct.effects[0]}"
+    if conduct.read_bytes > COUNTER_BYTES + _MOST_READS_OF_A_FILE * sum(stamp[2] for _, stamp in stamps if stamp):
         return made, stamps, "it reads files in a way that cannot be watched"
     return made, stamps, _objection_to(made, make, inputs, standing)
 
@@ -261,8 +254,15 @@ def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _St
         return f"its result cannot be kept ({error})"
     if standing.is_marked or standing.has_repeated:
         return None
-    with serving(None):
+    # Seeding leaves no mark where it finds the same state. Only the main thread may move the generators to see that.
+    generators = global_generators() if threading.current_thread() is threading.main_thread() else []
+    with serving(None), states_kept(generators):
+        for generator in generators:
+            generator.draw()
+        rng_states = marks(generators)
         again = make()  # which has just been seen to have no effect
+        if marks(generators) != rng_states:
+            return "it draws random numbers, or seeds them"
     if digest(again) != digest(made):
         return "it gives another result each time"
     if _shared_parts(made) & _shared_parts(again):
@@ -276,11 +276,3 @@ def _shared_parts(result: Any) -> set[int]:
     parts = tree_leaves(result, lambda one: isinstance(one, list | dict) and one is not result)
     containers = {id(one) for one in (result, *parts) if isinstance(one, list | dict | set)}
     return containers | {span.start for span in map(extent, tree_leaves(result)) if span}
-
-
-def _bytes_read() -> int:
-    """By this thread, native code included. Only Linux counts them."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError), open("/proc/thread-self/io", "rb", buffering=0) as counters:
-            return int(re.findall(rb"\d+", counters.read(_COUNTER_BYTES))[0])
-    return 0

@@ -32,7 +32,6 @@ class Inputs:
 
     def __init__(self, function: FunctionType, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.names: set[str] = set()  # that the user's code uses
-        self.has_logger = False
         self._seen: dict[int, tuple[int, Any]] = {}
         if arguments and _is_method_of(function, arguments[0]):
             arguments = (_read_of(arguments[0], function, arguments), *arguments[1:])
@@ -53,7 +52,8 @@ class Inputs:
             raise Unknowable("it reads from a memory map")
         if kind is MEMO and not is_installed(value.__module__):
             raise Unknowable(f"it reads from the functools cache of {value.__name__}")
-        self.has_logger |= isinstance(value, logging.Logger)
+        if isinstance(value, logging.Logger):
+            return tuple, ([value.name, value.getEffectiveLevel()],)
         is_code = isinstance(value, FunctionType | ModuleType | property | staticmethod | classmethod)
         if not is_code and is_installed(value.__module__ if isinstance(value, type) else kind.__module__):
             return reduce_for_key(packer, value)

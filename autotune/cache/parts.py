@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.cache.effects import note_effect
 from autotune.cache.estimate import Survey
 from autotune.cache.store import Store
 from autotune.cache.values import pack_exactly
@@ -34,7 +35,6 @@ class Terms:
     """Where results are kept. Without a store nothing is, and nothing is patched."""
 
     store: Store | None = None
-    # Then a large result may be a map, and a plain read is kept too.
     is_asked_for: bool = False
     is_on_trial: bool = False  # no sample has come again yet
     is_timed: bool = False  # though it is off, for a comparison
@@ -78,6 +78,7 @@ def install() -> None:
 
 def _note_output(*_: Any, **__: Any) -> None:
     _thread.has_spoken = True
+    note_effect("logs or warns")
 
 
 def forget_output() -> None:
@@ -107,9 +108,9 @@ class Parts(Opaque):
         self.survey = survey
         self.has_new_source = False  # the file that was decoded last had not been before
 
-    def get(self, key: bytes, *, may_map: bool = False) -> Any:
+    def get(self, key: bytes) -> Any:
         forget_output()
-        value, size = self.store.get(key, may_map=may_map or self.terms.is_asked_for)
+        value, size = self.store.get(key)
         if size and self.survey.entries is not None:
             self.survey.entries.append((key, size))
         return value

@@ -1,7 +1,7 @@
 """Where stores lie, and their removal. This file is also the janitor's program, so it imports nothing of ours.
 
-Each process that uses a folder holds a shared lock on it. Whoever gets that lock alone removes the folder: the last
-process as it exits, or else the janitor, or else the next run.
+Each process that uses a folder holds a shared lock on its job's mark in it. Whoever finds no mark held removes the
+folder: the last process as it exits, or else its job's janitor, or else the next run. A janitor ends with its own job.
 """
 
 import contextlib
@@ -11,11 +11,13 @@ import multiprocessing.util
 import operator
 import os
 import re
+import select
 import shutil
 import stat
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 if sys.platform != "win32":
@@ -23,9 +25,11 @@ if sys.platform != "win32":
 
 OFF_VARIABLE, DIRECTORY_VARIABLE = "AUTOTUNE_NO_CACHE", "AUTOTUNE_CACHE_DIR"
 FORMAT = 1
-# The sandbox and the file guard let these through: a folder of ours, or a file of ours in it.
+# An audit event: this process is about to use the files in this folder, which are ours.
+USE_EVENT = "autotune.store"
+# The file guard, which follows all processes from outside, lets these through: a folder of ours, or a file in it.
 _OUR_PATH = re.compile(
-    r"[/\\]autotune-cache-\d+([/\\](shared|process|format)-\d+([/\\](lock|janitor-\d+|\w+\.(entries|index)))?)?$"
+    r"[/\\]autotune-cache-\d+([/\\](node|own|format)-\d+([/\\](lock|job-\d+|\w+\.(entries|index)))?)?$"
 )
 _LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay"}
 _USUAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
@@ -38,7 +42,7 @@ def shared_folder(*, may_use_ram: bool) -> Path:
     """Return the folder that all of this user's processes on the node share. Raise OSError if there can be none."""
     if directory := os.environ.get(DIRECTORY_VARIABLE):
         return lasting_folder(directory)
-    folder = _root(may_use_ram) / f"shared-{FORMAT}"
+    folder = _root(may_use_ram) / f"node-{FORMAT}"
     if not (folder.exists() and _is_starting()):
         _hold(folder, os.getpid(), _command())
     return folder
@@ -46,13 +50,13 @@ def shared_folder(*, may_use_ram: bool) -> Path:
 
 def may_be_filled() -> bool:
     """Return whether an earlier run, or another process of this command, may have kept something."""
-    marks = (_root_in(place) / f"shared-{FORMAT}" / f"janitor-{_command()}" for place in _places())
+    marks = (_root_in(place) / f"node-{FORMAT}" / f"job-{_command()}" for place in _places())
     return bool(os.environ.get(DIRECTORY_VARIABLE)) or any(map(os.path.exists, marks))
 
 
 def own_folder() -> Path:
     """Return a folder that lasts as long as this process."""
-    folder = _root(may_use_ram=True) / f"process-{os.getpid()}"
+    folder = _root(may_use_ram=True) / f"own-{os.getpid()}"
     _hold(folder, os.getpid(), os.getpid())
     return folder
 
@@ -69,9 +73,9 @@ def sweep() -> None:
     for root in map(_root_in, _places()):
         with contextlib.suppress(OSError):
             _check_private(root)
-            for folder in [*root.glob("shared-*"), *root.glob("process-*")]:
-                with contextlib.suppress(OSError), _lock_of(folder) as lock:
-                    _remove_if_alone(folder, lock)
+            for folder in [*root.glob("node-*"), *root.glob("own-*")]:
+                with contextlib.suppress(OSError):
+                    _remove_if_unused(folder)
 
 
 def free_and_reserve(folder: str) -> tuple[float, float]:
@@ -137,6 +141,7 @@ def _root_in(place: str) -> Path:
 
 
 def _made_private(root: Path) -> Path:
+    sys.audit(USE_EVENT, str(root))
     with contextlib.suppress(FileExistsError):
         root.mkdir(0o700)
     _check_private(root)
@@ -152,8 +157,31 @@ def _check_private(root: Path) -> None:
         raise OSError(f"{root} is another user's, or open to others")
 
 
-def _lock_of(folder: Path) -> io.FileIO:
-    return io.FileIO(os.open(folder / "lock", os.O_RDONLY | os.O_CREAT, 0o600))
+def _locked(path: Path, *, is_shared: bool = False, waits: bool = True) -> io.FileIO:
+    """Return the file, open. On Windows that is the lock, as an open file cannot be removed."""
+    file = io.FileIO(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
+    if sys.platform == "win32":
+        return file
+    with contextlib.ExitStack() as on_error:
+        on_error.enter_context(file)
+        fcntl.flock(file, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | (0 if waits else fcntl.LOCK_NB))
+        if not os.fstat(file.fileno()).st_nlink:
+            raise FileNotFoundError(f"{path} has been removed")
+        on_error.pop_all()
+    return file
+
+
+@contextlib.contextmanager
+def _undisturbed(folder: Path, *, waits: bool = True) -> Iterator[None]:
+    """Around joining a folder, and around removing it."""
+    if sys.platform == "win32":
+        yield
+        return
+    with _locked(folder / "lock", waits=waits) as lock:
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # another thread may have forked meanwhile
 
 
 @functools.cache
@@ -161,70 +189,70 @@ def _hold(folder: Path, _pid: int, command: int) -> None:
     """Use the folder until this process ends. It stays while `command` runs, for the later processes of a sweep."""
     if "AUTOTUNE_LIVE" not in os.environ:  # `autotune run` has
         sweep()
+    mark = folder / f"job-{command}"
     for _ in range(_TRIES):
         with contextlib.suppress(FileNotFoundError):  # its last user is removing it
             _made_private(folder.parent)
             folder.mkdir(exist_ok=True)
-            lock = _lock_of(folder)
-            if sys.platform != "win32":
-                fcntl.flock(lock, fcntl.LOCK_SH)
-            if os.fstat(lock.fileno()).st_nlink:
-                # Unlike atexit, this also runs in a rank that multiprocessing has started.
-                multiprocessing.util.Finalize(None, _let_go, (folder, lock, command), exitpriority=-1)
-                _start_janitor(folder, command)
-                return
-            lock.close()
+            with _undisturbed(folder):
+                is_first, held = not mark.exists(), _locked(mark, is_shared=True)
+            # Unlike atexit, this also runs in a rank that multiprocessing has started.
+            multiprocessing.util.Finalize(None, _let_go, (folder, held, command), exitpriority=-1)
+            if is_first:
+                _start_janitor(mark, command)
+            return
     raise OSError(f"{folder} keeps being removed")
 
 
-def _let_go(folder: Path, lock: io.FileIO, command: int) -> None:
-    with contextlib.suppress(OSError), lock:
-        if command == os.getpid() or sys.platform == "win32":
-            _remove_if_alone(folder, lock)
+def _let_go(folder: Path, held: io.FileIO, command: int) -> None:
+    held.close()
+    if command == os.getpid() or sys.platform == "win32":
+        with contextlib.suppress(OSError):
+            _remove_if_unused(folder)
 
 
-def _remove_if_alone(folder: Path, lock: io.FileIO, *, waits: bool = False) -> None:
+def _remove_if_unused(folder: Path, *, waits: bool = False) -> None:
     """Raise OSError if it is in use."""
-    if sys.platform == "win32":
-        lock.close()
-        os.remove(folder / "lock")  # which fails while anyone has it open
-    else:
-        fcntl.flock(lock, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.fstat(lock.fileno()).st_nlink:  # a folder of that name is a newer one
-            return
-    for file in sorted(folder.iterdir(), key=lambda one: one.name == "lock"):
-        file.unlink(missing_ok=True)
-    folder.rmdir()
+    with _undisturbed(folder, waits=waits):
+        for mark in folder.glob("job-*"):
+            _locked(mark, waits=False).close()
+            mark.unlink()
+        for file in sorted(folder.iterdir(), key=lambda one: one.name == "lock"):
+            file.unlink(missing_ok=True)
+        folder.rmdir()
     folder.parent.rmdir()
 
 
-def _start_janitor(folder: Path, command: int) -> None:
+def _start_janitor(mark: Path, command: int) -> None:
     """Through a shell, so that it is no child of the job. A search sweeps up after its own launches."""
     if sys.platform == "win32" or "AUTOTUNE_LAUNCH" in os.environ:
         return
+    words = ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-I", "-S", "-B", __file__, str(mark)]
+    if command != os.getpid():  # which has no lock of its own
+        words.append(str(command))
+    nowhere = subprocess.DEVNULL
     with contextlib.suppress(OSError):
-        (folder / f"janitor-{command}").touch(exist_ok=False)
-        words = ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-I", "-S", "-B", __file__, str(folder)]
-        if command != os.getpid():  # which has no lock of its own
-            words.append(str(command))
-        nowhere = subprocess.DEVNULL
         subprocess.run(words, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd="/", start_new_session=True)
 
 
-def _be_janitor(folder: Path, commands: list[int]) -> None:
-    assert sys.platform != "win32"
-    with _lock_of(folder) as lock:
-        for command in commands:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            with contextlib.suppress(OSError):
-                while True:
-                    os.kill(command, 0)
-                    time.sleep(_POLL_SECONDS)
-        try:  # one janitor is enough to wait for the jobs that go on
-            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
+def _be_janitor(mark: Path, commands: list[int]) -> None:
+    for command in commands:
+        with _locked(mark, is_shared=True):
+            _wait_for(command)
+    with contextlib.suppress(FileNotFoundError):  # the job has found its mark free, and removed it
+        _locked(mark).close()  # once the job's workers have ended too
+    _remove_if_unused(mark.parent, waits=True)
+
+
+def _wait_for(pid: int) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):  # an old kernel, or a Python that was built for one
+            select.select([os.pidfd_open(pid)], [], [])
             return
-        _remove_if_alone(folder, lock, waits=True)
+    with contextlib.suppress(OSError):
+        while True:
+            os.kill(pid, 0)
+            time.sleep(_POLL_SECONDS)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """Values by key, in two files that any number of processes share without a lock."""
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import io
-import mmap
 import os
 import pickle
 import struct
@@ -21,14 +19,12 @@ from typing import Any, NamedTuple
 from autotune.cache import place
 from autotune.cache.files import installation
 from autotune.dataset.contents import MISSING, Opaque
-from autotune.dataset.raw import bytes_at
 from autotune.handover.packing import ALIGNMENT, Packed, aligned, unpack
 from autotune.probe.share import available_ram_bytes
 from autotune.units import GB, MB
 
 KEY_BYTES = 16
-# From here on, mapping an entry costs less than copying it.
-LEAST_MAPPED_BYTES = 4 * MB
+_MOST_SCRATCH_BYTES = 16 * MB  # that a thread holds between batches
 _MOST_ENTRY_BYTES = 2 * GB  # that one call can write
 _MOST_PIECES = 1024  # likewise
 _UNKNOWN_RAM_BYTES = 8 * GB
@@ -39,8 +35,6 @@ _HEAD = struct.Struct(f"{KEY_BYTES}sQQ32x")  # the key, a checksum of all after 
 _SLOT = struct.Struct(f"{KEY_BYTES}sQQ")  # the key, and the entry's start and size
 _BUCKET_BYTES, _FIRST_BUCKETS, _TABLES = 8 * _SLOT.size, 256, 12
 _CLOSED = b"closed".ljust(_BUCKET_BYTES)  # comes before the tables
-
-_verified: set[tuple[bytes, int]] = set()  # mapped entries, which this process sums only once
 
 
 class _Slot(NamedTuple):
@@ -64,7 +58,8 @@ class Store(Opaque):
     """A file of entries that only grows, and an index that points at those which are whole.
 
     What came first stays, since under shuffling any eviction would thrash. An entry is checked as it is read, so a
-    race, a killed writer, a full disk or a damaged file can only lose it.
+    race, a killed writer, a full disk or a damaged file can only lose it. Nothing is mapped, since touching a map of
+    a file that was cut short kills the process.
     """
 
     def __init__(self, stem: str, limit_bytes: float, salt: bytes = b"", *, is_in_ram: bool = False) -> None:
@@ -93,11 +88,13 @@ class Store(Opaque):
                 for file in filter(None, (files.entries, files.index)):
                     file.close()
                 files.entries = files.index = None
-                if len(files.scratch) > LEAST_MAPPED_BYTES:
+                if len(files.scratch) > _MOST_SCRATCH_BYTES:
                     files.scratch = bytearray()
 
     def _open(self) -> tuple[io.FileIO, io.FileIO]:
         files, flags = self._files, os.O_RDWR | getattr(os, "O_BINARY", 0)
+        if files.entries is None:
+            sys.audit(place.USE_EVENT, os.path.dirname(self.stem))
         files.entries = files.entries or io.FileIO(os.open(f"{self.stem}.entries", flags | os.O_APPEND), "r+")
         files.index = files.index or io.FileIO(os.open(f"{self.stem}.index", flags), "r+")
         return files.entries, files.index
@@ -144,12 +141,12 @@ class Store(Opaque):
             free = min(free, available_ram_bytes() or 0)
         return free, reserve
 
-    def get(self, key: bytes, *, may_map: bool = False) -> tuple[Any, int]:
-        """Return a private copy of the value, or MISSING, and its size. A map is copied where it is written to."""
+    def get(self, key: bytes) -> tuple[Any, int]:
+        """Return a private copy of the value, or MISSING, and its size."""
         key = self._salted(key)
         # Unpickling can raise anything, as for a class that this process cannot make.
         with contextlib.suppress(Exception), self.kept_open():
-            if entry := self._entry(key, self._find(key), may_map):
+            if entry := self._entry(key, self._find(key)):
                 at = _HEAD.size + _HEAD.unpack_from(entry)[2]
                 (skeleton, sizes), buffers = pickle.loads(entry[_HEAD.size : at]), []
                 for size in sizes:
@@ -168,7 +165,7 @@ class Store(Opaque):
         size = _HEAD.size + sum(map(len, pieces))
         with contextlib.suppress(OSError), self.kept_open():
             entries, index = self._open()
-            if not self.has_room(size) or self._entry(key, self._find(key), may_map=True):
+            if not self.has_room(size) or self._entry(key, self._find(key)):
                 return 0
             if _append(entries, [_HEAD.pack(key, _checksum(pieces), len(head)), *pieces]) == size:
                 _write(index, self._find(key).at, _SLOT.pack(key, entries.tell() - size, size))
@@ -191,29 +188,21 @@ class Store(Opaque):
             table, buckets = table + buckets * _BUCKET_BYTES, 4 * buckets
         raise OSError("the index is full")
 
-    def _entry(self, key: bytes, slot: _Slot, may_map: bool) -> memoryview | None:
-        """Return it if it is whole. Unless it is mapped it is read-only, so that `unpack` copies it."""
+    def _entry(self, key: bytes, slot: _Slot) -> memoryview | None:
+        """Return it if it is whole. It is read-only, so that `unpack` copies it."""
         files, (entries, _) = self._files, self._open()
-        # Touching a mapped page beyond the file's end would kill the process.
         if slot.size < _HEAD.size or slot.start + slot.size > entries.seek(0, os.SEEK_END):
             return None
-        if not (may_map and (entry := _mapped(entries, slot))):
-            if len(files.scratch) < slot.size:
-                files.scratch = bytearray(slot.size)
-            entries.seek(slot.start)
-            entry = memoryview(files.scratch)[: slot.size]
-            if entries.readinto(entry) != slot.size:
-                return None
-            entry = entry.toreadonly()
+        if len(files.scratch) < slot.size:
+            files.scratch = bytearray(slot.size)
+        entries.seek(slot.start)
+        entry = memoryview(files.scratch)[: slot.size]
+        if entries.readinto(entry) != slot.size:
+            return None
         held, checksum, _ = _HEAD.unpack_from(entry)
-        is_known = not entry.readonly and (key, slot.start) in _verified
-        if held != key or entry[-KEY_BYTES:] != key:
+        if held != key or entry[-KEY_BYTES:] != key or checksum != _checksum([entry[_HEAD.size :]]):
             return None
-        if not is_known and checksum != _checksum([entry[_HEAD.size :]]):
-            return None
-        if not entry.readonly:
-            _verified.add((key, slot.start))
-        return entry
+        return entry.toreadonly()
 
 
 ForkingPickler.register(Store, Store._share)
@@ -274,24 +263,3 @@ def _checksum(pieces: Sequence[Any]) -> int:
         if words:
             total += int(numpy.add.reduce(numpy.frombuffer(piece, "u8", words)))
     return total % 2**64
-
-
-def _mapped(file: io.FileIO, slot: _Slot) -> memoryview | None:
-    """Python's own mmap would hold a descriptor for each view."""
-    if sys.platform == "win32" or slot.size < LEAST_MAPPED_BYTES or slot.start % ALIGNMENT:
-        return None
-    lead, access = slot.start % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(None, lead + slot.size, access, mmap.MAP_PRIVATE, file.fileno(), slot.start - lead)
-    if address == -1:
-        return None
-    view = bytes_at(address + lead, slot.size, None)
-    weakref.finalize(view.obj, _libc().munmap, address, lead + slot.size).atexit = False
-    return view
-
-
-@functools.cache
-def _libc() -> Any:
-    libc, number, size = ctypes.CDLL(None), ctypes.c_int, ctypes.c_int64
-    libc.mmap.argtypes, libc.mmap.restype = (ctypes.c_void_p, size, number, number, number, size), size
-    libc.munmap.argtypes = ctypes.c_void_p, size
-    return libc

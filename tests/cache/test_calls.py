@@ -1,6 +1,8 @@
 """Each entry of the table of pure calls, and the slices of compressed volumes, against the library itself."""
 
 import io
+import itertools
+import os
 from importlib import import_module
 
 import cv2
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import zarr
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.io import read_file
 from torchvision.transforms import Compose, RandomCrop, Resize
 
-from autotune.cache import volumes
+from autotune.cache import tiles, volumes
 from autotune.cache.calls import CALLS
 from autotune.cache.parts import Parts
 from autotune.dataset.digest import digest
@@ -42,6 +45,9 @@ def folder(tmp_path_factory):
     with h5py.File(folder / "a.h5", "w") as file:
         file.create_dataset("x", data=array, chunks=(5, 2, 7), compression="gzip")
         file.create_dataset("y", data=-array, chunks=(5, 2, 7), compression="gzip")
+    if HAS_ZARR_3:
+        zarr.create_array(folder / "chunks.zarr", data=array, chunks=(9, 3, 7))
+        zarr.create_array(folder / "shards.zarr", data=-array, chunks=(9, 3, 7), shards=(9, 6, 7))
     settle()
     return folder
 
@@ -172,6 +178,15 @@ def nifti_slice(folder, selection):
     return (nibabel.load(folder / "a.nii.gz").dataobj[selection],)
 
 
+def zarr_slice(folder, selection):
+    return tuple(zarr.open_array(folder / name, mode="r")[selection] for name in ("chunks.zarr", "shards.zarr"))
+
+
+HAS_ZARR_3 = hasattr(zarr, "create_array")  # which needs Python 3.11
+needs_zarr_3 = pytest.mark.skipif(not HAS_ZARR_3, reason="it needs Zarr 3")
+VOLUMES = [hdf5_slice, nifti_slice, pytest.param(zarr_slice, marks=needs_zarr_3)]
+
+
 def seen_of(read, *arguments):
     try:
         return [(type(one), digest(one), one.strides, one.flags.writeable) for one in read(*arguments)]
@@ -179,17 +194,18 @@ def seen_of(read, *arguments):
         return type(error)
 
 
-@pytest.mark.parametrize("read", [hdf5_slice, nifti_slice])
-@settings(max_examples=150, suppress_health_check=list(HealthCheck))
-@given(selections=st.lists(SELECTIONS, min_size=2, max_size=2))
-def test_any_slice_of_a_compressed_volume_is_the_librarys_own(folder, monkeypatch, read, selections):
-    monkeypatch.setattr(volumes, "LEAST_MAPPED_BYTES", 1)  # for several slabs
+@pytest.mark.parametrize("read", VOLUMES)
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+@given(selections=st.lists(SELECTIONS, min_size=2, max_size=2), piece_bytes=st.sampled_from([200, 500, 9000]))
+def test_any_slice_of_a_compressed_volume_is_the_librarys_own(folder, monkeypatch, read, selections, piece_bytes):
+    for module in (tiles, volumes):
+        monkeypatch.setattr(module, "PIECE_BYTES", piece_bytes)
     loading = Loading()
     for selection in selections:
         assert loading(seen_of, read, folder, selection) == seen_of(read, folder, selection)
 
 
-@pytest.mark.parametrize("read", [hdf5_slice, nifti_slice])
+@pytest.mark.parametrize("read", VOLUMES)
 def test_a_crop_that_was_never_asked_for_is_a_hit(folder, read):
     loading = Loading()
     loading(read, folder, np.s_[:2, 1:3])
@@ -198,6 +214,36 @@ def test_a_crop_that_was_never_asked_for_is_a_hit(folder, read):
         crop += 1
     assert (loading.hits > 0, loading.cache.held_bytes) == (True, held)
     assert loading(seen_of, read, folder, ()) == seen_of(read, folder, ())
+
+
+@pytest.mark.parametrize("read", VOLUMES)
+@pytest.mark.parametrize("cut_at", range(4))
+def test_a_store_that_is_cut_short_in_the_middle_of_a_read_costs_only_speed(folder, monkeypatch, read, cut_at):
+    def get_and_cut(parts, key):
+        value = get(parts, key)
+        if next(gets) == cut_at:
+            os.truncate(f"{parts.store.stem}.entries", 100)
+        return value
+
+    for module in (tiles, volumes):
+        monkeypatch.setattr(module, "PIECE_BYTES", 200)
+    loading, get, gets = Loading(), Parts.get, itertools.count()
+    loading(read, folder, ())
+    monkeypatch.setattr(Parts, "get", get_and_cut)
+    assert loading(seen_of, read, folder, np.s_[1:]) == seen_of(read, folder, np.s_[1:])
+    assert next(gets) > cut_at
+
+
+@needs_zarr_3
+def test_a_zarr_chunk_that_is_written_or_removed_is_read_afresh_and_the_others_stay(tmp_path):
+    labels = zarr.create_array(tmp_path / "labels.zarr", data=np.arange(1, 9), chunks=(4,))
+    loading = Loading()
+    for value in (5, 6, 0, 7):  # a chunk of zeros has no file
+        labels[4:] = value
+        assert loading(lambda: labels[3:5].tolist()) == [4, value]
+        settle()
+        assert loading(lambda: labels[3:5].tolist()) == [4, value]
+        assert (loading(lambda: labels[:2].tolist()), loading.hits) == ([1, 2], 1)
 
 
 def test_an_hdf5_file_that_is_open_for_writing_is_never_kept(tmp_path):

@@ -24,6 +24,7 @@ from tests.cache.fixtures import settle
 
 pytestmark = [pytest.mark.usefixtures("own_place"), pytest.mark.filterwarnings("error:autotune")]
 SCALE = 1
+show = print
 
 
 def test_a_marked_function_is_called_once_for_all_workers_and_gives_private_copies():
@@ -158,6 +159,30 @@ class Clips(Dataset):
     def printed(self, index):
         print(index)
 
+    def printed_under_another_name(self, index):
+        show(index)
+
+    def streamed(self, index):
+        sys.stdout.write(f"{index}\n")
+
+    def written_natively(self, _):
+        cv2.imwrite(str(self.folder / "seen.png"), np.zeros((2, 2), "u1"))
+
+    def by_worker(self, _):
+        return torch.utils.data.get_worker_info() is None
+
+    def ticking(self, _):
+        return time.perf_counter_ns()
+
+    def quiet(self, index):
+        logging.getLogger("clips").debug("loading %s", index)
+        if index < 0:
+            print("no such clip", file=sys.stderr)
+        return with_pyav(self.folder / "a.mp4")
+
+    def reseeding(self, _):
+        torch.manual_seed(0)
+
     def logged(self, index):
         logging.getLogger("clips").warning(index)
 
@@ -179,7 +204,7 @@ class Clips(Dataset):
 def run_epochs(name, folder, *, is_cached, between=lambda epoch: None):
     dataset, survey, batches = Clips(getattr(Clips, name), folder), Survey(), []
     cache = open_cache(dataset, 0.1, keeps_samples=False, keeps_functions=True) if is_cached else None
-    random.seed(0)
+    random.seed(0), torch.manual_seed(0)
     for epoch in range(4):
         between(epoch)
         fetch = through_cache(Fetching(dataset, False, lambda sample: sample, False), cache).start()
@@ -189,7 +214,7 @@ def run_epochs(name, folder, *, is_cached, between=lambda epoch: None):
     return batches, dataset.count, survey
 
 
-@pytest.mark.parametrize(("name", "kept"), [("frames", "frames"), ("by_a_function", "with_opencv")])
+@pytest.mark.parametrize(("name", "kept"), [("frames", "frames"), ("quiet", "quiet"), ("by_a_function", "with_opencv")])
 def test_the_outermost_pure_function_is_found_and_follows_a_file_that_native_code_reads(tmp_path, name, kept):
     def between(epoch):
         if epoch in (0, 3):
@@ -203,14 +228,19 @@ def test_the_outermost_pure_function_is_found_and_follows_a_file_that_native_cod
 
 IMPURE = {
     "counted": "changes its arguments, its object",
-    "printed": "uses print",
-    "logged": "uses logging",
+    "printed": "prints",
+    "printed_under_another_name": "prints",
+    "streamed": "prints",
+    "by_worker": "depends on get_worker_info",
+    "reseeding": "seeds them",
+    "ticking": "another result each time",
+    "logged": "logs or warns",
     "written": "writes a file",
-    "unseeded": "another result each time",
+    "unseeded": "random bytes",
     "own_row": "returns what the dataset holds",
 }
 if sys.platform == "linux" and os.path.exists("/proc/thread-self/io"):
-    IMPURE["unseen"] = "cannot be watched"
+    IMPURE |= {"unseen": "cannot be watched", "written_natively": "writes a file"}
 
 
 @pytest.mark.parametrize("name", IMPURE)

@@ -16,7 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.cache import place
+from autotune.cache.estimate import Survey
 from autotune.cache.files import installation
+from autotune.cache.parts import Parts, Terms
 from autotune.cache.store import private_store, shared_store
 from autotune.cache.values import key_of, pack_exactly
 from autotune.dataset.contents import MISSING
@@ -30,7 +32,7 @@ def put(store, name, value):
 
 
 def get(store, name):
-    return store.get(key_of(name), may_map=True)[0]
+    return store.get(key_of(name))[0]
 
 
 def in_a_fork(action):
@@ -64,7 +66,7 @@ def test_whatever_is_done_to_its_files_a_key_gives_its_own_value_or_none_and_the
     assert store.held_bytes <= 60_000
 
 
-@pytest.mark.parametrize("size", [1000, 5 * MB], ids=["copied", "mapped"])
+@pytest.mark.parametrize("size", [1000, 5 * MB])
 def test_an_entry_that_was_cut_short_is_a_miss_and_can_be_kept_again(size):
     store = private_store(GB)
     put(store, "a", np.ones(size, "u1"))
@@ -175,17 +177,16 @@ def test_keys_follow_content_and_layout_and_not_identity():
 
 @on_linux
 @pytest.mark.parametrize("make", [np.ones, torch.ones])
-def test_a_shard_is_mapped_rather_than_copied_and_writing_to_it_changes_nobody_elses(make):
+def test_a_large_result_is_whole_after_the_store_is_cut_short_beneath_it(make):
+    def use():
+        shard = Parts(Terms(store, is_asked_for=True), Survey()).get(key_of("shard"))
+        os.truncate(f"{store.stem}.entries", 0)
+        os._exit(int(shard[-1] + shard[MB]))
+
     store = private_store(100 * MB)
     put(store, "shard", make(2 * MB))
-    descriptors = len(os.listdir("/dev/fd"))
-    shards = [get(store, "shard") for _ in range(20)]
-    assert Path("/proc/self/maps").read_text().count(store.stem) >= 20
-    assert len(os.listdir("/dev/fd")) == descriptors
-    shards[0][:] = 5
-    assert get(store, "shard").sum() == 2 * MB
-    store.close()
-    assert shards[1].sum() == 2 * MB
+    (user := in_a_fork(use)).join()
+    assert user.exitcode == 2
 
 
 def another_users(root, monkeypatch):
@@ -208,16 +209,16 @@ def a_link(root, _):
 @pytest.mark.parametrize("prepare", [another_users, open_to_others, a_link])
 def test_a_folder_that_others_could_write_to_is_neither_used_nor_swept(own_place, monkeypatch, prepare):
     prepare(root := own_place / f"autotune-cache-{os.geteuid()}", monkeypatch)
-    (root / "shared-1").mkdir()
+    (root / "node-1").mkdir()
     place.sweep()
     with pytest.raises(OSError, match=r"another user's|a link"):
         shared_store(may_use_ram=True)
     with pytest.raises(OSError, match=r"another user's|a link"):
         place.lasting_folder(str(own_place))
-    assert [path.name for path in root.rglob("*")] == ["shared-1"]
+    assert [path.name for path in root.rglob("*")] == ["node-1"]
 
 
-def test_the_sandbox_and_the_guard_take_only_a_stores_own_files_for_ours():
+def test_the_file_guard_takes_only_a_stores_own_files_for_ours():
     stem = private_store(MB).stem
     assert all(map(place.is_of_a_store, (f"{stem}.index", os.path.dirname(stem))))
     assert not any(
@@ -283,7 +284,7 @@ def test_two_jobs_share_a_folder_that_goes_with_the_last_however_it_ends(own_pla
     first, second = start_job(own_place), start_job(own_place)
     first.communicate()
     place.sweep()
-    assert len(list(own_place.glob("*/shared-*/all.entries"))) == 1
+    assert len(list(own_place.glob("*/node-*/all.entries"))) == 1
     if ending:
         second.send_signal(ending)
     second.communicate()
@@ -291,18 +292,21 @@ def test_two_jobs_share_a_folder_that_goes_with_the_last_however_it_ends(own_pla
 
 
 @on_linux
-def test_jobs_that_end_beside_a_long_one_leave_no_janitor_each(own_place):
+def test_jobs_that_end_beside_a_long_one_leave_no_process_however_they_end(own_place):
     def janitors():
         commands = (" ".join(one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]))
-        return sum(str(own_place) in one and "/shared-" in one for one in commands)
+        return [one.rpartition("-")[2] for one in commands if str(own_place) in one and "/node-" in one]
 
+    jobs = [start_job(own_place) for _ in range(3)]
     long_job = start_job(own_place)
-    for _ in range(3):
-        start_job(own_place).communicate()
-    is_alone = any(time.sleep(0.02) or janitors() == 1 for _ in range(500))
+    jobs[0].terminate(), jobs[1].kill()
+    for job in jobs:
+        job.communicate()
+    is_alone = any(time.sleep(0.02) or janitors() == [str(long_job.pid)] for _ in range(500))
+    is_kept = bool(list(own_place.glob("*/node-*/all.entries")))
     long_job.kill()
     long_job.communicate()
-    assert (is_alone, becomes_empty(own_place)) == (True, True)
+    assert (is_alone, is_kept, becomes_empty(own_place)) == (True, True, True)
 
 
 @on_linux
@@ -319,5 +323,5 @@ def test_it_stays_between_the_processes_of_one_command(own_place):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as command:
         start_job(own_place, AUTOTUNE_COMMAND=str(command.pid)).communicate()
         time.sleep(0.3)
-        assert list(own_place.glob("*/shared-*/all.entries"))
+        assert list(own_place.glob("*/node-*/all.entries"))
     assert becomes_empty(own_place)

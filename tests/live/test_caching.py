@@ -159,6 +159,23 @@ def test_a_hit_that_was_loaded_ahead_is_dropped_when_its_file_changes(folder, mo
     assert the_loader().survey.hits > FILES
 
 
+class Noting(Corners):
+    def __getitem__(self, index):
+        if index >= FILES // 2:
+            with open(self.folder / "autotune-cache-0/node-1/all.entries", "a") as notes:
+                notes.write(f"{index} {os.getpid()}\n")
+        return super().__getitem__(index)
+
+
+@pytest.mark.usefixtures("costs")
+def test_a_file_that_is_only_named_like_a_store_is_never_written_by_a_guess(folder):
+    (folder / "autotune-cache-0/node-1").mkdir(parents=True)
+    with forced(workers(2)):
+        train(lambda: wrap(DataLoader(Noting(folder), 2)), 1)
+    notes = (folder / "autotune-cache-0/node-1/all.entries").read_text().splitlines()
+    assert notes == [f"{index} {os.getpid()}" for index in range(FILES // 2, FILES)]
+
+
 @pytest.mark.usefixtures("costs")
 def test_a_later_run_on_a_filled_store_decodes_nothing_and_claims_no_gain_that_it_has_not_measured(
     new_job, folder, monkeypatch

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from autotune import patches
+from autotune.cache.place import USE_EVENT
 from autotune.guess.sandbox.judge import Account, Judge, Rules
 from autotune.guess.sandbox.monitor import Address, Channel
 from autotune.imports import when_imported
@@ -131,10 +132,20 @@ class CallGuard:
         return account
 
     def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == USE_EVENT:
+            self._allow_store(os.path.join(os.path.abspath(arguments[0]), ""))
         if what := self._trace_left_by(event, arguments):
             self.refuse(what)
         if self._channel is None and (call := call_for(event, arguments)) and (error := self._judge.error_for(call)):
             raise OSError(error, os.strerror(error), call.paths[-1])
+
+    def _allow_store(self, folder: str) -> None:
+        if folder in self._judge.store_folders:
+            return
+        self._judge.store_folders += (folder,)
+        if self._channel:
+            with _asking:
+                self._channel.ask(self._judge.store_folders)
 
     def refuse(self, what: str) -> None:
         """The error may be caught, so the batch is marked too."""

@@ -8,7 +8,6 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.cache.place import is_of_a_store
 from autotune.seccomp import WRITING, Call
 from autotune.stamps import Stamp, is_settled, stamp_of
 
@@ -75,6 +74,7 @@ class Judge:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.may_connect = False
+        self.store_folders: tuple[str, ...] = ()  # that the cache has said it uses, each ending in a separator
         self._account = Account()
         self._made: dict[str, None] = {}
 
@@ -85,7 +85,7 @@ class Judge:
                 return 0
             return self.refuse("opens a network connection")
         path = call.paths[-1]
-        if all(map(is_of_a_store, call.paths)):  # which is neither data nor a trace
+        if all((one + os.sep).startswith(self.store_folders) for one in call.paths):  # neither data nor a trace
             return 0
         if call.action == "open" and not call.number & WRITING and _takes_from_others(path):
             return self.refuse(f"takes from {path}")

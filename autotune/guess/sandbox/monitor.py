@@ -70,8 +70,11 @@ class Channel:
             os.close(listener)
             self._connection = Connection(link.detach())
 
-    def ask(self, order: Rules | str) -> Account:
-        """Rules start the judging, and "rest" ends it. "connect" allows sockets, and "end" ends a batch."""
+    def ask(self, order: Rules | tuple[str, ...] | str) -> Account:
+        """Rules start the judging, and "rest" ends it. "connect" allows sockets, and "end" ends a batch.
+
+        A tuple has the folders of the cache's stores.
+        """
         self._connection.send(order)
         account: Account = pickle.loads(self._connection.recv_bytes())
         return account
@@ -118,10 +121,12 @@ class _Client:
                 else:
                     return
 
-    def _obey(self, order: Rules | str) -> Account:
+    def _obey(self, order: Rules | tuple[str, ...] | str) -> Account:
         judge = self._judge
         if isinstance(order, Rules):
             self._judge = Judge(order)
+        elif judge and isinstance(order, tuple):
+            judge.store_folders = order
         elif judge and order == "connect":
             judge.may_connect = True
         elif judge:
