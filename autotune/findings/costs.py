@@ -27,8 +27,10 @@ KINDS = {
     ),
     "parses_tables": _in_loading("parses text into tables", "Convert the files once, to NumPy's format or Parquet."),
     "copies_into_tensor": _in_loading(
-        "copies into a new tensor, which from a list goes number by number",
-        "Give torch.from_numpy one array, such as from np.stack.",
+        "copies data into a new tensor", "Keep it in NumPy arrays, which torch.from_numpy does not copy."
+    ),
+    "copies_a_list": _in_loading(
+        "copies a list into a tensor, number by number", "Give torch.from_numpy one array, such as from np.stack."
     ),
     "drops_columns": _in_loading(
         "decodes columns that the line then drops", "Index a table made once by select_columns({detail})."
@@ -48,6 +50,7 @@ KINDS = {
     "decodes_pictures": _in_loading(
         "decodes or resizes pictures", "Store them no larger than you train on, or decoded."
     ),
+    "resizes_pictures": _in_loading("resizes pictures", "Store them no larger than you train on."),
     "tokenises": _in_loading("tokenises text", "Tokenise once beforehand, and store the ids."),
     "waits_for_network": _in_loading(
         "waits for the network", "Copy the data to a local disk, or fetch several samples at once."

@@ -6,8 +6,20 @@ _SPLIT = "Or split it by get_worker_info() and set num_workers, which changes it
 
 KINDS = {
     "stream_has_no_stage": Kind(
-        "it is a stream whose time goes to reading itself, or to many brief calls, and that must happen in turn",
-        f"Move the work on each item into a function of that item, which can then run ahead. {_SPLIT}",
+        "it is a stream whose time goes to reading itself, outside any function of one item",
+        f"Move the work on each item into such a function, which can then run ahead. {_SPLIT}",
+    ),
+    "stage_takes_no_data": Kind(
+        "the stream's {stage} gets {what} in each call, so a call made ahead cannot be matched with the real one",
+        f"Pass it small plain values or arrays, such as a path or an index. {_SPLIT}",
+    ),
+    "stage_is_brief": Kind(
+        "the stream's {stage} takes under {milliseconds:g} ms a call, too little to pay for checking one made ahead",
+        f"Let it take several items at once. {_SPLIT}",
+    ),
+    "stream_waits_for_threads": Kind(
+        "the stream waits for other threads to do its work, and their calls cannot be made ahead",
+        f"Do that work after them, as by putting Hugging Face's map after shuffle and interleave_datasets. {_SPLIT}",
     ),
     "stream_needs_a_fork": Kind(
         "it is a stream, which only a forked worker on Linux can read ahead, and workers start by {method} here",

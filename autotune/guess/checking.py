@@ -2,6 +2,7 @@
 
 import sys
 import time
+from typing import Any
 
 from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
@@ -59,13 +60,16 @@ class Checker:
         self._baseline = baseline
         self._reach = reach = baseline.reach
         self._records = Records(reach)
-        self._surroundings = surroundings()
+        self._surroundings = self._read_surroundings()
         self._files = writable_files(reach.handles.values())
         held = files_behind([*reach.handles.values(), *(part.holder for part in reach.of_type(parts.Namespace))])
         self._held: dict[str, Seen] = {path: stamp_of(path) for path in sorted(held)[:_MOST_HELD_FILES]}
         self._assigned: set[Slot] = set()
         self._find_mapped_files()
         own.evidence.against_stock = own.evidence.against_stock or stock.against_start(own.recipe, reach, own.evidence)
+
+    def _read_surroundings(self) -> dict[str, Any]:
+        return surroundings()
 
     def go_on_with(self, own: InTrainer) -> None:
         """For the next epoch, on the same guessers."""
@@ -91,7 +95,7 @@ class Checker:
             return Finding("dataset_changed", path=file)
         if isinstance(self._own, InOwnWorkers):
             changes = [change for part in self._baseline.shared for change in part.changes()]
-        elif (now := surroundings()) != self._surroundings:
+        elif (now := self._read_surroundings()) != self._surroundings:
             return Finding("dataset_changed", path=next(key for key in now if now[key] != self._surroundings[key]))
         else:
             changes = self._baseline.changes()

@@ -39,9 +39,14 @@ class LoaderState:
             self.first_draws = loaded.ticket, loaded.last_states
         self.counters.count(loaded)
         if loaded.survey:
-            self.survey.add(loaded.survey)
+            self.count_survey(loaded.survey)
         if self.lines:
             self.lines.loading.count(loaded.fetch_seconds, loaded.samples, settings.num_workers or 1)
+
+    def count_survey(self, survey: Survey) -> None:
+        self.survey.add(survey)
+        if self.lines and survey.hits and not survey.kept_bytes:
+            self.lines.note_served_batch()
 
     def wants_samples(self) -> bool:
         """Whether the profiler should look at the next batch's stack."""

@@ -58,4 +58,6 @@ def _native_cause(site: Site) -> Cause | None:
     library = callee.partition(".")[0]
     if library == "av" and "seek" in source.names_near(site):  # its seek leaves the decoding to the caller
         kind = "seeks_in_video"
+    if kind == "copies_into_tensor" and source.is_given_a_list(site):
+        kind = "copies_a_list"
     return Cause(kind, library)

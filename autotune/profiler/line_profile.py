@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from autotune.profiler.causes import MAY_WAIT, cause_of
+from autotune.profiler.causes import MAY_WAIT, Cause, cause_of
 from autotune.profiler.costly_lines import CostlyLine, Cure, Place
 from autotune.profiler.stack_samples import Samples
 from autotune.profiler.work import Work
@@ -131,12 +131,22 @@ class LineProfile:
     """The stages of one loader: its loading and its sampler. Several feeds may share one, in turn."""
 
     def __init__(self, share_of_job: float = 0.004) -> None:
+        self.is_cached = False
+        self._share_of_job = share_of_job
         self.loading = Stage(share_of_job / 2)
         # A sampler may do an epoch's work in `iter()` or for its first ticket, which a few later ones would not show.
         self.sampler_start = Stage(share_of_job / 6, samples_first_call=True)
         self.first_ticket = Stage(share_of_job / 6, samples_first_call=True)
         self.later_tickets = Stage(share_of_job / 6)
-        self._stages = self.loading, self.sampler_start, self.first_ticket, self.later_tickets
+
+    def note_served_batch(self) -> None:
+        """The cache has served one and kept nothing new. What it spares from now on needs no cure."""
+        if not self.is_cached:
+            self.is_cached, self.loading = True, Stage(self._share_of_job / 2)
+
+    @property
+    def _stages(self) -> tuple[Stage, ...]:
+        return self.loading, self.sampler_start, self.first_ticket, self.later_tickets
 
     @property
     def seconds(self) -> float:
@@ -159,7 +169,7 @@ class LineProfile:
         """Return the known causes, the worst first. One may be spread over several lines."""
         sightings: defaultdict[tuple[str, str], list[tuple[Cure, Tally]]] = defaultdict(list)
         for (place, work), tally in self._shares(1):
-            if place and tally.seconds > _LEAST_EXAMINED_SHARE and (cause := cause_of(work)):
+            if place and tally.seconds > _LEAST_EXAMINED_SHARE and (cause := self._cause_of(work)):
                 cure = Cure(*cause, place.where, tally.seconds, is_users=work.site is not None)
                 sightings[cause.kind, cause.detail].append((cure, tally))
         cures = []
@@ -172,6 +182,13 @@ class LineProfile:
         if any(cure.kind == "seeks_in_video" for cure in cures):  # so it decodes only what it needs
             cures = [cure for cure in cures if cure.kind != "decodes_video"]
         return sorted(cures, key=lambda cure: -cure.share)
+
+    def _cause_of(self, work: Work) -> Cause | None:
+        if self.is_cached and work.is_ours:  # the source names a decoder, which does not run
+            return None
+        if work.kind == "resizes_pictures" and not self.is_cached:  # one cure serves both
+            work = work._replace(kind="decodes_pictures")
+        return cause_of(work)
 
     def _shares(self, share_of_epochs: float) -> Iterator[tuple[Sight, Tally]]:
         """A worker's second counts for less than the sampler's, since workers run side by side."""

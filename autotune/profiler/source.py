@@ -32,6 +32,17 @@ class Source:
             return ""
         return self._origin(node, _MOST_HOPS)
 
+    def is_given_a_list(self, site: Site) -> bool:
+        """Return whether the source shows that the call's first argument is one."""
+        call = self._node_at(site, ast.Call)
+        if not (isinstance(call, ast.Call) and call.args):
+            return False
+        values = [given := call.args[0]]
+        if isinstance(given, ast.Name):
+            bound = self._bound_in(self._scope_of(call)).get(given.id, [])
+            values = [one for one in bound if one.lineno < call.lineno]
+        return bool(values) and all(map(_makes_a_list, values))
+
     def names_near(self, site: Site) -> set[str]:
         """Return the attributes that the site's function uses."""
         functions = (one for one in self._nodes if isinstance(one, _FUNCTIONS))
@@ -110,6 +121,12 @@ def source_of(file: str) -> Source:
         return Source("")
 
 
+def _makes_a_list(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func).rpartition(".")[2] in ("list", "tolist")
+    return isinstance(node, ast.List | ast.ListComp)
+
+
 def _constant_key(node: ast.AST) -> str | None:
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and type(node.slice.value) is str:
         return node.slice.value
@@ -127,8 +144,8 @@ def _bound_in(scope: ast.AST) -> dict[str, list[ast.expr]]:
 
 def _bindings(scope: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
     for node in ast.walk(scope):
-        if isinstance(node, ast.For | ast.comprehension):
-            yield node.target, node.iter
+        if isinstance(node, ast.For | ast.comprehension):  # an item goes by where it comes from
+            yield node.target, ast.copy_location(ast.Subscript(node.iter, ast.Constant(0)), node.iter)
         elif isinstance(node, ast.withitem) and node.optional_vars:
             yield node.optional_vars, node.context_expr
         elif isinstance(node, ast.Assign):

@@ -23,7 +23,8 @@ _KINDS = {
     "parses_tables": ("pandas.io.parsers.", "pandas.io.json."),
     "takes_pandas_rows": ("pandas.core.indexing.__getitem__", "pandas.core.frame.iterrows"),
     "tokenises": ("transformers.tokenization_utils", "tiktoken.", "sentencepiece."),
-    "decodes_pictures": ("PIL.ImageFile.load", "PIL.Image.resize", "torchvision.io.image."),
+    "decodes_pictures": ("PIL.ImageFile.load", "torchvision.io.image."),
+    "resizes_pictures": ("PIL.Image.resize",),
 }
 
 
@@ -43,10 +44,16 @@ class Work(NamedTuple):
     kind: str = ""
     column: str = ""  # of a Hugging Face table, while it is decoded
     layout: Layout | None = None
+    is_ours: bool = False  # the innermost frame, as when the cache serves a call or passes it on
 
 
 def work_in(stack: Stack) -> Work:
-    stack = without_plumbing(stack)
+    authors = (author_of(frame.f_code.co_filename) for frame, _ in reversed(stack))
+    is_ours = next((one for one in authors if one is not Author.PYTHON), None) is Author.AUTOTUNE
+    return _work_in(without_plumbing(stack))._replace(is_ours=is_ours)
+
+
+def _work_in(stack: Stack) -> Work:
     site, beneath = None, [frame for frame, _ in stack]
     for at, (frame, line) in enumerate(stack):
         if author_of(frame.f_code.co_filename) is Author.USER:

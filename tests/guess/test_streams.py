@@ -10,6 +10,7 @@ import json
 import os
 import queue
 import random
+import sys
 import threading
 import time
 import urllib.request
@@ -19,6 +20,7 @@ from itertools import count, islice
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import webdataset as wds
@@ -335,6 +337,104 @@ def test_an_error_of_ours_never_reaches_the_job(monkeypatch, ours):
 def test_a_stream_without_a_stage_is_held_with_its_cure():
     outcome = compared(lambda: DataLoader(Sharded(), 2))
     assert (outcome.guessed, outcome.kinds) == (0, ["stream_has_no_stage"])
+
+
+def on_rows(_):
+    def doubled(row):
+        work()
+        return row.to_numpy() * 2
+
+    for _, row in pd.DataFrame({"x": range(60)}).iterrows():
+        yield doubled(row)
+
+
+def on_open_files(_):
+    def length(file):
+        work()
+        return len(file.read())
+
+    return (length(io.StringIO("x" * size)) for size in range(60))
+
+
+def on_large_arrays(_):
+    def first(array):
+        work()
+        return int(array[0])
+
+    return (first(np.full(3_000_000, item, "u1")) for item in range(24))
+
+
+def in_brief_calls(_):
+    def brief(item):
+        CLOCK.now += 0.0001
+        return item
+
+    return (brief(item) for item in range(60))
+
+
+def in_other_threads(_):
+    def waited_for(item):
+        while not sys._current_frames()[reader].f_code.co_filename.endswith("threading.py"):
+            time.sleep(0.001)
+        return square(item)
+
+    reader = threading.get_ident()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        for item in range(60):
+            yield pool.submit(waited_for, item).result()
+
+
+@pytest.mark.parametrize(
+    ("read", "words"),
+    [
+        (on_rows, "doubled gets a new Series in each call"),
+        (on_open_files, "length gets a new StringIO in each call"),
+        (on_large_arrays, "first gets too much data in each call"),
+        (in_brief_calls, "brief takes under 0.6 ms a call"),
+        (in_other_threads, "waits for other threads"),
+    ],
+)
+def test_a_stream_that_has_a_function_is_told_why_that_cannot_run_ahead(read, words):
+    (finding,) = compared(loader_of(read)).findings
+    assert words in finding.cause
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), lambda: np.errstate(all="ignore")]
+)
+@pytest.mark.parametrize("loops_mode", [contextlib.nullcontext, torch.no_grad])
+def test_a_stage_runs_ahead_under_the_modes_that_are_set_around_it(mode, loops_mode):
+    def product(item):
+        work()
+        return torch.eye(2) @ torch.full((2, 2), item / 7), torch.is_grad_enabled(), np.geterr()["divide"]
+
+    def read(_):
+        for item in range(60):
+            with mode():
+                result = product(item)
+            yield *result, result[0].is_inference()
+
+    def loop(loader):
+        with loops_mode():
+            return list(loader)
+
+    outcome = compared(loader_of(read), loop, 1)
+    assert outcome.guessed > 40
+    assert not outcome.findings
+
+
+def test_a_stage_that_leaves_a_mode_changed_does_so_in_the_trainer():
+    def stage(item):
+        work()
+        torch.set_grad_enabled(False)
+        return item
+
+    def loop(loader):
+        with torch.enable_grad():
+            return [(batch, torch.is_grad_enabled(), bool(torch.set_grad_enabled(True))) for batch in loader]
+
+    compared(loader_of(lambda _: (stage(item) for item in range(80))), loop, 1)
 
 
 def test_a_stream_with_workers_of_its_own_is_only_timed():

@@ -5,19 +5,28 @@ import os
 import signal
 import subprocess
 import sys
+from itertools import count
 
+import cv2
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch.utils.data import DataLoader, DistributedSampler
 
 from autotune import load_profile, wrap
+from autotune.cache.caches import open_cache, through_cache
 from autotune.guess.state.reach import Reach
 from autotune.job.live import job, tuner
 from autotune.job.live.advice import advice
 from autotune.job.live.habits import Skipping
+from autotune.loading.counters import load
+from autotune.loading.recipe import Recipe
+from autotune.loading.state import LoaderState
 from autotune.profiler.line_profile import LineProfile
+from autotune.tuning.settings import Settings
 from tests.commands.support import wait_until
 from tests.datasets import Numbers
 
@@ -64,9 +73,38 @@ def test_a_cure_is_given_once_for_loaders_that_share_their_code(new_job, monkeyp
     assert "--watch" in why
     assert f"test_advice.py:{Listed.__getitem__.__code__.co_firstlineno + 1}: torch copies" in cure
     assert "torch.from_numpy" in cure
-    for one in tuners():
-        one.spared_seconds = 5 * one.lines.seconds
-    assert advice(tuners(), sum(one.stopwatch.wait_seconds for one in tuners())) == [why]
+
+
+class Decoded(Numbers):
+    def __getitem__(self, index):
+        return np.array(Image.open(self.folder / "0.png").convert("RGB").resize((300 + self.jitter(), 300)))[0, 0]
+
+
+class Read(Numbers):
+    def __getitem__(self, index):
+        return cv2.imread(str(self.folder / "0.png"))[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "jitter", "left"), [(Decoded, int, []), (Read, int, []), (Decoded, count().__next__, ["resizes_pictures"])]
+)
+def test_what_the_cache_spares_gets_no_cure(tmp_path, kind, jitter, left):
+    Image.fromarray(np.random.default_rng(0).integers(0, 16, (600, 600, 3), dtype="u1")).save(tmp_path / "0.png")
+    os.utime(tmp_path / "0.png", (0, 0))
+    dataset, state = kind(4), LoaderState(lines=LineProfile(share_of_job=1000))
+    dataset.folder, dataset.jitter = tmp_path, jitter
+
+    def cures_with(cache):
+        fetch = through_cache(Recipe.of_loader(DataLoader(dataset, 4)).fetching, cache).start()
+        fetch([0])
+        for _ in range(2):  # the first may begin anew
+            began = state.counters.load_seconds
+            while state.counters.load_seconds < began + 0.15:
+                state.count(load(fetch, 1, range(4), is_sampled=True), Settings())
+        return [cure.kind for cure in state.lines.cures()]
+
+    assert cures_with(None) == ["decodes_pictures"]
+    assert cures_with(open_cache(dataset, 0.1, keeps_samples=False)) == left
 
 
 @pytest.mark.usefixtures("clock")

@@ -102,6 +102,24 @@ def test_torch_tensor_is_named_under_any_name_but_not_for_its_argument_or_a_name
     assert cures_of(for_its_argument) == cures_of(namesake) == {}
 
 
+@pytest.mark.parametrize(
+    ("lines", "is_a_list"),
+    [
+        ("torch.tensor(self.rows[at])", False),
+        ("row = self.rows[at]\n torch.tensor(row)", False),
+        ("for row in [first, second]:\n  torch.tensor(row)", False),
+        ("rows = []\n rows = np.stack(rows)\n torch.tensor(rows)", False),
+        ("rows, at = [], 0\n rows = torch.tensor(rows)", True),
+        ("torch.tensor([row for row in rows])", True),
+        ("torch.tensor(row.tolist())", True),
+    ],
+)
+def test_a_list_is_blamed_only_where_the_source_shows_one(tmp_path, lines, is_a_list):
+    (path := tmp_path / "data.py").write_text(text := f"import torch\ndef load(self):\n {lines}")
+    site = Site(str(path), text.count("\n") + 1, (text.count("\n") + 1, len(text.splitlines()[-1])))
+    assert ("list" in KINDS[causes.cause_of(work.Work(site)).kind].cause) == is_a_list
+
+
 def test_seeking_is_advised_only_where_a_video_is_decoded_without_it(tmp_path):
     writer = cv2.VideoWriter(path := str(tmp_path / "clip.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 24, (256, 256))
     for frame in [*NOISE] * 3:

@@ -147,13 +147,20 @@ def surroundings() -> dict[str, Any]:
     """Return what any code can read without naming it, by what to call it."""
     numpy = sys.modules.get("numpy")
     return {
+        **process_surroundings(),
         "NumPy's handling of errors": numpy and numpy.geterr(),
+        "torch's grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "torch's autocast": torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+    }
+
+
+def process_surroundings() -> dict[str, Any]:
+    """Return the same, without the modes that each call of a stream's stage brings along."""
+    return {
         "torch's precision": (torch.backends.mkldnn.enabled, torch.are_deterministic_algorithms_enabled()),
         "the environment": dict(os.environ._data),  # type: ignore[attr-defined]
         "the working folder": os.getcwd(),
         "the warning filters": list(warnings.filters),
-        "torch's grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        "torch's autocast": torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         "torch's default type": torch.get_default_dtype(),
         "torch's modes": torch._C._len_torch_function_stack(),
     }

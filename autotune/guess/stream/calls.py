@@ -18,6 +18,7 @@ from autotune.dataset.fetching import Ticket
 from autotune.dataset.raw import is_array
 from autotune.guess.state.aliases import mutable_parts
 from autotune.guess.state.natives import is_constant, is_native
+from autotune.guess.stream.modes import Modes
 from autotune.handover.packing import Packed, Packer
 
 # So many of a call's numbers and short strings may lead to an entry of a very large container.
@@ -26,7 +27,7 @@ _NO_PLAIN_OBJECT = ("__getstate__", "__reduce__", "__reduce_ex__", "__getattr__"
 
 
 class NotData(Exception):
-    """A value holds more than a copy of it would, such as an open file."""
+    """A value holds more than a copy of it would, such as an open file. The message is the name of its type."""
 
 
 def packed(value: Any, classes: set[type]) -> Packed:
@@ -48,8 +49,10 @@ def packed(value: Any, classes: set[type]) -> Packed:
     packer.fast = True  # without the memo, equal values have equal pickles
     try:
         return packer.pack(value)
-    except Exception as error:  # whatever its own pickling raises
-        raise NotData(str(error)) from None
+    except NotData:
+        raise
+    except Exception:  # whatever its own pickling raises
+        raise NotData(type(value).__name__) from None
 
 
 def _is_only_its_attributes(value: Any) -> bool:
@@ -112,8 +115,9 @@ class Call:
         self.options = options
         self.data = data
         self.is_read_as_a_dict = False  # its result, by the library that calls
+        self.modes = Modes.present()
         self._classes = classes
-        self.ticket: Ticket = (checksum(data, classes), *islice(_keys_in(data), _MOST_KEYS))
+        self.ticket: Ticket = (checksum(data, classes), str(self.modes), *islice(_keys_in(data), _MOST_KEYS))
 
     @functools.cached_property
     def given(self) -> list[Any]:

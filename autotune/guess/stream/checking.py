@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.findings.finding import Finding
 from autotune.guess.checking import Checker
+from autotune.guess.state.baseline import process_surroundings
 from autotune.guess.state.opaque import Native
 from autotune.guess.stream.worker import state_of
 from autotune.loading.counters import Loaded
@@ -15,6 +16,9 @@ class StageChecker(Checker):
     """A guess must have drawn from the very states that the generators have now."""
 
     is_rehearsal = False  # the real call has moved them by then, and the two outcomes are compared
+
+    def _read_surroundings(self) -> dict[str, Any]:
+        return process_surroundings()
 
     def look_into_natives(self, is_wanted: bool) -> None:
         """Their pickles are compared once a batch, since a tokenizer's takes as long as a call."""

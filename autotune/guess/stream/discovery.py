@@ -4,6 +4,7 @@ import functools
 import gc
 import inspect
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -13,10 +14,12 @@ from typing import Any, TypeVar
 
 from autotune.dataset.contents import SCALARS, is_library
 from autotune.dataset.fetching import Ticket
+from autotune.findings.finding import Finding
 from autotune.guess.state.code import NO_MODULE
 from autotune.guess.stream.calls import NotData, packed
 from autotune.guess.stream.fusing import decode_and_map
 from autotune.guess.stream.stage import Place, Stage
+from autotune.profiler.authors import Author, author_of
 
 T = TypeVar("T")
 
@@ -26,6 +29,8 @@ LEAST_CALL_SECONDS = 0.0006
 _MOST_BYTES_A_SECOND, _MOST_ENTRIES = 250e6, 100_000
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NO_STAGES = ("__init__", "__new__", "<listcomp>", "<dictcomp>", "<setcomp>", "<module>")
+# Futures, queues and pools all wait here.
+_WAITING = threading.Condition.wait.__code__
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Discovery:
     def __init__(self, ruled_out: Collection[CodeType]) -> None:
         self._ruled_out = set(map(id, ruled_out))  # hashing code is slow
         self._slow: defaultdict[CodeType, list[_Slow]] = defaultdict(list)
+        self._brief: defaultdict[CodeType, float] = defaultdict(float)  # the seconds of all other calls
         self._running: list[tuple[dict[Place, Any], float]] = []
 
     def of(self, fetch: Callable[[Ticket], T], ticket: Ticket) -> T:
@@ -58,7 +64,8 @@ class Discovery:
         code, caller = frame.f_code, frame.f_back
         if code.co_flags & _RESUMABLE or code.co_name in _NO_STAGES or id(code) in self._ruled_out or caller is None:
             return None
-        if code is not decode_and_map.__code__ and not (
+        is_known = code is decode_and_map.__code__ or code is _WAITING
+        if not is_known and not (
             code.co_flags & inspect.CO_OPTIMIZED  # or it is a class's body
             and _may_be_a_stage(frame.f_globals.get("__name__"), caller.f_globals.get("__name__"))
         ):
@@ -70,8 +77,10 @@ class Discovery:
     def _on_event(self, frame: FrameType, event: str, _argument: Any) -> Any:
         if event == "return":
             given, began = self._running.pop()
-            if (seconds := time.perf_counter() - began) >= LEAST_CALL_SECONDS:
+            if (seconds := time.perf_counter() - began) >= LEAST_CALL_SECONDS and frame.f_code is not _WAITING:
                 self._slow[frame.f_code].append(_Slow(frame, given, seconds))
+            else:
+                self._brief[frame.f_code] += seconds
         return self._on_event
 
     def best(self, least_seconds: float) -> Stage | None:
@@ -81,7 +90,7 @@ class Discovery:
             if sum(one.seconds for one in calls) < least_seconds:
                 continue
             classes: set[type] = set()
-            fixed = [place for place in calls[0].given if not _is_data(calls, place, classes)]
+            fixed = [place for place in calls[0].given if _why_no_data(calls, place, classes)]
             alike = defaultdict(list)
             for one in calls:
                 alike[tuple(id(one.given.get(place)) for place in fixed)].append(one)
@@ -92,6 +101,24 @@ class Discovery:
             if seconds >= least_seconds and (function := _function_of(call.frame)):
                 return Stage(function, call.frame.f_code, context, classes)
         return None
+
+    def why_none(self, least_seconds: float) -> Finding | None:
+        """Return what took that long and is no stage, if that is the script's function or a wait for a thread."""
+        for code, calls in self._slow.items():  # the innermost first
+            if _is_the_scripts(code) and sum(one.seconds for one in calls) >= least_seconds:
+                varying = (at for at, first in calls[0].given.items() if calls[-1].given.get(at) is not first)
+                if what := next(filter(None, (_why_no_data(calls, place, set()) for place in varying)), None):
+                    return Finding("stage_takes_no_data", stage=code.co_name, what=what)
+        brief = {code: seconds for code, seconds in self._brief.items() if seconds >= least_seconds}
+        if _WAITING in brief:
+            return Finding("stream_waits_for_threads")
+        if costliest := max(filter(_is_the_scripts, brief), key=brief.__getitem__, default=None):
+            return Finding("stage_is_brief", stage=costliest.co_name, milliseconds=LEAST_CALL_SECONDS * 1000)
+        return None
+
+
+def _is_the_scripts(code: CodeType) -> bool:
+    return author_of(code.co_filename) is Author.USER
 
 
 @functools.cache
@@ -112,22 +139,25 @@ def _arguments_of(frame: FrameType) -> dict[Place, Any]:
     return dict(enumerate(positional)) | named
 
 
-def _is_data(calls: list[_Slow], place: Place, classes: set[type]) -> bool:
+def _why_no_data(calls: list[_Slow], place: Place, classes: set[type]) -> str | None:
+    """Return what the argument is, unless calls can be compared by its content."""
     call = calls[0]
     value = call.given[place]
     if type(value) in SCALARS:
-        return True
+        return None
     if callable(value) or (place == 0 and call.frame.f_code.co_varnames[0] == "self"):
-        return False
+        return f"a new {type(value).__name__}"
     if hasattr(value, "__dict__") and any(one.given.get(place) is value for one in calls[1:]):
-        return False
+        return f"one {type(value).__name__} or another"
     if type(value) in (list, dict, set) and len(value) > _MOST_ENTRIES:
-        return False
+        return "too much data"
     try:
         content = packed(value, classes)
-    except NotData:
-        return False
-    return len(content.skeleton) + content.buffer_bytes <= _MOST_BYTES_A_SECOND * call.seconds
+    except NotData as error:
+        return f"a new {error}"
+    if len(content.skeleton) + content.buffer_bytes > _MOST_BYTES_A_SECOND * call.seconds:
+        return "too much data"
+    return None
 
 
 def _function_of(frame: FrameType) -> FunctionType | None:

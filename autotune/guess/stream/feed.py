@@ -40,7 +40,7 @@ class Stages:
 
     recall: Callable[[], Stage | None] = lambda: None
     evidence: StageEvidence = field(default_factory=StageEvidence)  # on that one
-    ruled_out: dict[CodeType, Finding | None] = field(default_factory=dict)
+    ruled_out: dict[CodeType, Finding] = field(default_factory=dict)
     seconds: float = 0  # of the batches that were loaded as in the plain run, but for each epoch's first
     batches: int = 0
 
@@ -70,6 +70,7 @@ class StreamFeed:
     def start_epoch(self) -> None:
         self._number = self._searched = 0
         self._search_seconds = 0.0
+        self._why_none: Finding | None = None
 
     def is_ready_for(self, settings: Settings) -> bool:
         """If not, the next batch helps to find the stage and to rehearse it."""
@@ -163,10 +164,13 @@ class StreamFeed:
         stages = self._stages
         self._searched += 1
         self._search_seconds += seconds
-        if stage := discovery.best(_LEAST_SHARE * max(seconds, stages.seconds / max(1, stages.batches))):
+        least_seconds = _LEAST_SHARE * max(seconds, stages.seconds / max(1, stages.batches))
+        if stage := discovery.best(least_seconds):
             stages.recall, stages.evidence = stage.weakly(), StageEvidence()
             self._adopt(stage, settings)
-        elif self._searched >= _MOST_SEARCHED or (
+            return
+        self._why_none = discovery.why_none(least_seconds) or self._why_none
+        if self._searched >= _MOST_SEARCHED or (
             self._searched >= _LEAST_SEARCHED and self._search_seconds > _SEARCH_SECONDS
         ):
             self._give_up()
@@ -193,9 +197,9 @@ class StreamFeed:
         if evidence.drawn_from:
             outer.hold(Finding("stage_draws", stage=feed.stage.name, generator=min(evidence.drawn_from)), ["several"])
         if "workers" in evidence.limits:
-            self._rule_out(feed.stage, evidence.limits["workers"])
+            self._rule_out(feed.stage, evidence.limits["workers"] or Finding("stream_unforeseen"))
         elif feed.stage.strays > 1 and not feed.calls:
-            self._rule_out(feed.stage, None)
+            self._rule_out(feed.stage, Finding("stage_takes_no_data", stage=feed.stage.name, what="a new object"))
         elif self._setbacks:
             finding = self._setbacks.pop()
             if not (finding and finding.kind in ABOUT_THE_COUNT):
@@ -204,19 +208,20 @@ class StreamFeed:
         elif evidence.drawn_from and settings.processes > 1:  # or the trial would be taken for one of that many
             self._go_back(None)
 
-    def _rule_out(self, stage: Stage, finding: Finding | None) -> None:
+    def _rule_out(self, stage: Stage, finding: Finding) -> None:
         """A function within it may be free of what stands against it."""
         stages = self._stages
         stages.ruled_out[stage.code] = finding
         self.close()
         stages.recall, stages.evidence = lambda: None, StageEvidence()
-        if finding and finding.kind in _OF_THE_SOURCE:
+        if finding.kind in _OF_THE_SOURCE:
             self._give_up(finding)
         elif len(stages.ruled_out) >= _MOST_STAGES:
             self._give_up()
 
     def _give_up(self, finding: Finding | None = None) -> None:
-        finding = finding or next(filter(None, self._stages.ruled_out.values()), Finding("stream_has_no_stage"))
+        finding = finding or next(iter(self._stages.ruled_out.values()), self._why_none)
+        finding = finding or Finding("stream_has_no_stage")
         self._stages.ruled_out.clear()
         self._searched, self._search_seconds = 0, 0.0
         self._evidence.hold(finding, ["workers"], for_good=False)
@@ -232,7 +237,7 @@ class StreamFeed:
             look_at_batch(batch, evidence, None)
         evidence.batches += 1
         if survey := take_left():
-            self.state.survey.add(survey)
+            self.state.count_survey(survey)
         self.last_load = seconds, cpu_seconds, 0.0
         if feed and feed.guessed_seconds:
             self.last_load = feed.guessed_seconds, feed.guessed_cpu_seconds, 0.0

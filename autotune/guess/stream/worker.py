@@ -19,10 +19,11 @@ from autotune.dataset.handles import Offsets, restore_offsets
 from autotune.findings.finding import Finding
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls
-from autotune.guess.state.baseline import surroundings
+from autotune.guess.state.baseline import process_surroundings
 from autotune.guess.state.records import fingerprint
 from autotune.guess.stream.calls import Call
 from autotune.guess.stream.fusing import fused
+from autotune.guess.stream.modes import Modes
 from autotune.guess.stream.stage import Stage
 from autotune.guess.worker import Guesser
 from autotune.handover.packing import Packed, unpack
@@ -65,7 +66,7 @@ class StageGuesser(Guesser):
             one.put(state)
         self._drawing = [one for one in self._generators if one.name in self.source.drawn_from]
         self._first_drawing = [one.get() for one in self._drawing]
-        self._surroundings_then = surroundings()
+        self._surroundings_then = process_surroundings()
         self._ahead: _Ahead | None = None
         self._stages_thread: int | None = None
         calls.listen_in_all_threads(self._on_event)
@@ -98,7 +99,7 @@ class StageGuesser(Guesser):
         kept = {id(one): one for one in stage.context.values()}
         call = stage.call_with(*copy.deepcopy((due.arguments, due.options), kept))
         assert call is not None
-        call.is_read_as_a_dict, call.ticket = due.is_read_as_a_dict, due.ticket
+        call.is_read_as_a_dict, call.modes, call.ticket = due.is_read_as_a_dict, due.modes, due.ticket
         return call
 
     def _foresee(self, number: int) -> Call | Finding:
@@ -115,7 +116,7 @@ class StageGuesser(Guesser):
             return Finding("stream_fails_ahead", what=refused or f"cannot share its source ({type(call).__name__})")
         if changes := self._baseline.changes():
             return Finding("dataset_changed", path=changes[0].path)
-        if surroundings() != self._surroundings_then:
+        if process_surroundings() != self._surroundings_then:
             return Finding("stream_unforeseen")
         return call
 
@@ -123,11 +124,15 @@ class StageGuesser(Guesser):
         self._stages_thread = threading.get_ident()
         call.remember()
         try:
-            result = self.source.stage.run(call)
+            with call.modes.applied():
+                result = self.source.stage.run(call)
+                has_kept_modes = Modes.present() == call.modes
         except Exception as error:
             self._answer(partial(_raise, error))
             raise
         self._answer(lambda: result)
+        if not has_kept_modes:
+            return None
         return call.outcome(result)
 
     def _answer(self, answer: Callable[[], Any]) -> None:
@@ -162,21 +167,21 @@ class _Ahead:
         self._number = self._wanted = -1
         self._orders: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._calls: queue.SimpleQueue[Call | BaseException] = queue.SimpleQueue()
-        threading.Thread(target=self._read, name="autotune-stream", daemon=True).start()
+        threading.Thread(target=self._read, args=(Modes.present(),), name="autotune-stream", daemon=True).start()
 
     def call(self, number: int) -> Call | BaseException:
         """Return it, or what ended the stream before it. Numbers must rise."""
         self._orders.put(number)
         return self._calls.get()
 
-    def _read(self) -> None:
+    def _read(self, modes: Modes) -> None:
         fetcher, places = self._source.fetcher, [None] * self._source.batch_size
         if fetcher.collate_fn is default_collate:  # no stage lies within it, and it draws nothing
             fetcher.collate_fn = lambda _samples: None
         self._wanted = self._orders.get()
         try:
             seccomp.take_no_locks()  # it would hold them while it waits, and keep the real stream out
-            with fused(), self._source.stage.diverted(self._on_call):
+            with modes.applied(), fused(), self._source.stage.diverted(self._on_call):
                 while True:
                     fetcher.fetch(places)
         except BaseException as error:

@@ -18,8 +18,11 @@ def advice(tuners: Sequence[LiveTuner], seconds: float) -> list[str]:
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
     lines = [_sentence(found) for one in tuners if (found := one.habits.rank_draws.finding)][:1]
     told: set[str] = set()  # loaders may share their code
+    cached = {one.described.get("dataset") for one in tuners if one.lines.is_cached}
     for one in tuners:
-        if one.stopwatch.idle_seconds > _NOTABLE_SHARE * seconds:
+        # It has shown only the epoch that fills the cache, which works for its kind of dataset.
+        is_filling = not one.lines.is_cached and one.habits.epochs <= 1 and one.described.get("dataset") in cached
+        if one.stopwatch.idle_seconds > _NOTABLE_SHARE * seconds and not is_filling:
             lines += _about_waits(one, seconds, told, is_main=one is tuners[0])
     trainer = max(tuners, key=lambda one: (one.trains, one.stopwatch.batches))
     lines += [f"The step is the limit, and {one} (Not measured.)" for one in trainer.step_findings()]
@@ -32,7 +35,7 @@ def _about_waits(tuner: LiveTuner, seconds: float, told: set[str], *, is_main: b
     if latest and not (latest.is_starved and latest.period - latest.step > _NOTABLE_SHARE * latest.period):
         return lines
     costs = []
-    if tuner.lines.seconds > _NOTABLE_SHARE * seconds and not _was_cured_by_the_cache(tuner):
+    if tuner.lines.seconds > _NOTABLE_SHARE * seconds:
         costs = list(_about_lines(tuner, told, is_main=is_main))
     why = tuner.why_it_waits()
     if why is None or why.kind in told:
@@ -42,13 +45,6 @@ def _about_waits(tuner: LiveTuner, seconds: float, told: set[str], *, is_main: b
     if why.kind == "cores_are_full":  # the lines say what fills them
         return [*lines, *costs, reason]
     return [*lines, reason, *costs]
-
-
-def _was_cured_by_the_cache(tuner: LiveTuner) -> bool:
-    """Return whether the lines would mostly show the epoch that filled the cache."""
-    loading = tuner.lines.seconds
-    uncached_epoch = (loading + tuner.spared_seconds) / max(1, tuner.habits.epochs)
-    return tuner.spared_seconds > loading and uncached_epoch > loading / 3
 
 
 def _about_lines(tuner: LiveTuner, told: set[str], *, is_main: bool) -> Iterator[str]:
