@@ -57,18 +57,18 @@ class Attempt:
 def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | None:
     """Return how many to load the user's way before the next start, or None if the loader is now held."""
     kind = miss.finding.kind if miss.finding else ""
-    evidence.last_miss = miss.finding or evidence.last_miss
-    evidence.has_changed |= kind == "dataset_changed"
-    if kind in _WRONG_ON_STOCK:
-        evidence.against_stock = evidence.against_stock or miss.finding
-    if kind in ABOUT_THE_COUNT:
-        return None
     if kind == "fork_deadlocks" and not evidence.needs_a_new_thread:
         evidence.needs_a_new_thread = True
         return 0
+    evidence.has_changed |= kind == "dataset_changed"
+    if kind in _WRONG_ON_STOCK:
+        evidence.against_stock = evidence.against_stock or miss.finding
     if kind == "uses_weights" and not attempt.has_own_workers:
         evidence.uses_weights = True
         return 0
+    evidence.last_miss = miss.finding or evidence.last_miss  # those above were lessons, and are no cause of a wait
+    if kind in ABOUT_THE_COUNT:
+        return None
     is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)
     if not (miss.is_final or is_for_good):
         if attempt.has_learnt or attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:

@@ -424,6 +424,21 @@ def test_a_stage_runs_ahead_under_the_modes_that_are_set_around_it(mode, loops_m
     assert not outcome.findings
 
 
+def test_a_teacher_labels_ahead_and_its_weights_are_not_blamed():
+    teacher = torch.nn.Linear(2, 2)
+
+    @torch.no_grad()
+    def label(item):
+        work()
+        return teacher(torch.full((2,), item / 7))
+
+    def loop(loader):
+        return list(islice(loader, 20))
+
+    assert compared(loader_of(lambda _: map(label, count())), loop).guessed > 60
+    assert [one.known.evidence.last_miss for one in job.current()._tuners.values()] == [None]
+
+
 def test_a_stage_that_leaves_a_mode_changed_does_so_in_the_trainer():
     def stage(item):
         work()

@@ -1,15 +1,15 @@
 """One call of a stream's stage: what it was given, and what it returned and did to that."""
 
 import functools
+import pickle
 import sys
 import zlib
 from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from hashlib import blake2b
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ from autotune.dataset.raw import is_array
 from autotune.guess.state.aliases import mutable_parts
 from autotune.guess.state.natives import is_constant, is_native
 from autotune.guess.stream.modes import Modes
-from autotune.handover.packing import Packed, Packer
+from autotune.handover.packing import Packed, Packer, pack, unpack
 
 # So many of a call's numbers and short strings may lead to an entry of a very large container.
 _MOST_KEYS, _LONGEST_KEY = 4, 200
@@ -82,10 +82,26 @@ def _is_librarys_data(value: Any) -> bool:
     return is_array(value) or is_constant(value) or isinstance(value, PurePath | dict | UserDict)
 
 
-def checksum(value: Any, classes: set[type]) -> str:
+def checksum(value: Any, classes: set[type]) -> int:
+    """Forks share the key of Python's hash."""
     content = packed(value, classes)
-    sums = [zlib.crc32(buffer) for buffer in content.buffers]
-    return blake2b(content.skeleton + repr(sums).encode(), digest_size=12).hexdigest()
+    return hash((content.skeleton, *map(zlib.crc32, content.buffers)))
+
+
+class Snapshot(NamedTuple):
+    """A value as it was, though the stream goes on to edit it."""
+
+    skeleton: bytes
+    buffers: list[Any]
+
+    @classmethod
+    def of(cls, value: Any) -> "Snapshot":
+        content = pack(value, for_one_reader=False)
+        return cls(content.skeleton, [pickle.PickleBuffer(bytearray(one)) for one in content.buffers])
+
+    def copy(self) -> Any:
+        """It has memory of its own, so a sample in a shuffle buffer holds none of its neighbours'."""
+        return unpack(self.skeleton, [memoryview(one).toreadonly() for one in self.buffers])
 
 
 @dataclass(frozen=True)
@@ -117,7 +133,7 @@ class Call:
         self.is_read_as_a_dict = False  # its result, by the library that calls
         self.modes = Modes.present()
         self._classes = classes
-        self.ticket: Ticket = (checksum(data, classes), str(self.modes), *islice(_keys_in(data), _MOST_KEYS))
+        self.ticket: Ticket = (checksum((data, repr(self.modes)), classes), *islice(_keys_in(data), _MOST_KEYS))
 
     @functools.cached_property
     def given(self) -> list[Any]:

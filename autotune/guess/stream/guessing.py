@@ -20,12 +20,11 @@ from autotune.guess.own import InTrainer
 from autotune.guess.probation import Observation
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
-from autotune.guess.stream.calls import Call, Outcome
+from autotune.guess.stream.calls import Call, Outcome, Snapshot
 from autotune.guess.stream.checking import StageChecker
-from autotune.guess.stream.guessers import StageGuessers
+from autotune.guess.stream.guessers import StageGuessers, run_length
 from autotune.guess.stream.stage import Stage, StageReach
 from autotune.guess.stream.worker import Source
-from autotune.handover.packing import Packed, pack
 from autotune.loading.counters import Loaded, load_untimed, raise_error_of
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
@@ -40,7 +39,7 @@ class StageEvidence(Evidence):
     is_exact: bool = True
     streams_batches: int = 0
     drawn_from: set[str] = field(default_factory=set)
-    stand_in: Packed | None = None
+    stand_in: Snapshot | None = None
     requests: list[bytes] = field(default_factory=list)  # of the last call that was observed
 
 
@@ -186,8 +185,9 @@ class StageFeed(CheckedFeed):
             raise Miss(finding, is_final=True)
         own.draws.generators = global_generators() + reach.generators
         states = [one.get() for one in global_generators()]
+        length = run_length(self._calls_a_batch, evidence.slowest_load_seconds)
         source = Source(
-            *(self.stage, self._fetcher, self._batch_size, self._due.call),
+            *(self.stage, self._fetcher, self._batch_size, length, self._due.call),
             *(evidence.stand_in, frozenset(evidence.drawn_from), states, read_offsets()),
         )
         self._checker = StageChecker(own, baseline)
@@ -207,8 +207,7 @@ class StageFeed(CheckedFeed):
         self._checker.is_rehearsal = True
         super()._judge_rehearsal(replace(real, batch=outcome))
         if evidence.rehearsed:
-            kept = pack(real.batch, for_one_reader=False)
-            evidence.stand_in = Packed(kept.skeleton, [memoryview(bytes(one)) for one in kept.buffers])
+            evidence.stand_in = Snapshot.of(real.batch)
 
     def _knowledge(self) -> tuple[int, ...]:
         return *super()._knowledge(), len(self._evidence.drawn_from), len(self.stage.classes)

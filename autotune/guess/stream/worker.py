@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,13 +20,11 @@ from autotune.findings.finding import Finding
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls
 from autotune.guess.state.baseline import process_surroundings
-from autotune.guess.state.records import fingerprint
-from autotune.guess.stream.calls import Call
+from autotune.guess.stream.calls import Call, Snapshot, checksum
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.modes import Modes
 from autotune.guess.stream.stage import Stage
 from autotune.guess.worker import Guesser
-from autotune.handover.packing import Packed, unpack
 from autotune.loading.counters import Loaded
 from autotune.loading.seeding import load_noting_draws
 
@@ -41,15 +39,16 @@ class Source:
     stage: Stage
     fetcher: Any  # torch's
     batch_size: int
+    run_length: int  # the calls in one message
     due: Call | None
-    stand_in: Packed | None  # an earlier result
+    stand_in: Snapshot | None  # an earlier result
     drawn_from: frozenset[str]  # by the stage
     states: list[Any]  # of the global generators, since a fork seeds Python's anew
     offsets: Offsets  # which the trainer goes on moving
 
 
 def state_of(generator: Generator) -> int:
-    return fingerprint(generator.get())
+    return checksum(generator.get(), set())
 
 
 @dataclass(kw_only=True)
@@ -79,9 +78,21 @@ class StageGuesser(Guesser):
         self._guard.on_event(event, arguments)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
+        """Guess a run of calls. The batch has their outcomes, and the report has the rest of each guess."""
+        self._is_rehearsal = order.has_ticket
+        length = 1 if self._is_rehearsal else self.source.run_length
+        run = Loaded(number, [], report=[])
+        for at in range(number * length, (number + 1) * length):
+            guess = self._guess(at, order)
+            run.batch.append(Snapshot.of(guess.batch))
+            run.report.append(replace(guess, batch=None))
+            if self._objection:
+                break
+        return run
+
+    def _guess(self, number: int, order: Order) -> Loaded:
         if self._objection:
             return Loaded(number, finding=self._objection)
-        self._is_rehearsal = order.has_ticket
         call = self._copy_of_due() if order.has_ticket else self._foresee(number)
         if isinstance(call, Finding):
             self._objection = call
@@ -192,7 +203,7 @@ class _Ahead:
         if self._number < self._wanted:
             stand_in = self._source.stand_in
             assert stand_in is not None
-            return unpack(stand_in.skeleton, stand_in.buffers)
+            return stand_in.copy()
         self._calls.put(call)
         self._wanted = self._orders.get()
         return self.answer()
