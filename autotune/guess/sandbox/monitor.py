@@ -69,14 +69,21 @@ class Channel:
             socket.send_fds(link, [b"l"], [listener])
             os.close(listener)
             self._connection = Connection(link.detach())
+        self._notices = select.poll()
+        self._notices.register(self._connection, select.POLLIN)
+        self._has_calls = False
 
     def ask(self, order: Rules | tuple[str, ...] | str) -> Account:
         """Rules start the judging, and "rest" ends it. "connect" allows sockets, and "end" ends a batch.
 
         A tuple has the folders of the cache's stores.
         """
+        if order == "end" and not (self._has_calls or self._notices.poll(0)):
+            return Account()
         self._connection.send(order)
-        account: Account = pickle.loads(self._connection.recv_bytes())
+        while not isinstance(account := pickle.loads(self._connection.recv_bytes()), Account):
+            self._has_calls = True
+        self._has_calls &= order != "end"
         return account
 
 
@@ -108,15 +115,20 @@ class _Client:
         self._judge: Judge | None = None
 
     def serve(self, connection: Any) -> None:
+        """A batch's first call is announced before it goes on, so one without any needs no round trip."""
         assert sys.platform == "linux"
-        poll = select.poll()
+        poll, is_announced = select.poll(), False
         for descriptor in (self._listener, connection.fileno()):
             poll.register(descriptor, select.POLLIN)
         while True:
             for descriptor, events in poll.poll():
                 if descriptor != self._listener:
-                    connection.send(self._obey(connection.recv()))
+                    connection.send(self._obey(order := connection.recv()))
+                    is_announced &= order != "end"
                 elif events & select.POLLIN:
+                    if not is_announced:
+                        connection.send(None)
+                        is_announced = True
                     seccomp.answer_one(self._listener, self._error_for, self._on_unreadable)
                 else:
                     return
