@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean, stdev
 
 from autotune.tuning.policy import Allowed, Room, cores_are_full, propose, untried_caps
-from autotune.tuning.reading import Reading, Window
+from autotune.tuning.reading import Reading, Window, is_obvious
 from autotune.tuning.savings import Savings, Tally
 from autotune.tuning.settings import Settings
 
@@ -28,6 +28,7 @@ _FIRST_RETRY_SECONDS = 60.0
 # doubtful one may come from a cold start, so it gets the larger share. Each further check waits four times as long.
 _CHECK_SHARE, _CHECK_SHARE_IN_DOUBT, _DOUBTFUL_GAIN, _CHECK_GROWTH = 0.005, 0.03, 2, 4
 _CHECK_SECONDS, _CHECK_BATCHES, _LEAST_SECONDS_BEFORE_CHECK = 1.0, 4, 3.0
+_OBVIOUS_CHECK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,6 @@ class Change:
 
     before: Reading
     after: Reading
-    is_faster: bool
 
 
 class Controller:
@@ -76,6 +76,7 @@ class Controller:
     def impose(self, settings: Settings) -> None:
         """Go to these settings, whatever was measured."""
         self.switches += 1
+        self.is_settled = False
         self._trial, self._usual, self._remembered = None, None, None
         self._history.clear()
         if settings != self.kept:
@@ -117,7 +118,7 @@ class Controller:
                     self._trial = self._remembered = None
                 self._switch(self.kept, allowed.epoch_batches)
                 return None
-            change = Change(before, reading, geometric_mean(self._pairs) >= _LEAST_GAIN)
+            change = Change(before, reading)
             self.kept, self._usual, self._lost = reading.settings, None, 0
             self.recent = Tally()
             self._keep(reading)
@@ -175,7 +176,6 @@ class Controller:
         self._pairs.append(ratio)
         is_leaner = after.settings.processes < before.settings.processes and not before.is_starved
         if is_leaner and not after.is_starved and ratio > _AS_FAST - noise:
-            self._pairs = [1.0]
             return True
         if after.settings == self._own and not self.has_peers:
             return self._is_refuted()
@@ -229,7 +229,10 @@ class Controller:
         if self.kept == self._own or self.has_peers or since < _LEAST_SECONDS_BEFORE_CHECK:
             return False
         plain = max(self.savings.plain_period(reading), reading.period)
-        seconds = max(_CHECK_SECONDS, _CHECK_BATCHES * max(1, self._own.num_workers) * plain)
+        seconds = _CHECK_SECONDS
+        if is_obvious(plain, reading.period, reading.load_deviation / math.sqrt(_CHECK_BATCHES)):
+            seconds = _OBVIOUS_CHECK_SECONDS
+        seconds = max(seconds, _CHECK_BATCHES * max(1, self._own.num_workers) * plain)
         cost = seconds * (1 - reading.period / plain) + self.kept.processes * allowed.start_seconds + reading.load
         share = _CHECK_SHARE
         if plain < _DOUBTFUL_GAIN * reading.period:
@@ -268,14 +271,17 @@ class Controller:
             stale = self.settings.batches_ahead + max(1, settings.num_workers)
         window = Window(settings, int(min(stale, epoch_batches)), _TRIAL_SECONDS, hurried_seconds=math.inf)
         window.may_skip_less = settings.num_workers > self.settings.num_workers
-        if self.latest and self._trial is None and not stale:
+        if self.latest and self.is_settled and self._trial is None and not stale:
             window.least_seconds, window.hurried_seconds = _QUIET_SECONDS, _TRIAL_SECONDS
             window.against = self.latest.period
         elif any(one.has_outliers for one in self._history.values()):
             window.least_seconds = _SECONDS_WITH_OUTLIERS
-        elif settings == self._trial == self._own:
-            window.least_seconds = _CHECK_SECONDS
+        elif self.latest and settings == self._trial == self._own:
+            window.least_seconds, window.hurried_seconds = _CHECK_SECONDS, _OBVIOUS_CHECK_SECONDS
+            window.against = self.latest.period
         elif self.latest and settings == self._trial and not self._pairs:
             window.hurried_seconds, window.against = Window.hurried_seconds, self.latest.period
+            if not self.has_peers:  # or a gain shows only once all have moved
+                window.to_beat = self.latest.period
         self.switches += settings != self.settings
         self.settings, self.window = settings, window

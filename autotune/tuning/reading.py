@@ -15,10 +15,16 @@ _OUTLIER_SPREAD = 0.6
 _BUSY_POOL_SHARE, _BUSY_POOL_SECONDS = 0.1, 0.0005
 # A window is good once its mean is known this well. A noisy one ends at the longest time.
 _GOOD_ERROR, _LONGEST_SECONDS, _LEAST_ROUNDS = 0.025, 3.0, 3
+_ROUGH_ERROR = 0.15
 # Two rounds that differ from the comparison by this share, and by this many errors, settle the matter.
 _OBVIOUS_SHARE, _OBVIOUS_ERRORS = 0.25, 4
 # A save or a compilation: one gap this long, and this many times the next longest.
 _PAUSE_SECONDS, _PAUSE_RATIO = 0.25, 4
+
+
+def is_obvious(period: float, other: float, error: float) -> bool:
+    """Whether a short look is enough to tell the two periods apart."""
+    return abs(period - other) > max(_OBVIOUS_SHARE * other, _OBVIOUS_ERRORS * error)
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ class Window:
     skip: int  # batches that say more about the change than about the setting
     least_seconds: float
     against: float | None = None  # a period to compare with
+    to_beat: float = math.inf  # the period of a trial's rival
     hurried_seconds: float = 0.1  # the least, if the matter is obvious
     may_skip_less: bool = False  # where that would take long
     seconds: float = 0  # the skipped batches too
@@ -123,12 +130,17 @@ class Window:
     def _is_enough(self, seconds: float, period: float) -> bool:
         rounds = len(self._rounds)
         if rounds >= _LEAST_ROUNDS and seconds >= self.least_seconds:
-            return seconds >= _LONGEST_SECONDS or self._error() <= _GOOD_ERROR * period
+            return seconds >= _LONGEST_SECONDS or self._error() <= _GOOD_ERROR * period or self._is_behind()
         if rounds < 2 or seconds < self.hurried_seconds:
             return False
         if self.against is None:
-            return self._wait_sum > _OBVIOUS_SHARE * seconds
-        return abs(period - self.against) > max(_OBVIOUS_SHARE * self.against, _OBVIOUS_ERRORS * self._error())
+            return self._wait_sum + sum(self._first_waits[1:]) > _OBVIOUS_SHARE * seconds
+        return is_obvious(period, self.against, self._error())
+
+    def _is_behind(self) -> bool:
+        """A trial that shows no gain is not worth timing precisely."""
+        period = (self._step_sum + self._wait_sum) / len(self._steps)
+        return period > self.to_beat and self._error() < _ROUGH_ERROR * period
 
     @property
     def is_empty(self) -> bool:

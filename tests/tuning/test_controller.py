@@ -1,5 +1,6 @@
 """The live tuner's decisions, without a clock."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -90,8 +91,8 @@ def test_with_nothing_to_wait_for_it_tries_nothing():
 @pytest.mark.parametrize("drift", [0, 0.1])
 def test_a_wait_that_a_device_hides_is_rarely_taken_for_a_gain(drift):
     costs = Costs(step=0.1, reading=0.04, hidden=True, drift=drift)
-    claims = [simulate(costs, seed=seed)[0][0].changes for seed in range(40)]
-    assert sum(any(change.is_faster for change in changes) for changes in claims) <= (2 if drift else 0)
+    savings = [simulate(costs, 60, seed=seed)[0][0].controller.savings_so_far() for seed in range(40)]
+    assert sum(one.is_borne_out and one.seconds > 0.03 * 60 for one in savings) <= (1 if drift else 0)
 
 
 def test_once_settled_it_stays_quiet():
@@ -186,3 +187,24 @@ def test_timing_the_users_settings_again_costs_a_long_job_next_to_nothing():
 def test_behind_a_queue_that_keeps_up_workers_are_tried_only_for_large_batches(batch_bytes, is_tried):
     (rank,), _ = simulate(Costs(step=0.025, cpu=0.015), 20, room={"batch_bytes": batch_bytes})
     assert any(one.processes for one in rank.tried) == is_tried
+
+
+@pytest.mark.parametrize(("to_beat", "is_cut_short"), [(0.04, True), (0.06, False)])
+def test_a_noisy_trial_that_is_behind_is_not_timed_to_the_end(to_beat, is_cut_short):
+    window, steps = Window(workers(1), 0, 0.5, to_beat=to_beat), itertools.cycle([0.035, 0.065])
+    while not window.add(0, next(steps), 0.01, 0.01, False):
+        pass
+    assert (window.seconds < 1) == is_cut_short
+
+
+def test_timing_settings_again_that_are_plainly_slower_takes_a_few_batches():
+    costs = Costs(step=0.05, reading=0.025)
+    (rank,), ends = simulate(costs, 20)
+    slow = [later - end for end, later in itertools.pairwise(ends) if end > 2 and later - end > 0.065]
+    assert (rank.controller.savings.checks, 3 < len(slow) < 9) == (1, True)
+
+
+def test_after_a_setback_a_job_that_waits_is_soon_looked_at_again():
+    (rank,), _ = simulate(KINDS["storage"], 5, allowed={"most_workers": 0, "queue": False})
+    rank.controller.impose(Settings())
+    assert any(rank.controller.window.add(0.2, 0.02, 0.2, 0, False) for _ in range(4))
