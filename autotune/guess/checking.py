@@ -56,6 +56,7 @@ class Checker:
     """For one start of the guessers."""
 
     def __init__(self, own: InTrainer | InOwnWorkers, baseline: Baseline) -> None:
+        self.has_changed_the_guessers = False  # loading has, so that they are no longer as new ones would be
         self._own = own
         self._baseline = baseline
         self._reach = reach = baseline.reach
@@ -71,7 +72,7 @@ class Checker:
     def _read_surroundings(self) -> dict[str, Any]:
         return surroundings()
 
-    def go_on_with(self, own: InTrainer) -> None:
+    def go_on_with(self, own: InTrainer | InOwnWorkers) -> None:
         """For the next epoch, on the same guessers."""
         self._own = own
         self._find_mapped_files()
@@ -164,6 +165,7 @@ class Checker:
         report: Report = guess.report
         evidence = self._own.evidence
         evidence.against_stock = evidence.against_stock or stock.against_guess(report, guess.drew, self._reach)
+        self.has_changed_the_guessers |= bool(report.writes) or report.keeps_what_it_read
         self._assigned |= {write.slot for write in report.writes if write.kind == "scratch"}
         if report.keeps_what_it_read and len(self._held) < _MOST_HELD_FILES:
             self._held |= report.files

@@ -116,7 +116,11 @@ class WorkerDraws:
     """For one of the user's own workers, or a stand-in for it. Seeds follow from what `worker_init_fn` left."""
 
     def __init__(self, generators: list[Generator]) -> None:
-        self._roots = {one.name: mixed(one.mark()) for one in generators}
+        self._roots: dict[str, int] = {}
+        self.start_from(generators)
+
+    def start_from(self, generators: list[Generator]) -> None:
+        self._roots |= {one.name: mixed(one.mark()) for one in generators}
 
     def seeds(self, turn: tuple[int, int]) -> Seeds:
         """`turn` is the count of epochs that this worker has lived through, and of its batches in this one."""

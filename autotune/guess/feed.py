@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -21,7 +22,7 @@ from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
 from autotune.guess.sandbox.weights import weights_in
-from autotune.guess.shelf import Kept, Shelf, shows_every_change
+from autotune.guess.shelf import Kept, Shelf
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.reach import Reach
 from autotune.guess.thread import is_fit_for_a_thread
@@ -54,15 +55,35 @@ class CheckedFeed:
         self._own: InTrainer | InOwnWorkers = way(recipe, plan, state, evidence, guarded)
         self._standby = evidence.standby = GuessersStandby.shared()
         self._guessers: Guessers | None = None
+        self._kept: Kept | None = None  # just taken from the shelf
         self._pid = os.getpid()
 
     def start_epoch(self) -> None:
         self._stop_guessing()
         self._evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
-        self._own.start_epoch()
         self._has_ended, self._resumes_at = False, 0
-        if isinstance(self._own, InOwnWorkers) and not self._wants_guesses():
-            self._own.send(self.settings)
+        if isinstance(own := self._own, InTrainer):
+            own.start_epoch()
+            return
+        own.start_epoch(partial(own.guarded, self._find_unused_workers))
+        if self._kept:
+            self._go_on_with(self._kept)
+        if not self._wants_guesses():
+            own.send(self.settings)
+
+    def _find_unused_workers(self) -> InTrainer | InOwnWorkers | None:
+        if self.shelf and self._keeps_stand_ins(self.settings):
+            self._kept = self.shelf.take(self._own)
+        if self._kept is None:
+            return None
+        return self._kept.own
+
+    def _keeps_stand_ins(self, settings: Settings) -> bool:
+        """Whether they are to do all the loading, in place of workers that the user's loader starts each epoch."""
+        is_wanted = settings.persistent_workers and not self.plan.original.persistent_workers
+        if not (is_wanted and self.shelf and isinstance(self._own, InOwnWorkers)):
+            return False
+        return self.shelf.is_of_use and self._own.method == "fork"
 
     def retune(self, settings: Settings) -> None:
         """From the next batch on."""
@@ -143,7 +164,8 @@ class CheckedFeed:
         if not own.processes:
             return settings.batches_ahead > 0
         is_as_own = (settings.num_workers, settings.prefetch_factor) == (own.num_workers, own.prefetch_factor)
-        return settings.cap_native_threads != own.cap_native_threads or not is_as_own
+        is_as_own &= settings.cap_native_threads == own.cap_native_threads
+        return not is_as_own or self._keeps_stand_ins(settings)
 
     def _wants_guesses(self) -> bool:
         is_paused = self._evidence.is_on_probation or self._own.number + 1 < self._resumes_at
@@ -161,9 +183,16 @@ class CheckedFeed:
             own.guarded(look_at_batch, loaded.batch, self._evidence, self.plan.device)
         return loaded
 
+    @property
+    def _lacks_recording(self) -> bool:
+        """The user's own workers load where no probation sees it, but a later epoch must know all that they read."""
+        return not self._evidence.recording.codes and self._keeps_stand_ins(self.settings)
+
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
         settings = self.settings
-        if settings.processes and settings.cap_native_threads not in self._evidence.rehearsed:
+        if settings.processes and (
+            self._lacks_recording or settings.cap_native_threads not in self._evidence.rehearsed
+        ):
             return self._rehearse(ticket)
         guess = None
         with self._minding_misses():
@@ -196,14 +225,15 @@ class CheckedFeed:
     def _resume_guessing(self) -> None:
         """Start, with the last epoch's workers if they still fit."""
         own = self._own
-        if not (
-            self.shelf and isinstance(own, InTrainer) and self.settings.processes and (kept := self.shelf.take(own))
-        ):
+        if self.shelf and isinstance(own, InTrainer) and self.settings.processes and (kept := self.shelf.take(own)):
+            self._go_on_with(kept)
+        else:
             self._start_guessing()
-            return
-        self._checker = kept.checker
+
+    def _go_on_with(self, kept: Kept) -> None:
+        own, self._checker, self._kept = self._own, kept.checker, None
         self._checker.go_on_with(own)
-        self._guessers, self._known = Guessers(own, kept.baseline, own.number, self._standby), self._knowledge()
+        self._guessers, self._known = Guessers(own, kept.baseline, max(0, own.number), self._standby), self._knowledge()
         self._guessers.take_over(kept.workers)
 
     def _start_guessing(self) -> None:
@@ -250,7 +280,7 @@ class CheckedFeed:
             self._start_guessing()
             assert self._guessers is not None
             self._guessers.first = own.number
-            self._guessers.guess_twice(self.settings, ticket)
+            self._guessers.guess_twice(self.settings, ticket, is_recorded=self._lacks_recording)
             is_begun = True
         if isinstance(own, InOwnWorkers):
             own.send(self.settings)  # so that they do not idle meanwhile
@@ -299,13 +329,17 @@ class CheckedFeed:
 
     def _learn_from(self, guess: Loaded) -> None:
         if guess.report:
+            if guess.report.codes:
+                self._evidence.recording.add_from_a_fork(guess.report.codes)
+                self._evidence.rehearsed.clear()
             assigned = {
                 write.slot for write in guess.report.writes if write.is_of_an_attribute and write.kind != "handle"
             }
             self._evidence.assigned |= assigned - self._evidence.local
 
     def _knowledge(self) -> tuple[int, ...]:
-        return len(self._evidence.assigned), len(self._evidence.local)
+        evidence = self._evidence
+        return len(evidence.assigned), len(evidence.local), bool(evidence.recording.codes)
 
     @contextlib.contextmanager
     def _minding_misses(self) -> Iterator[None]:
@@ -349,15 +383,9 @@ class CheckedFeed:
                 self._evidence.strikes, self._evidence.last_miss = 0, None
 
     def _shelve(self, guessers: Guessers) -> None:
-        own = self._own
-        if self.shelf is None or not self.settings.processes:
-            return
-        if not (isinstance(own, InTrainer) and own.indices.is_harmless and shows_every_change(guessers.baseline)):
-            self.shelf.is_of_use = False
-            return
-        is_fit = own.method == "fork" and self._knowledge() == self._known
-        if is_fit and (workers := guessers.release_idle_workers()):
-            self.shelf.put(Kept(workers, own, guessers.baseline, self._checker))
+        may_stay = isinstance(self._own, InTrainer) or self._keeps_stand_ins(self.settings)
+        if self.shelf and may_stay and self.settings.processes and self._knowledge() == self._known:
+            self.shelf.offer(guessers, self._own, self._checker)
 
     def _count(self, loaded: Loaded) -> None:
         self._evidence.batches += 1

@@ -75,12 +75,13 @@ class Guessers:
             depth = max(1, settings.collation_queue_size) + 1
             self._queue.advance(depth, partial(self._finished, settings), may_load=True)
 
-    def guess_twice(self, settings: Settings, ticket: Ticket) -> None:
+    def guess_twice(self, settings: Settings, ticket: Ticket, *, is_recorded: bool) -> None:
         """Have one worker load the first batch, and the same again."""
         own_count = max(1, self._own.plan.real.processes)
         self._start_workers(1, first_id=self.first % own_count)
+        order = replace(self._own.order_for(self.first), is_recorded=is_recorded)
         for is_repeat in (False, True):
-            self._send(settings, self.first, ticket, replace(self._own.order_for(self.first), is_repeat=is_repeat))
+            self._send(settings, self.first, ticket, replace(order, is_repeat=is_repeat))
 
     def pop(self) -> Loaded:
         """Return the next guess. Past what the forecast knew, it has no report."""
@@ -189,6 +190,7 @@ class Guessers:
             may_use_weights=evidence.uses_weights,
             baseline=self.baseline,
             first_uses=evidence.first_uses,
+            recording=evidence.recording if is_forked else None,
             inherited=isolation.open_descriptors() if is_forked else {},
         )
 
@@ -213,12 +215,15 @@ class Guessers:
         self._workers, self.most_workers = workers, len(workers.active)
         workers.next_epoch()
 
-    def release_idle_workers(self) -> Workers | None:
-        """Give them up, if they have delivered all that they were asked for."""
+    @property
+    def are_idle(self) -> bool:
+        """Whether there are workers, and they have delivered all that they were asked for."""
         # Where one has left, the last that remains has not seen every batch.
-        if self._queue.coming or not self._workers or len(self._workers.active) == 1 < self.most_workers:
-            return None
+        return not (self._queue.coming or not self._workers or len(self._workers.active) == 1 < self.most_workers)
+
+    def release_workers(self) -> Workers:
         workers, self._workers = self._workers, None
+        assert workers is not None
         return workers
 
     def close(self) -> None:

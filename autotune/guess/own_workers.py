@@ -1,12 +1,15 @@
 """The workers of a loader that has its own. What they load is the truth, and never a guess."""
 
+import copy
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Ticket
+from autotune.dataset.generators import marks
 from autotune.guess.own import OwnWay
 from autotune.guess.report import Order
 from autotune.guess.sandbox.weights import weights_in
@@ -28,7 +31,11 @@ class InOwnWorkers(OwnWay):
 
     _workers: Workers | None = None
     _queue: Prefetcher | None = None
-    baseline: Baseline | None = None  # the state that the workers started with
+    # When the workers started, and with what.
+    started_ns: int
+    baseline: Baseline | None = None
+    surroundings: dict[str, Any]
+    _marks: list[bytes]  # of the dataset's own generators
 
     @property
     def persists(self) -> bool:
@@ -39,7 +46,8 @@ class InOwnWorkers(OwnWay):
         """Then batches are sent by a forecast, and none may be delivered before the real sampler has given it."""
         return self.plan.real.batches_ahead > self.plan.original.batches_ahead
 
-    def start_epoch(self) -> None:
+    def start_epoch(self, find_unused: "Callable[[], InOwnWorkers | None]" = lambda: None) -> None:
+        """`find_unused` gives an earlier epoch's, whose workers are as new ones would be."""
         if self._workers and self.persists:
             self._finish_what_was_read_ahead()
             self._draw_seed_for_workers()
@@ -47,9 +55,34 @@ class InOwnWorkers(OwnWay):
         else:
             self.close()
             self._draw_seed_for_workers()
-            self._start_workers()
+            if earlier := find_unused():
+                self._inherit_workers(earlier)
+            else:
+                self._start_workers()
         self._start_sampler()
         self._start_sending(0)
+
+    def _inherit_workers(self, earlier: "InOwnWorkers") -> None:
+        self._workers, self._queue, self.started_ns = earlier._workers, earlier._queue, earlier.started_ns
+        self.baseline, self.surroundings, self._marks = earlier.baseline, earlier.surroundings, earlier._marks
+
+    def set_aside_unused(self) -> "InOwnWorkers | None":
+        """Hand the workers to a copy, if they have run none of the user's code."""
+        if self._sent or self.recipe.worker_init_fn:
+            return None
+        unused = copy.copy(self)
+        self._workers = None
+        return unused
+
+    @property
+    def is_as_at_its_start(self) -> bool:
+        """Whether a worker that was forked now would get all that these did."""
+        assert self.baseline is not None
+        assert self._workers is not None
+        if not all(one.process.is_alive() for one in self._workers.active):
+            return False
+        has_same_draws = marks(self.baseline.reach.generators) == self._marks
+        return has_same_draws and surroundings() == self.surroundings and not self.baseline.changes()
 
     def take_over(self, earlier: OwnWay) -> None:
         """Go on with its epoch, from the batch that is due."""
@@ -83,7 +116,8 @@ class InOwnWorkers(OwnWay):
     def _take_baseline(self) -> None:
         self.surroundings = surroundings()
         if "workers" not in self.evidence.limits and self.plan.unchecked != self.plan.settings:
-            reach, is_forked = Reach(self.recipe.fetching.roots), self.method == "fork"
+            reach, is_forked = Reach(self.recipe.fetching.roots, self.evidence.recording), self.method == "fork"
+            self._marks = marks(reach.generators)
             self.baseline = Baseline(reach, MOST_COPIED_BYTES, is_for_forks=is_forked, ignored=weights_in(reach))
 
     def changed_since_start(self) -> str | None:
@@ -110,13 +144,13 @@ class InOwnWorkers(OwnWay):
         }
 
     def order_for(self, number: int) -> Order:
-        original = self.plan.original
+        original, order = self.plan.original, Order(seed=self.seed, cache_terms=self.cache_terms)
         if self.plan.real.processes != original.processes or self.persists != original.persistent_workers:
             # `worker_init_fn` may hold the old count or a constant, so two workers may have the same states.
-            return Order(turn=(self._epochs, number), cache_terms=self.cache_terms)
+            return replace(order, turn=(self._epochs, number))
         if self.evidence.is_exact:
-            return Order(cache_terms=self.cache_terms)
-        return Order(turn=(self._epochs, number // original.processes), cache_terms=self.cache_terms)
+            return order
+        return replace(order, turn=(self._epochs, number // original.processes))
 
     @property
     def first_unsent(self) -> int:

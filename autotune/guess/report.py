@@ -8,8 +8,10 @@ from autotune.guess.draws import Seeds
 from autotune.guess.evidence import Slot
 from autotune.guess.sandbox.judge import Seen
 from autotune.guess.sandbox.output import Event
+from autotune.guess.state.code import PackedCode
 from autotune.guess.state.records import Record
 from autotune.guess.writes import Write
+from autotune.loading.seeding import EpochSeed
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Order:
     has_ticket: bool = True  # or else the worker asks its own copy of the sampler
     seeds: Seeds = field(default_factory=dict)
     turn: tuple[int, int] | None = None  # for seeds, in a stand-in for one of the user's workers
+    seed: EpochSeed | None = None  # of this epoch's workers, for one that an earlier epoch started
+    is_recorded: bool = False
     is_repeat: bool = False  # generators without a seed get other states, to show whether they matter
     cache_terms: Terms | None = None  # as they are now, where they may have changed since the worker started
 
@@ -36,3 +40,4 @@ class Report:
     events: list[Event] = field(default_factory=list)
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
     may_be_pinned: bool = True
+    codes: list[PackedCode] = field(default_factory=list)  # that ran, if the order asked for them

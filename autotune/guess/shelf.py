@@ -1,14 +1,21 @@
-"""Keeping forked guessers from one epoch for the next, which spares a short epoch their start."""
+"""Keeping forked guessers from one epoch for the next, which spares a short epoch their start.
+
+A worker of the user's that has loaded a batch may differ from a new one in ways that nothing shows. So where those are
+restarted each epoch, stand-ins do all the loading, and the user's own wait unused in case a guess is wrong.
+"""
 
 import os
 import threading
 from dataclasses import dataclass
 
 from autotune.guess.checking import Checker
+from autotune.guess.guessers import Guessers
 from autotune.guess.own import InTrainer
+from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.state import parts
 from autotune.guess.state.baseline import Baseline
 from autotune.guess.state.opaque import Native
+from autotune.loading.indices import is_harmless_to_copy
 from autotune.loading.processes import Workers
 
 # After a longer pause, a new start costs little in comparison. And the script may be waiting for all its children.
@@ -20,21 +27,26 @@ class Kept:
     """Idle workers, with what they were started from."""
 
     workers: Workers
-    own: InTrainer
+    own: InTrainer | InOwnWorkers
     baseline: Baseline
     checker: Checker
 
-    def fits(self, own: InTrainer) -> bool:
+    def fits(self, own: InTrainer | InOwnWorkers) -> bool:
         """Whether workers that started now would be the same."""
         is_same_loader = own.recipe.is_same(self.own.recipe) and own.plan.cache is self.own.plan.cache
         is_alive = all(one.process.is_alive() for one in self.workers.active)
-        return is_same_loader and is_alive and own.indices.is_harmless and not self.checker.why_stale()
+        if not (is_same_loader and is_alive and is_harmless_to_copy(own.recipe.tickets)) or self.checker.why_stale():
+            return False
+        if isinstance(self.own, InOwnWorkers):
+            return not own.recipe.worker_init_fn and self.own.is_as_at_its_start
+        return own.indices.is_harmless
 
     def close(self) -> None:
         self.workers.close(lambda: None)
+        self.own.close()
 
 
-def shows_every_change(baseline: Baseline) -> bool:
+def _shows_every_change(baseline: Baseline) -> bool:
     """Where a change may go unseen, the new workers of each epoch are what picks it up."""
     reach = baseline.reach
     return not (reach.very_large or any(reach.of_type(Native)) or any(reach.of_type(parts.Memo)))
@@ -49,7 +61,20 @@ class Shelf:
         self._is_closed = False
         self._pid = os.getpid()
 
-    def put(self, kept: Kept) -> None:
+    def offer(self, guessers: Guessers, own: InTrainer | InOwnWorkers, checker: Checker) -> None:
+        """Keep their workers, if they are idle and a later epoch could use them."""
+        baseline = guessers.baseline
+        is_like_new = isinstance(own, InTrainer) or not (checker.has_changed_the_guessers or baseline.reach.handles)
+        if not (is_like_new and own.indices.is_harmless and _shows_every_change(baseline)):
+            self.is_of_use = False
+            return
+        if own.method != "fork" or not guessers.are_idle:
+            return
+        kept_own = own if isinstance(own, InTrainer) else own.set_aside_unused()
+        if kept_own:
+            self._put(Kept(guessers.release_workers(), kept_own, baseline, checker))
+
+    def _put(self, kept: Kept) -> None:
         self.clear()
         if self._is_closed:
             kept.close()
@@ -59,7 +84,7 @@ class Shelf:
         self._kept.append((kept, timer))
         timer.start()
 
-    def take(self, own: InTrainer) -> Kept | None:
+    def take(self, own: InTrainer | InOwnWorkers) -> Kept | None:
         """Return the workers, if they can serve this epoch."""
         kept = self._pop()
         if kept is None:

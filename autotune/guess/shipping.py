@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import reduce_storage
 
 from autotune.dataset.contents import MISSING, SCALARS, is_installed, is_library
 from autotune.guess.state import natives, parts
-from autotune.guess.state.code import Recording
+from autotune.guess.state.code import PackedCode, Recording
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import fingerprint
 from autotune.loading.assignment import CopyingPickler
@@ -54,7 +54,7 @@ class Shipment:
     globals: list[tuple[str, str, Any]]  # a module's name, a name in it, and the value
     class_attributes: list[tuple[type, str, Any]]
     cells: list[tuple[types.FunctionType, int, Any]]
-    codes: list[tuple[str, bytes]]  # that were recorded, with their modules
+    codes: list[PackedCode]  # that were recorded
     levels: dict[str, int]
     disabled_level: int
     filters: list[Any]
@@ -67,12 +67,11 @@ class Shipment:
         loggers = {
             name: one for name, one in logging.root.manager.loggerDict.items() if isinstance(one, logging.Logger)
         }
-        codes = [(str(namespace.get("__name__")), code) for code, namespace in recording.codes.values()]
         shipment = cls(
             globals=[],
             class_attributes=[],
             cells=[],
-            codes=[(module, marshal.dumps(code)) for module, code in codes if not is_library(module)],
+            codes=[one for one in recording.packed() if not is_library(one.module)],
             levels={"": logging.root.level} | {name: one.level for name, one in loggers.items() if one.level},
             disabled_level=logging.root.manager.disable,
             filters=[one for one in warnings.filters if one[2].__module__ in ("builtins", _MAIN) or one[0] == "error"],
@@ -119,7 +118,8 @@ class Shipment:
         torch.set_grad_enabled(self.has_grad)
         if self.numpy_errors:
             import_module("numpy").seterr(**self.numpy_errors)
-        codes = [(marshal.loads(code), _globals_of(module)[0]) for module, code in self.codes if module in sys.modules]
+        imported = [one for one in self.codes if one.module in sys.modules]
+        codes = [(marshal.loads(one.marshalled), _globals_of(one.module)[0]) for one in imported]
         return Recording({id(code): (code, namespace) for code, namespace in codes})
 
 

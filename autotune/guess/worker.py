@@ -25,6 +25,7 @@ from autotune.guess.sandbox.output import Recorder, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned, mutable_parts
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
+from autotune.guess.state.code import Recording
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
@@ -40,8 +41,22 @@ from autotune.units import MB
 _MOST_BYTES_OF_A_COPY = 8 * MB
 
 
+class _Keepable(Assignment):
+    """A worker that may serve later epochs in place of a new one."""
+
+    _draws: WorkerDraws
+
+    def follow_order(self, order: Order) -> None:
+        """Only the global generators are seeded by torch. The dataset's own start each epoch as they did the first."""
+        self.follow(order.cache_terms)
+        if order.seed and order.seed != self.seed:
+            self.seed = order.seed
+            self.become_torchs_worker()
+            self._draws.start_from(global_generators())
+
+
 @dataclass(kw_only=True)
-class OwnWorker(Assignment):
+class OwnWorker(_Keepable):
     """One of the user's own workers. It is torch's, but for the seeds of each batch."""
 
     def begin(self, own_socket: int) -> None:
@@ -52,13 +67,13 @@ class OwnWorker(Assignment):
         self._draws = WorkerDraws(self._generators)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
-        self.follow(order.cache_terms)
+        self.follow_order(order)
         seeds = self._draws.seeds(order.turn) if order.turn else {}
         return load_seeded(partial(load, fetch, number, ticket, is_sampled), self._generators, seeds)
 
 
 @dataclass(kw_only=True)
-class Guesser(Assignment):
+class Guesser(_Keepable):
     """A worker that we added. It leaves no trace, and reports what its batches assumed and would have done."""
 
     rules: Rules
@@ -73,6 +88,7 @@ class Guesser(Assignment):
     baseline: Baseline | None = None
     first_uses: dict[Slot, Any] = field(default_factory=dict)
     inherited: isolation.Descriptors = field(default_factory=dict)
+    recording: Recording | None = None
     shipment: shipping.Shipment | None = None
 
     def pickled(self, copies: dict[int, Any]) -> bytes:
@@ -109,7 +125,9 @@ class Guesser(Assignment):
         else:
             self._objection = self._stand_in_for_own_worker()
         self._natives = NativeGenerators(is_alone=True, may_seed=not self.is_exact)
-        self._watch_state(reach if self.stands_in_for_trainer else Reach(self.fetching.roots))
+        if not self.stands_in_for_trainer:  # `worker_init_fn` may have changed what loading reaches
+            reach = Reach(self.fetching.roots, self.recording)
+        self._watch_state(reach)
         self._thread: ThreadPool | None = None
         if self.needs_a_new_thread:
             self._thread = ThreadPool(1, "worker", torch_threads=1)
@@ -174,7 +192,7 @@ class Guesser(Assignment):
         weights.forbid(forbidden)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
-        self.follow(order.cache_terms)
+        self.follow_order(order)
         if not order.has_ticket:
             assert self.forecast is not None
             ticket = self.forecast.ticket(number)
@@ -186,8 +204,11 @@ class Guesser(Assignment):
         if order.is_repeat:
             for one in self._generators:
                 one.draw()
+        recording = Recording()
+        if order.is_recorded:
+            fetch = partial(_recorded, recording, fetch)
         loaded = self._load(partial(load, fetch, number, ticket, is_sampled), report, keeps_states=not order.has_ticket)
-        loaded.report = report
+        loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._objection = self._note_effects(loaded, report, ticket)
         if loaded.finding:
             loaded.batch = loaded.error = None
@@ -254,6 +275,10 @@ class Guesser(Assignment):
             watch.assigned.clear()
             watch.read_first.clear()
         return unseen
+
+
+def _recorded(recording: Recording, fetch: Fetch, ticket: Ticket) -> Any:
+    return recording.of(partial(fetch, ticket))
 
 
 @contextlib.contextmanager

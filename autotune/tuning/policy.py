@@ -16,7 +16,7 @@ _HEADROOM = 1.15
 _FULL_SHARE = 0.85
 _CROWDED = 1.3
 _WORTH_TRYING = 0.97
-_DEAR_RESTART_SHARE = 0.03
+_DEAR_RESTART_SHARE, _RESTARTS_SHARE_OF_WAIT = 0.03, 0.25
 _DEEPEST_PREFETCH = 16
 _QUEUE_SIZE = 2
 # Giving a large batch's pages back to the kernel, which the step pays for unless the batch is in a pooled buffer.
@@ -33,6 +33,7 @@ class Allowed:
     most_workers: float = math.inf
     worker_step: int = 1  # each of the user's own workers needs as many stand-ins as the others
     queue: bool = True
+    unpacking: bool = True  # of workers' batches, by the queue
     threads: bool = False
     prefetch: bool = True
     hand_over: bool = True
@@ -42,11 +43,14 @@ class Allowed:
     start_seconds: float = 0.04  # for one worker, and for stopping it
     forks: bool = True
     workers_stay: bool = False  # those that we add, from one epoch to the next
+    may_persist: bool = False  # forked stand-ins, where the user's own workers restart
 
     def permits(self, settings: Settings) -> bool:
         own = self.own
         if settings.updated(pin_memory=own.pin_memory) == own:
             return self.pinning or settings.pin_memory <= own.pin_memory
+        if settings.persistent_workers > own.persistent_workers and self.forks and not self.may_persist:
+            return False
         is_placed: object
         if settings.threads:
             is_placed = self.threads
@@ -194,6 +198,9 @@ class _Ideas:
         queue = Settings(collation_queue_size=_QUEUE_SIZE, pin_memory=present.pin_memory, stock=False)
         queue_may_pay = max(self._step, self._load) < _WORTH_TRYING * now.period and allowed.epoch_batches > 1
         restarts_are_dear = allowed.restart_seconds(present) > _DEAR_RESTART_SHARE * allowed.epoch_batches * now.period
+        restart_wait = allowed.restart_seconds(present) / allowed.epoch_batches
+        if allowed.may_persist and restarts_are_dear and restart_wait > _RESTARTS_SHARE_OF_WAIT * now.wait:
+            yield self._workers(present.num_workers).updated(persistent_workers=True)
         if queue_may_pay and (self._load <= self._step or restarts_are_dear):
             yield queue
         # Storage that answers many readers more slowly has its best throughput with fewer.
@@ -226,7 +233,7 @@ class _Ideas:
         yield (same := self._workers(present.num_workers, present.worker_kind))
         has_slack = now.load < _FULL_SHARE * present.num_workers * now.period and not self._is_full
         if has_slack and present.batches_ahead < self._allowed.epoch_batches:
-            if present.processes and now.wait < now.step:  # the wait may be the unpacking
+            if present.processes and self._allowed.unpacking and now.wait < now.step:  # that may be the wait
                 yield same.updated(collation_queue_size=_QUEUE_SIZE)
             yield same.updated(prefetch_factor=min(_DEEPEST_PREFETCH, 4 * (present.prefetch_factor or 1)))
 
@@ -249,7 +256,7 @@ class _Ideas:
             max(MOST_WORKERS_ON_FEW_CORES, 2 * self._room.cores),
             allowed.epoch_batches,
         )
-        are_restarted = allowed.forks and not (allowed.own.persistent_workers or allowed.workers_stay)
+        are_restarted = allowed.forks and not (present.persistent_workers or allowed.workers_stay)
         if are_restarted and math.isfinite(allowed.epoch_batches):
             # Where starting one more costs an epoch as much as it saves.
             count = min(count, round(math.sqrt(load * allowed.epoch_batches / allowed.start_seconds)))
@@ -282,10 +289,11 @@ class _Ideas:
         needed = min(_DEEPEST_PREFETCH, 2 * self._slowest / max(count * self._step, self._load))
         while allowed.prefetch and self._has_outliers and prefetch < needed:
             prefetch *= 2
+        persists = allowed.own.persistent_workers or (allowed.may_persist and present.persistent_workers)
         return present.updated(
             num_workers=count,
             prefetch_factor=prefetch,
-            persistent_workers=allowed.own.persistent_workers or not (allowed.forks or kind == "thread"),
+            persistent_workers=persists or not (allowed.forks or kind == "thread"),
             collation_queue_size=present.collation_queue_size if present.processes and kind == "process" else 0,
             worker_kind=kind,
             cap_native_threads=self._is_capping,

@@ -35,7 +35,8 @@ def forced(schedule):
     def settings_for(self, known):
         wanted = schedule[max(at for at in schedule if at <= self.stopwatch.batches)] or self.own
         wanted = wanted.updated(
-            persistent_workers=self.own.persistent_workers, pin_memory=wanted.pin_memory or self.own.pin_memory
+            persistent_workers=wanted.persistent_workers or self.own.persistent_workers,
+            pin_memory=wanted.pin_memory or self.own.pin_memory,
         )
         choices = wanted, wanted.updated(num_workers=min(1, wanted.num_workers))
         return next((one for one in choices if self._allowed(known).permits(one)), self.own)

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune import wrap
-from autotune.guess import checking, draws, thread
+from autotune.guess import checking, draws, own_workers, thread
 from autotune.guess.guessers import GuessersStandby
 from autotune.guess.sandbox import calls, isolation
 from autotune.guess.state import aliases, opaque, records
@@ -29,6 +29,7 @@ from tests.guess.parts import SIZE
 
 JOBS, SEED = int(os.environ.get("JOBS", 40)), int(os.environ.get("SEED", 0))
 EVERY, EPOCHS, STEPS = frozenset(range(SIZE)), 2, SIZE // 2
+STAYING = workers(2, persistent_workers=True)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Job:
     drawers: frozenset = frozenset()
     order: str = "in order"
     loop: str = "nothing"
+    epochs: int = EPOCHS
     last_step: int = STEPS
     has_notes: bool = False
     own_workers: int = 0
@@ -54,7 +56,9 @@ def any_job(chance):
         return frozenset(chance.sample(range(12, SIZE), chance.randint(1, 3)))
 
     own_workers = chance.choice([0, 0, 0, 0, 2])
-    choices = [workers(2), workers(4)] if own_workers else [workers(1), workers(2), workers(3), QUEUE]
+    choices = [workers(1), workers(2), workers(3), QUEUE]
+    if own_workers:
+        choices = [workers(2), workers(4), STAYING, STAYING]
     changes = {chance.randrange(EPOCHS * STEPS): chance.choice([None, *choices]) for _ in range(chance.randrange(3))}
     source = chance.choice(parts.SOURCES)
     job = Job(
@@ -78,7 +82,9 @@ def any_job(chance):
     if not own_workers:
         return job
     # What the user's own workers see of a change in mid-epoch, or do past a `break`, is a matter of timing.
-    edits = tuple((STEPS - 1, samples) for _, samples in job.edits)
+    if STAYING in job.schedule.values():  # they first stay from the second epoch to the third
+        job = replace(job, epochs=4)
+    edits = tuple((STEPS * chance.randrange(1, job.epochs) - 1, samples) for _, samples in job.edits)
     job = replace(job, drawers=job.drawers and EVERY)  # or two copies of a generator would meet in other batches
     is_shared = job.deed in (parts.Prints, parts.Logs, parts.Warns, parts.WritesToAnOpenFile, parts.Fails)
     deed = parts.Deed if is_shared or job.deed is parts.TakesFromAQueue else job.deed
@@ -101,7 +107,7 @@ def train(job, folder, change, method):
     loader, seen, drawn = change(DataLoader(dataset, collate_fn=list, **options)), [], []
     time.sleep(TICK_SECONDS * job.home.__name__.endswith("File"))
     with kept_output() as output:
-        for epoch in range(EPOCHS):
+        for epoch in range(job.epochs):
             if job.loop == "seeds each epoch":
                 seed_everything(7)
             for step, batch in zip(range(job.last_step), with_errors(loader), strict=False):
@@ -240,6 +246,12 @@ CHECKS = {
     ),
     "shared memory": (isolation, "unshare_memory", list, Job(TWO, deed=parts.CountsInSharedMemory, doers=LATE)),
     "own objects": (aliases.Owned, "shared_with", nothing, Job(TWO, has_notes=True)),
+    "state between epochs": (
+        own_workers.InOwnWorkers,
+        "is_as_at_its_start",
+        True,
+        Job({0: STAYING}, parts.Package, ((2 * STEPS - 1, EVERY),), epochs=3, own_workers=2),
+    ),
     "new code": (thread, "within", lambda _, load: load(), Job({0: QUEUE}, deed=parts.Appends, doers=LATE)),
 }
 

@@ -2,14 +2,18 @@
 
 import functools
 import multiprocessing
+import random
 import threading
 
+import numpy as np
 import pytest
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, get_worker_info
 
 from autotune import wrap
 from autotune.guess import shelf
 from autotune.job.live import job
+from tests.guess import parts
 from tests.guess.forcing import forced, workers
 from tests.guess.reading import Reading
 
@@ -83,3 +87,88 @@ def test_epochs_too_short_to_start_workers_for_still_get_them(clock):
     assert [list(loader) for _ in range(25)] == [list(range(8))] * 25
     (tuner,) = job.current()._tuners.values()
     assert tuner.controller.kept.processes > 1
+
+
+def with_own_workers(make, between=lambda dataset, done: None, **options):
+    """Return five epochs of the plain run, the same where stand-ins may stay, and whether they stayed to the last."""
+    runs = []
+    for change in (lambda loader: loader, wrap):
+        torch.manual_seed(0)
+        dataset = make()
+        with forced(workers(2, persistent_workers=True)):
+            loader = change(DataLoader(dataset, None, shuffle=True, num_workers=2, **options))
+            samples, pids = epochs(loader, 5, functools.partial(between, dataset))
+            del loader
+        runs.append(samples)
+    assert not children() & pids[4]
+    return *runs, pids[3] == pids[4]
+
+
+class TestWhereTheUsersOwnWorkersRestart:
+    def test_stand_ins_stay_and_have_each_epochs_seed(self):
+        plain, tuned, have_stayed = with_own_workers(lambda: Reading(lambda _, at: [at, get_worker_info().seed]))
+        assert (tuned, have_stayed) == (plain, True)
+
+    def test_they_draw_anew_in_each_epoch_unless_the_generator_is_the_datasets(self):
+        def make():
+            return Reading(lambda self, _: [random.random(), self.own.random()], own=np.random.default_rng(0))
+
+        _, tuned, have_stayed = with_own_workers(make)
+        pythons, owns = ([[sample[at] for sample in epoch] for epoch in tuned] for at in (0, 1))
+        assert (len({draw for epoch in pythons for draw in epoch}), owns[3] == owns[4], have_stayed) == (
+            200,
+            True,
+            True,
+        )
+
+    def test_a_generator_of_the_datasets_that_the_loop_moves_gives_new_draws(self):
+        def make():
+            return Reading(lambda self, _: self.own.random(), own=np.random.default_rng(0))
+
+        _, tuned, _ = with_own_workers(make, lambda dataset, done: done == 3 and dataset.own.random())
+        assert not set(tuned[3]) & set(tuned[4])
+
+    def test_a_late_change_deep_in_a_package_reaches_the_next_epoch(self):
+        def make():
+            parts.installed_lab.LEVEL = 0
+            return Reading(lambda _, index: parts.installed_lab.level_from_afar())
+
+        plain, tuned, _ = with_own_workers(make, lambda _, done: setattr(parts.installed_lab, "LEVEL", done // 3))
+        assert (tuned, tuned[4]) == (plain, [1] * 40)
+
+    def test_what_a_worker_has_noted_is_forgotten_with_its_epoch(self):
+        def read(self, index):
+            is_known = index in self.seen
+            self.seen[index] = [index]
+            return is_known
+
+        plain, tuned, _ = with_own_workers(lambda: Reading(read, seen={}))
+        assert tuned == plain
+
+    def test_a_rare_effect_is_left_to_the_users_own_which_have_that_epochs_seed_and_dataset(self, tmp_path):
+        def read(self, index):
+            if (tmp_path / "late").exists() and index == 7:
+                with (tmp_path / "log").open("a") as log:
+                    log.write("x")
+            return [index, get_worker_info().seed]
+
+        def between(_, done):
+            (tmp_path / "late").touch() if done == 3 else (tmp_path / "late").unlink(missing_ok=True)
+
+        plain, tuned, _ = with_own_workers(lambda: Reading(read), between)
+        assert (tuned, (tmp_path / "log").read_text()) == (plain, "xx")
+
+    def test_the_tuner_turns_to_them_where_epochs_are_short(self, clock):
+        clock.load, clock.step, clock.restart = 0.001, 0.01, 0.05
+        loader = wrap(DataLoader(Reading(length=8), None, num_workers=2))
+        assert [list(loader) for _ in range(25)] == [list(range(8))] * 25
+        (tuner,) = job.current()._tuners.values()
+        assert tuner.controller.kept.persistent_workers
+
+    def test_worker_init_fn_still_runs_in_every_epoch(self, tmp_path):
+        def note(_):
+            with (tmp_path / "log").open("a") as log:
+                log.write("x")
+
+        with_own_workers(Reading, worker_init_fn=note)
+        assert len((tmp_path / "log").read_text()) == 2 * 5 * 2

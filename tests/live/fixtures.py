@@ -30,7 +30,8 @@ def new_job(monkeypatch, tmp_path):
 @pytest.fixture
 def clock(monkeypatch):
     """Loading and workers are real. What the tuner is told that they took is not, so it always decides alike."""
-    clock, on_lap = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0), tuner.LiveTuner._on_lap
+    clock = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0, restart=0)
+    on_lap = tuner.LiveTuner._on_lap
 
     def simulated(self, switches, _cost, _our_seconds, lap):
         settings = self.controller.settings
@@ -38,6 +39,7 @@ def clock(monkeypatch):
         load = clock.load + native
         ahead = max(clock.delivery, load / max(1, settings.num_workers) - clock.step)
         wait = ahead if settings.batches_ahead else load
+        wait += clock.restart * (lap.is_first and not settings.persistent_workers)
         cost = tuner.Cost(load, native + load / 50, native)
         on_lap(self, switches, cost, 0, lap._replace(wait=wait, step=clock.step))
 

@@ -2,12 +2,13 @@
 
 import dis
 import functools
+import marshal
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from types import CodeType, FrameType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from autotune.dataset.contents import is_library
 
@@ -25,6 +26,14 @@ _EDITS = frozenset(("add", "add_", "update", "extend", "setdefault", "discard", 
 NO_MODULE = "<exec>"  # such code is the script's own
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+
+
+class PackedCode(NamedTuple):
+    """A code object on its way to another process."""
+
+    identity: int  # which is the same on both sides of a fork
+    module: str
+    marshalled: bytes
 
 
 @dataclass
@@ -53,6 +62,18 @@ class Recording:
     def add(self, other: "Recording") -> None:
         self.codes |= other.codes
         self.steps |= other.steps
+
+    def packed(self) -> list[PackedCode]:
+        return [
+            PackedCode(identity, str(namespace.get("__name__")), marshal.dumps(code))
+            for identity, (code, namespace) in self.codes.items()
+        ]
+
+    def add_from_a_fork(self, codes: list[PackedCode]) -> None:
+        for one in codes:
+            if module := sys.modules.get(one.module):
+                copy = marshal.loads(one.marshalled)
+                self.codes[one.identity] = self.codes[id(copy)] = copy, vars(module)
 
     @property
     def modules(self) -> set[str]:

@@ -114,6 +114,8 @@ def _results(options: Options, tuner: LiveTuner, cache_bytes: int) -> dict[Setti
     results = {}
     for reading in filter(None, (tuner.controller.first, tuner.controller.latest)):
         settings = _as_it_ran(reading.settings, options, tuner, cache_bytes)
+        if tuner.stands_in(settings):  # under a profile, forked workers restart
+            continue
         results[settings] = Result(
             setting=settings.describe(),
             batches_per_second=1 / reading.period,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import EVERYTHING
@@ -41,6 +42,8 @@ _LEAST_PINNED_BYTES = 1 * MB
 _LARGE_BATCH_BYTES = 4 * MB
 # A shorter job hears of its gain in the closing report.
 _SECONDS_BEFORE_A_CLAIM = 30
+# One to rehearse in, and one that starts them.
+_EPOCHS_BEFORE_WORKERS_STAY = 2
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
 
 
@@ -106,13 +109,14 @@ class LiveTuner(Tuner):
             self._short_epochs = [*self._short_epochs[-1:], position]
         self.stopwatch.start_epoch(last_was_whole=is_whole)
 
-    def shelf_for(self, loader: object) -> Shelf:
+    def shelf_for(self, loader: DataLoader[Any]) -> Shelf:
         """Return where its workers wait between epochs. They end with the loader."""
         if self._shelf_owner is None or self._shelf_owner() is not loader:
             self._shelf.clear()
             # A loader that has been made anew once will be again.
-            is_of_use = self._shelf_owner is None and not self.own.processes
-            self._shelf, self._shelf_owner = Shelf(is_of_use=is_of_use), weakref.ref(loader)
+            may_stay = not (self.own.persistent_workers or (self.own.processes and loader.worker_init_fn))
+            self._shelf = Shelf(is_of_use=may_stay and self._shelf_owner is None)
+            self._shelf_owner = weakref.ref(loader)
             weakref.finalize(loader, self._shelf.close)
         return self._shelf
 
@@ -199,10 +203,16 @@ class LiveTuner(Tuner):
     def _allow_for_warm_up(self, earlier: Settings) -> None:
         """A rehearsal, and the batches that fill a new worker's heap and buffers, say nothing of a setting."""
         settings, evidence = self.controller.settings, self.known.evidence
+        if self.stands_in(settings) and not self.stands_in(earlier):
+            self.controller.window.skip += _EPOCHS_BEFORE_WORKERS_STAY * (self.length or 0)
         if settings.processes > earlier.processes:
             self.controller.window.skip += not evidence.rehearsed
             if evidence.batch_bytes >= _LARGE_BATCH_BYTES:
                 self.controller.window.skip += settings.batches_ahead
+
+    def stands_in(self, settings: Settings) -> bool:
+        """Whether workers that stay take the place of the user's own, which wait beside them."""
+        return self.forks and settings.persistent_workers > self.own.persistent_workers
 
     def _look_for_main_guard(self) -> None:
         """Workers that are not forked are tried only after much waiting, and a short job should hear this too."""
@@ -234,7 +244,7 @@ class LiveTuner(Tuner):
     def added_workers(self) -> int:
         """The user's own stay when others take over from them."""
         processes = max(self.controller.settings.processes, self.controller.kept.processes)
-        if processes == self.own.processes:
+        if processes == self.own.processes and not self.stands_in(self.controller.settings):
             return 0
         return processes
 
@@ -266,6 +276,7 @@ class LiveTuner(Tuner):
             most_workers=own.processes if is_held else max(most, own.processes),
             worker_step=max(1, own.processes),
             queue=may_use_threads and not (self.cap and self.cap.most == 0),
+            unpacking=evidence.stages is None,
             threads=self._options.threads and may_use_threads,
             prefetch=not (own.processes and is_held),
             hand_over=not set(limits) >= set(EVERYTHING),
@@ -274,7 +285,8 @@ class LiveTuner(Tuner):
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
             forks=self.forks,
-            workers_stay=self._shelf.is_of_use and self.forks,
+            workers_stay=self._shelf.is_of_use and self.forks and not own.processes,
+            may_persist=self._shelf.is_of_use and self.forks and own.processes > 0 and not is_held,
         )
 
     def _on_setback(self, finding: Finding | None) -> None:
@@ -285,7 +297,8 @@ class LiveTuner(Tuner):
 
     @property
     def has_added(self) -> bool:
-        return self.controller.settings.batches_ahead > self.own.batches_ahead
+        settings = self.controller.settings
+        return settings.batches_ahead > self.own.batches_ahead or self.stands_in(settings)
 
     def shed(self, shortage: Finding) -> None:
         """Give up half of what was added."""
