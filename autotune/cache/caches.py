@@ -12,6 +12,7 @@ from typing import Any
 
 from autotune.cache import calls, functions, images, parts, place, transforms, volumes
 from autotune.cache.estimate import Survey, leave
+from autotune.cache.notice import Notice
 from autotune.cache.parts import Parts, Terms, serving
 from autotune.cache.samples import CachedDataset, SampleCache, why_samples_vary
 from autotune.cache.store import Store, private_store
@@ -63,7 +64,7 @@ def open_cache(
     parts_store: Store | None = None,
 ) -> "Cache":
     """Return a cache that was asked for."""
-    cache = Cache(Terms(parts_store or _private(ram_gb * GB), is_asked_for=True))
+    cache = Cache(Terms(parts_store or _private(ram_gb * GB), is_asked_for=True), has_room_for_both=bool(parts_store))
     if keeps_functions:
         cache.functions_of = dataset
     cache.patch()
@@ -93,13 +94,20 @@ class Cache(Opaque):
     terms: Terms = field(default_factory=Terms)
     samples: SampleCache | None = None
     functions_of: Any = None  # the dataset whose pure functions are kept
+    has_room_for_both: bool = False  # parts have the node's store, and so take nothing of the samples' budget
     lists_entries: bool = False  # in its surveys
+    notice: Notice | None = None  # for a loader whose own workers read ahead
     _is_patched: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _is_patched=False)
         if self.terms.store:
             self.patch()
+
+    def set_terms(self, terms: Terms) -> None:
+        self.terms = terms
+        if self.notice:
+            self.notice.post(terms)
 
     def patch(self) -> None:
         if self._is_patched:
@@ -153,9 +161,11 @@ class Cache(Opaque):
         return _Through(dataset, fetching.batched, fetching.collate_fn, fetching.drop_last, self)
 
     @contextlib.contextmanager
-    def serving(self, samples: int) -> Iterator[None]:
+    def serving(self, samples: int, *, is_whole_batch: bool = True) -> Iterator[None]:
         """Serve this thread while it loads that many samples, and leave a survey of it."""
-        survey = Survey(is_typical=sys.gettrace() is None, entries=[] if self.lists_entries else None)
+        survey = Survey(
+            is_typical=is_whole_batch and sys.gettrace() is None, entries=[] if self.lists_entries else None
+        )
         terms = self.terms
         if store := terms.store:
             self.patch()
@@ -164,7 +174,8 @@ class Cache(Opaque):
             yield
         elif (whole := self.samples) and self.keeps_samples:
             survey.samples, hits, own_seconds = samples, whole.hits, whole.own_seconds
-            yield
+            with self._parts_beside_samples(store, survey):
+                yield
             survey.hits = whole.hits - hits
             if not survey.hits:
                 survey.own_seconds = whole.own_seconds - own_seconds
@@ -177,6 +188,19 @@ class Cache(Opaque):
         survey.conclude(max(1, samples), seconds := time.thread_time() - began)
         if store or seconds > _LEAST_SURVEYED_SECONDS:
             leave(survey)
+
+    @contextlib.contextmanager
+    def _parts_beside_samples(self, store: Store, survey: Survey) -> Iterator[None]:
+        """They serve the rest of a batch in which samples turn out to vary, and volumes in any case."""
+        if not self.has_room_for_both:
+            yield
+            return
+        of_parts = Survey(functions=survey.functions)
+        with store.kept_open(), serving(Parts(self.terms, of_parts)):
+            store.give_way()
+            yield
+        survey.is_typical &= of_parts.is_typical and not of_parts.hits
+        survey.failure = of_parts.failure
 
 
 def through_cache(fetching: Fetching, cache: Cache | None) -> Fetching:
@@ -193,7 +217,8 @@ class _Through(Fetching):
     cache: Cache
 
     def start(self) -> Fetch:
-        return CachedFetch(self.cache, super().start(), self.batched)
+        is_in_turn = self.batched and not self.is_stream and not getattr(self.dataset, "__getitems__", None)
+        return CachedFetch(self.cache, super().start(), self.batched, is_in_turn)
 
 
 @dataclass
@@ -203,7 +228,31 @@ class CachedFetch(Opaque):
     cache: Cache
     plain: Fetch
     is_batched: bool
+    is_in_turn: bool  # torch only iterates over the ticket
 
     def __call__(self, ticket: Ticket) -> Any:
-        with self.cache.serving(len(ticket) if self.is_batched and hasattr(ticket, "__len__") else 1):
+        cache, samples = self.cache, 1
+        if self.is_batched and hasattr(ticket, "__len__"):
+            samples = len(ticket)
+        if cache.notice and cache.notice.is_for_this_process and cache.terms == Terms():
+            if terms := cache.notice.read():
+                cache.terms = terms
+            elif self.is_in_turn and type(ticket) is list:
+                return self._load_minding(cache.notice, ticket)
+        with cache.serving(samples):
             return self.plain(ticket)
+
+    def _load_minding(self, notice: Notice, ticket: list[Any]) -> Any:
+        """Begin without the cache, and go on with it as soon as it is on."""
+
+        def indices() -> Iterator[Any]:
+            for done, index in enumerate(ticket):
+                if self.cache.terms.store is None and (terms := notice.read()):
+                    served.close()
+                    self.cache.terms = terms
+                    served.enter_context(self.cache.serving(len(ticket) - done, is_whole_batch=False))
+                yield index
+
+        with contextlib.ExitStack() as served:
+            served.enter_context(self.cache.serving(len(ticket)))
+            return self.plain(indices())

@@ -47,6 +47,8 @@ CALLS = [
     PureCall("soundfile", "read", "file", may_vary=True),
     PureCall("scipy.signal", "resample_poly", "x", may_vary=True),
     PureCall("scipy.signal", "resample", "x", may_vary=True),
+    PureCall("torchaudio", "load", "uri", may_vary=True),
+    PureCall("torchaudio.functional.functional", "resample", "waveform", may_vary=True),
     PureCall("numpy", "load", "file", mapping_option="mmap_mode"),
     PureCall("torch.serialization", "load", "f", mapping_option="mmap"),
 ]
@@ -133,7 +135,13 @@ def _recall(parts: Parts, call: PureCall, source: Any, rest: Any, make: Any, *, 
     costs[call].add(time.perf_counter() - began, key_seconds + copying_seconds)
     parts.survey.own_seconds += key_seconds
     is_sound = _is_in_memory(source) or (identity(source) == known_by and not may_change_unseen(source))
-    if is_sound and costs[call].hits_pay and _are_numbers(leaves) and _may_come_again(parts, call, source, key):
+    if (
+        is_sound
+        and made is not source
+        and costs[call].hits_pay
+        and _are_numbers(leaves)
+        and _may_come_again(parts, call, source, key)
+    ):
         parts.keep(key, made)
     return made
 

@@ -86,8 +86,18 @@ def forget_output() -> None:
     _thread.has_spoken = False
 
 
-def current() -> "Parts | None":
-    return _thread.parts
+def current(*, for_a_slice: bool = False) -> "Parts | None":
+    parts = _thread.parts
+    if parts and parts.keeps_only_slices and not for_a_slice:
+        return None
+    return parts
+
+
+def beneath_a_sample() -> "Parts | None":
+    """Where whole samples are kept, only the volumes that several of them are cut from are worth keeping too."""
+    if (parts := _thread.parts) is None:
+        return None
+    return Parts(parts.terms, parts.survey, keeps_only_slices=True)
 
 
 @contextlib.contextmanager
@@ -102,10 +112,11 @@ def serving(parts: "Parts | None") -> Iterator[None]:
 class Parts(Opaque):
     """One batch's access to kept results, with the spot checks that keep them right."""
 
-    def __init__(self, terms: Terms, survey: Survey) -> None:
+    def __init__(self, terms: Terms, survey: Survey, *, keeps_only_slices: bool = False) -> None:
         assert terms.store is not None
         self.terms, self.store = terms, terms.store
         self.survey = survey
+        self.keeps_only_slices = keeps_only_slices
         self.has_new_source = False  # the file that was decoded last had not been before
 
     def get(self, key: bytes) -> Any:

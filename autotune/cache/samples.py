@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
 from autotune.cache.dataset_watch import DatasetWatch
 from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
-from autotune.cache.parts import HITS_BETWEEN_CHECKS, serving
+from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
 from autotune.cache.store import KEY_BYTES, Store
 from autotune.dataset.contents import MISSING, Opaque, walk
 from autotune.dataset.digest import digest
@@ -167,9 +167,7 @@ class SampleCache(Opaque):
         if self._generators is None:
             self._generators = all_generators(_fetching(self.dataset))
         rng_states = marks(self._generators)
-        # No parts: a kept one would hide its file from these stamps. And if another worker refused the samples
-        # meanwhile, parts would begin in the middle of a decoder, and keep a picture that is about to be shrunk.
-        with files_read() as stamps, serving(None):
+        with files_read() as stamps, serving(beneath_a_sample()):
             samples = self._load_for_real(indices, load)
             self._note_held_files()
         has_drawn = marks(self._generators) != rng_states

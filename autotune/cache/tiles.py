@@ -57,6 +57,9 @@ class Tiles:
         is_plain = self.dtype.kind in "iuf" and self.dtype.isnative and not self.dtype.metadata
         if not is_plain or self._chunk_bytes > _MOST_CHUNK_BYTES or not (axes := _per_axis(selection, self.shape)):
             return make()
+        size = math.prod(len(one) for one in axes if isinstance(one, range))
+        if self.parts.keeps_only_slices and size >= math.prod(self.chunks):
+            return make()
         with contextlib.suppress(NotKept):
             values = self._assemble(axes)
             return values if self._is_new else self.parts.checked(values, make)

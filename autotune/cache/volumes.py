@@ -20,6 +20,7 @@ from autotune.dataset.contents import MISSING
 from autotune.patches import surround
 from autotune.stamps import Stamp, is_settled, stamp_of
 
+_ALL = ()  # as nibabel's slicer
 _COMPRESSED = (".gz", ".mgz", ".bz2", ".zst")
 # Of a batch, while nothing shows that the rest of a volume will be asked for.
 _MOST_RISKED_SECONDS = 0.1
@@ -34,9 +35,11 @@ def install() -> None:
 
 def _read_nifti(original: Any, proxy: Any, /, *arguments: Any, **options: Any) -> Any:
     """nibabel's own code reads from the inflated file, so the result also has its layout."""
-    make, parts = partial(original, proxy, *arguments, **options), current()
+    make, parts = partial(original, proxy, *arguments, **options), current(for_a_slice=True)
     path = getattr(proxy, "file_like", None)
     if parts is None or not isinstance(path, str) or not path.endswith(_COMPRESSED):
+        return make()
+    if parts.keeps_only_slices and any(one is _ALL for one in (*arguments, *options.values())):
         return make()
     if getattr(proxy, "_keep_file_open", True) or not (stamp := identity(path)):
         return make()
@@ -108,7 +111,7 @@ class _Inflated(io.RawIOBase):
 
 
 def _read_hdf5(original: Any, dataset: Any, selection: Any, /, *arguments: Any, **options: Any) -> Any:
-    make, parts = partial(original, dataset, selection, *arguments, **options), current()
+    make, parts = partial(original, dataset, selection, *arguments, **options), current(for_a_slice=True)
     if parts is None or arguments or options or not (source := _hdf5_identity(dataset)):
         return make()
 
@@ -149,7 +152,7 @@ def _stamps_seen(_opening: object) -> set[Stamp]:
 
 def _read_zarr(original: Any, array: Any, selection: Any) -> Any:
     """For Zarr 3, in a local folder. Each chunk is known by its own file."""
-    make, parts, zarr = partial(original, array, selection), current(), sys.modules["zarr"]
+    make, parts, zarr = partial(original, array, selection), current(for_a_slice=True), sys.modules["zarr"]
     if parts is None or type(array.store) is not zarr.storage.LocalStore or array.order != "C":
         return make()
     folder, per_file = os.path.join(str(array.store.root), str(array.path)), array.shards or array.chunks

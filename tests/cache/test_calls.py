@@ -58,6 +58,7 @@ def sources(folder):
         yield from (lambda path=path: str(path), lambda path=path: path)
         yield from (lambda path=path: io.BytesIO(path.read_bytes()), lambda path=path: path.open("rb"))
         yield from (lambda path=path: np.fromfile(path, "u1"), lambda path=path: read_file(str(path)))
+    yield lambda: torch.linspace(-1, 1, 4000).view(2, -1).sin()
 
 
 # The other arguments to try, for those that need some or have some that matter.
@@ -69,6 +70,8 @@ OTHERS = {
     "read": [(), (100, 50), (-1, 0, None, "int16")],
     "resample_poly": [(2, 3), (3, 2)],
     "resample": [(50,), (60,)],
+    "torchaudio.load": [(), (100, 50)],
+    "torchaudio.functional.functional.resample": [(3, 2), (2, 3), (2, 2)],
 }
 
 
@@ -84,6 +87,7 @@ def outcome(function, make_source, others):
         getattr(source, "close", str)()
     seen = [type(result), position]
     for leaf in tree_leaves(result):
+        seen.append(leaf is source)
         if isinstance(leaf, np.ndarray | torch.Tensor):
             seen += [digest(leaf), leaf.strides if isinstance(leaf, np.ndarray) else leaf.stride()]
             leaf += 1
@@ -94,16 +98,19 @@ def outcome(function, make_source, others):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: f"{call.module}.{call.name}")
 def test_a_kept_result_is_the_librarys_own_and_editing_it_changes_no_later_one(folder, call):
+    if (call.module, call.name) == ("torchaudio", "load"):
+        pytest.importorskip("torchcodec", reason="it needs TorchCodec and the system's FFmpeg")
     loading, hits = Loading(), 0
+    variants = OTHERS.get(f"{call.module}.{call.name}") or OTHERS.get(call.name, [()])
     loading(str)
     function = getattr(import_module(call.module), call.name)
     for make_source in sources(folder):
-        for others in OTHERS.get(call.name, [()]):
+        for others in variants:
             expected = outcome(function, make_source, others)
             for _ in range(4):
                 assert loading(outcome, function, make_source, others) == expected
             hits += loading.hits
-    assert hits >= len(OTHERS.get(call.name, [()]))
+    assert hits >= len(variants) - ((2, 2) in variants)  # between equal rates, it returns its input
 
 
 def with_an_open_file(folder):

@@ -2,8 +2,10 @@
 
 import os
 import sys
+import time
 
 import cv2
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -157,6 +159,63 @@ def test_a_hit_that_was_loaded_ahead_is_dropped_when_its_file_changes(folder, mo
                 settle()
                 write_pictures(folder, seed=1)
     assert the_loader().survey.hits > FILES
+
+
+class Waiting(Corners):
+    """From its third batch on, a worker waits in mid-batch until the trainer has taken three."""
+
+    def __getitem__(self, index):
+        while index >= 5 and not (self.folder / "taken").exists():
+            time.sleep(0.005)
+        return super().__getitem__(index)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the news comes with the tickets")
+@pytest.mark.usefixtures("costs")
+def test_a_loaders_own_worker_keeps_from_the_next_sample_on_whatever_it_has_queued(folder):
+    batches = iter(wrap(DataLoader(Waiting(folder), 2, num_workers=1, prefetch_factor=FILES)))
+    seen = [next(batches), next(batches)]
+    job.current().caches.mind()
+    (folder / "taken").touch()
+    assert torch.cat([*seen, *batches]).tolist() == [Corners(folder)[index].tolist() for index in range(FILES)]
+    assert the_loader().survey.misses >= FILES - 6
+
+
+class Planes(Dataset):
+    def __init__(self, path, is_whole):
+        self.path, self.is_whole = path, is_whole
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        with h5py.File(self.path) as file:
+            return file["x"][:][index] if self.is_whole else file["x"][index]
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_beneath_whole_samples_a_volume_is_kept_only_if_they_are_cut_from_it(new_job, tmp_path, is_whole):
+    def write(planes):
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file.create_dataset("x", data=planes, chunks=planes.shape, compression="gzip")
+        settle()
+        return planes.reshape(4, 2, -1).tolist()
+
+    new_job(cache=True)
+    loader = wrap(DataLoader(Planes(tmp_path / "a.h5", is_whole), 2))
+    expected = write(planes := np.arange(8 * 9000).reshape(8, -1))
+    assert train(lambda: loader, 2) == expected * 2
+    cache = the_loader().cache
+    assert (cache.keeps_samples, cache.terms.store.held_bytes > planes.nbytes) == (True, not is_whole)
+    expected = write(-planes)
+    with pytest.warns(UserWarning, match="has changed"):
+        assert train(lambda: loader, 1) == expected
+
+
+def test_the_batch_in_which_samples_turn_out_to_vary_keeps_the_parts_of_its_other_samples(new_job, folder):
+    new_job(cache=True)
+    train(lambda: wrap(DataLoader(Crops(folder), FILES)), 2)
+    assert the_loader().survey.hits == FILES - 1
 
 
 class Noting(Corners):

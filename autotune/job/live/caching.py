@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 from autotune.cache import place
 from autotune.cache.caches import Cache, open_cache
 from autotune.cache.estimate import Survey, hit_seconds
+from autotune.cache.notice import new_notice
 from autotune.cache.parts import Terms
 from autotune.cache.samples import why_samples_vary
 from autotune.cache.store import Store, shared_store
@@ -142,7 +143,7 @@ class _Loader:
     def give_up(self, why: str) -> None:
         self.is_given_up = True
         self.cache.follow(None)
-        self.cache.terms = Terms()
+        self.cache.set_terms(Terms())
         say(f"{self.tuner.name} is not cached: {why}")
 
     def words(self) -> str:
@@ -206,7 +207,7 @@ class Caches:
 
     def _new_cache(self, tuner: LiveTuner, dataset: Any) -> Cache:
         if not self._options.cache or (store := self._shared_store()) is None:
-            return Cache()
+            return Cache(notice=new_notice() if tuner.own.processes else None)
         # Whole samples cannot outlast the run, and would keep their parts from doing so.
         is_whole = not (
             tuner.only_timed or isinstance(dataset, IterableDataset) or place.DIRECTORY_VARIABLE in os.environ
@@ -239,7 +240,7 @@ class Caches:
         if failure := loader.survey.failure:
             loader.give_up(str(Finding("own_error", error=failure)))
         elif not self._options.cache:
-            loader.cache.terms = self._terms_for(loader)
+            loader.cache.set_terms(self._terms_for(loader))
         elif loader.cache.keeps_samples and loader.is_too_quick:
             loader.give_up("its samples load about as fast as kept ones would")
         elif not loader.has_spoken and loader.batches >= min(_BATCHES_BEFORE_A_WORD, loader.tuner.length or math.inf):

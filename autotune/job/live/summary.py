@@ -29,7 +29,11 @@ class _Account:
         uncached_wait, by_cache = stopwatch.idle_seconds + max(0, savings.waiting_seconds), 0.0
         if tuner.spared_seconds and controller.earliest:
             readers = max(1, min(tuner.own.num_workers, tuner.room().cores))
-            most = max(0, controller.earliest.wait * stopwatch.batches - uncached_wait)
+            plain_wait = controller.earliest.wait * stopwatch.batches
+            if tuner.own.processes:  # they deliver in bursts, and the earliest reading may already have hits
+                load_cpu = tuner.known.state.counters.load_cpu_seconds + tuner.spared_seconds
+                plain_wait = load_cpu / readers - stopwatch.mean_step * stopwatch.batches
+            most = max(0, plain_wait - uncached_wait)
             by_cache = min(most, tuner.spared_seconds / readers)
         present_wait = stopwatch.idle_seconds
         if recent.batches and (controller.kept != tuner.own or by_cache):
