@@ -1,6 +1,5 @@
 """Timing one loader. This shares no code with the tuner, which it judges."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -28,15 +27,17 @@ def batches_per_second(
     whole = max(workers, 1)
     if epoch_batches <= SHORT_EPOCH_BATCHES:
         whole = epoch_batches
+    # As in any `for` loop, a batch lives until the next has come. Freed sooner, a large one is faulted in anew.
+    steps = (step(batch) for batch in batches)
     # A slow first step lets a stockpile build up, so the skipping starts after it.
-    step(next(batches))
+    next(steps)
     start = clock()
-    for batch in itertools.islice(batches, min(stockpile + 1, epoch_batches - 1)):
-        step(batch)
+    for _ in range(min(stockpile + 1, epoch_batches - 1)):
+        next(steps)
     while clock() - start < seconds / 4:
-        step(next(batches))
+        next(steps)
     start, count = clock(), 0
     while count == 0 or count % whole or clock() - start < seconds:
-        step(next(batches))
+        next(steps)
         count += 1
     return count / (clock() - start)

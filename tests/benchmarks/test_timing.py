@@ -1,5 +1,6 @@
 import itertools
 import math
+import weakref
 
 import pytest
 
@@ -32,6 +33,19 @@ def test_workers_that_deliver_in_bursts_are_timed_in_whole_rounds(seconds):
 
 def test_a_short_epoch_pays_for_its_restart():
     assert timed(itertools.cycle([1.54, *[0.01] * 16]), 0.1, workers=2, epoch_batches=17) == pytest.approx(10)
+
+
+def test_a_batch_lives_while_the_next_one_loads_as_in_a_training_loop():
+    alive, counts = weakref.WeakSet(), []
+
+    class Batch:
+        def __init__(self):
+            counts.append(len(alive))
+            alive.add(self)
+
+    batches, clock = (Batch() for _ in itertools.count()), itertools.count().__next__
+    batches_per_second(batches, id, 20, workers=0, stockpile=0, epoch_batches=10_000, clock=clock)
+    assert set(counts[1:]) == {1}
 
 
 def test_a_steady_drift_favours_nobody():
