@@ -2,8 +2,6 @@
 
 import ctypes
 import operator
-import pickle
-import random
 import sys
 import time
 import types
@@ -13,17 +11,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset, Sampler
 
 from autotune.dataset import contents
-from autotune.dataset.contents import CLOSED, MEMO, MISSING, SCALARS, SMALL_CONTAINER, attributes_of, members
+from autotune.dataset.checksums import checksum_of, checksum_of_table, memory_of
+from autotune.dataset.contents import CLOSED, MEMO, MISSING, SCALARS, SMALL_CONTAINER, members
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import generator_in
-from autotune.dataset.raw import bytes_at, extent, is_array, is_dense
+from autotune.dataset.raw import extent, is_array, is_dense
 
 # Costs are estimated from sizes, in microseconds, so that what is checked when does not depend on a clock.
 # This much is compared on every look: 3% of a 10 ms step, and all there is to most datasets' attributes.
@@ -81,7 +79,7 @@ class Snapshot:
         self._ignored = ignored
         reached = list(contents.reach(roots, closed, ignored))
         # Entries of large containers may refer back to these, which have parts of their own.
-        checksum = partial(_checksum_of, {id(value): value for _, value in reached}, closed)
+        checksum = partial(checksum_of, {id(value): value for _, value in reached}, closed)
         parts = [
             part
             for path, value in reached
@@ -187,7 +185,7 @@ def _parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Iterator[_P
         yield _Part(path, value.__len__, 1)
         yield _Part(path, partial(frozenset, value), 1 + len(value) / 20)
     elif kind.__module__.startswith("pandas"):
-        yield _Part(path, partial(_checksum_of_table, value), 100 + getattr(value, "size", 0) / 10)
+        yield _Part(path, partial(checksum_of_table, value), 100 + getattr(value, "size", 0) / 10)
     elif issubclass(kind, type) and contents.is_installed(value.__module__):
         return
     elif kind is contents.Remainder or (contents.is_container(value) and len(value) > SMALL_CONTAINER):
@@ -249,82 +247,11 @@ def _numeric_parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Ite
     if type(value).__name__ == "memmap" and (size > _MOST_MAPPED_BYTES or not value.flags.writeable):
         return
     if size > _PIECE_BYTES // 16:
-        yield _Part(path, lambda: bytes(_memory(value)[:: size // _SAMPLED // 16 | 1]), 15)
+        yield _Part(path, lambda: bytes(memory_of(value)[:: size // _SAMPLED // 16 | 1]), 15)
     for start in range(0, size, _PIECE_BYTES):
         cost = 6 + min(size, _PIECE_BYTES) / _BYTES_A_MICROSECOND
         yield _Part(path, partial(_checksum_from, value, start), cost)
 
 
-def _memory(value: Any) -> memoryview:
-    # Found afresh each time: torch moves a storage when it is shared.
-    addresses = extent(value)
-    if addresses:
-        return bytes_at(addresses.start, len(addresses), value)
-    return memoryview(b"")
-
-
 def _checksum_from(value: Any, start: int) -> int:
-    return zlib.crc32(_memory(value)[start : start + _PIECE_BYTES])
-
-
-def _checksum_of(outside: Collection[int], closed: tuple[type, ...], value: Any) -> int:
-    summer = _Summer()
-    _ContentPickler(summer, outside, closed).dump(value)
-    return summer.total
-
-
-def _checksum_of_table(table: Any) -> int:
-    summer = _Summer()
-    pickle.dump(table, summer, protocol=5)
-    return summer.total
-
-
-class _Summer:
-    """A file that keeps only a checksum of what is written to it."""
-
-    total = 0
-
-    def write(self, data: Any) -> None:
-        self.total = zlib.crc32(data.raw() if isinstance(data, pickle.PickleBuffer) else data, self.total)
-
-
-class _ContentPickler(pickle.Pickler):
-    """Pickle visits plain data at the speed of C. The user's own ways of pickling are not run."""
-
-    def __init__(self, file: Any, outside: Collection[int], closed: tuple[type, ...]) -> None:
-        super().__init__(file, protocol=5)
-        self._outside = outside
-        self._closed: tuple[type, ...] = (*CLOSED, *closed, type, types.ModuleType, types.FunctionType, random.Random)
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        content: Any
-        if value is list:
-            return NotImplemented
-        if issubclass(kind, (*SCALARS, PurePath)):
-            content = repr(value)
-        elif issubclass(kind, self._closed) or id(value) in self._outside:
-            content = id(value)
-        elif issubclass(kind, torch.Tensor):
-            if is_dense(value):
-                content = zlib.crc32(_memory(value))
-            else:
-                content = (id(value), value._version)
-        elif is_array(value):
-            if value.dtype.hasobject:
-                content = value.tolist()
-            else:
-                content = 0
-                if kind.__name__ != "memmap":
-                    content = zlib.crc32(_memory(value))
-        elif (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.generic):
-            content = value.tobytes()
-        elif kind.__module__.startswith("pandas"):
-            content = _checksum_of_table(value)
-        elif issubclass(kind, dict):
-            content = list(dict.items(value))
-        elif issubclass(kind, list | tuple | deque | set):
-            content = list(value)
-        else:
-            content = attributes_of(value)
-        return list, (), None, iter([kind.__name__, content])
+    return zlib.crc32(memory_of(value)[start : start + _PIECE_BYTES])

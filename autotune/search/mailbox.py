@@ -7,6 +7,7 @@ import os
 import pickle
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,7 @@ FOLDER_VARIABLE = "AUTOTUNE_LAUNCH"
 POLL_SECONDS = 0.004
 # The training script may run on another Python than ours.
 PICKLE_PROTOCOL = 4
+_WINDOWS_RETRIES = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,13 +87,13 @@ class Mailbox:
     def put(self, name: str, message: Any = None) -> None:
         draft = self.folder / f".{os.getpid()}-{threading.get_ident()}"
         draft.write_bytes(pickle.dumps(message, PICKLE_PROTOCOL))
-        _patiently(draft.replace, self.folder / name)
+        patiently(draft.replace, self.folder / name)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
     def get(self, name: str) -> Any:
-        return pickle.loads(_patiently((self.folder / name).read_bytes))
+        return pickle.loads(patiently((self.folder / name).read_bytes))
 
     def all(self, prefix: str) -> list[Any]:
         return [self.get(name) for name in sorted(os.listdir(self.folder)) if name.startswith(prefix)]
@@ -102,11 +104,12 @@ class Mailbox:
         return self.get(name)
 
 
-def _patiently(action: Any, *arguments: Any) -> Any:
-    # Windows refuses for a moment while the other side has the file open.
-    for _ in range(50):
-        try:
-            return action(*arguments)
-        except PermissionError:
-            time.sleep(POLL_SECONDS)
+def patiently(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Retry on Windows, which refuses a file for the moment in which another process reads, links or removes it."""
+    if os.name == "nt":
+        for _ in range(_WINDOWS_RETRIES):
+            try:
+                return action(*arguments)
+            except PermissionError:
+                time.sleep(POLL_SECONDS)
     return action(*arguments)

@@ -12,7 +12,7 @@ from autotune.probe.machine import Machine, probe_machine
 from autotune.profile.model import Profile
 from autotune.report.progress import Progress
 from autotune.search.guard import signals
-from autotune.search.guard.journal import leftover_journals
+from autotune.search.guard.leftovers import leftover_journals
 from autotune.search.launch.follower import follow
 from autotune.search.launch.launch import Watch
 from autotune.search.launch.launcher import Launcher

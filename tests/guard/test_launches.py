@@ -16,8 +16,8 @@ import pytest
 from autotune import seccomp
 from autotune.errors import AutotuneError
 from autotune.search.guard import rules, snapshot
-from autotune.search.guard.journal import leftover_journals
 from autotune.search.guard.late import WitnessLedger
+from autotune.search.guard.leftovers import leftover_journals
 from autotune.search.guard.places import Places
 from autotune.search.guard.witness import Witness
 from autotune.search.launch.launch import LaunchEnded, Watch

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.search.guard.journal import Journal, leftover_journals, new_journal_dir
+from autotune.search.guard.journal import Journal
 from autotune.search.guard.ledger import Ledger
+from autotune.search.guard.leftovers import leftover_journals
+from autotune.search.guard.locks import new_journal_dir
 
 
 def test_a_typical_start_up_runs_and_is_undone(project):
@@ -102,7 +104,7 @@ def test_a_backup_that_cannot_be_put_back_is_named_and_survives_discarding(proje
 
 def test_the_backup_of_a_killed_search_is_reported_and_not_restored(project, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    code = "from autotune.search.guard.journal import new_journal_dir; print(new_journal_dir(), flush=True); input()"
+    code = "from autotune.search.guard.locks import new_journal_dir; print(new_journal_dir(), flush=True); input()"
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
     with subprocess.Popen([sys.executable, "-c", code], **options) as supervisor:
         project.journal_dir = Path(supervisor.stdout.readline().strip())

@@ -2,109 +2,39 @@
 
 import math
 import os
-import time
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
-from itertools import chain, combinations
-from typing import Any
+from itertools import combinations
 
 from torch.utils.data import Sampler
 
-from autotune.dataset import handles
-from autotune.dataset.changes import Snapshot
 from autotune.dataset.contents import held_iterator, own_methods
-from autotune.dataset.digest import Digest, digest
-from autotune.dataset.fetching import Fetch, Fetching
-from autotune.dataset.generators import all_generators, global_generators, marks, private_generators
+from autotune.dataset.digest import Digest
+from autotune.dataset.generators import private_generators
 from autotune.findings.finding import Finding
-from autotune.loading.feed import Feed
 from autotune.search.checks import epochs
-from autotune.search.checks.rehearsal import Notes, Stage, Witness, entropy_seeded, keeps_state, other_data, seed_all
+from autotune.search.checks.passes import LEAST_SAMPLES, Pass, PassReader
+from autotune.search.checks.rehearsal import Stage, keeps_state, other_data
 from autotune.tuning.settings import Settings
 
 # Another worker count needs a whole epoch read. The user's own count only gets a look for plain faults.
 WHOLE_STREAM_SECONDS, _GLANCE_SECONDS = 20.0, 0.7
 # Of a pass that is read only to see what it leaves behind.
 _STATE_SECONDS = 3.0
-_LEAST_SAMPLES = 12  # from each worker
 # A worker with two shards draws their last order again half of the time, so this many passes miss a shuffle 1 in 128.
 _MOST_PASSES = 8
-_SEED = 861_017_343  # none that the dataset has, or its own generator would seem to stand still
 
 
-@dataclass
-class _Pass:
-    """The fingerprints of one pass over the stream, or of its start."""
-
-    samples: dict[int, list[Digest]] = field(default_factory=dict)  # by worker
-    shared: list[str] = field(default_factory=list)
-    bound: str | None = None  # a handle that only its own thread may use
-    ended: bool = False
-
-    @property
-    def count(self) -> int:
-        return sum(map(len, self.samples.values()))
-
-    def by_field(self) -> dict[str, Counter[str]]:
-        tallies: dict[str, Counter[str]] = defaultdict(Counter)
-        for sample in chain.from_iterable(self.samples.values()):
-            for name, value in sample.items():
-                tallies[name][value] += 1
-        return tallies
-
-
-class _Sampling:
-    """An instrument that yields fingerprints of single samples, each made under the same seed.
-
-    Unless `seed_the_start`, the first sample keeps the worker's own seed, as a shuffle at the start would.
-    """
-
-    def __init__(self, witness: Witness, *, seed_the_start: bool) -> None:
-        self._witness = witness
-        self._seed_the_start = seed_the_start
-        self._snapshot: Snapshot | None = None
-
-    def __call__(self, fetching: Fetching) -> Fetch:
-        self._snapshot = self._snapshot or Snapshot(fetching.roots, 0)
-        counters = frozenset(write.path for write in self._snapshot.writes() if epochs.is_counting(write))
-        if self._seed_the_start:
-            seed_all(global_generators(), _SEED)
-        before = marks(global_generators())
-        load = replace(fetching, batched=False, collate_fn=digest).start()
-        generators: list[Any] = []
-        notes = Notes()
-
-        def fetch(ticket: Any) -> tuple[Digest, Notes]:
-            nonlocal notes
-            if generators:
-                seed_all(generators, _SEED)
-                with entropy_seeded():
-                    return load(None), notes
-            with entropy_seeded(self._seed_the_start):
-                sample = load(None)
-            notes = self._witness.notes(fetching)
-            notes.counters = counters
-            notes.draws = marks(global_generators()) != before
-            generators.extend(all_generators(fetching))
-            return sample, notes
-
-        return fetch
-
-
-class StreamedCheck:
+class StreamedCheck(PassReader):
     """The comparisons for a stream. Nothing sets its epoch in them, so what changes between passes is its own doing."""
 
     def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+        super().__init__(stage)
         self._fetching = stage.recipe.fetching
-        self._starts: dict[Settings, list[_Pass]] = {}
-        self._wholes: dict[Settings, tuple[float, _Pass]] = {}  # with the time that each was given
-        self._with_count: dict[tuple[int, int], _Pass] = {}
+        self._starts: dict[Settings, list[Pass]] = {}
+        self._wholes: dict[Settings, tuple[float, Pass]] = {}  # with the time that each was given
+        self._with_count: dict[tuple[int, int], Pass] = {}
         self._repeated: set[Settings] = set()  # those that were run twice, to find the random fields
         self._random_fields: set[str] = set()
-        self.draws_randomly = False
         self.epoch_batches: int | None = None
-        self.own_counters: set[str] = set()
         self.unchecked: list[str] = []
 
     def check_alone(self, settings: Settings) -> Finding | None:
@@ -148,7 +78,7 @@ class StreamedCheck:
                 return Finding("stream_changes_itself")
             if changes != expected:
                 return Finding("counts_its_epochs")
-        if expected and not (changes or self._changes(self._run(settings, passes=_MOST_PASSES, seed_the_start=True))):
+        if expected and not (changes or self._changes(self.read(settings, passes=_MOST_PASSES, seed_the_start=True))):
             return Finding("one_order")
         return None
 
@@ -162,11 +92,11 @@ class StreamedCheck:
         return not whole.ended and epochs.assigns_to_self(own_methods(type(self._fetching.dataset)).get("__iter__"))
 
     def _follows_set_epoch(self, settings: Settings) -> bool:
-        return self._changes(self._run(settings, passes=2, seed_the_start=True, sets_epoch=True))
+        return self._changes(self.read(settings, passes=2, seed_the_start=True, sets_epoch=True))
 
-    def _starts_under(self, settings: Settings) -> list[_Pass]:
+    def _starts_under(self, settings: Settings) -> list[Pass]:
         if settings not in self._starts:
-            self._starts[settings] = self._run(settings, passes=2, seed_the_start=True)
+            self._starts[settings] = self.read(settings, passes=2, seed_the_start=True)
         return self._starts[settings]
 
     def _find_random_fields(self, reference: Settings) -> None:
@@ -174,24 +104,24 @@ class StreamedCheck:
             return
         self._repeated.add(reference)
         start = self._starts_under(reference)[0]
-        [again] = self._run(reference, passes=1, seed_the_start=True)
+        [again] = self.read(reference, passes=1, seed_the_start=True)
         for worker, samples in start.samples.items():
             for one, other in zip(samples, again.samples.get(worker, ()), strict=False):
                 self._random_fields |= {name for name in one if one[name] != other.get(name)}
 
-    def _whole(self, settings: Settings, seconds: float) -> _Pass:
+    def _whole(self, settings: Settings, seconds: float) -> Pass:
         """Return as much of the first pass as `seconds` allow."""
-        given_seconds, whole = self._wholes.get(settings, (0, _Pass()))
+        given_seconds, whole = self._wholes.get(settings, (0, Pass()))
         if not whole.ended and given_seconds < seconds:
             # The start of a second pass shows what the first has left behind.
-            whole = self._run(settings, passes=1 + keeps_state(settings), seconds=seconds)[0]
+            whole = self.read(settings, passes=1 + keeps_state(settings), seconds=seconds)[0]
             self._wholes[settings] = seconds, whole
         if whole.ended and seconds != _GLANCE_SECONDS:
             self.epoch_batches = self._batches(whole)
         return whole
 
     def _with_another_count(
-        self, settings: Settings, start: _Pass, reference: Settings, seconds: float
+        self, settings: Settings, start: Pass, reference: Settings, seconds: float
     ) -> Finding | None:
         repeats = self._repeats_from_the_start(start)
         if repeats and not repeats.undecided:
@@ -200,7 +130,7 @@ class StreamedCheck:
         # Repeats would make it longer, so one sample more than the reference is enough to tell.
         if (key := (settings.processes, whole.count)) not in self._with_count:
             most = whole.count + 1 if whole.ended else 0
-            [self._with_count[key]] = self._run(settings, passes=1, seconds=math.inf, most=most)
+            [self._with_count[key]] = self.read(settings, passes=1, seconds=math.inf, most=most)
         run = self._with_count[key]
         if not whole.ended and repeats:
             return repeats
@@ -227,14 +157,14 @@ class StreamedCheck:
             )
         return None
 
-    def _batches(self, run: _Pass) -> int:
+    def _batches(self, run: Pass) -> int:
         """Return the epoch's length. Each worker batches its own samples, so each has a remainder."""
         shares = [len(samples) / (self._stage.recipe.batch_size or 1) for samples in run.samples.values()]
         if self._fetching.drop_last:
             return sum(map(math.floor, shares))
         return sum(map(math.ceil, shares))
 
-    def _repeats_from_the_start(self, start: _Pass) -> Finding | None:
+    def _repeats_from_the_start(self, start: Pass) -> Finding | None:
         streams = [self._identities(samples) for _, samples in sorted(start.samples.items())]
         if not (twins := [one for one, other in combinations(streams, 2) if one == other]):
             return None
@@ -246,14 +176,14 @@ class StreamedCheck:
             return Finding("shards_repeat", shards=shards)
         return Finding("unsharded")
 
-    def _has_repeats(self, run: _Pass, whole: _Pass) -> bool:
+    def _has_repeats(self, run: Pass, whole: Pass) -> bool:
         """Return whether `run` repeats values of a field that tells the reference's samples apart."""
         mine = run.by_field()
         return any(
             len(tally) == whole.count and run.count - len(mine[name]) > 1 for name, tally in whole.by_field().items()
         )
 
-    def _other_samples(self, run: _Pass, whole: _Pass) -> Finding | None:
+    def _other_samples(self, run: Pass, whole: Pass) -> Finding | None:
         """Compare field by field and in any order, since a shuffle or an augmentation may have a seed of its own."""
         mine, theirs = run.by_field(), whole.by_field()
         is_random = self.draws_randomly or bool(self._random_fields)
@@ -273,55 +203,8 @@ class StreamedCheck:
     def _identities(self, samples: list[Digest]) -> list[tuple[str, ...]]:
         return [tuple(value for name, value in one.items() if name not in self._random_fields) for one in samples]
 
-    def _start(self, run: _Pass) -> list[list[tuple[str, ...]]]:
-        return [self._identities(samples[:_LEAST_SAMPLES]) for _, samples in sorted(run.samples.items())]
+    def _start(self, run: Pass) -> list[list[tuple[str, ...]]]:
+        return [self._identities(samples[:LEAST_SAMPLES]) for _, samples in sorted(run.samples.items())]
 
-    def _changes(self, passes: list[_Pass]) -> bool:
+    def _changes(self, passes: list[Pass]) -> bool:
         return any(self._start(passes[0]) != self._start(later) for later in passes[1:])
-
-    def _run(
-        self,
-        settings: Settings,
-        *,
-        passes: int,
-        seed_the_start: bool = False,
-        sets_epoch: bool = False,
-        seconds: float = 0,
-        most: float = math.inf,
-    ) -> list[_Pass]:
-        """Read the start of each pass, and go on with the first for `seconds` or up to `most` samples."""
-        fetching, runs = self._fetching, list[_Pass]()
-        with self._stage.untouched(by_workers=bool(settings.processes)):
-            witness = Witness(fetching)
-            with self._stage.feed(settings, _Sampling(witness, seed_the_start=seed_the_start)) as feed:
-                for epoch in range(passes):
-                    if sets_epoch:
-                        epochs.set_epoch(fetching, epoch)
-                    runs.append(run := self._read(feed, witness, settings, seconds, most))
-                    if not settings.processes:
-                        run.bound = handles.bound_to_another_thread(fetching)
-                    if run.shared or run.bound:
-                        break
-                    seconds = 0
-        return runs
-
-    def _read(self, feed: Feed, witness: Witness, settings: Settings, seconds: float, most: float) -> _Pass:
-        run, deadline, count = _Pass(), math.inf, 0
-        feed.start_epoch()
-        while count < _LEAST_SAMPLES * max(1, settings.processes) or (time.perf_counter() < deadline and count < most):
-            try:
-                sample, notes = feed.take()
-            except StopIteration:
-                run.ended = True
-                break
-            deadline = min(deadline, time.perf_counter() + seconds)
-            self._stage.progress()
-            self.draws_randomly |= notes.draws
-            self.own_counters |= notes.counters
-            if settings.processes and notes.worker not in run.samples:
-                run.shared += notes.shared + witness.moved_files()
-            run.samples.setdefault(notes.worker, []).append(sample)
-            count += 1
-            if run.shared:  # what follows may be garbage that crashes a decoder
-                break
-        return run

@@ -1,29 +1,21 @@
-"""The supervisor's side of the guard: undoing a launch, and telling of what a killed search left."""
+"""The supervisor's side of the guard: undoing a launch."""
 
 import contextlib
 import os
 import shutil
-import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
-from autotune.errors import AutotuneError
-from autotune.search.guard.ledger import UNDOING_LOCK, Ledger, Record
+from autotune.search.guard.ledger import Ledger
+from autotune.search.guard.locks import is_in_use, one_at_a_time, release
 from autotune.search.guard.places import Places, is_inside, status_of
+from autotune.search.guard.records import Record
 from autotune.search.guard.snapshot import Snapshot
 from autotune.search.guard.undo import Attic, is_as_recorded, open_for_writing, undo
 from autotune.state import state_folder
 from autotune.units import count_of
 
-_LISTED_AT_MOST = 5
-_IDLE_JOURNAL_SECONDS = 86_400  # locks do not always cross a shared home folder, so a young journal may be in use
-_ATTIC_DAYS = 30
-_LOCK_PATIENCE_SECONDS = 60
-# The system drops a lock when its holder dies, which tells a killed search from a running one.
-_held_locks: dict[Path, filelock.BaseFileLock] = {}
+LISTED_AT_MOST = 5
+ATTIC_DAYS = 30
 
 
 class Journal:
@@ -46,13 +38,13 @@ class Journal:
             return
         places = Places(self._scope, [self._folder.parent, self._attic.folder.parent])
         self._snapshot = self._snapshot or Snapshot(self._folder / "snapshot", places)
-        with _one_at_a_time(self._folder.parent):
+        with one_at_a_time(self._folder.parent):
             self._snapshot.take(with_spares=not self._scope.is_witnessed)
             self._began_alone = not self._other_searches()
 
     def restore(self) -> list[str]:
         """Undo a launch whose processes are all dead. Return a sentence for each thing that is not as it was."""
-        with _one_at_a_time(self._folder.parent):
+        with one_at_a_time(self._folder.parent):
             records, others = self._ledger.records(), self._other_searches()
             theirs = [(other, {record.path: record for record in other.records()}) for other in others]
             handled = {record.path for record in records}.union(*(paths for _, paths in theirs))
@@ -65,12 +57,12 @@ class Journal:
                 notes += more
         self._ledger.set_training(False)
         self._is_exact &= not notes
-        if len(notes) > _LISTED_AT_MOST:
+        if len(notes) > LISTED_AT_MOST:
             with contextlib.suppress(OSError):
                 self._attic.folder.mkdir(0o700, parents=True, exist_ok=True)
                 with (listing := self._attic.folder / "notes.txt").open("ab") as file:
                     file.write(os.fsencode("\n".join(notes) + "\n"))
-                return [*notes[:_LISTED_AT_MOST], f"{len(notes) - _LISTED_AT_MOST} more of these are in {listing}."]
+                return [*notes[:LISTED_AT_MOST], f"{len(notes) - LISTED_AT_MOST} more of these are in {listing}."]
         return notes
 
     def summary(self) -> str:
@@ -85,7 +77,7 @@ class Journal:
         if gaps:
             parts.append(f"Not checked: {'; '.join(gaps)}")
         if self._attic.folder.exists():
-            parts.append(f"What was undone is kept for {_ATTIC_DAYS} days in {self._attic.folder}")
+            parts.append(f"What was undone is kept for {ATTIC_DAYS} days in {self._attic.folder}")
         return ". ".join(parts) + "."
 
     def _verdict(self, *, has_gaps: bool) -> str:
@@ -116,8 +108,7 @@ class Journal:
     def discard(self) -> None:
         """Remove the journal, unless it holds the only copy of something."""
         shutil.rmtree(self._folder / "snapshot", ignore_errors=True)
-        if lock := _held_locks.pop(self._folder, None):
-            lock.release()
+        release(self._folder)
         if not any(record.existed for record in self._ledger.records()):
             shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -180,19 +171,7 @@ class Journal:
 
     def _other_searches(self) -> list[Ledger]:
         folders = [folder for folder in self._folder.parent.iterdir() if folder != self._folder]
-        return [Ledger(os.path.realpath(folder)) for folder in folders if _is_in_use(folder)]
-
-
-@contextlib.contextmanager
-def _one_at_a_time(journals: Path) -> Iterator[None]:
-    """Keep other searches from undoing, and from asking whether a journal is in use, which takes its lock."""
-    lock = filelock.FileLock(journals / UNDOING_LOCK, timeout=_LOCK_PATIENCE_SECONDS)
-    with contextlib.suppress(OSError, NotImplementedError):  # files come back with or without it
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return [Ledger(os.path.realpath(folder)) for folder in folders if is_in_use(folder)]
 
 
 def _some(paths: list[str]) -> str:
@@ -223,91 +202,3 @@ def _describe_failure(record: Record, error: OSError) -> str:
                     f"Kept the new folder {record.path}: it holds {names[0]}, which the script was not seen to write."
                 )
     return f"Could not remove {record.path}, which the search created: {reason}."
-
-
-def new_journal_dir() -> Path:
-    """Make a private folder that outlives a reboot. It counts as in use until discarded or this process ends."""
-    root = state_folder() / "journals"
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=root))
-    except OSError as error:
-        raise AutotuneError(
-            f"Cannot keep backups in {root}: {error.strerror or error}. Set XDG_STATE_HOME to a writable folder."
-        ) from None
-    with _one_at_a_time(root):
-        if lock := _try_lock(folder):
-            _held_locks[folder] = lock
-    return folder
-
-
-def leftover_journals() -> list[str]:
-    """Return a sentence for each killed search that left changes. Restore nothing: it may hold newer work."""
-    for folder in state_folder().glob("undone/*"):
-        with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _ATTIC_DAYS * 86_400:
-                shutil.rmtree(folder)
-    sentences = []
-    for folder in sorted(state_folder().glob("journals/*")):
-        with contextlib.suppress(OSError), _one_at_a_time(folder.parent):
-            idle_seconds = time.time() - folder.stat().st_mtime  # read first: taking the lock may renew it
-            if not folder.is_dir() or _is_in_use(folder):
-                continue
-            records = sorted(Ledger(str(folder)).records(), key=lambda record: (not record.existed, record.path))
-            if steps := list(filter(None, map(_step_to_undo, records))):
-                sentences.append(_describe_leftover(folder, steps))
-            elif (folder / "snapshot").is_dir():
-                sentences.append(
-                    f"An earlier search ended before it could check your files. Spares from before it are in {folder}: "
-                    "delete that once you miss nothing."
-                )
-            elif idle_seconds > _IDLE_JOURNAL_SECONDS:
-                shutil.rmtree(folder)
-    return sentences
-
-
-def _step_to_undo(record: Record) -> str | None:
-    if record.kind == "temporary" or is_as_recorded(record):
-        return None
-    if not record.existed:
-        return f"delete {record.path}"
-    if record.kind == "link":
-        return f"link {record.path} to {record.destination}"
-    if record.kind == "folder":
-        return f"make the folder {record.path}"
-    if record.backup:
-        return f"copy {record.backup} over {record.path}"
-    return f"cut {record.path} to its first {record.size_bytes} bytes"
-
-
-def _describe_leftover(folder: Path, steps: list[str]) -> str:
-    listed = "; ".join(steps[:_LISTED_AT_MOST])
-    if len(steps) > _LISTED_AT_MOST:
-        (folder / "steps.txt").write_text("\n".join(steps) + "\n", encoding="utf-8", errors="backslashreplace")
-        listed += f"; and {len(steps) - _LISTED_AT_MOST} more steps in {folder / 'steps.txt'}"
-    return (
-        f"An earlier search ended before it could put your files back. Where they hold no newer work: {listed}. "
-        f"Then delete {folder}."
-    )
-
-
-def _is_in_use(folder: Path) -> bool:
-    if folder in _held_locks:
-        return True
-    if not folder.is_dir():
-        return False
-    if lock := _try_lock(folder):
-        lock.release()
-    return lock is None
-
-
-def _try_lock(folder: Path) -> filelock.BaseFileLock | None:
-    """Return the journal's lock, or None if a running search holds it."""
-    lock = filelock.FileLock(folder / "lock", thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        return None
-    except (OSError, NotImplementedError):  # no locks there: better a needless notice than a forgotten backup
-        pass
-    return lock

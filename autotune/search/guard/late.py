@@ -12,8 +12,9 @@ import time
 from collections import deque
 from typing import BinaryIO
 
-from autotune.search.guard.ledger import Kind, LateFile, Ledger, identity
+from autotune.search.guard.ledger import Ledger
 from autotune.search.guard.places import is_loading
+from autotune.search.guard.records import Kind, LateFile, identity
 
 # Enough for the files that all workers have in hand.
 _REMEMBERED = 64

@@ -14,50 +14,16 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator
 
 from autotune.search.guard.places import Scope, lineage, status_of, temp_folders
+from autotune.search.guard.records import Kind, LateFile, Record, identity, read_record, write_record
+from autotune.search.mailbox import patiently
 
-Kind = Literal["new file", "new folder", "temporary", "backed up", "appended", "folder", "link"]
 # Beside the journals. A search holds it alone while it undoes a launch, and shares it while it makes a backup.
 UNDOING_LOCK = "undoing.lock"
 LARGEST_COPY_BYTES = 64_000_000  # copied once a launch, in about the time of a slow step
 _FORMAT = 1
-_WINDOWS_RETRIES = 200
-
-
-class Record(NamedTuple):
-    """What a path was before the launch first touched it."""
-
-    path: str
-    kind: Kind
-    backup: str = ""
-    size_bytes: int = 0
-    mode: int = 0
-    mtime_ns: int = 0
-    inode: int = 0
-    destination: str = ""  # of a symbolic link
-    made_ns: int = 0
-
-    @property
-    def existed(self) -> bool:
-        return self.kind not in ("new file", "new folder", "temporary")
-
-
-class LateFile(NamedTuple):
-    """A line of the log of new files. A path's last line holds."""
-
-    path: str
-    made_ns: int
-    removed_as: str = ""  # its identity when the launch removed it
-
-    def is_still(self, status: os.stat_result) -> bool:
-        """Return whether the file with this status is the launch's, and no later one of someone else's."""
-        return not self.removed_as or self.removed_as == identity(status)
-
-    def record(self) -> Record:
-        return Record(self.path, "new file", made_ns=self.made_ns)
 
 
 class Ledger:
@@ -95,14 +61,14 @@ class Ledger:
             _remove(self._training_marker)
 
     def find(self, path: str) -> Record | None:
-        return _read(self._file_of(path))
+        return read_record(self._file_of(path))
 
     def records(self) -> list[Record]:
         """Return them all, those in the log of new files included."""
         if not os.path.isdir(self.folder):
             return []
         files = [os.path.join(self.folder, name) for name in os.listdir(self.folder) if name.endswith(".record")]
-        published = {record.path: record for record in map(_read, files) if record}
+        published = {record.path: record for record in map(read_record, files) if record}
         late = [file.record() for file in self._late_files() if file.path not in published]
         return [*published.values(), *late]
 
@@ -149,7 +115,7 @@ class Ledger:
 
     def note_temporary(self, path: str) -> None:
         # No other process knows the name yet, so none can find half a record.
-        _write_record(self._file_of(path), Record(path, "temporary", made_ns=time.time_ns()))
+        write_record(self._file_of(path), Record(path, "temporary", made_ns=time.time_ns()))
 
     def is_temporary(self, path: str) -> bool:
         """Return whether it is in something that `tempfile` made in the temp folder."""
@@ -181,7 +147,7 @@ class Ledger:
     def loading_write(self) -> str | None:
         """Return one of the files, if a dataset kept writing while it loaded."""
         try:
-            with _patiently(open, self._loading_write_file, "rb") as file:
+            with patiently(open, self._loading_write_file, "rb") as file:
                 return os.fsdecode(file.read())
         except FileNotFoundError:
             return None
@@ -201,7 +167,7 @@ class Ledger:
         if not self.was_removed(path):
             return False
         try:
-            with _patiently(open, self._file_of(path, ".removed")) as file:
+            with patiently(open, self._file_of(path, ".removed")) as file:
                 return bool(file.read() != identity(status))
         except FileNotFoundError:
             return False
@@ -231,7 +197,7 @@ class Ledger:
         if record.backup:
             record = record._replace(backup=self._copy(record.path, content=record.backup))
         ours = self.find(record.path)
-        _patiently(os.replace, self._draft(record), self._file_of(record.path))
+        patiently(os.replace, self._draft(record), self._file_of(record.path))
         if ours and ours.backup:
             _remove(ours.backup)
 
@@ -263,11 +229,11 @@ class Ledger:
     def _replace(self, file: str, content: bytes) -> None:
         with open(draft := self._unique("draft"), "wb") as opened:
             opened.write(content)
-        _patiently(os.replace, draft, file)
+        patiently(os.replace, draft, file)
 
     def _draft(self, record: Record) -> str:
         draft = self._unique("draft")
-        _write_record(draft, record)
+        write_record(draft, record)
         return draft
 
     def _publish(self, record: Record) -> None:
@@ -286,39 +252,6 @@ class Ledger:
         return os.path.join(self.folder, f"{os.urandom(6).hex()}-{label}")
 
 
-def _write_record(record_file: str, record: Record) -> None:
-    with open(record_file, "wb") as file:
-        file.write(json.dumps(record._asdict()).encode())
-        if record.existed:
-            file.flush()
-            os.fsync(file.fileno())
-
-
-def _read(record_file: str) -> Record | None:
-    if not os.access(record_file, os.F_OK):  # the usual case, at a third of the cost of a failed open
-        return None
-    try:
-        with _patiently(open, record_file, "rb") as file:
-            return Record(**json.loads(file.read()))
-    except (FileNotFoundError, ValueError):  # a power cut can empty a record that was not synced
-        return None
-
-
-def identity(status: os.stat_result) -> str:
-    return f"{status.st_ino} {status.st_mtime_ns}"
-
-
 def _remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        _patiently(os.unlink, path)
-
-
-def _patiently(action: Callable[..., Any], *paths: str) -> Any:
-    """Retry on Windows, which refuses a file for the moment in which another rank reads, links or removes it."""
-    if os.name == "nt":
-        for _ in range(_WINDOWS_RETRIES):
-            try:
-                return action(*paths)
-            except PermissionError:
-                time.sleep(0.01)
-    return action(*paths)
+        patiently(os.unlink, path)

@@ -8,8 +8,9 @@ import shutil
 import stat
 from pathlib import Path
 
-from autotune.search.guard.ledger import LARGEST_COPY_BYTES, Record
+from autotune.search.guard.ledger import LARGEST_COPY_BYTES
 from autotune.search.guard.places import is_folder
+from autotune.search.guard.records import Record
 
 # Files that a launch itself created are deleted outright beyond this: a dataset cache must not fill the home folder.
 _MOST_NEW_FILES, _MOST_NEW_BYTES = 2000, 256_000_000

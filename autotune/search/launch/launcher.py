@@ -10,8 +10,9 @@ from pathlib import Path
 
 from autotune import seccomp
 from autotune.search.guard import signals
-from autotune.search.guard.journal import Journal, new_journal_dir
+from autotune.search.guard.journal import Journal
 from autotune.search.guard.ledger import Ledger
+from autotune.search.guard.locks import new_journal_dir
 from autotune.search.guard.places import Scope
 from autotune.search.launch.diagnose_start import how_to_allow
 from autotune.search.launch.launch import Launch, Watch
