@@ -1,8 +1,7 @@
-"""Where one feed's tickets are loaded: in the trainer, in threads or in processes."""
+"""Where one feed's tickets are loaded: in the trainer, in the queue's thread or in processes."""
 
 import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import Future, TimeoutError
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -20,12 +19,11 @@ from autotune.loading.processes import Workers
 from autotune.loading.recipe import Recipe
 from autotune.loading.seeding import EpochSeed, mixed
 from autotune.loading.state import LoaderState
-from autotune.loading.thread_pool import ThreadPool
 from autotune.tuning.settings import Settings
 
 
 class Sources:
-    """The workers, threads and queue of one unchecked feed."""
+    """The workers and the queue of one unchecked feed."""
 
     def __init__(self, recipe: Recipe, plan: Plan, state: LoaderState) -> None:
         self.queue = Prefetcher(state.standby)
@@ -35,7 +33,6 @@ class Sources:
         self._state = state
         self._method = recipe.start_method(plan.start_method)
         self._workers: Workers | None = None
-        self._threads: ThreadPool | None = None
         self._fetch: Fetch | None = None
         self._moved_on: set[str] = set()
 
@@ -112,9 +109,6 @@ class Sources:
             if get is None:
                 return False
             coming = Coming(get)
-        elif settings.threads:
-            job = self._thread_pool(settings.threads).submit(self._loading(load, number, ticket))
-            coming = Coming(partial(_result, job, number, self._recipe.timeout_seconds), job=job)
         elif settings.collation_queue_size:
             coming = Coming(self._loading(load, number, ticket), loads_here=True)
         else:
@@ -124,10 +118,6 @@ class Sources:
 
     def _loading(self, way: Callable[..., Loaded], number: int, ticket: Ticket) -> Callable[[], Loaded]:
         return partial(way, self.fetch_here(), number, ticket, self._state.wants_samples())
-
-    def _thread_pool(self, size: int) -> ThreadPool:
-        self._threads = self._threads or ThreadPool(size, "worker", torch_threads=1)
-        return self._threads
 
     def fetch_here(self) -> Fetch:
         if self._fetch is None:
@@ -168,18 +158,9 @@ class Sources:
 
     def close(self) -> None:
         running, self._fetch, self._submitted = self.queue.cancel(), None, 0
-        workers, threads, self._workers, self._threads = self._workers, self._threads, None, None
+        workers, self._workers = self._workers, None
         if workers:
             with self._state.starting_workers():
                 workers.close(partial(self.queue.close, running))
         else:
             self.queue.close(running)
-        if threads:
-            threads.close()
-
-
-def _result(job: Future[Loaded], number: int, timeout_seconds: float) -> Loaded:
-    try:
-        return job.result(timeout_seconds or None)
-    except TimeoutError:
-        return Loaded(number, finding=Finding("worker_hung", pid=None, seconds=timeout_seconds))

@@ -4,7 +4,6 @@ import os
 import random
 import sqlite3
 import sys
-import threading
 import time
 import zipfile
 
@@ -16,7 +15,7 @@ import torch
 from torch.utils.data import Subset, get_worker_info
 
 from autotune.tuning.settings import Settings
-from tests.checks.kinds import CACHE, PERSISTENT, POOLED, QUEUE, THREADS, WORKERS
+from tests.checks.kinds import CACHE, PERSISTENT, POOLED, WORKERS
 from tests.datasets import Augmented, Curriculum, Numbers
 
 
@@ -76,11 +75,11 @@ def test_a_handle_opened_on_first_use_gets_its_workers(check, stores, kind):
     assert check(Holding(*stores[kind], lazy=True), POOLED) is None
 
 
-@pytest.mark.parametrize("settings", [WORKERS, QUEUE], ids=["workers", "queue"])
+@pytest.mark.parametrize("settings", [WORKERS, Settings()], ids=["workers", "trainer"])
 @pytest.mark.parametrize("buffer_bytes", [16, 48])
 def test_a_buffered_file_reads_the_right_bytes_after_a_check(check, stores, tmp_path, settings, buffer_bytes):
     with (tmp_path / "raw").open("rb", buffering=buffer_bytes) as file:
-        check(Holding(lambda: file, read_byte), settings, sampler=range(8))
+        check(Holding(lambda: file, read_byte), settings, own=None if settings.processes else WORKERS, sampler=range(8))
         file.seek(7)
         assert file.read() == bytes(range(7, 64))
 
@@ -97,37 +96,6 @@ def test_positional_reads_and_reopening_in_worker_init_fn_are_fine(check, stores
 
 def test_the_users_own_workers_are_found_to_share_a_handle(check, stores):
     assert "share" in check(Holding(*stores["file"]), WORKERS, own=WORKERS).cause
-
-
-class Scratch(Numbers):
-    def __getitem__(self, index):
-        self.current = index
-        noise = random.random()
-        return self.current + noise
-
-
-class Locked(Scratch):
-    lock = threading.Lock()
-
-    def __getitem__(self, index):
-        with self.lock:
-            return super().__getitem__(index)
-
-
-def test_state_that_threads_share_is_vetoed_however_narrow_the_race(check, stores):
-    assert check(Holding(*stores["file"]), THREADS).scope == "threads"
-    assert check(Scratch(), THREADS).scope == "threads"
-
-
-def test_a_lock_makes_shared_state_safe_and_one_queue_thread_needs_none(check, stores):
-    assert check(Locked(), THREADS) is None
-    assert check(Holding(*stores["file"]), QUEUE) is None
-
-
-@pytest.mark.parametrize("lazy", [False, True])
-@pytest.mark.parametrize("settings", [QUEUE, THREADS], ids=["queue", "threads"])
-def test_sqlite_is_bound_to_its_thread(check, stores, lazy, settings):
-    assert "bound to the thread" in check(Holding(*stores["SQLite"], lazy=lazy), settings).cause
 
 
 class Drawing(Numbers):
@@ -182,15 +150,14 @@ class Unseedable(Numbers):
         return index, random.SystemRandom().random()
 
 
-@pytest.mark.parametrize("settings", [WORKERS, POOLED, QUEUE, THREADS], ids=lambda settings: settings.family)
+@pytest.mark.parametrize("settings", [WORKERS, POOLED], ids=lambda settings: settings.family)
 @pytest.mark.parametrize("dataset", [Augmented(), FreshEntropy()], ids=["global generators", "fresh generator"])
 def test_ordinary_augmentation_raises_no_alarm(check, dataset, settings):
     assert check(dataset, settings) is None
 
 
-def test_randomness_that_no_seed_controls_gets_processes_but_threads_cannot_be_verified(check):
+def test_randomness_that_no_seed_controls_still_gets_workers(check):
     assert check(Unseedable(), POOLED) is None
-    assert check(Unseedable(), THREADS).undecided
 
 
 class LateCurriculum(Curriculum):
@@ -339,7 +306,7 @@ def test_a_decoder_that_leaks_with_each_call_is_kept_in_workers_that_restart(che
     check = checker(Decoding(leak))
     restarting = check(WORKERS, Settings())
     assert (restarting.veto, restarting.leaked_bytes) == (None, pytest.approx(4 * 50_000, rel=0.1))
-    assert check(PERSISTENT, Settings()).veto.kind == check(QUEUE, WORKERS).veto.kind == "leaks"
+    assert check(PERSISTENT, Settings()).veto.kind == check(Settings(), WORKERS).veto.kind == "leaks"
     assert check(POOLED, PERSISTENT).veto is None
 
 
@@ -375,7 +342,7 @@ def test_dropping_the_workers_that_worker_init_fn_needs_is_vetoed(check):
     def scale(worker):
         get_worker_info().dataset.offset = 5
 
-    assert "worker_init_fn" in check(Resampled(), QUEUE, own=WORKERS, worker_init_fn=scale).fix
+    assert "worker_init_fn" in check(Resampled(), Settings(), own=WORKERS, worker_init_fn=scale).fix
 
 
 @pytest.mark.filterwarnings("ignore:Got pickle error")

@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+import sqlite3
 import sys
 from types import SimpleNamespace
 
@@ -86,6 +87,12 @@ def test_one_worker_or_the_queue_cannot_repeat_anything(check):
     stream = Stream(lambda me, workers: range(60))
     assert check(stream, WORKERS.updated(num_workers=1)) is None
     assert check(stream, QUEUE) is None
+
+
+def test_sqlite_is_bound_to_its_thread(check):
+    stream = Stream(lambda me, workers: (stream.database.execute("select ?", [n]).fetchone()[0] for n in range(60)))
+    stream.database = sqlite3.connect(":memory:")
+    assert "bound to the thread" in check(stream, QUEUE).cause
 
 
 def test_the_users_own_workers_are_found_to_repeat(check):

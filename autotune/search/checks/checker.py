@@ -100,7 +100,7 @@ class Checker:
 
     def _unrehearsed(self, settings: Settings, reference: Settings, has_other_loaders: bool) -> Finding | None:
         """Return a veto that no rehearsal could show."""
-        if settings.persistent_workers != reference.persistent_workers and not settings.threads:
+        if settings.persistent_workers != reference.persistent_workers:
             # A curriculum may first change at epoch 10, which two epochs would not show.
             with self._stage.untouched():
                 if not epochs.shares_its_epoch(self._fetching, self._data.own_counters):
@@ -117,6 +117,4 @@ def _failure_in_the_trainer(text: str, settings: Settings) -> Finding:
         return Finding("bound_to_thread", handle="SQLite connection")
     if not settings.batches_ahead:
         return Finding("fails_without_workers", error=text)
-    if settings.threads:
-        return Finding("fails_in_thread", "threads", error=text)
     return Finding("fails_in_thread", error=text)

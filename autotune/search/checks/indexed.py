@@ -16,7 +16,6 @@ from autotune.dataset.generators import all_generators, global_generators, marks
 from autotune.findings.finding import Finding
 from autotune.search.checks import epochs
 from autotune.search.checks.rehearsal import Notes, Stage, Witness, entropy_seeded, other_data, seed_all, shortened
-from autotune.search.checks.turns import Turns
 from autotune.tuning.settings import Settings
 
 _LEAST_BATCHES, _MOST_BATCHES = 3, 16
@@ -33,28 +32,21 @@ class _Run:
     free: dict[int, list[tuple[Digest, Notes]]] = field(default_factory=dict)  # the unseeded loads, by worker
     shared: list[str] = field(default_factory=list)
     overwrites: set[tuple[str, int, int, str]] = field(default_factory=set)  # file, worker, epoch and ticket
-    bound: str | None = None  # a handle that only its own thread may use
 
 
 class _Seeded:
     """An instrument whose tickets are (seed, ticket); a seed of None leaves the generators alone."""
 
-    def __init__(self, witness: Witness, turns: Turns | None) -> None:
+    def __init__(self, witness: Witness) -> None:
         self._witness = witness
-        self._turns = turns
 
     def __call__(self, fetching: Fetching) -> Fetch:
         load = fetching.start()
 
         def fetch(order: tuple[int | None, Any]) -> tuple[Any, Notes]:
             seed, ticket = order
-            generators = all_generators(fetching)
-            if self._turns:
-                with self._turns.taking_turns():
-                    seed_all(generators, seed or 0)
-                    return load(ticket), Notes()
             if seed is not None:
-                seed_all(generators, seed)
+                seed_all(all_generators(fetching), seed)
             before = marks(global_generators())
             if files := get_worker_info() and handles.rewritten_files():
                 files.written = set()
@@ -72,7 +64,7 @@ class _Seeded:
 
 
 class IndexedCheck:
-    """The comparisons for a map-style dataset."""
+    """The comparisons for a map-style dataset, in workers and without. Its threads are left to the checked feed."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -110,8 +102,6 @@ class IndexedCheck:
         run = self._run(settings)
         if run.shared:
             return Finding("shared_handle", handle=run.shared[0])
-        if run.bound:
-            return Finding("bound_to_thread", handle=run.bound)
         if veto := _copied_generator(run):
             return veto
         if (path := _scratch_file(run)) and reference.processes < 2:
@@ -120,17 +110,12 @@ class IndexedCheck:
             return None
         random_fields = _differing(expected, self._reference(reference, 1), range(2))
         if _differing(expected, run, range(2)) - random_fields:
-            again = self._run(settings)
             # A missed epoch gives the same wrong data every time. A race does not, and any workers may lose it.
-            if settings.processes and _differing(run, again, range(2)) - random_fields:
+            if settings.processes and _differing(run, self._run(settings), range(2)) - random_fields:
                 return Finding("differs_in_workers")
-            if not _differing(expected, run, range(1)) - random_fields and (settings.processes or reference.processes):
+            if not _differing(expected, run, range(1)) - random_fields:
                 return self._other_epochs(settings)
-            # A turn that was taken from a slow thread can mix up the seeds; a real race shows every time.
-            if not settings.threads or _differing(expected, again, range(2)) - random_fields:
-                return other_data(settings)
-        if random_fields and settings.threads:
-            return Finding("unseedable")
+            return other_data(settings)
         if random_fields:
             self.unchecked.append(
                 "Some fields are random in a way that no seed controls; only the others were compared."
@@ -159,7 +144,7 @@ class IndexedCheck:
     def _time_one_batch(self, settings: Settings) -> float:
         settings = settings.updated(num_workers=min(settings.num_workers, 1))
         with self._stage.untouched(by_workers=bool(settings.processes)):
-            instrument = _Seeded(Witness(self._fetching), None)
+            instrument = _Seeded(Witness(self._fetching))
             with self._stage.feed(settings, instrument, tickets=[(None, self._tickets[0])]) as feed:
                 began = time.perf_counter()
                 feed.start_epoch()
@@ -178,11 +163,9 @@ class IndexedCheck:
         seeded: list[tuple[int | None, Any]] = list(enumerate(self._tickets, 1))
         free: list[tuple[int | None, Any]] = [(None, self._tickets[0])] * (_FREE_LOADS * settings.processes)
         tickets: list[Any] = []
-        untouched = self._stage.untouched(by_workers=bool(settings.processes))
-        with untouched, entropy_seeded(settings.threads > 0):
+        with self._stage.untouched(by_workers=bool(settings.processes)):
             witness = Witness(fetching)
-            turns = Turns(all_generators(fetching)) if settings.threads else None
-            with self._stage.feed(settings, _Seeded(witness, turns), tickets=tickets) as feed:
+            with self._stage.feed(settings, _Seeded(witness), tickets=tickets) as feed:
                 # The second epoch is rotated, so that its samples meet other workers, as under shuffling.
                 for epoch, orders in enumerate([free + seeded, seeded[1:] + seeded[:1]]):
                     tickets[:] = orders
@@ -203,9 +186,6 @@ class IndexedCheck:
                         if run.shared:  # what follows may be garbage that crashes a decoder
                             return run
                     run.passes.append([digests[seed] for seed in sorted(digests)])
-                    if not settings.processes and (bound := handles.bound_to_another_thread(fetching)):
-                        run.bound = bound
-                        return run
         return run
 
 

@@ -117,8 +117,6 @@ def keeps_state(settings: Settings) -> bool:
 
 def other_data(settings: Settings) -> Finding:
     """Return the veto on settings that gave other data than the user's."""
-    if settings.threads:
-        return Finding("differs_in_threads")
     if settings.processes and settings.stock:
         return Finding("differs_in_workers", "processes")
     if settings.processes:

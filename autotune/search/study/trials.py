@@ -113,7 +113,10 @@ class Trials:
 
     def attempt(self, settings: Settings) -> float | None:
         """Return the period of a setting that passes every check, or None."""
-        if self.vetting.objection(settings) or not self.vetting.verify(settings, self.baseline, self.reject):
+        if self.vetting.objection(settings):
+            return None
+        if veto := self.vetting.verify(settings, self.baseline):
+            self.reject(settings, veto)
             return None
         if not (reading := self.time_or_reject(settings, may_give_up=True)):
             return None

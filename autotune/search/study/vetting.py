@@ -1,7 +1,5 @@
 """Checking settings, and remembering what speaks against them."""
 
-from collections.abc import Callable
-
 from autotune.findings.finding import Finding
 from autotune.search.study.options import Options
 from autotune.search.study.timer import Timer
@@ -56,23 +54,30 @@ class Vetting:
         """Remember for the report what was left untried, without ruling out any other setting."""
         self.skipped.setdefault(settings, finding)
 
-    def verify(self, settings: Settings, baseline: Settings, reject: Callable[[Settings, Finding], None]) -> bool:
-        """Run the data checks for this kind of setting, once."""
+    def verify(self, settings: Settings, baseline: Settings) -> Finding | None:
+        """Return what the data checks hold against a setting. They run once for each kind."""
         kind, reference = self._kind_of(settings), self._kind_of(baseline)
         if baseline.num_workers == 1 and settings.num_workers != 1:  # one worker shares nothing, so proves nothing
             reference = reference.updated(num_workers=1)
-        if kind == reference:
-            return True
-        if (pair := (kind, reference)) not in self._checked:
-            self._checked[pair] = self._check(kind, reference)
-            if veto := self._checked[pair]:
-                reject(settings, veto)
-        return self._checked[pair] is None
+        if kind != reference and (kind, reference) not in self._checked:
+            self._checked[kind, reference] = self._check(kind, reference)
+        return self._checked.get((kind, reference)) or self._against_draws(settings)
+
+    def _against_draws(self, settings: Settings) -> Finding | None:
+        if not self.draws_randomly or settings.processes or not settings.batches_ahead:
+            return None
+        if not self._facts.is_stream:
+            return Finding("not_for_a_thread", "any_thread")
+        if not self._options.threads:
+            return Finding("thread_would_draw")
+        return None
 
     def _kind_of(self, settings: Settings) -> Settings:
-        # How a stream is split depends on the exact count; for a map-style dataset two workers stand for any.
         workers = settings.num_workers
-        if workers and not self._facts.is_stream:
+        # How a stream is split depends on the exact count; for a map-style dataset two workers stand for any.
+        if not self._facts.is_stream:
+            if not settings.processes:  # each batch of a thread is checked, in its trial as in the job
+                return Settings()
             workers = 2
         return settings.updated(
             num_workers=workers,
@@ -86,14 +91,11 @@ class Vetting:
 
     def _check(self, kind: Settings, reference: Settings) -> Finding | None:
         try:
-            check = self.check(kind, reference)
+            return self.check(kind, reference).veto
         except TrialFailed as failure:
             if kind.processes and not self._facts.is_stream and failure.veto.scope == "this_many":
                 return failure.veto.scoped("processes")
             return failure.veto
-        if not check.veto and kind.family == "queue" and self.draws_randomly and not self._options.threads:
-            return Finding("thread_would_draw")
-        return check.veto
 
     def check(self, settings: Settings, reference: Settings) -> Check:
         began = self._measure.now()

@@ -78,7 +78,7 @@ class Pulse:
 class Supply:
     """Feeds the loop under the settings of each trial, in the way that the answer will be used.
 
-    A stock setting loads as torch would. A pipeline for a loader without workers is guessed and checked.
+    A stock setting loads as torch would. What a job would guess and check is guessed and checked here too.
     """
 
     def __init__(self, loader: DataLoader[Any], briefing: Briefing) -> None:
@@ -117,8 +117,7 @@ class Supply:
     def switch(self, settings: Settings, cache_hit_share: float = 0) -> None:
         self.rest()
         recipe, gigabytes = self.epochs.recipe, settings.cache_ram_gb
-        is_guessed = settings.batches_ahead and not (settings.stock or self._own.processes)
-        self._is_checked = bool(is_guessed and not (recipe.fetching.is_stream or gigabytes))
+        self._is_checked = self._would_be_checked(settings)
         if self._is_checked:
             self._rehearse(settings)
         self.stopwatch = Stopwatch(settings, is_checked=self._is_checked)
@@ -135,10 +134,17 @@ class Supply:
             self.plan = replace(self.plan, cache=open_cache(recipe.fetching.dataset, gigabytes, is_watched=False))
         self._offsets = read_offsets() if settings.processes else {}
 
+    def _would_be_checked(self, settings: Settings) -> bool:
+        if settings.stock or not settings.batches_ahead or self.epochs.recipe.fetching.is_stream:
+            return False
+        # A cache's trial swaps indices, which a guesser's rehearsal would take for wrong data.
+        return not (settings.processes and (self._own.processes or settings.cache_ram_gb))
+
     def _rehearse(self, settings: Settings) -> None:
         """A job pays for probation and the rehearsal once, so no trial should."""
         recipe = self.epochs.recipe
         known = self._tuner.learn(recipe.fetching.dataset)
+        known.evidence.is_exact = False  # an earlier trial of the queue has kept the plain run's draws
         if not self._has_more_to_learn(known.evidence, settings):
             return
         recipe = replace(recipe, tickets=self.epochs.loan(), generator=None)
@@ -214,12 +220,14 @@ class Supply:
         """What the checks would keep a pipeline from, in the real job too."""
         known = self._tuner.known
         limits = known.evidence.limits
+        if "threads" in limits or known.state.drawn_from:
+            yield (limits.get("threads") or Finding("not_for_a_thread")).scoped("any_thread")
+        if not (self._is_checked and self.plan.settings.processes):
+            return
         if cause := limits.get("workers") or known.why_draws_must_stay:
             yield cause.scoped("pooled")
         if cause := limits.get("several"):
             yield Finding(cause.kind, "this_many", **dict(cause.details), most_workers=1)
-        if "threads" in limits or known.state.drawn_from:
-            yield (limits.get("threads") or Finding("not_for_a_thread")).scoped("any_thread")
 
     def note_shape(self, batch: Any) -> None:
         self.shape = survey.widened(self.shape, batch)
