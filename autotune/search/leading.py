@@ -14,6 +14,7 @@ from autotune.probe.machine import Machine
 from autotune.profile.model import Profile
 from autotune.profile.validation import PIN_CHOICES
 from autotune.report.progress import Progress
+from autotune.search.guard.audit import HELD_SECONDS
 from autotune.search.launch.launcher import Launcher
 from autotune.search.launch.supervisor import Supervisor
 from autotune.search.launch.target import Target
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 # No answer may plan to use more of the free RAM.
 _USABLE_SHARE = 0.9
-_HELD_SECONDS, _NOTABLE_SHARE = 0.0003, 0.05
+_NOTABLE_SHARE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +127,7 @@ def _guards_distortion(launcher: Launcher) -> str | None:
 
 def _guards_handicap(outcome: "Outcome") -> list[str]:
     """Return a note if it matters that the kernel holds two calls for each tensor that torch's workers share."""
-    seconds, facts, evidence = outcome.facts.batch.tensors * _HELD_SECONDS, outcome.facts, outcome.evidence
+    seconds, facts, evidence = outcome.facts.batch.tensors * HELD_SECONDS, outcome.facts, outcome.evidence
     is_notable = facts.own.processes and seconds * evidence.baseline.batches_per_second > _NOTABLE_SHARE
     if not (evidence.verdict == "faster" and is_notable and seccomp.is_available()):
         return []

@@ -13,7 +13,7 @@ from autotune.tuning.settings import Settings
 # Several replayed batches stand for varying shapes.
 MOST_REPLAYED = 4
 _COSTS = (
-    *("wait", "wait_cpu", "other_wait", "sampler", "trainer_cpu"),
+    *("wait", "wait_cpu", "other_wait", "sampler", "trainer_cpu", "guarding"),
     *("load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu", "native_cpu", "full_collections"),
 )
 
@@ -112,6 +112,7 @@ class Timing:
     load_squared: float = 0  # its mean square, for the spread
     load_cpu: float = 0  # the time in which it, or native threads of its own, computed
     load_queued: float = 0  # ready to run, but without a core
+    guarding: float = 0  # of the load: what the file guard added to its writes
     slowest_load: float = 0
     collate: float = 0
     worker_cpu: float = 0  # a worker process's all: loading and sending

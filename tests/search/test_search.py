@@ -68,19 +68,42 @@ def test_no_more_workers_are_tried_than_have_lost_on_crowded_storage(seed):
     assert max(counts) == counts[0]
 
 
+@pytest.mark.parametrize("guarding", [0, 0.012], ids=["reads only", "guarded writes"])
+def test_the_peak_of_crowded_storage_is_found_also_where_the_file_guard_slows_each_reader(guarding):
+    crowded = Costs(cores=2, step=0.02, reading=0.144, cpu=0.003, spread=0.02, best_readers=6)
+
+    class Guarded(SimulatedMeasure):
+        def costs_of(self, window):
+            """Its readers spend that much of a load away from the storage."""
+            costs, longer = super().costs_of(window), 1 + guarding / crowded.reading
+            return replace(costs, reading=costs.reading * longer, best_readers=costs.best_readers * longer**1.5)
+
+        def time(self, window):
+            return replace(super().time(window), guarding=guarding)
+
+    for seed in range(8):
+        measure = Guarded(crowded, seed, noise=0.01)
+        outcome = search(measure)
+        assert (outcome.loader.num_workers, outcome.pipeline) == (6, None)
+        assert sum(not settings.stock for settings in tried(measure)) == 1
+
+
 def test_a_dear_hand_over_gets_the_queue_unless_the_dataset_draws_random_numbers():
     assert search(SimulatedMeasure(HAND_OVER, 0)).pipeline.family == "queue"
     measure = SimulatedMeasure(HAND_OVER, 0)
     measure.draws_randomly = True
     outcome = search(measure)
     assert outcome.pipeline.family == "pooled"
-    assert any("--threads" in rejection.fix for rejection in outcome.evidence.rejections)
+    assert any("draws random" in rejection.cause for rejection in outcome.evidence.rejections)
 
 
-def test_with_threads_allowed_the_report_says_that_seeded_runs_will_not_repeat():
-    measure = SimulatedMeasure(HAND_OVER, 0)
+@pytest.mark.parametrize("threads", [False, True])
+def test_a_stream_that_draws_gets_the_queue_only_with_threads_allowed_and_a_word_on_seeded_runs(threads):
+    measure = SimulatedMeasure(HAND_OVER, 0, is_stream=True)
     measure.draws_randomly = True
-    assert any("do not repeat" in note for note in search(measure, threads=True).evidence.notes)
+    evidence = search(measure, threads=threads).evidence
+    assert any("do not repeat" in note for note in evidence.notes) == threads
+    assert any("--threads" in rejection.fix for rejection in evidence.rejections) != threads
 
 
 def test_a_slight_lead_over_a_cold_first_reading_is_timed_again_and_costs_no_second_launch():
@@ -104,17 +127,17 @@ def test_a_step_that_is_already_fed_ends_the_search_within_twelve_steps():
     assert 2 + sum(window.warm + window.batches + 1 for window in measure.windows) <= 12
 
 
-def test_of_forty_loops_that_wait_and_cannot_gain_at_most_one_is_promised_a_gain():
+def test_of_loops_that_wait_and_cannot_gain_at_most_one_in_forty_is_promised_a_gain():
     # Each loads in the trainer. One's only core is busy with the step, and the other's device hides the loading.
     busy = Costs(cores=1, step=0.02, step_cpu=0.02, cpu=0.02)
     behind = Costs(cores=2, step=0.1, cpu=0.06, runs_behind=True)
     verdicts, raced = [], 0
-    for seed in range(40):
+    for seed in range(120):
         # As if it had a core to spare, so that the rates expect a gain and only the race can deny it.
         measure = SimulatedMeasure([busy, behind][seed % 2], seed, noise=0.08, drift=0.15)
         verdicts.append(search(measure, {"cores": 2}).evidence.verdict)
         raced += measure.launches > 1
-    assert (verdicts.count("faster") <= 1, raced >= 15) == (True, True)
+    assert (verdicts.count("faster") <= 3, raced >= 45) == (True, True)
 
 
 def test_the_interval_holds_the_true_gain_nine_times_in_ten():

@@ -234,6 +234,7 @@ for batch in DataLoader(Cached(10**4)): step(batch); time.sleep(0.01)
 
 
 POOLED = Settings(stock=False).updated(num_workers=2)
+THREADS = POOLED.updated(worker_kind="thread", persistent_workers=True)
 
 
 @pytest.mark.usefixtures("forked")
@@ -256,3 +257,60 @@ for batch in DataLoader(Records(), collate_fn=list): step(batch)
     supervisor.launch()
     findings = supervisor.time(window(POOLED, batches=30)).findings
     assert ("batch_is_the_datasets", "pooled") in [(one.kind, one.scope) for one in findings]
+
+
+@pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize(
+    ("item", "own_workers", "is_ruled_out"),
+    [
+        ("return index", 1, False),
+        ("self.current = index; return self.current", 0, True),
+        ("self.file.seek(index % 9); return self.file.read(1)[0]", 1, True),
+        ("return self.database.execute('select ?', [index]).fetchone()[0]", 0, True),
+    ],
+    ids=["harmless", "a race", "a file's position", "bound to its thread"],
+)
+def test_threads_are_ruled_out_as_in_the_job_with_or_without_workers_of_the_users(
+    supervise, item, own_workers, is_ruled_out
+):
+    supervisor = supervise(f"""
+import sqlite3
+class Shared(Rows):
+    file, database = open(__file__, "rb", buffering=0), sqlite3.connect(":memory:")
+    def __getitem__(self, index): {item}
+for batch in DataLoader(Shared(), num_workers={own_workers}): step(batch)
+""")
+    supervisor.launch()
+    assert ("any_thread" in [one.scope for one in supervisor.time(window(THREADS)).findings]) == is_ruled_out
+    assert "pooled" not in [one.scope for one in supervisor.time(window(POOLED)).findings]
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_trial_of_the_queue_does_not_keep_later_workers_from_drawing(supervise):
+    supervisor = supervise("for batch in DataLoader(Rows(), collate_fn=lambda rows: torch.rand(1)): step(batch)")
+    supervisor.launch()
+    supervisor.time(window(Settings(stock=False, collation_queue_size=2)))
+    timing = supervisor.time(window(POOLED))
+    assert ([one.scope for one in timing.findings], timing.worker_cpu > 0) == (["any_thread"], True)
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_cache_is_timed_in_the_queues_thread(supervise):
+    supervisor = supervise("for batch in DataLoader(Rows(1000, seconds=0.002)): step(batch)")
+    supervisor.launch()
+    cached = Settings(stock=False, collation_queue_size=2, cache_ram_gb=0.1)
+    for share in (1, 0.5, 0):
+        assert supervisor.time(window(cached, 30, cache_hit_share=share)).findings == ()
+
+
+@pytest.mark.usefixtures("forked")
+def test_what_the_file_guard_adds_to_a_load_is_counted(supervise):
+    supervisor = supervise("""
+class Writing(Rows):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info(): open(f"{index}.memo", "w").close()
+        return index
+for batch in DataLoader(Writing()): step(batch)
+""")
+    supervisor.launch()
+    assert [supervisor.time(window(one)).guarding > 0 for one in (Settings(), WORKERS)] == [False, True]

@@ -3,7 +3,9 @@
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.search.guard.calls import CREATE_ONLY, WRITING, Action, Call, follows_links
@@ -15,10 +17,20 @@ from autotune.search.guard.rules import ScriptRules
 from autotune.search.guard.uploads import is_upload
 
 _TWO_PATHS = ("os.rename", "os.link", "os.symlink", "_winapi.CopyFile2")
+# About what it takes the witness to answer a call that the kernel holds.
+HELD_SECONDS = 0.0003
 
 
-def watch(judge: Judge, ledger: Ledger, rules: ScriptRules) -> None:
+@dataclass
+class Cost:
+    """The time that guarding has added to this process's changes to files."""
+
+    seconds: float = 0
+
+
+def watch(judge: Judge, ledger: Ledger, rules: ScriptRules, cost: Cost) -> None:
     handlers = _Events(judge, ledger, rules).handlers()
+    held_seconds = HELD_SECONDS * ledger.scope.is_witnessed
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         # Every read and every `id()` passes here: they cost one look-up and at most one mask.
@@ -26,7 +38,9 @@ def watch(judge: Judge, ledger: Ledger, rules: ScriptRules) -> None:
             return
         if ledger.is_own_file(arguments[0]) and (event not in _TWO_PATHS or ledger.is_own_file(arguments[1])):
             return
+        began = time.thread_time()
         handlers[event](*arguments)
+        cost.seconds += time.thread_time() - began + held_seconds
 
     sys.addaudithook(hook)
     if os.open in os.supports_dir_fd:

@@ -12,6 +12,7 @@ from autotune.search.guard.ledger import Ledger
 from autotune.search.guard.places import Places
 from autotune.search.guard.rules import ScriptRules
 
+cost = audit.Cost()
 _ledger: Ledger | None = None
 
 
@@ -27,7 +28,7 @@ def install(journal_dir: Path, session_dir: Path, stop: Callable[[str], NoReturn
     places = Places(_ledger.scope, [journal_dir.parent, session_dir])
     rules = ScriptRules(_ledger, places)
     judge = Judge(_ledger, places, rules, stop)
-    audit.watch(judge, _ledger, rules)
+    audit.watch(judge, _ledger, rules, cost)
     savers.watch(judge)
     stores.watch(judge)
 

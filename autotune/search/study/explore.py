@@ -94,6 +94,7 @@ class Explorer:
             else:
                 break
         if stock and "policy" in fruitless:
+            yield from self._short_of_the_peak()
             yield from self._if_promising(self._space.setting("stock", 0), _NOISE)
             if preset := self._trials.options.suggested:
                 workers, prefetch = preset.num_workers, preset.prefetch_factor or 2
@@ -126,6 +127,14 @@ class Explorer:
         if not is_first or self._rates.period(queue) * _OPTIMISM < self._floor(stock=False):
             yield from self._if_promising(queue, _OPTIMISM)
 
+    def _short_of_the_peak(self) -> Iterator[Proposal]:
+        """Propose the most workers that crowded storage may serve undisturbed. The policy nears that from above."""
+        best = self._best(stock=True)
+        if self._rates.is_crowded and best.num_workers:
+            workers = int(self._rates.load(Settings()) / self._period(best))
+            if 0 < workers < best.num_workers:
+                yield "preset", self._space.setting("stock", workers, best.prefetch_factor or 2, pinned=best.pin_memory)
+
     def _if_promising(self, settings: Settings, doubt: float) -> Iterator[Proposal]:
         """Propose a preset if its foreseen period, times `doubt`, would lead."""
         best = self._best(stock=settings.stock)
@@ -151,9 +160,18 @@ class Explorer:
         best = self._best(stock=stock)
         if best == self._trials.baseline and not self._count:
             return True
+        if not stock and self._is_storage_the_limit():
+            return False
         has_tried = any(one.stock == stock and one != self._trials.baseline for one in self._trials.timed())
         doubt = _NOISE if has_tried else _OPTIMISM
         return self._period(best) > self._floor(stock=stock) * doubt and not self._is_at_ceiling(best)
+
+    def _is_storage_the_limit(self) -> bool:
+        """Return whether torch's workers have met the storage's peak, which no cheaper hand-over can raise."""
+        best = self._best(stock=True)
+        crowded = [one for one in self._trials.timed("stock") if one.num_workers in self._rates.crowded_counts]
+        has_met_it = any(0 < best.num_workers < one.num_workers for one in crowded)
+        return has_met_it and self._period(best) > self._floor(stock=True) * _NOISE
 
     def _floor(self, *, stock: bool) -> float:
         families = [family for family in self._space.families if (family == "stock") == stock]

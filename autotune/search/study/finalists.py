@@ -18,7 +18,7 @@ def choose_finalists(trials: Trials, until: float) -> list[Settings]:
     period = trials.timer.standing
     for stock in (True, False):
         members = [settings for settings in trials.timed() if settings.stock == stock]
-        to_beat = min(map(period, [trials.baseline, *finalists]))
+        to_beat = min(period(one) - _distortion(trials, one) for one in [trials.baseline, *finalists])
         if not members or min(map(period, members)) > to_beat * _HOPELESS:
             continue
         winner = _play_off(trials, members, until)
@@ -37,7 +37,8 @@ def _play_off(trials: Trials, members: list[Settings], until: float) -> Settings
     """Time the close contenders side by side, so that drift cancels."""
     timer, standing = trials.timer, trials.timer.standing
     fastest = min(map(standing, members))
-    members = sorted((one for one in members if standing(one) <= fastest * _CONTENDER), key=standing)
+    members = sorted(members, key=standing)
+    members = [one for one in members if standing(one) - _distortion(trials, one) <= fastest * _CONTENDER]
     cheapest = min(members, key=lambda one: _cost(trials, one))
     # On crowded storage there is a peak to find. Elsewhere the contenders are much alike.
     effort = 2 if timer.rates.is_crowded else 1
@@ -53,8 +54,19 @@ def _play_off(trials: Trials, members: list[Settings], until: float) -> Settings
         paired = [reading.period for reading in timer.readings[settings][-2:]]
         return max(statistics.fmean(paired), timer.rates.stalled_period(settings))
 
-    tied = [one for one in members if score(one) <= min(map(score, members)) * _TIE]
+    to_match = min((score(one) + _distortion(trials, one) for one in members), default=0)
+    tied = [one for one in members if score(one) - _distortion(trials, one) <= to_match * _TIE]
     return min(tied, key=lambda one: _cost(trials, one), default=None)
+
+
+def _distortion(trials: Trials, settings: Settings) -> float:
+    """Return how far the file guard may have moved its period, either way.
+
+    A worker that waits for the guard does not read. On crowded storage, that slows too few workers and helps too many.
+    """
+    if not trials.timer.rates.is_crowded:
+        return 0
+    return trials.timer.pooled(settings).guarding / max(1, settings.num_workers)
 
 
 def _time_again(trials: Trials, members: list[Settings], until: float) -> None:

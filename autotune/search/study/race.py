@@ -14,7 +14,8 @@ _SLOWEST_ROUND = 4  # times the usual
 _LEAST_ROUNDS, _MOST_ROUNDS = 4, 10
 _ROUNDS_FOR_SECOND_BEST, _MOST_ROUNDS_FOR_PRECISION = 5, 6
 # We look after every round and at two finalists, so each look must be stricter than the 95% that we promise.
-_CONFIDENCE = 0.99
+# A small gain takes the most looks, and is what luck can bring.
+_CONFIDENCE, _CONFIDENCE_IF_SMALL = 0.99, 0.995
 _CONFIDENCE_BETWEEN_FINALISTS = 0.95
 _PRECISE_ENOUGH, _PRECISE_SHARE = math.log(1.09), 0.2  # or this share of a large gain
 # An unconfirmed gain that could be this large is "too noisy to tell", not "no gain".
@@ -95,7 +96,7 @@ class Race:
     def _may_overrun(self) -> bool:
         """Return whether a large gain would be lost for want of confirming it."""
         comparisons = map(self.against_baseline, self._running[1:])
-        is_at_stake = any(one.ratio > _LARGE_GAIN and not one.is_gain(_CONFIDENCE) for one in comparisons)
+        is_at_stake = any(one.ratio > _LARGE_GAIN and not _is_confirmed(one) for one in comparisons)
         return is_at_stake and self._trials.options.budget_seconds is None
 
     def _round(self, seconds: float, *, reverse: bool) -> None:
@@ -125,10 +126,10 @@ class Race:
             between = self._between(*self._running[1:])
             if between.is_gain(_CONFIDENCE_BETWEEN_FINALISTS):
                 loader = self.against_baseline(self._running[1])
-                is_at_stake = loader.ratio > _WORTH_KNOWING and not loader.is_gain(_CONFIDENCE)
+                is_at_stake = loader.ratio > _WORTH_KNOWING and not _is_confirmed(loader)
                 if self._is_settled(self._running[1], 2) or (rounds >= _ROUNDS_FOR_SECOND_BEST and not is_at_stake):
                     del self._running[1]
-            elif self.against_baseline(self._running[1]).is_gain(_CONFIDENCE) and (
+            elif _is_confirmed(self.against_baseline(self._running[1])) and (
                 between.ratio < LEAST_GAIN or (rounds >= _LEAST_ROUNDS and between.ratio < _WORTH_KNOWING)
             ):
                 del self._running[2]
@@ -151,7 +152,7 @@ class Race:
             slack /= 2
         wanted = max(_PRECISE_ENOUGH * slack, _PRECISE_SHARE * math.log(comparison.ratio))
         is_precise = comparison.margin(0.975) <= wanted or rounds >= _MOST_ROUNDS_FOR_PRECISION
-        return comparison.is_gain(_CONFIDENCE) and is_precise
+        return _is_confirmed(comparison) and is_precise
 
     def _between(self, old: Settings, new: Settings) -> Comparison:
         return Comparison.of(self.periods[old], self.periods[new])
@@ -166,7 +167,7 @@ class Race:
         """Return the `loader` answer, and the `pipeline` answer if there is one."""
         loader, pipeline = self._trials.baseline, None
         for settings in self._raced():
-            if not self.against_baseline(settings).is_gain(_CONFIDENCE) or self._trials.vetting.objection(settings):
+            if not _is_confirmed(self.against_baseline(settings)) or self._trials.vetting.objection(settings):
                 continue
             if settings.stock:
                 loader = settings
@@ -177,3 +178,9 @@ class Race:
     def could_hide_a_gain(self) -> bool:
         comparisons = map(self.against_baseline, self._raced())
         return any(one.ratio >= LEAST_GAIN and one.gain().high > _WORTH_KNOWING for one in comparisons)
+
+
+def _is_confirmed(comparison: Comparison) -> bool:
+    if comparison.ratio < _LARGE_GAIN:
+        return comparison.is_gain(_CONFIDENCE_IF_SMALL)
+    return comparison.is_gain(_CONFIDENCE)

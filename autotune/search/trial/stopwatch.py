@@ -15,12 +15,13 @@ from autotune.dataset.contents import Opaque
 from autotune.dataset.fetching import Fetch, Fetching, Ticket
 from autotune.handover.shared import SharedBlock
 from autotune.probe.thread import kernel_counters
+from autotune.search.guard import inside as guard
 from autotune.search.trial import watchdog
 from autotune.tuning.settings import Settings
 
 FIELDS = (
     *("batches", "load", "load_squared", "load_cpu", "load_queued", "collate", "worker_cpu"),
-    *("read_bytes", "disk_bytes"),
+    *("read_bytes", "disk_bytes", "guarding"),
 )
 # Reading the kernel's counters takes some 60 µs, which would show against faster batches.
 _LEAST_LOAD_SECONDS_FOR_READS = 0.003
@@ -99,7 +100,7 @@ class _TimedFetch(Opaque):
             read_counters = kernel_counters
         else:
             read_counters = _no_counters
-        before = read_counters()
+        before, guarded_before = read_counters(), guard.cost.seconds
         began, cpu_began, process_began = time.perf_counter(), time.thread_time(), time.process_time()
         batch = self._load(ticket)
         last.load, cpu, process_cpu = time.perf_counter() - began, time.thread_time() - cpu_began, time.process_time()
@@ -108,8 +109,19 @@ class _TimedFetch(Opaque):
         if self._stopwatch.has_its_process:  # it may have waited for native threads, as a tokenizer does
             cpu = max(cpu, min(process_cpu - process_began, last.load - queued))
         worker_cpu, last.process_cpu = process_cpu - getattr(last, "process_cpu", process_began), process_cpu
-        costs = (1, last.load, last.load**2, cpu, queued, last.collate, worker_cpu * self._in_a_worker, read, disk)
-        self._stopwatch.add(dict(zip(FIELDS, costs, strict=True)), is_first=is_first)
+        costs = {
+            "batches": 1,
+            "load": last.load,
+            "load_squared": last.load**2,
+            "load_cpu": cpu,
+            "load_queued": queued,
+            "collate": last.collate,
+            "worker_cpu": worker_cpu * self._in_a_worker,
+            "read_bytes": read,
+            "disk_bytes": disk,
+            "guarding": guard.cost.seconds - guarded_before,
+        }
+        self._stopwatch.add(costs, is_first=is_first)
         return batch
 
 
