@@ -4,7 +4,6 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -34,6 +33,23 @@ def script(tmp_path):
     return write
 
 
+@pytest.fixture
+def search_until(autotune_command, tmp_path):
+    """Search up to that many timings, and then press Ctrl-C. Return the profile, and what was said until then."""
+
+    def search(timings, *arguments):
+        command, said = [*autotune_command, "search", "--out=p.yaml", *arguments], ""
+        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
+            while said.count("batches/s") < timings and (line := searching.stderr.readline()):
+                said += line
+            searching.send_signal(signal.SIGINT)
+            searching.communicate()
+        assert said.count("batches/s") == timings, said
+        return load_profile(tmp_path / "p.yaml"), said
+
+    return search
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
@@ -56,21 +72,17 @@ def test_a_script_that_cannot_be_tuned_gets_the_reason_and_nothing_is_written(
 
 
 @pytest.mark.usefixtures("forked")
-def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, autotune_command, tmp_path):
+def test_the_ceiling_is_cut_to_fit_a_script_that_saves_early(script, search_until):
     command = script(
         "for n, b in enumerate(DataLoader(range(999))):\n step(b)\n if n == 15: torch.save(weight, 'last.pt')"
     )
-    search = [*autotune_command, "search", "--out=p.yaml", "--", *command]
-    with subprocess.Popen(search, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
-        before_the_ceiling = "".join(takewhile(lambda line: "ceiling (" not in line, searching.stderr))
-        searching.send_signal(signal.SIGINT)
-        searching.communicate()
-    assert "ceiling" in load_profile(tmp_path / "p.yaml").evidence
-    assert before_the_ceiling.count("launching again") <= 3
+    profile, said = search_until(2, "--", *command)
+    assert "ceiling" in profile.evidence
+    assert said.count("launching again") <= 3
 
 
 @pytest.mark.usefixtures("forked")
-def test_a_search_that_timed_the_guard_says_so_of_the_files_that_are_not_allowed(script, autotune_command, tmp_path):
+def test_a_search_that_timed_the_guard_says_so_of_the_files_that_are_not_allowed(script, search_until, tmp_path):
     for folder in ("allowed", "memo"):
         (tmp_path / folder).mkdir()
     command = script("""
@@ -81,12 +93,8 @@ class Data:
         return index
 for batch in DataLoader(Data(), 2): step(batch)
 """)
-    search = [*autotune_command, "search", "--out=p.yaml", "--allow-write=allowed", "--", *command]
-    with subprocess.Popen(search, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as searching:
-        next(line for line in searching.stderr if "ceiling" in line)
-        searching.send_signal(signal.SIGINT)
-        searching.communicate()
-    assert f"such as {tmp_path / 'memo'}" in load_profile(tmp_path / "p.yaml").evidence["unreliable_because"]
+    profile, _ = search_until(2, "--allow-write=allowed", "--", *command)
+    assert f"such as {tmp_path / 'memo'}" in profile.evidence["unreliable_because"]
     assert (bool(os.listdir(tmp_path / "allowed")), os.listdir(tmp_path / "memo")) == (True, [])
 
 
@@ -131,7 +139,7 @@ def test_stopping_autotune_leaves_no_process_and_no_checkpoint(tmp_path, number)
 
 
 @pytest.mark.usefixtures("forked")
-def test_every_epoch_of_a_search_is_whole_and_accumulation_is_timed_in_whole_steps(script, autotune_cli, tmp_path):
+def test_every_epoch_of_a_search_is_whole_and_accumulation_is_timed_in_whole_steps(script, search_until):
     command = script("""
 class Slow(torch.utils.data.Dataset):
     def __len__(self): return 24
@@ -149,9 +157,7 @@ while True:
         if len(seen) % 3 == 0: optimizer.step()
     assert sorted(seen) == list(range(24))  # only the ceiling, which replays batches, may trip this
 """)
-    done = autotune_cli("search", "--out", "p.yaml", "--for", "pytorch", "--", *command)
-    assert done.returncode == 0, done.stderr
-    profile = load_profile(tmp_path / "p.yaml")
+    profile, _ = search_until(3, "--for", "pytorch", "--", *command)
     assert (profile.workload["dataset"], profile.workload["accumulation"]) == ("Slow", 3)
     assert len(profile.evidence["trials"]) > 1
     assert "rejections" not in profile.evidence

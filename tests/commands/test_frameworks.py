@@ -27,8 +27,8 @@ TRAINING_LOADER_LINES = {
     "hydra_app": "DataLoader(",
     "ddp": "loader = ",
 }
-# One worker hides this loading, so a search is short, yet switches settings.
-SLIGHTLY_INPUT_BOUND = {"sample_sleep": 0.0005, "step_sleep": 0.015}
+# One worker hides this loading, for a gain that few rounds confirm. So a search is short, yet switches settings.
+INPUT_BOUND = {"sample_sleep": 0.0015, "step_sleep": 0.02}
 
 
 @pytest.fixture(scope="module")
@@ -93,14 +93,20 @@ def test_a_tuned_job_ends_with_the_plain_runs_loss_also_when_resumed(script, tmp
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same_loss(script, tmp_path, train):
+def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same_loss(
+    script, tmp_path, train, frameworks, monkeypatch
+):
     out, short = tmp_path / "out", {"size": 256, "save_every": 20}
     expected = loss_in(train(script_command(script, out, **short)))
     before = snapshot(out)
 
     # It resumes from the checkpoints that are there, and would rotate or overwrite them.
-    long = {"size": 4000, "epochs": 9, "save_every": 400 if script == "plain" else 110, **SLIGHTLY_INPUT_BOUND}
-    search = [sys.executable, "-m", "autotune", "search", "--out=p.yaml", "--json", "--"]
+    long = {"size": 4000, "epochs": 9, "save_every": 400 if script == "plain" else 110, **INPUT_BOUND}
+    autotune = [sys.executable, "-m", "autotune"]
+    if script not in ("plain", "ddp"):  # importing a framework takes longer than the trials
+        monkeypatch.setenv(client.ADDRESS_VARIABLE, frameworks)
+        autotune = [sys.executable, client.__file__]
+    search = [*autotune, "search", "--out=p.yaml", "--json", "--"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(search + script_command(script, out, **long), cwd=tmp_path, **pipes) as searching:
         if script != "plain":  # to keep the suite short, Ctrl-C follows the ceiling, a trial and a stopped save
@@ -134,20 +140,10 @@ def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same
 def test_two_nodes_agree_through_relaunches_and_write_one_profile(tmp_path):
     port, nodes = free_port(), []
     for rank in range(2):
-        command = script_command("ddp", tmp_path / "out", size=8000, save_every=300, **SLIGHTLY_INPUT_BOUND)
+        command = script_command("ddp", tmp_path / "out", size=8000, save_every=130, **INPUT_BOUND)
         command[3:5] = ["--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        search = [
-            sys.executable,
-            "-m",
-            "autotune",
-            "search",
-            "--json",
-            "--for=pytorch",
-            "--out",
-            f"node{rank}.yaml",
-            "--",
-            *command,
-        ]
+        options = ["--json", "--for=pytorch", f"--out=node{rank}.yaml"]
+        search = [sys.executable, "-m", "autotune", "search", *options, "--", *command]
         nodes.append(subprocess.Popen(search, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
     leader, follower = (json.loads(node.communicate(timeout=500)[0]) for node in nodes)
     assert leader == follower

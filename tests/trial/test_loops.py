@@ -83,26 +83,18 @@ while True:
 @pytest.mark.usefixtures("forked")
 def test_a_job_with_no_backward_pass_is_searched_until_training_turns_out_to_follow(supervise):
     supervisor = supervise("""
-for batch in DataLoader(Rows(400)): time.sleep(0.006)
+for expected, index in enumerate(DataLoader(range(400), None)):
+    assert index == expected  # in each launch, since such a job may write a file for each sample
+    time.sleep(0.006)
 for batch in DataLoader(Rows(9000)): step(batch)
 """)
+    supervisor.launch()
+    supervisor.time(window(Settings()))
     assert not supervisor.launch().trains
     with pytest.raises(TrainsLater):
         supervisor.time(window(Settings(), 500))
     supervisor.turn_to("", needs_backward=True)
     assert supervisor.launch().summary["samples"] == 9000
-
-
-@pytest.mark.usefixtures("forked")
-def test_a_job_with_no_backward_pass_begins_each_launch_with_its_first_sample(supervise):
-    supervisor = supervise("""
-for expected, index in enumerate(DataLoader(range(10**6), None)):
-    assert index == expected
-    time.sleep(0.006)
-""")
-    supervisor.launch()
-    supervisor.time(window(Settings()))
-    assert not supervisor.launch().trains
 
 
 @pytest.mark.usefixtures("forked")

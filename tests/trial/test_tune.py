@@ -14,9 +14,7 @@ import autotune
 def test_tune_never_trains_the_callers_model_and_its_profile_delivers_the_right_data(tmp_path):
     class Unsharded(IterableDataset):  # local, as in a notebook
         def __iter__(self):
-            for number in range(64):
-                time.sleep(0.002)
-                yield number
+            yield from range(64)
 
     live = torch.zeros(1)
 
@@ -31,6 +29,7 @@ def test_tune_never_trains_the_callers_model_and_its_profile_delivers_the_right_
         assert torch.cat(list(loader)).tolist() == list(range(64))
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_build_that_returns_the_wrong_thing_is_named():
     with pytest.raises(autotune.AutotuneError, match="loader"):
         autotune.tune(lambda: 3)
@@ -40,7 +39,7 @@ WIDE = """import time, torch
 class Wide(torch.utils.data.Dataset):
     def __len__(self): return 9999
     def __getitem__(self, i): time.sleep(0.02); return [torch.full((25_000,), float(i)) for _ in range(60)]
-def build(): return torch.utils.data.DataLoader(Wide()), lambda batch: time.sleep(0.01)
+def build(): return torch.utils.data.DataLoader(Wide()), lambda batch: time.sleep(0.05)
 """
 
 
