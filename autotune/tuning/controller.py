@@ -254,12 +254,16 @@ class Controller:
         if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
             return None
         trial = propose(list(self._history.values()), allowed, room)
-        # The job may end at any moment, so it spends no more on starting workers than it has already lost.
-        starts: float = 0
-        if trial:
-            starts = (trial.processes - self.kept.processes) * allowed.start_seconds
-        if allowed.forks or starts / room.cores <= self._waited:
+        if trial is None or allowed.forks:
             return trial
+        # The job may end at any moment, so it spends no more on starting workers than it has already lost.
+        affordable = self.kept.processes + int(self._waited * room.cores / allowed.start_seconds)
+        affordable -= affordable % allowed.worker_step
+        if affordable >= trial.processes:
+            return trial
+        fewer = trial.updated(num_workers=affordable)
+        if affordable >= self.kept.processes + room.cores and fewer not in self._history:
+            return fewer
         return None
 
     def _switch(self, settings: Settings, epoch_batches: float) -> None:

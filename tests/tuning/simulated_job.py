@@ -31,7 +31,7 @@ class Rank:
     def __init__(self, own, cores, allowed, room, **options):
         self.controller = Controller(own, **options)
         self.cores, self.room = cores, Room(cores=cores, **room)
-        self.allowed = Allowed(own=own, least_workers=min(1, own.processes), start_seconds=FORK, **allowed)
+        self.allowed = Allowed(own=own, least_workers=min(1, own.processes), **{"start_seconds": FORK, **allowed})
         self.free_at, self.coming, self.turn = [], deque(), 0
         self.changes, self.tried = [], {own}
 

@@ -208,3 +208,9 @@ def test_after_a_setback_a_job_that_waits_is_soon_looked_at_again():
     (rank,), _ = simulate(KINDS["storage"], 5, allowed={"most_workers": 0, "queue": False})
     rank.controller.impose(Settings())
     assert any(rank.controller.window.add(0.2, 0.02, 0.2, 0, False) for _ in range(4))
+
+
+def test_workers_that_are_slow_to_start_come_as_the_wait_pays_for_them():
+    allowed = {"forks": False, "start_seconds": 3, "queue": False}
+    (rank,), _ = simulate(KINDS["storage"], 6, allowed=allowed)
+    assert 2 <= rank.controller.kept.processes <= 4
