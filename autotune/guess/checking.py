@@ -66,6 +66,7 @@ class Checker:
         held = files_behind([*reach.handles.values(), *(part.holder for part in reach.of_type(parts.Namespace))])
         self._held: dict[str, Seen] = {path: stamp_of(path) for path in sorted(held)[:_MOST_HELD_FILES]}
         self._assigned: set[Slot] = set()
+        self._opened: set[Slot] = set()  # what the guessers have set up for themselves
         self._find_mapped_files()
         own.evidence.against_stock = own.evidence.against_stock or stock.against_start(own.recipe, reach, own.evidence)
 
@@ -139,6 +140,8 @@ class Checker:
 
     def _why_writes_differ(self, report: Report, is_in_turn: bool) -> Finding | None:
         is_replayed = isinstance(self._own, InTrainer)
+        if isinstance(own := self._own, InOwnWorkers) and (kept := self._kept_by(own, report)):
+            return Finding("loading_keeps_state", path=min(".".join(filter(None, slot)) for slot in kept))
         if not is_in_turn and (read := report.read_first & self._assigned):
             return Finding("loading_keeps_state", path=".".join(min(read)))
         for write in report.writes:
@@ -152,6 +155,12 @@ class Checker:
             if is_replayed and part and write.kind != "handle" and writes.conflicts(write, part):
                 return Finding("loading_keeps_state", path=write.path)
         return None
+
+    def _kept_by(self, own: InOwnWorkers, report: Report) -> set[Slot]:
+        """Return what those have written that this guess may have needed."""
+        self._opened |= {write.slot for write in report.writes if write.kind == "handle"}
+        unwatched = own.written - own.evidence.assigned - self._opened
+        return unwatched | (own.written & report.read_first)
 
     def _lacks_handle(self, part: parts.Part, slot: Slot) -> bool:
         """Whether the plain run would open one now that the loop may count on, such as to close it."""

@@ -241,7 +241,7 @@ class CheckedFeed:
         if isinstance(own, InOwnWorkers):
             self._mind_own_workers_state()
             assert own.baseline is not None
-            baseline, first = own.baseline, own.first_unsent
+            baseline, first = own.baseline, own.relieve()
         else:
             baseline, first = self._baseline_now(own), own.number
         if self.settings.processes and (finding := why_no_workers(baseline, is_forked=own.method == "fork")):

@@ -10,12 +10,13 @@ from typing import Any
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import marks
+from autotune.guess.evidence import Slot
 from autotune.guess.own import OwnWay
+from autotune.guess.own_worker import OwnWorker
 from autotune.guess.report import Order
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
 from autotune.guess.state.reach import Reach
-from autotune.guess.worker import OwnWorker
 from autotune.loading.counters import Loaded
 from autotune.loading.indices import END, Forecast
 from autotune.loading.prefetcher import Coming, Prefetcher
@@ -36,6 +37,8 @@ class InOwnWorkers(OwnWay):
     baseline: Baseline | None = None
     surroundings: dict[str, Any]
     _marks: list[bytes]  # of the dataset's own generators
+    written: set[Slot]  # by the workers, as far as they have been asked
+    _unasked: set[int]  # those that have loaded since
 
     @property
     def persists(self) -> bool:
@@ -65,6 +68,7 @@ class InOwnWorkers(OwnWay):
     def _inherit_workers(self, earlier: "InOwnWorkers") -> None:
         self._workers, self._queue, self.started_ns = earlier._workers, earlier._queue, earlier.started_ns
         self.baseline, self.surroundings, self._marks = earlier.baseline, earlier.surroundings, earlier._marks
+        self.written, self._unasked = set(), set()
 
     def set_aside_unused(self) -> "InOwnWorkers | None":
         """Hand the workers to a copy, if they have run none of the user's code."""
@@ -92,7 +96,7 @@ class InOwnWorkers(OwnWay):
         self._start_sending(self.number)
 
     def _start_sending(self, first: int) -> None:
-        self._sent = first
+        self._sent = self._asks_until = first
         self._foreseen: dict[int, Ticket] = {}  # sent before the real sampler had given them
         self._forecast: Forecast | None = None
         if self._is_deeper and self.indices.is_harmless:
@@ -100,7 +104,7 @@ class InOwnWorkers(OwnWay):
 
     def _start_workers(self) -> None:
         count, is_forked = self.plan.real.processes, self.method == "fork"
-        self.started_ns = time.time_ns()
+        self.started_ns, self.written, self._unasked = time.time_ns(), set(), set()
         self._queue = Prefetcher(self.state.standby)
         self._workers = Workers(self.method, in_order=self.recipe.in_order or self._is_deeper)
         self._workers.timeout_seconds = self.recipe.timeout_seconds or None
@@ -152,9 +156,12 @@ class InOwnWorkers(OwnWay):
             return order
         return replace(order, turn=(self._epochs, number // original.processes))
 
-    @property
-    def first_unsent(self) -> int:
-        return max(self._sent, self.number)
+    def relieve(self) -> int:
+        """Return the first batch for stand-ins. Before it, each worker loads one more, and says what it has written."""
+        self._asks_until = max(self._sent, self.number)
+        if self._unasked:
+            self._asks_until += self.plan.real.processes
+        return self._asks_until
 
     def send(self, settings: Settings, last: float = float("inf")) -> None:
         """Have the workers load all that was read ahead, up to that batch."""
@@ -180,9 +187,12 @@ class InOwnWorkers(OwnWay):
         assert self._workers is not None
         assert self._queue is not None
         settings = replace(settings, cap_native_threads=self.plan.real.cap_native_threads)
-        get = self._workers.submit(
-            number, ticket, self.order_for(number), settings, is_sampled=self.state.wants_samples()
-        )
+        order, worker = self.order_for(number), number % self.plan.real.processes
+        self._unasked.add(worker)
+        if number < self._asks_until:
+            order = replace(order, asks_for_writes=True)
+            self._unasked.remove(worker)
+        get = self._workers.submit(number, ticket, order, settings, is_sampled=self.state.wants_samples())
         assert get is not None
         self._queue.coming.append(Coming(get))
         self._sent = number + 1
@@ -196,7 +206,7 @@ class InOwnWorkers(OwnWay):
 
     def _keep_only_before(self, number: int) -> None:
         assert self._queue is not None
-        arrived = [self._queue.pop() for _ in range(len(self._queue.coming))]
+        arrived = [self._pop() for _ in range(len(self._queue.coming))]
         self._queue.coming.extend(Coming.of(loaded) for loaded in arrived if loaded.number < number)
         self._sent, self._forecast, self._foreseen = number, None, {}
 
@@ -211,9 +221,10 @@ class InOwnWorkers(OwnWay):
     def load(self, settings: Settings, last: float) -> Loaded:
         """Return the batch that is due, and have the workers go on up to the `last`."""
         assert self._queue is not None
+        last = max(last, self._asks_until - 1)
         waits_its_turn = settings.uses_torchs_hand_over
         self.send(settings, min(last, self.number + self.plan.real.batches_ahead - waits_its_turn))
-        loaded = self._queue.pop()
+        loaded = self._pop()
         self.skip(loaded.number)
         if loaded.finding:
             raise torchs_error(loaded.finding, self.recipe.timeout_seconds)
@@ -227,7 +238,14 @@ class InOwnWorkers(OwnWay):
         self._forecast = None
         self.send(self.plan.real)
         while self._queue.coming:
-            self._queue.pop()
+            self._pop()
+
+    def _pop(self) -> Loaded:
+        assert self._queue is not None
+        loaded = self._queue.pop()
+        if loaded.report:
+            self.written |= loaded.report.ever_written
+        return loaded
 
     def close(self) -> None:
         workers, queue, self._workers, self.baseline = self._workers, self._queue, None, None

@@ -1,4 +1,4 @@
-"""Inside the workers of a checked loader: the user's own, and those that guess."""
+"""Inside a worker that guesses."""
 
 import contextlib
 import dataclasses
@@ -12,11 +12,11 @@ from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import global_generators, states_kept
-from autotune.dataset.handles import unshare_files
 from autotune.findings.finding import Finding
 from autotune.guess import shipping
 from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
+from autotune.guess.own_worker import Keepable
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
 from autotune.guess.sandbox.judge import Rules
@@ -31,7 +31,6 @@ from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Records
 from autotune.guess.writes import AttributeWatch, Sorter
-from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
 from autotune.loading.thread_pool import ThreadPool
@@ -41,39 +40,8 @@ from autotune.units import MB
 _MOST_BYTES_OF_A_COPY = 8 * MB
 
 
-class _Keepable(Assignment):
-    """A worker that may serve later epochs in place of a new one."""
-
-    _draws: WorkerDraws
-
-    def follow_order(self, order: Order) -> None:
-        """Only the global generators are seeded by torch. The dataset's own start each epoch as they did the first."""
-        self.follow(order.cache_terms)
-        if order.seed and order.seed != self.seed:
-            self.seed = order.seed
-            self.become_torchs_worker()
-            self._draws.start_from(global_generators())
-
-
 @dataclass(kw_only=True)
-class OwnWorker(_Keepable):
-    """One of the user's own workers. It is torch's, but for the seeds of each batch."""
-
-    def begin(self, own_socket: int) -> None:
-        if self.is_forked and self.is_unforeseen:
-            unshare_files(also_writable=False)
-        self.become_torchs_worker()
-        self._generators = global_generators() + Reach(self.fetching.roots).generators
-        self._draws = WorkerDraws(self._generators)
-
-    def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
-        self.follow_order(order)
-        seeds = self._draws.seeds(order.turn) if order.turn else {}
-        return load_seeded(partial(load, fetch, number, ticket, is_sampled), self._generators, seeds)
-
-
-@dataclass(kw_only=True)
-class Guesser(_Keepable):
+class Guesser(Keepable):
     """A worker that we added. It leaves no trace, and reports what its batches assumed and would have done."""
 
     rules: Rules

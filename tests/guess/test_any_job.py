@@ -283,3 +283,14 @@ def test_a_file_that_persistent_workers_have_cached_stays_as_they_read_it(tmp_pa
     monkeypatch.setattr("autotune.guess.guessers._can_monitor", lambda: False)
     job = Job({0: workers(4)}, parts.CachedFile, ((STEPS - 1, EVERY),), own_workers=2, is_persistent=True)
     assert compare(job, tmp_path / "job", new_job)
+
+
+@pytest.mark.parametrize(
+    ("deed", "doers", "relieved_at"),
+    [(parts.Counts, {20, 44}, 10), (parts.FallsBack, {4, 41}, 12), (parts.FallsBack, {12, 41}, 6)],
+)
+def test_what_the_users_own_workers_wrote_before_others_took_over_is_not_lost(
+    tmp_path, new_job, deed, doers, relieved_at
+):
+    job = Job({0: None, relieved_at: workers(4)}, deed=deed, doers=frozenset(doers), own_workers=2)
+    compare(job, tmp_path / "job", new_job)
