@@ -9,6 +9,10 @@ KINDS = {
         "it is a stream whose time goes to reading itself, outside any function of one item",
         f"Move the work on each item into such a function, which can then run ahead. {_SPLIT}",
     ),
+    "stream_is_read_by_all": Kind(
+        "it is a stream, so the trainer and each added worker read all of it, and share out only one function's calls",
+        "Split it by get_worker_info() or by shards, and set num_workers, which changes its order.",
+    ),
     "stage_takes_no_data": Kind(
         "the stream's {stage} gets {what} in each call, so a call made ahead cannot be matched with the real one",
         f"Pass it small plain values or arrays, such as a path or an index. {_SPLIT}",

@@ -40,7 +40,7 @@ class LoaderState:
         self.counters.count(loaded)
         if loaded.survey:
             self.count_survey(loaded.survey)
-        if self.lines:
+        if self.lines and not (self.lines.is_cached and loaded.survey and loaded.survey.kept_bytes):
             self.lines.loading.count(loaded.fetch_seconds, loaded.samples, settings.num_workers or 1)
 
     def count_survey(self, survey: Survey) -> None:

@@ -34,6 +34,7 @@ from autotune import wrap
 from autotune.dataset.contents import Opaque
 from autotune.guess.stream import discovery, feed
 from autotune.job.live import job
+from autotune.job.live.advice import advice
 from tests.datasets import Sharded, assert_same, next_draws, seed_everything
 from tests.guess.forcing import forced, workers
 
@@ -332,6 +333,13 @@ def test_an_error_of_ours_never_reaches_the_job(monkeypatch, ours):
         batches = list(wrap(DataLoader(stream, 4)))
     assert (torch.cat(batches).tolist(), stream.calls) == ([item * item for item in range(80)], 80)
     assert failures
+
+
+def test_a_stream_that_waits_despite_its_workers_gets_its_cure(monkeypatch):
+    compared(loader_of(lambda _: map(square, range(40))))
+    (only,) = job.current()._tuners.values()
+    monkeypatch.setattr(only, "why_it_waits", lambda: None)
+    assert "set num_workers" in advice([only], only.stopwatch.idle_seconds)[0]
 
 
 def test_a_stream_without_a_stage_is_held_with_its_cure():

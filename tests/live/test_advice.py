@@ -73,6 +73,8 @@ def test_a_cure_is_given_once_for_loaders_that_share_their_code(new_job, monkeyp
     assert "--watch" in why
     assert f"test_advice.py:{Listed.__getitem__.__code__.co_firstlineno + 1}: torch copies" in cure
     assert "torch.from_numpy" in cure
+    tuners()[0].lines.note_served_batch()  # the other has the same kind of dataset
+    assert advice(tuners(), sum(one.stopwatch.wait_seconds for one in tuners())) == [why]
 
 
 class Decoded(Numbers):

@@ -20,24 +20,26 @@ def advice(tuners: Sequence[LiveTuner], seconds: float) -> list[str]:
     told: set[str] = set()  # loaders may share their code
     cached = {one.described.get("dataset") for one in tuners if one.lines.is_cached}
     for one in tuners:
-        # It has shown only the epoch that fills the cache, which works for its kind of dataset.
-        is_filling = not one.lines.is_cached and one.habits.epochs <= 1 and one.described.get("dataset") in cached
-        if one.stopwatch.idle_seconds > _NOTABLE_SHARE * seconds and not is_filling:
-            lines += _about_waits(one, seconds, told, is_main=one is tuners[0])
+        # Its lines show the filling of a cache that already serves its kind of dataset.
+        is_filling = not one.lines.is_cached and one.described.get("dataset") in cached
+        if one.stopwatch.idle_seconds > _NOTABLE_SHARE * seconds:
+            lines += _about_waits(one, seconds, told, is_main=one is tuners[0], is_filling=is_filling)
     trainer = max(tuners, key=lambda one: (one.trains, one.stopwatch.batches))
     lines += [f"The step is the limit, and {one} (Not measured.)" for one in trainer.step_findings()]
     return lines[:_MOST_LINES]
 
 
-def _about_waits(tuner: LiveTuner, seconds: float, told: set[str], *, is_main: bool) -> list[str]:
+def _about_waits(tuner: LiveTuner, seconds: float, told: set[str], *, is_main: bool, is_filling: bool) -> list[str]:
     lines = [_sentence(one) for one in _wasteful_habits(tuner, seconds)]
     latest = tuner.controller.latest
     if latest and not (latest.is_starved and latest.period - latest.step > _NOTABLE_SHARE * latest.period):
         return lines
     costs = []
-    if tuner.lines.seconds > _NOTABLE_SHARE * seconds:
+    if tuner.lines.seconds > _NOTABLE_SHARE * seconds and not is_filling:
         costs = list(_about_lines(tuner, told, is_main=is_main))
     why = tuner.why_it_waits()
+    if why is None and tuner.known.evidence.stages and tuner.worker_starts:
+        why = Finding("stream_is_read_by_all")
     if why is None or why.kind in told:
         return lines + costs
     told.add(why.kind)
