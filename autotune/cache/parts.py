@@ -121,7 +121,7 @@ class Parts(Opaque):
 
     def get(self, key: bytes) -> Any:
         forget_output()
-        value, size = self.store.get(key)
+        value, size = self.store.get(key, may_view=self.terms.is_asked_for)
         if size and self.survey.entries is not None:
             self.survey.entries.append((key, size))
         return value

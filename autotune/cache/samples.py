@@ -149,7 +149,7 @@ class SampleCache(Opaque):
         return samples
 
     def _recall(self, index: Any, load: _Load) -> Any:
-        if not (key := _key(index)) or (entry := self.store.get(key)[0]) is MISSING:
+        if not (key := _key(index)) or (entry := self.store.get(key, may_view=True)[0]) is MISSING:
             return MISSING
         sample, stamps = entry
         note_stamps(stamps)  # for a cache around this one

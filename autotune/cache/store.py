@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import mmap
 import os
 import pickle
 import struct
@@ -24,7 +25,7 @@ from autotune.probe.share import available_ram_bytes
 from autotune.units import GB, MB
 
 KEY_BYTES = 16
-_MOST_SCRATCH_BYTES = 16 * MB  # that a thread holds between batches
+_MOST_SCRATCH_BYTES = 4 * MB  # that a thread holds on to. A larger entry is read into memory of its own
 _MOST_ENTRY_BYTES = 2 * GB  # that one call can write
 _MOST_PIECES = 1024  # likewise
 _UNKNOWN_RAM_BYTES = 8 * GB
@@ -58,8 +59,8 @@ class Store(Opaque):
     """A file of entries that only grows, and an index that points at those which are whole.
 
     What came first stays, since under shuffling any eviction would thrash. An entry is checked as it is read, so a
-    race, a killed writer, a full disk or a damaged file can only lose it. Nothing is mapped, since touching a map of
-    a file that was cut short kills the process.
+    race, a killed writer, a full disk or a damaged file can only lose it. The files are not mapped, since touching a
+    map of one that was cut short kills the process.
     """
 
     def __init__(self, stem: str, limit_bytes: float, salt: bytes = b"", *, is_in_ram: bool = False) -> None:
@@ -88,8 +89,6 @@ class Store(Opaque):
                 for file in filter(None, (files.entries, files.index)):
                     file.close()
                 files.entries = files.index = None
-                if len(files.scratch) > _MOST_SCRATCH_BYTES:
-                    files.scratch = bytearray()
 
     def _open(self) -> tuple[io.FileIO, io.FileIO]:
         files, flags = self._files, os.O_RDWR | getattr(os, "O_BINARY", 0)
@@ -141,12 +140,17 @@ class Store(Opaque):
             free = min(free, available_ram_bytes() or 0)
         return free, reserve
 
-    def get(self, key: bytes) -> tuple[Any, int]:
-        """Return a private copy of the value, or MISSING, and its size."""
+    def get(self, key: bytes, *, may_view: bool = False) -> tuple[Any, int]:
+        """Return a private copy of the value, or MISSING, and its size.
+
+        With `may_view`, a large array stays in the memory that it was read into, and so cannot grow in place.
+        """
         key = self._salted(key)
         # Unpickling can raise anything, as for a class that this process cannot make.
         with contextlib.suppress(Exception), self.kept_open():
             if entry := self._entry(key, self._find(key)):
+                if not may_view or len(entry) <= _MOST_SCRATCH_BYTES:
+                    entry = entry.toreadonly()  # which `unpack` copies
                 at = _HEAD.size + _HEAD.unpack_from(entry)[2]
                 (skeleton, sizes), buffers = pickle.loads(entry[_HEAD.size : at]), []
                 for size in sizes:
@@ -189,20 +193,22 @@ class Store(Opaque):
         raise OSError("the index is full")
 
     def _entry(self, key: bytes, slot: _Slot) -> memoryview | None:
-        """Return it if it is whole. It is read-only, so that `unpack` copies it."""
+        """Return it if it is whole."""
         files, (entries, _) = self._files, self._open()
         if slot.size < _HEAD.size or slot.start + slot.size > entries.seek(0, os.SEEK_END):
             return None
-        if len(files.scratch) < slot.size:
+        if len(files.scratch) < slot.size <= _MOST_SCRATCH_BYTES:
             files.scratch = bytearray(slot.size)
-        entries.seek(slot.start)
         entry = memoryview(files.scratch)[: slot.size]
+        if len(entry) < slot.size:
+            entry = _fresh_memory(slot.size)
+        entries.seek(slot.start)
         if entries.readinto(entry) != slot.size:
             return None
         held, checksum, _ = _HEAD.unpack_from(entry)
         if held != key or entry[-KEY_BYTES:] != key or checksum != _checksum([entry[_HEAD.size :]]):
             return None
-        return entry.toreadonly()
+        return entry
 
 
 ForkingPickler.register(Store, Store._share)
@@ -233,6 +239,15 @@ def _remove(stem: str, owner: int) -> None:
     for suffix in (".index", ".entries") if os.getpid() == owner else ():
         with contextlib.suppress(OSError):
             os.remove(stem + suffix)
+
+
+def _fresh_memory(size: int) -> memoryview:
+    """In large pages where there are some, since touching small ones takes longer than the read."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 def _read(file: io.FileIO, at: int, size: int) -> bytes:

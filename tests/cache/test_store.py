@@ -32,7 +32,7 @@ def put(store, name, value):
 
 
 def get(store, name):
-    return store.get(key_of(name))[0]
+    return store.get(key_of(name), may_view=True)[0]
 
 
 def in_a_fork(action):
@@ -177,11 +177,13 @@ def test_keys_follow_content_and_layout_and_not_identity():
 
 @on_linux
 @pytest.mark.parametrize("make", [np.ones, torch.ones])
-def test_a_large_result_is_whole_after_the_store_is_cut_short_beneath_it(make):
+def test_a_large_result_is_private_and_stays_whole_after_the_store_is_cut_short_beneath_it(make):
     def use():
         shard = Parts(Terms(store, is_asked_for=True), Survey()).get(key_of("shard"))
+        get(store, "shard")[MB] = 5
+        again = get(store, "shard")
         os.truncate(f"{store.stem}.entries", 0)
-        os._exit(int(shard[-1] + shard[MB]))
+        os._exit(int(shard[-1] + again[MB]))
 
     store = private_store(100 * MB)
     put(store, "shard", make(2 * MB))
