@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from benchmarks.parts import device, live, search
+from benchmarks.parts import cures, device, live, search
 from benchmarks.plan import QUEUE_VARIABLE, QUEUES, USUAL_QUEUE, WORKLOADS, Plan, Row
 
 
@@ -25,6 +25,7 @@ PARTS = {
     "loadtune": Part(search.against_loadtune, WORKLOADS),
     "live": Part(live.against_stock, WORKLOADS),
     "jobs": Part(live.against_rival, tuple(live.JOBS)),
+    "cures": Part(cures.against_cure, cures.NAMES),
     "device": Part(device.idle_share, device.STEPS_A_LOAD),
     "giving-back": Part(device.giving_back, QUEUES),
 }
@@ -68,7 +69,7 @@ def table(part: Part, plan: Plan, workloads: Sequence[str], failed: list[str]) -
         if len(rows) == 1:
             yield from (_line("", *rows[0]), _line(*["---"] * (1 + len(rows[0]))))
         yield _line(workload, *rows[-1].values())
-    if len(rows) > 1 and part.workloads is WORKLOADS:
+    if len(rows) > 1 and part.workloads in (WORKLOADS, cures.NAMES):
         columns = [[row[title] for row in rows] for title in rows[0]]
         means = ["" if isinstance(cells[0], str) else geometric_mean(map(float, cells)) for cells in columns]
         yield _line(f"geometric mean of these {len(rows)}", *means)
