@@ -177,6 +177,7 @@ def seal_if_unread(image: Any) -> None:
     before, info, path = dict(held), dict(image.info), getattr(file, "name", None)
     if parts.store.is_full or (path is not None and may_change_unseen(file)):
         parts.survey.misses += 1
+        held[_OPENED] = False  # or each later use of it would count, and cost, a miss
         return
     with serving(None):
         _loaders[type(image)](image)
@@ -192,6 +193,8 @@ def seal_if_unread(image: Any) -> None:
 
 def _key_of_unread(image: Any) -> bytes | None:
     file = image.fp
+    if vars(image).get(_OPENED) is False:
+        return None
     source: object
     try:
         if type(file) is io.BytesIO:

@@ -21,8 +21,11 @@ from torchvision.io import read_file
 from torchvision.transforms import Compose, RandomCrop, Resize
 
 from autotune.cache import tiles, volumes
+from autotune.cache.caches import Cache
 from autotune.cache.calls import CALLS
-from autotune.cache.parts import Parts
+from autotune.cache.estimate import take_left
+from autotune.cache.parts import Parts, Terms
+from autotune.cache.store import private_store
 from autotune.dataset.digest import digest
 from tests.cache.fixtures import Loading, settle
 
@@ -289,3 +292,10 @@ def test_a_volume_that_is_cut_short_still_gives_its_first_slices(tmp_path):
         assert np.array_equal(loading(lambda: nibabel.load(path).dataobj[..., 0]), values[..., 0])
         with pytest.raises(EOFError):
             loading(lambda: nibabel.load(path).dataobj[..., 63])
+
+
+def test_a_picture_that_has_no_room_is_one_miss(folder):
+    cache = Cache(Terms(private_store(-1)))
+    with cache.serving(1):
+        Image.open(folder / "a.jpg").convert("L").resize((4, 4))
+    assert take_left().misses == 1

@@ -264,13 +264,20 @@ def test_hits_that_do_not_pay_end_it(folder, costs):
     assert (the_loader().cache.terms.store, the_loader().survey.hits < FILES) == (None, True)
 
 
-def test_it_risks_little_on_a_first_pass_and_fills_up_once_samples_come_again(folder, costs):
+@pytest.mark.parametrize("own", [{}, {"num_workers": 1, "persistent_workers": True}], ids=["alone", "persistent"])
+def test_it_risks_little_on_a_first_pass_and_fills_up_once_samples_come_again(folder, costs, own):
     costs["keeping"] = 0.1
-    loader = wrap(DataLoader(Crops(folder), 2, shuffle=True))
+    loader = wrap(DataLoader(Crops(folder), 2, shuffle=True, **own))
     train(lambda: loader, 1)
-    assert 0 < the_loader().survey.misses <= 6
-    train(lambda: loader, 1)
+    assert 0 < the_loader().survey.misses <= 2 + 8 * bool(own)
+    train(lambda: loader, 3)
     assert the_loader().survey.misses == FILES
+
+
+def test_a_first_epoch_that_costs_little_to_keep_is_kept_to_its_end(folder, costs):
+    costs["keeping"] = 0.05
+    train(lambda: wrap(DataLoader(Crops(folder), 2, shuffle=True)), 1)
+    assert the_loader().survey.misses == FILES - 4
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ from autotune.units import GB
 _STARVED_SHARE, _FULL_SHARE = 0.05, 0.75
 _LEAST_LOAD_SECONDS, _LEAST_COMPUTING_SHARE = 0.002, 0.25
 # Until samples are seen to come again, keeping them may take this share of the loading. A training loader, which
-# will most likely have another epoch, gets the longer head start.
-_RISKED_SHARE, _RISKED_SECONDS, _RISKED_SECONDS_IN_TRAINING = 0.005, 0.05, 0.5
+# will most likely have another epoch, may keep a whole one that costs little.
+_RISKED_SHARE, _RISKED_SECONDS, _RISKED_SECONDS_FOR_AN_EPOCH = 0.005, 0.05, 1.5
 _MOST_MISSES_A_HIT = 10
 _MEASURED_BATCHES, _BATCHES_TO_JUDGE, _MOST_COST_LEFT = 3, 8, 0.9
 _BATCHES_ON_TRUST, _SAMPLES_TO_JUDGE, _WAITING_RATIO = 200, 256, 1.5
@@ -102,6 +102,8 @@ class _Loader:
     @property
     def samples_come_again(self) -> bool:
         is_a_later_epoch = self.epochs > 1 and self.batches >= (self.tuner.length or 0)
+        # With persistent workers, one iterator serves all epochs.
+        is_a_later_epoch |= self.batches > (self.tuner.length or math.inf)
         return is_a_later_epoch or self.survey.hits * _MOST_MISSES_A_HIT > self.survey.misses
 
     @property
@@ -109,9 +111,14 @@ class _Loader:
         tuner, survey = self.tuner, self.survey
         if self.samples_come_again:
             return True
-        head_start = _RISKED_SECONDS_IN_TRAINING if tuner.trains else _RISKED_SECONDS
-        is_on = self.cache.terms.store is not None or not survey.samples  # it does not flicker
-        return is_on and survey.own_seconds < head_start + _RISKED_SHARE * tuner.known.state.counters.load_cpu_seconds
+        if survey.samples and self.cache.terms.store is None:  # it does not flicker
+            return False
+        for_an_epoch = survey.own_seconds
+        if tuner.length and survey.samples:
+            for_an_epoch *= tuner.length * self.batch_size / survey.samples
+        if tuner.trains and for_an_epoch < _RISKED_SECONDS_FOR_AN_EPOCH:
+            return True
+        return survey.own_seconds < _RISKED_SECONDS + _RISKED_SHARE * tuner.known.state.counters.load_cpu_seconds
 
     @property
     def pays(self) -> bool | None:
