@@ -36,11 +36,6 @@ KINDS = {
         "processes",
     ),
     # Other data than the user's settings give
-    "differs_in_threads": Kind(
-        "threads got other data than your settings do: they share a file position or other state of the dataset",
-        "Keep that state in local variables or a threading.local, or guard it with a lock.",
-        "threads",
-    ),
     "differs_without_workers": Kind(
         "without worker processes the dataset gives other data than your settings do",
         "Do what worker_init_fn does on first use inside the dataset.",
@@ -58,11 +53,6 @@ KINDS = {
     "copied_generator": Kind(_COPIED % "the random generator {name}", RESEED, "processes"),
     "copied_seed": Kind(_COPIED % "the seed of {name}", RESEED, "processes"),
     "copied_state": Kind(_COPIED % "a random generator or counter in the dataset", RESEED, "processes"),
-    "unseedable": unverified(
-        "samples are random in a way that no seed controls",
-        "Draw from torch's, NumPy's or Python's generators.",
-        "threads",
-    ),
     "thread_would_draw": Kind(
         "the dataset draws from the global random generators, so with a loading thread a seeded run would not repeat",
         "For a stream, pass --threads if that is acceptable.",

@@ -28,8 +28,6 @@ def _reaches(veto: Finding, tried: Settings, other: Settings) -> bool:
             return other.processes > 0
         case "pooled":
             return other.family == "pooled"
-        case "threads":
-            return other.threads > 0
         case "any_thread":
             return other.batches_ahead > 0 and not other.processes
         case "queue":
