@@ -2,12 +2,10 @@
 
 import contextlib
 import math
-import os
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -15,6 +13,7 @@ from autotune.dataset.fetching import Ticket
 from autotune.findings.finding import Finding
 from autotune.guess import misses, rehearsal
 from autotune.guess.checking import Checker, failure_of, why_no_workers
+from autotune.guess.delivery import Delivery
 from autotune.guess.evidence import Evidence
 from autotune.guess.guessers import Guessers, GuessersStandby, start_method_for_guessers
 from autotune.guess.misses import Miss
@@ -26,8 +25,7 @@ from autotune.guess.shelf import Kept, Shelf
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.reach import Reach
 from autotune.guess.thread import is_fit_for_a_thread
-from autotune.loading.counters import Loaded, raise_error_of
-from autotune.loading.indices import END
+from autotune.loading.counters import Loaded
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
 from autotune.loading.prefetcher import Prefetcher
@@ -36,7 +34,7 @@ from autotune.loading.state import LoaderState
 from autotune.tuning.settings import Settings
 
 
-class CheckedFeed:
+class CheckedFeed(Delivery):
     """A batch whose guess is wrong is loaded as the user set it up, and the guessers start anew from that state."""
 
     shelf: Shelf | None = None  # where workers may wait for the next epoch
@@ -44,19 +42,10 @@ class CheckedFeed:
     def __init__(
         self, recipe: Recipe, plan: Plan, state: LoaderState, evidence: Evidence, guarded: Callable[..., Any]
     ) -> None:
-        self.recipe = recipe
-        self.plan = plan
-        self.state = state
-        self.settings = plan.settings
-        self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
-        self.last_surveying = 0.0  # of those seconds
-        self._evidence = evidence
-        way = InOwnWorkers if plan.real.processes else InTrainer
-        self._own: InTrainer | InOwnWorkers = way(recipe, plan, state, evidence, guarded)
+        super().__init__(recipe, plan, state, evidence, guarded)
         self._standby = evidence.standby = GuessersStandby.shared()
         self._guessers: Guessers | None = None
         self._kept: Kept | None = None  # just taken from the shelf
-        self._pid = os.getpid()
 
     def start_epoch(self) -> None:
         self._stop_guessing()
@@ -101,52 +90,15 @@ class CheckedFeed:
         running = self.settings.processes if self._guessers else 0
         return self._standby.warm_up(start_method_for_guessers(self._own), settings.processes - running)
 
-    def take(self) -> Any:
-        began = time.perf_counter()
-        try:
-            return self._take()
-        finally:
-            self.state.counters.wait_seconds += time.perf_counter() - began
-
-    @property
-    def may_go_unmeasured(self) -> bool:
-        return self.settings == self.plan.original == Settings() and not (self.plan.device or self._has_ended)
-
-    def take_unmeasured(self) -> Any:
-        """Return the batch that `take` would, but leave it out of the counters."""
-        assert isinstance(self._own, InTrainer)
-        if self._has_ended or (loaded := self._own.load_next_untimed()) is None:
-            self._end()
-        self._evidence.batches += 1
-        self.state.drawn_from |= loaded.drew
-        if loaded.error is not None:
-            raise_error_of(loaded)
-        return loaded.batch
-
-    def close(self) -> None:
-        if os.getpid() == self._pid:
-            self._stop_guessing(may_keep=True)
-            self._own.close()
-
-    def _take(self) -> Any:
-        if self._has_ended or (ticket := self._own.advance()) is END:
-            self._end()
-        self._own.finisher.count_step()
+    def _load(self, ticket: Ticket) -> Loaded:
         if self._wants_guesses():
             loaded = self._guessed_or_real(ticket)
         else:
             self._stop_guessing()
             loaded = self._real(ticket, is_observed=self._evidence.is_on_probation)
         if loaded.error is not None and self.plan.original.processes and isinstance(self._own, InTrainer):
-            loaded = self._from_own_workers(ticket, loaded)
-        if loaded.error is None and loaded.report is None and isinstance(self._own, InTrainer):
-            self._own.finish(loaded, self.settings)
-        self._own.skip(loaded.number)
-        self._count(loaded)
-        if loaded.error is not None:
-            raise_error_of(loaded)
-        self._own.finisher.hand_to_trainer(loaded.batch)
-        return loaded.batch
+            return self._from_own_workers(ticket, loaded)
+        return loaded
 
     def _from_own_workers(self, ticket: Ticket, failed: Loaded) -> Loaded:
         """Give back the workers that a profile took away. The dataset may count on being in one."""
@@ -387,16 +339,5 @@ class CheckedFeed:
         if self.shelf and may_stay and self.settings.processes and self._knowledge() == self._known:
             self.shelf.offer(guessers, self._own, self._checker)
 
-    def _count(self, loaded: Loaded) -> None:
-        self._evidence.batches += 1
-        self._evidence.slowest_load_seconds = max(self._evidence.slowest_load_seconds, loaded.seconds)
-        self.state.count(loaded, self.settings)
-        self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
-        self.last_surveying = loaded.survey.own_seconds if loaded.survey else 0
-
-    def _end(self) -> NoReturn:
-        self._has_ended = True
+    def _stop_working_ahead(self) -> None:
         self._stop_guessing(may_keep=True)
-        if not (isinstance(self._own, InOwnWorkers) and self._own.persists):
-            self.close()
-        raise StopIteration
