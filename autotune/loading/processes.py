@@ -252,12 +252,13 @@ class Workers:
     def _warm(self, assignment: Assignment, copies: dict[int, Any]) -> Worker | None:
         while self.standby and self.standby.workers:
             candidate = self.standby.workers.pop()
-            # A lock or a shared value can be pickled only for a process that is starting.
-            with contextlib.suppress(RuntimeError):
-                if candidate.started_under == surroundings(self._method) and candidate.reassign(
-                    assignment.pickled(copies)
-                ):
+            try:
+                is_fit = candidate.started_under == surroundings(self._method)
+                if is_fit and candidate.reassign(assignment.pickled(copies)):
                     return candidate
+            except RuntimeError:  # a lock or a shared value can be pickled only for a process that is starting
+                self.standby.workers.append(candidate)
+                return None
             end([candidate])
         return None
 

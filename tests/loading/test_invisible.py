@@ -131,6 +131,14 @@ class Staged(Pids):
         return os.getpid(), self.tensor.item()
 
 
+def test_a_dataset_that_only_a_new_worker_can_take_leaves_the_warm_ones_alone():
+    loader, locked = wrap(DataLoader(Pids(4), None, num_workers=2), WARM), Pids(4)
+    locked.lock = multiprocessing.get_context("forkserver").Lock()
+    warm = set(loader)
+    list(wrap(DataLoader(locked, None, num_workers=2), WARM))
+    assert warm <= {one.pid for one in multiprocessing.active_children()}
+
+
 def test_workers_that_are_not_forked_stay_warm_and_get_the_dataset_afresh():
     loader = wrap(DataLoader(Staged(), None), WARM)
     first = list(loader)
