@@ -9,7 +9,6 @@ Scope = Literal[
     "this_many",
     "persistence",
     "pooled",
-    "threads",
     "any_thread",
     "queue",
     "cache",

@@ -22,6 +22,7 @@ from autotune import Profile, seccomp, wrap
 from autotune.guess import guessers
 from autotune.guess.sandbox.monitor import Monitor
 from autotune.job.live import footprint, job
+from autotune.job.live.obstacles import why_it_waits
 from autotune.tuning.settings import Settings
 from autotune.units import GB, MB
 from tests.guess.forcing import QUEUE, forced, workers
@@ -48,7 +49,7 @@ def test_a_collective_in_loading_runs_once_for_each_batch_in_the_trainer(tmp_pat
         assert dist.group.WORLD._get_sequence_number_for_group() == 40
     finally:
         dist.destroy_process_group()
-    assert (outcome.guessed, tuners()[0].worker_starts, tuners()[0].why_it_waits().kind) == (
+    assert (outcome.guessed, tuners()[0].worker_starts, why_it_waits(tuners()[0]).kind) == (
         0,
         0,
         "loading_is_collective",
@@ -133,7 +134,7 @@ def test_a_fork_that_deadlocks_is_not_tried_again_in_this_run_or_the_next(new_jo
             loader = wrap(DataLoader(Reading(lambda self, i: self.pool.submit(int, i).result(), pool=pool), None))
             assert [*loader, *loader] == 2 * EVERY
         tuners()[0].save()
-        return tuners()[0].worker_starts, tuners()[0].why_it_waits().kind
+        return tuners()[0].worker_starts, why_it_waits(tuners()[0]).kind
 
     monkeypatch.setattr("autotune.guess.guessers._LEAST_PATIENCE_SECONDS", 600)
     runs = []

@@ -35,6 +35,7 @@ from autotune.dataset.contents import Opaque
 from autotune.guess.stream import discovery, feed
 from autotune.job.live import job
 from autotune.job.live.advice import advice
+from autotune.job.live.obstacles import why_it_waits
 from tests.datasets import Sharded, assert_same, next_draws, seed_everything
 from tests.guess.forcing import forced, workers
 
@@ -338,7 +339,7 @@ def test_an_error_of_ours_never_reaches_the_job(monkeypatch, ours):
 def test_a_stream_that_waits_despite_its_workers_gets_its_cure(monkeypatch):
     compared(loader_of(lambda _: map(square, range(40))))
     (only,) = job.current()._tuners.values()
-    monkeypatch.setattr(only, "why_it_waits", lambda: None)
+    monkeypatch.setattr("autotune.job.live.advice.why_it_waits", lambda _: None)
     assert "set num_workers" in advice([only], only.stopwatch.idle_seconds)[0]
 
 
@@ -462,7 +463,7 @@ def test_a_stage_that_leaves_a_mode_changed_does_so_in_the_trainer():
 
 def test_a_stream_with_workers_of_its_own_is_only_timed():
     compared(lambda: DataLoader(Sharded(), 2, num_workers=2))
-    assert [one.why_it_waits().kind for one in job.current()._tuners.values()] == ["is_a_stream"]
+    assert [why_it_waits(one).kind for one in job.current()._tuners.values()] == ["is_a_stream"]
 
 
 def from_a_queue(_):

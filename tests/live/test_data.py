@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from autotune import wrap
 from autotune.job.live import footprint, job, tuner
+from autotune.job.live.obstacles import why_it_waits
 from autotune.job.live.remembered import recall
 from autotune.job.live.summary import summary
 from autotune.loading import pinning
@@ -215,7 +216,7 @@ def test_a_native_generator_that_workers_would_copy_is_noticed():
 def test_fresh_entropy_is_no_reason_to_stop():
     seen = train(wrap(DataLoader(Slow(lambda _, index: (index, np.random.default_rng().random())), 2)))
     assert [int(index) for (indices, _), _ in seen for index in indices] == 2 * list(range(SIZE))
-    assert the_tuner().why_it_waits() is None
+    assert why_it_waits(the_tuner()) is None
 
 
 def test_a_handle_that_is_opened_on_first_use_is_opened_again_by_each_worker(tmp_path):
@@ -382,7 +383,7 @@ def test_workers_are_shed_before_a_limit(monkeypatch, capsys, short):
 def test_a_ram_budget_without_room_adds_no_worker(new_job):
     new_job(ram_budget_bytes=10**6)
     train(wrap(DataLoader(Slow(), 2)), 1)
-    assert (the_tuner().worker_starts, the_tuner().why_it_waits().kind) == (0, "no_room_for_workers")
+    assert (the_tuner().worker_starts, why_it_waits(the_tuner()).kind) == (0, "no_room_for_workers")
 
 
 @pytest.mark.parametrize("cause", ["VRAM is free", "times as slow", "another cause"])
@@ -412,7 +413,7 @@ def test_busy_native_threads_are_capped_unless_every_bit_must_stay(new_job, cloc
     clock.native = 0.2
     assert_like_plain(lambda: DataLoader(Slow(), 1, num_workers=workers), epochs=1)
     assert the_tuner().controller.kept.cap_native_threads != exact
-    assert not (exact and workers) or the_tuner().why_it_waits().kind == "cap_under_exact"
+    assert not (exact and workers) or why_it_waits(the_tuner()).kind == "cap_under_exact"
 
 
 def summary_of_the_job():

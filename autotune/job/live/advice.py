@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from autotune.findings.finding import Finding
+from autotune.job.live.obstacles import why_it_waits
 from autotune.job.live.tuner import LiveTuner
 
 _MOST_LINES, _MOST_CURES = 4, 2
@@ -37,7 +38,7 @@ def _about_waits(tuner: LiveTuner, seconds: float, told: set[str], *, is_main: b
     costs = []
     if tuner.lines.seconds > _NOTABLE_SHARE * seconds and not is_filling:
         costs = list(_about_lines(tuner, told, is_main=is_main))
-    why = tuner.why_it_waits()
+    why = why_it_waits(tuner)
     if why is None and tuner.known.evidence.stages and tuner.worker_starts:
         why = Finding("stream_is_read_by_all")
     if why is None or why.kind in told:

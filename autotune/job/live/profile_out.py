@@ -9,6 +9,7 @@ from autotune.files import write_atomically
 from autotune.findings.finding import Finding
 from autotune.guess.stock import why_unsafe_on_stock
 from autotune.job.live.advice import advice
+from autotune.job.live.obstacles import why_it_waits
 from autotune.job.live.options import Options
 from autotune.job.live.tuner import LiveTuner
 from autotune.profile.evidence import Result, RunEvidence
@@ -136,7 +137,7 @@ def _why_inconclusive(tuner: LiveTuner) -> str | None:
     latest = tuner.controller.latest
     if latest and not latest.is_starved:
         return None
-    return str(tuner.why_it_waits() or "the job ended while its loader still kept it waiting.")
+    return str(why_it_waits(tuner) or "the job ended while its loader still kept it waiting.")
 
 
 def _advice(tuner: LiveTuner, found: Settings) -> list[str]:

@@ -31,7 +31,7 @@ from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
 from autotune.profiler.line_profile import LineProfile
 from autotune.tuning.controller import Change, Controller, Remembered
-from autotune.tuning.policy import Allowed, Room, cores_are_full
+from autotune.tuning.policy import Allowed, Room
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 from autotune.units import MB, format_duration
@@ -86,7 +86,7 @@ class LiveTuner(Tuner):
         self._options, self._timeline, self._footprint, self._file = options, timeline, footprint, file
         if not options.fresh and remembered.has_deadlocked(file):
             self.known.evidence.hold(Finding("fork_deadlocks"), ["workers"])
-        self._unguarded: Finding | None = None
+        self.unguarded: Finding | None = None
         self._short_epochs: list[int] = []
         self._pinning = PinningWatch(options.pin_memory)
         self._has_claimed = False
@@ -219,9 +219,9 @@ class LiveTuner(Tuner):
         is_needed = not (self.forks or self.own.processes or self.controller.settings.processes)
         script = unguarded_script() if is_needed else None
         if script:
-            self._unguarded = Finding("script_would_run_again", script=script, method=self.start_method)
+            self.unguarded = Finding("script_would_run_again", script=script, method=self.start_method)
         else:
-            self._unguarded = None
+            self.unguarded = None
 
     def say_it_is_seeded(self) -> None:
         say(
@@ -255,7 +255,7 @@ class LiveTuner(Tuner):
         own, evidence = self.own, known.evidence
         limits = dict.fromkeys(EVERYTHING) if self.only_timed else evidence.limits
         most = self.most_added_workers(known)
-        is_held = bool("workers" in limits or self._unguarded or known.why_draws_must_stay)
+        is_held = bool("workers" in limits or self.unguarded or known.why_draws_must_stay)
         draws = bool(known.state.drawn_from)
         # A thread shares the trainer's generators, so no seed can reach its draws.
         may_use_threads = not (own.processes or draws or "threads" in limits)
@@ -337,28 +337,6 @@ class LiveTuner(Tuner):
         if not is_the_limit:
             return []
         return timeline.step_watch.findings()
-
-    def why_it_waits(self) -> Finding | None:
-        """Return the cause, as far as that is known."""
-        latest, evidence = self.controller.latest, self.known.evidence
-        limits = (self.only_timed, *evidence.limits.values(), self._unguarded, self.known.why_draws_must_stay)
-        if limit := next(filter(None, limits), None):
-            return limit
-        if latest and latest.has_busy_pools and evidence.is_exact:
-            return Finding("cap_under_exact")
-        if self.cap:
-            return self.cap.finding
-        if self.held_at == self.own:
-            return Finding("workers_still_starting")
-        if latest and latest.load and cores_are_full(latest, self.room().cores):
-            return evidence.last_miss or Finding("cores_are_full")
-        kept = self.controller.kept
-        one_more = kept.updated(num_workers=kept.num_workers + max(1, self.own.processes), worker_kind="process")
-        if not self.room().fits(one_more, kept):
-            return Finding("no_room_for_workers")
-        if not (self.forks or self.worker_starts):
-            return Finding("workers_start_slowly", method=self.start_method)
-        return evidence.last_miss
 
 
 def _world_size() -> int:

@@ -1,0 +1,28 @@
+"""What keeps a loader that still waits from being tuned further."""
+
+from autotune.findings.finding import Finding
+from autotune.job.live.tuner import LiveTuner
+from autotune.tuning.policy import cores_are_full
+
+
+def why_it_waits(tuner: LiveTuner) -> Finding | None:
+    """Return the cause, as far as that is known."""
+    latest, evidence = tuner.controller.latest, tuner.known.evidence
+    limits = (tuner.only_timed, *evidence.limits.values(), tuner.unguarded, tuner.known.why_draws_must_stay)
+    if limit := next(filter(None, limits), None):
+        return limit
+    if latest and latest.has_busy_pools and evidence.is_exact:
+        return Finding("cap_under_exact")
+    if tuner.cap:
+        return tuner.cap.finding
+    if tuner.held_at == tuner.own:
+        return Finding("workers_still_starting")
+    if latest and latest.load and cores_are_full(latest, tuner.room().cores):
+        return evidence.last_miss or Finding("cores_are_full")
+    kept = tuner.controller.kept
+    one_more = kept.updated(num_workers=kept.num_workers + max(1, tuner.own.processes), worker_kind="process")
+    if not tuner.room().fits(one_more, kept):
+        return Finding("no_room_for_workers")
+    if not (tuner.forks or tuner.worker_starts):
+        return Finding("workers_start_slowly", method=tuner.start_method)
+    return evidence.last_miss
