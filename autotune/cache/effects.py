@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -19,6 +20,8 @@ from torch.utils.data import get_worker_info
 from autotune.cache.files import READING_EVENTS
 
 COUNTER_BYTES = 256  # the counters themselves are read from a file
+# Following a call or a return takes about a microsecond, which would make pure Python tens of times as slow.
+_SECONDS_AN_EVENT, _MOST_EVENTS = 1e-6, 1000
 _REACHES_OUT = ("os.", "socket.", "subprocess.", "shutil.", "http.")
 # Their answers differ between the processes that share a store, and from epoch to epoch.
 _ASKS_WHERE_IT_RUNS = (get_worker_info, torch.initial_seed, getattr(torch.distributed, "get_rank", get_worker_info))
@@ -31,12 +34,15 @@ class Conduct:
 
     effects: list[str] = field(default_factory=list)
     read_bytes: int = 0
+    seconds: float = 0  # that it would have taken unwatched
+    has_unfollowed_calls: bool = False
 
 
 class _Watched(threading.local):
     """Where this thread's effects are noted, while they are."""
 
     effects: list[str] | None = None
+    events: int = 0  # calls and returns that were followed
 
 
 _watched = _Watched()
@@ -51,6 +57,7 @@ def conduct_seen(*, follows_calls: bool) -> Iterator[Conduct]:
     if follows_calls and sys.getprofile():
         note_effect("runs under a profiler")
         follows_calls = False
+    began, _watched.events = time.perf_counter(), 0
     try:
         if follows_calls:
             sys.setprofile(_on_call)
@@ -59,6 +66,8 @@ def conduct_seen(*, follows_calls: bool) -> Iterator[Conduct]:
         if follows_calls:
             sys.setprofile(None)
         _watched.effects = outer
+    conduct.seconds = max(0, time.perf_counter() - began - _watched.events * _SECONDS_AN_EVENT)
+    conduct.has_unfollowed_calls = _watched.events >= _MOST_EVENTS
     now_read, now_written = _bytes_read_and_written()
     conduct.read_bytes = now_read - read
     if now_written > written:
@@ -70,12 +79,22 @@ def note_effect(what: str) -> None:
         _watched.effects.append(what)
 
 
+def effect_named_by(names: set[str]) -> str | None:
+    """Return what code with these names may do in calls that were not followed."""
+    return min(
+        names & {"print", "stdout", "stderr", "write", "writerow", "urandom", *_ASKING_CODES.values()}, default=None
+    )
+
+
 def logging_levels() -> tuple[int, int]:
     """A call that logs nothing under these may do so under others."""
     return logging.root.level, logging.root.manager.disable
 
 
 def _on_call(frame: FrameType, event: str, callee: Any) -> None:
+    _watched.events += 1
+    if _watched.events >= _MOST_EVENTS:
+        sys.setprofile(None)
     if event == "c_call":
         if callee is os.urandom:
             note_effect("takes random bytes from the system")

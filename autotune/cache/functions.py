@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, default_collate
 
 from autotune.cache import place
-from autotune.cache.effects import COUNTER_BYTES, conduct_seen, logging_levels
+from autotune.cache.effects import COUNTER_BYTES, conduct_seen, effect_named_by, logging_levels
 from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.files import Stamps, announce_read, changed_file, files_read, may_change_unseen
 from autotune.cache.guest import on_import
@@ -194,9 +194,7 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
                 announce_read(path)
             parts.survey.functions[function.__name__] = None
             return parts.checked(kept, make), None
-    began = time.perf_counter()
-    made, stamps, objection = _observe(make, inputs, standing, results)
-    costs[function].add(time.perf_counter() - began, key_seconds + hit_seconds(4, 0))
+    made, stamps, objection = _observe(make, inputs, standing, results, key_seconds)
     if not (objection or standing.is_marked or costs[function].hits_pay):
         objection = "it is too quick to gain"
     if (
@@ -225,7 +223,7 @@ def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
 
 
 def _observe(
-    make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any]
+    make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any], key_seconds: float
 ) -> tuple[Any, Stamps, str | None]:
     generators = global_generators()
     rng_states = marks(generators)
@@ -235,11 +233,14 @@ def _observe(
             results.append(made := make())
     finally:
         _watching.is_on = False
+    costs[make.func].add(conduct.seconds, key_seconds + hit_seconds(4, 0))
     stamps = list(dict.fromkeys(noted))
     if marks(generators) != rng_states:
         return made, stamps, "it draws random numbers"
     if conduct.effects and not standing.is_marked:
         return made, stamps, f"it {conduct.effects[0]}"
+    if conduct.has_unfollowed_calls and (name := effect_named_by(inputs.names)):
+        return made, stamps, f"it uses {name}, among too many calls to follow"
     if conduct.read_bytes > COUNTER_BYTES + _MOST_READS_OF_A_FILE * sum(stamp[2] for _, stamp in stamps if stamp):
         return made, stamps, "it reads files in a way that cannot be watched"
     return made, stamps, _objection_to(made, make, inputs, standing)

@@ -159,6 +159,11 @@ class Clips(Dataset):
     def printed(self, index):
         print(index)
 
+    def printed_late(self, index):
+        for number in range(2000):
+            abs(number)
+        print(index)
+
     def printed_under_another_name(self, index):
         show(index)
 
@@ -230,6 +235,7 @@ IMPURE = {
     "counted": "changes its arguments, its object",
     "printed": "prints",
     "printed_under_another_name": "prints",
+    "printed_late": "uses print",
     "streamed": "prints",
     "by_worker": "depends on get_worker_info",
     "reseeding": "seeds them",
