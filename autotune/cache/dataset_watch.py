@@ -73,6 +73,10 @@ class DatasetWatch(Opaque):
         if wholly:
             self._whole_look_seconds, self._whole_look_at = self._looked_at - began, self._looked_at
 
+    def look_after_a_load(self) -> None:
+        if self._has_loaded:
+            self.look(wholly=True)
+
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Take what the first load in this process writes, such as a new handle, for no change of the data."""

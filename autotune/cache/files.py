@@ -33,26 +33,40 @@ class _Recording(threading.local):
 
 
 _recording = _Recording()
+_open_recordings: dict[int, Stamps] = {}  # of all threads
 _stat = os.stat
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open_recordings.clear)
 
 
 @contextlib.contextmanager
 def files_read() -> Iterator[Stamps]:
-    """Yield the files and folders that this thread opens, lists or asks about through Python, as they were then."""
+    """Yield the files and folders that loading opens, lists or asks about through Python, as they were then."""
     _listen()
     stamps: Stamps = []
     outer, _recording.stamps = _recording.stamps, stamps
+    _open_recordings[id(stamps)] = stamps
     try:
         yield stamps
     finally:
+        _open_recordings.pop(id(stamps), None)
         _recording.stamps = outer
         note_stamps(stamps)
+
+
+def _recordings() -> list[Stamps]:
+    """Return those that this thread reads for. A library's pool, as Zarr's, may be serving any."""
+    if _recording.stamps is not None:
+        return [_recording.stamps]
+    if not _open_recordings or threading.get_ident() == threading.main_thread().ident:
+        return []
+    return list(_open_recordings.values())
 
 
 @functools.cache
 def _listen() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in READING_EVENTS or _recording.stamps is None:
+        if event not in READING_EVENTS or not _recordings():
             return
         if event == "sqlite3.connect":
             database = unquote(re.sub(r"^file:|\?.*", "", os.fsdecode(arguments[0])))
@@ -80,11 +94,12 @@ def _listen() -> None:
 
 
 def note_read(path: Any) -> None:
-    if _recording.stamps is None or not isinstance(path, str | bytes | os.PathLike):
+    if not (recordings := _recordings()) or not isinstance(path, str | bytes | os.PathLike):
         return
     name = os.path.abspath(os.fsdecode(path))
     if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
-        _recording.stamps.append((name, stamp_of(name)))
+        for stamps in recordings:
+            stamps.append((name, stamp_of(name)))
 
 
 def announce_read(path: Any) -> None:

@@ -198,6 +198,10 @@ class SampleCache(Opaque):
 
     def _do_repeat(self, samples: list[Any], load: _Load, indices: list[Any], *, has_drawn: bool) -> bool:
         """Return whether these samples are the same in every epoch. Refuse all samples if they are not."""
+        if self._is_new and not has_drawn:  # what has changed the dataset must not be loaded twice
+            self.watch.look_after_a_load()
+            if self.is_refused():
+                return False
         if has_drawn and threading.current_thread() is not threading.main_thread():
             self._doubts += 1  # the trainer may have drawn, so these are only left out unless they do vary
             is_random = self._doubts <= _CHECKED_FIRST and not _loads_alike(samples, load, indices)

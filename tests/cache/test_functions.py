@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import cv2
@@ -20,6 +21,7 @@ from autotune.cache.estimate import Survey, take_left
 from autotune.cache.parts import Parts
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
+from autotune.stamps import TICK_SECONDS
 from tests.cache.fixtures import settle
 
 pytestmark = [pytest.mark.usefixtures("own_place"), pytest.mark.filterwarnings("error:autotune")]
@@ -198,6 +200,11 @@ class Clips(Dataset):
     def unseeded(self, _):
         return np.random.default_rng().random()
 
+    def by_a_thread(self, _):
+        time.sleep(0.002)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit((self.folder / "level").read_text).result()
+
     def own_row(self, _):
         return self.rows[0]
 
@@ -258,3 +265,14 @@ def test_a_function_with_an_effect_or_a_hidden_input_runs_as_ever_and_the_reason
     assert (IMPURE[name] in survey.functions[name], survey.hits) == (True, 0)
     written = (tmp_path / "log").stat().st_size if name == "written" else 0
     assert count + len(capsys.readouterr().out.split()) + len(caplog.records) + written in (0, 16)
+
+
+def test_a_file_that_another_thread_reads_for_it_is_followed(tmp_path):
+    def between(epoch):
+        if epoch in (0, 3):
+            (tmp_path / "level").write_text(str(epoch))
+            time.sleep(TICK_SECONDS)
+
+    expected = run_epochs("by_a_thread", tmp_path, is_cached=False, between=between)[0]
+    batches, _, survey = run_epochs("by_a_thread", tmp_path, is_cached=True, between=between)
+    assert (batches, survey.hits > 0) == (expected, True)

@@ -192,3 +192,20 @@ def test_one_label_that_changes_outside_the_dataset_arrives(source, workers, tmp
     assert dataset._samples.store.held_bytes > 64 * len(dataset)
     change()
     assert sum(batch.sum() for batch in loader) == 1
+
+
+class Noting(Numbers):
+    def __init__(self):
+        super().__init__(12)
+        self.odd_ones = []
+
+    def __getitem__(self, index):
+        if index == 3:
+            self.odd_ones.append(index)
+        return index
+
+
+def test_a_sample_whose_loading_changes_the_dataset_is_not_loaded_twice():
+    with pytest.warns(UserWarning, match="odd_ones"):
+        list(DataLoader(cached(dataset := Noting(), ram_gb=0.01), 2))
+    assert dataset.odd_ones == [3]
