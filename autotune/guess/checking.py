@@ -154,7 +154,17 @@ class Checker:
                 return Finding("loading_keeps_state", path=write.path)
             if is_replayed and part and write.kind != "handle" and writes.conflicts(write, part):
                 return Finding("loading_keeps_state", path=write.path)
+            if is_replayed and part and self._needs_a_real_hit(write, part):
+                return Finding("loading_keeps_state", path=write.path)
         return None
+
+    def _needs_a_real_hit(self, write: writes.Write, part: parts.Part) -> bool:
+        """Another worker has made the same entry. Only a real load shows that a hit leaves it as it is."""
+        evidence = self._own.evidence
+        if part.path in evidence.plain_memos or not writes.may_be_edited_on_a_hit(write, part):
+            return False
+        evidence.doubted_memo = part.path
+        return True
 
     def _kept_by(self, own: InOwnWorkers, report: Report) -> set[Slot]:
         """Return what those have written that this guess may have needed."""

@@ -52,6 +52,8 @@ class Evidence:
     local: set[Slot] = field(default_factory=set)
     # Attributes that batches assign. A worker watches whether it reads them first.
     assigned: set[Slot] = field(default_factory=set)
+    plain_memos: set[str] = field(default_factory=set)  # whose entries a hit was seen to leave alone
+    doubted_memo: str | None = None  # which the next real load will hit
     unforeseen: set[str] = field(default_factory=set)  # generators that a guess has drawn from without a seed
     scratch_folders: set[str] = field(default_factory=set)
     removed: list[str] = field(default_factory=list)  # by the last batch that was observed

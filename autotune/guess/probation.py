@@ -65,6 +65,7 @@ class Observation:
         evidence.is_slow_to_record |= not recording.has_all_steps
         self._note_scratch_folders()
         self._note_writes()
+        self._judge_doubted_memo()
         if _COLLECTIVES in recording.modules:
             evidence.hold(Finding("loading_is_collective"), EVERYTHING)
         namespaces = (part for part in self.reach.of_type(parts.Namespace) if not isinstance(part.holder, type))
@@ -75,6 +76,14 @@ class Observation:
             evidence.harmless.add(recording)
         elif evidence.batches == 1:
             evidence.hold(None, ["threads"], for_good=False)
+
+    def _judge_doubted_memo(self) -> None:
+        path, self._evidence.doubted_memo = self._evidence.doubted_memo, None
+        if path is None:
+            return
+        is_edited = any(one.part.path.startswith(f"{path}[") for one in self.changes)
+        if not is_edited:
+            self._evidence.plain_memos.add(path)
 
     def _note_scratch_folders(self) -> None:
         evidence = self._evidence

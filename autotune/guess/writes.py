@@ -125,6 +125,14 @@ def conflicts(write: Write, part: Part) -> bool:
     return not (_is_data(present) and fingerprint(present) == fingerprint(write.value()))
 
 
+def may_be_edited_on_a_hit(write: Write, part: Part) -> bool:
+    """Whether the plain run would have found this entry, where a hit could add to it."""
+    if write.kind != "memo":
+        return False
+    present = _present(part, write.slot[1])
+    return present is not MISSING and any(True for _ in mutable_parts(present))
+
+
 def replay(write: Write, part: Part) -> None:
     key, value = write.slot[1], write.value()
     if isinstance(part, parts.Numbers):

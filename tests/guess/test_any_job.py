@@ -205,7 +205,7 @@ def test_any_job_gives_what_its_plain_run_does(tmp_path, new_job, method, share,
     standby = GuessersStandby.shared()  # keeps spawned workers warm
     guessed = [compare(job, tmp_path / str(number), new_job, method) for number, job in enumerate(jobs)]
     print(f"{len(jobs)} jobs, {sum(map(bool, guessed))} with guesses, {sum(guessed)} guessed batches")
-    assert sum(map(bool, guessed)) > len(jobs) / 3
+    assert sum(map(bool, guessed)) > len(jobs) / 4
     del standby
 
 
@@ -293,4 +293,10 @@ def test_what_the_users_own_workers_wrote_before_others_took_over_is_not_lost(
     tmp_path, new_job, deed, doers, relieved_at
 ):
     job = Job({0: None, relieved_at: workers(4)}, deed=deed, doers=frozenset(doers), own_workers=2)
+    compare(job, tmp_path / "job", new_job)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_a_group_that_two_workers_each_begin_alike_gets_both_members(tmp_path, new_job, count):
+    job = Job({0: workers(count)}, deed=parts.Groups, doers=frozenset({34, 27, 13}), order="shuffled", epochs=3)
     compare(job, tmp_path / "job", new_job)
