@@ -59,6 +59,7 @@ class Controller:
         self.recent = Tally()  # the same, since the last change or shift
         self.savings = Savings(own)
         self.is_settled = False
+        self.has_changed = False  # a trial has won
         self.switches = 0
         self._own = own
         self._own_until = 0.0  # when the user's settings last ran
@@ -118,7 +119,7 @@ class Controller:
                     self._trial = self._remembered = None
                 self._switch(self.kept, allowed.epoch_batches)
                 return None
-            change = Change(before, reading)
+            change, self.has_changed = Change(before, reading), True
             self.kept, self._usual, self._lost = reading.settings, None, 0
             self.recent = Tally()
             self._keep(reading)

@@ -26,7 +26,12 @@ class _Account:
     def of(cls, tuner: LiveTuner) -> "_Account":
         controller, stopwatch = tuner.controller, tuner.stopwatch
         savings, recent = controller.savings_so_far(), controller.recent
-        uncached_wait, by_cache = stopwatch.idle_seconds + max(0, savings.waiting_seconds), 0.0
+        saved, saved_wait = savings.seconds, max(0, savings.waiting_seconds)
+        if not (savings.is_borne_out and controller.has_changed):
+            saved = min(0, saved)
+        if not controller.has_changed:  # trials that lost have saved nothing
+            saved_wait = 0
+        uncached_wait, by_cache = stopwatch.idle_seconds + saved_wait, 0.0
         if tuner.spared_seconds and controller.earliest:
             readers = max(1, min(tuner.own.num_workers, tuner.room().cores))
             plain_wait = controller.earliest.wait * stopwatch.batches
@@ -38,9 +43,6 @@ class _Account:
         present_wait = stopwatch.idle_seconds
         if recent.batches and (controller.kept != tuner.own or by_cache):
             present_wait = recent.wait / recent.batches * stopwatch.batches
-        saved = savings.seconds
-        if not savings.is_borne_out:
-            saved = min(0, saved)
         return cls(tuner, uncached_wait + by_cache, present_wait, saved, by_cache)
 
 

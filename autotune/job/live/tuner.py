@@ -196,7 +196,12 @@ class LiveTuner(Tuner):
     def _claim_a_gain(self) -> None:
         savings = self.controller.savings
         took = savings.tuned.wait + savings.tuned.step
-        if savings.is_borne_out and took > _SECONDS_BEFORE_A_CLAIM and not self._has_claimed:
+        if (
+            self.controller.has_changed
+            and savings.is_borne_out
+            and took > _SECONDS_BEFORE_A_CLAIM
+            and not self._has_claimed
+        ):
             self._has_claimed = True
             say(f"tuning {self.name} has saved about {format_duration(savings.seconds)} so far")
 
