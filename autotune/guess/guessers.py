@@ -25,6 +25,8 @@ from autotune.loading.prefetcher import Coming, Prefetcher
 from autotune.loading.processes import Standby, Workers
 from autotune.loading.seeding import EpochSeed
 from autotune.loading.thread_pool import ThreadPool
+from autotune.probe.share import usable_cores
+from autotune.tuning.policy import MOST_WORKERS_ON_FEW_CORES
 from autotune.tuning.settings import Settings
 
 # A monitor answers some 15,000 calls a second.
@@ -63,6 +65,7 @@ class Guessers:
         self._workers: Workers | None = None
         self._threads: tuple[int, ThreadPool] | None = None
         self._has_ended = False
+        _all_guessers.add(self)
 
     def top_up(self, settings: Settings, ticket: Ticket) -> None:
         """`ticket` is that of the batch which is due."""
@@ -161,12 +164,20 @@ class Guessers:
         workers.tidy()
         if (present := len(workers.active)) == count:
             return
+        if count > present:
+            self._mind_the_jobs_limit(count)
         self.most_workers = max(self.most_workers, count)
         with self._own.state.starting_workers(max(0, count - present)):
             workers.keep_only(count)
             monitors = {lane: _monitor_for(lane) for lane in range(present, count)}
             for lane, monitor in monitors.items():
                 self._add(workers, self._assignment(first_id + lane, monitor))
+
+    def _mind_the_jobs_limit(self, count: int) -> None:
+        """A tuner counts its workers once, but may have many iterators open."""
+        others = sum(len(one._workers.active) for one in _all_guessers if one._workers and one is not self)
+        if others and others + count > max(MOST_WORKERS_ON_FEW_CORES, 2 * usable_cores()):
+            raise Miss(Finding("no_room_for_workers"), is_final=True)
 
     def _add(self, workers: Workers, assignment: Guesser) -> None:
         try:
@@ -238,6 +249,7 @@ class Guessers:
             self._threads[1].close()
 
 
+_all_guessers: "weakref.WeakSet[Guessers]" = weakref.WeakSet()
 _can_monitor = functools.cache(seccomp.is_available)
 _monitors: dict[tuple[int, int], Monitor] = {}  # by the process that started each
 

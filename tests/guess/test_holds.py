@@ -308,3 +308,16 @@ def test_a_monitor_whose_trainer_has_ended_before_it_starts_ends_too(monkeypatch
         patch.setattr(os, "getpid", lambda: -1)
         started = Monitor()
     assert started._process.wait(30) == 0
+
+
+def test_many_open_iterators_of_one_line_share_the_jobs_limit_on_workers(monkeypatch):
+    monkeypatch.setattr("autotune.guess.guessers.MOST_WORKERS_ON_FEW_CORES", 5)
+    monkeypatch.setattr("autotune.guess.guessers.usable_cores", lambda: 1)
+    earlier, dataset, most = len(multiprocessing.active_children()), Reading(), 0
+    with forced(workers(2)) as outcome:
+        iterators = [iter(wrap(DataLoader(dataset, None))) for _ in range(6)]
+        for index in range(5):
+            for one in iterators:
+                assert next(one) == index
+                most = max(most, len(multiprocessing.active_children()) - earlier)
+    assert (most, outcome.kinds[0]) == (4, "no_room_for_workers")
