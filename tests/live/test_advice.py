@@ -90,7 +90,8 @@ class Read(Numbers):
 @pytest.mark.parametrize(
     ("kind", "jitter", "left"), [(Decoded, int, []), (Read, int, []), (Decoded, count().__next__, ["resizes_pictures"])]
 )
-def test_what_the_cache_spares_gets_no_cure(tmp_path, kind, jitter, left):
+def test_what_the_cache_spares_gets_no_cure(tmp_path, monkeypatch, kind, jitter, left):
+    monkeypatch.setattr("autotune.cache.parts.HITS_BETWEEN_CHECKS", 10**12)  # a spot check decodes
     Image.fromarray(np.random.default_rng(0).integers(0, 16, (600, 600, 3), dtype="u1")).save(tmp_path / "0.png")
     os.utime(tmp_path / "0.png", (0, 0))
     dataset, state = kind(4), LoaderState(lines=LineProfile(share_of_job=1000))
