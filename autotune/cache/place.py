@@ -48,6 +48,12 @@ def shared_folder(*, may_use_ram: bool) -> Path:
     return folder
 
 
+def roots() -> list[str]:
+    """Return every folder in which this process may keep a store. Nothing of the user's is in them."""
+    places = filter(None, [*_places(), os.environ.get(DIRECTORY_VARIABLE)])
+    return [str(_root_in(os.path.realpath(one))) for one in places]
+
+
 def may_be_filled() -> bool:
     """Return whether an earlier run, or another process of this command, may have kept something."""
     marks = (_root_in(place) / f"node-{FORMAT}" / f"job-{_command()}" for place in _places())
