@@ -236,7 +236,7 @@ class Controller:
         seconds = max(seconds, _CHECK_BATCHES * max(1, self._own.num_workers) * plain)
         cost = seconds * (1 - reading.period / plain) + self.kept.processes * allowed.start_seconds + reading.load
         share = _CHECK_SHARE
-        if plain < _DOUBTFUL_GAIN * reading.period:
+        if plain < _DOUBTFUL_GAIN * reading.period and not self.savings.confirms(reading):
             share = _CHECK_SHARE_IN_DOUBT
         return cost * math.pow(_CHECK_GROWTH, self.savings.checks) <= share * since
 

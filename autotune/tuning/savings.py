@@ -1,5 +1,6 @@
 """What tuning has saved: the job as it ran, against an estimate of the same batches under the user's settings."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from autotune.tuning.reading import Reading, Window
@@ -9,6 +10,8 @@ from autotune.tuning.settings import Settings
 _LEAST_BATCHES, _LEAST_SHARE = 20, 0.03
 # A job's first batches are few and cold. Until the user's settings have been timed again, only a large gain counts.
 _LEAST_UNCHECKED_SHARE = 0.15
+# Steps and loads that differ by less than these shares cost the same.
+_SAME_STEP, _SAME_LOAD = 0.03, 0.15
 
 
 @dataclass
@@ -106,6 +109,13 @@ class Savings:
         one = Tally()
         one.add(self._phase.comparable(reading), 1, reading.wait)
         return reading.step - self._phase.slower_steps(one) + self._phase.plain_wait(one)
+
+    def confirms(self, reading: Reading) -> bool:
+        """Whether the step and the load cost what they did under the user's settings, which were then not cold."""
+        if (own := self._phase.own) is None:
+            return False
+        is_same_step = math.isclose(reading.step, own.step, rel_tol=_SAME_STEP)
+        return is_same_step and math.isclose(reading.load, own.load, rel_tol=_SAME_LOAD)
 
     @property
     def is_borne_out(self) -> bool:

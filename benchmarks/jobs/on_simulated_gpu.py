@@ -1,4 +1,7 @@
-"""`python -m benchmarks.jobs.on_simulated_gpu STEPS_A_LOAD QUEUE SEED SECONDS [STEPS_A_LOAD_IN_THE_SECOND_HALF]`."""
+"""`python -m benchmarks.jobs.on_simulated_gpu STEPS_A_LOAD QUEUE SEED SECONDS WORKERS [LATER]`.
+
+LATER is the steps a load in the second half.
+"""
 
 import json
 import multiprocessing
@@ -28,10 +31,10 @@ class Stored(Dataset[int]):
         return index
 
 
-def main(steps_a_load: str, queue: str, seed: str, seconds: str, later: str = "") -> None:
+def main(steps_a_load: str, queue: str, seed: str, seconds: str, own_workers: str, later: str = "") -> None:
     gpu, dataset = simulated_gpu(), Stored(float(steps_a_load) * STEP_SECONDS, int(seed))
     began, half = time.perf_counter(), dict[str, Any]()
-    for _ in DataLoader(dataset):
+    for _ in DataLoader(dataset, num_workers=int(own_workers)):
         gpu.step(STEP_SECONDS, queue)
         now, workers = time.perf_counter(), len(multiprocessing.active_children())
         if now - began > float(seconds):

@@ -1,5 +1,6 @@
 """The stopwatch and the report on a simulated GPU, in virtual time."""
 
+import math
 import re
 import time
 import types
@@ -14,6 +15,8 @@ from autotune.job.live import iterator, job, timeline
 from autotune.job.live.summary import summary
 from autotune.job.live.timeline import Stopwatch, Timeline
 from autotune.loading import accelerator
+from autotune.tuning.reading import Window
+from autotune.tuning.settings import Settings
 from benchmarks.plan import QUEUES
 from benchmarks.simulated_gpu import SimulatedEvent, SimulatedGpu
 
@@ -138,3 +141,16 @@ def test_the_report_leads_with_the_devices_own_idle_share(gpu, new_job, load, qu
     new_job(watch=True)
     share = re.match(r"The GPU waited for data (\d+)% of the time\.", report_of(gpu, load, queue))[1]
     assert int(share) == pytest.approx(100 * gpu.idle_seconds / gpu.free_at, abs=1)
+
+
+@pytest.mark.parametrize("has_won", [False, True])
+def test_time_that_was_saved_during_trials_is_claimed_only_if_one_of_them_won(gpu, new_job, has_won):
+    new_job(watch=True)
+    report_of(gpu, 0.1, "0")
+    (tuner,) = job.current()._tuners.values()
+    trial = Window(Settings(num_workers=2, stock=False), 0, 1)
+    for _ in range(100):
+        trial.add(0, STEP, 0.1, 0, False)
+    tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
+    tuner.controller.has_changed = has_won
+    assert ("saved about" in summary(0, gpu.now(), job.current().timeline, [tuner])) == has_won

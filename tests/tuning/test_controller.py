@@ -199,9 +199,15 @@ def test_a_noisy_trial_that_is_behind_is_not_timed_to_the_end(to_beat, is_cut_sh
 
 def test_timing_settings_again_that_are_plainly_slower_takes_a_few_batches():
     costs = Costs(step=0.05, reading=0.025)
-    (rank,), ends = simulate(costs, 20)
+    (rank,), ends = simulate(costs, 60)
     slow = [later - end for end, later in itertools.pairwise(ends) if end > 2 and later - end > 0.065]
     assert (rank.controller.savings.checks, 3 < len(slow) < 9) == (1, True)
+
+
+@pytest.mark.parametrize(("first_step", "checks"), [(0.05, 0), (0.07, 1)])
+def test_a_modest_gain_is_soon_checked_only_if_the_first_reading_may_have_been_cold(first_step, checks):
+    (rank,), _ = simulate(lambda now: Costs(step=first_step if now < 0.4 else 0.05, reading=0.03), 20)
+    assert (rank.controller.has_changed, rank.controller.savings.checks) == (True, checks)
 
 
 def test_after_a_setback_a_job_that_waits_is_soon_looked_at_again():
