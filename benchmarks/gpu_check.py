@@ -54,6 +54,7 @@ def parts(folder: str) -> list[Part]:
         Part("probe", ["autotune", "probe"], 15, _COMMAND_LINE),
         Part("tests", ["pytest", "-q", "-s", "-m", "cuda", "tests/cuda"], 180, ("pytest", "hypothesis", "pynvml")),
         Part("plain", cnn("input-bound"), 45, _JOB),
+        Part("by-hand", cnn("by-hand"), 45, _JOB),
         *(live(kind, cnn(kind), must_gain=True) for kind in ("input-bound", "amp", "nccl")),
         live("gpu-bound", cnn("gpu-bound"), must_gain=False),
         live("pinned-epochs", cnn("pinned-epochs")),

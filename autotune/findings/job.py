@@ -176,6 +176,10 @@ KINDS = {
         "only {share:.0%} of VRAM is free, and pinning can then slow steps many times over",
         "Free VRAM, or pass --pin-memory allow.",
     ),
+    "batch_is_edited": Kind(
+        "your loop has begun to edit batches in place, and a non_blocking copy from pinned memory may have read that",
+        "Pass --pin-memory never, or edit a clone.",
+    ),
     "steps_slowed": Kind(
         "steps have become {ratio:.1f} times as slow, as they can with pinned memory on Windows and WSL",
         "Pass --pin-memory allow to pin anyway.",

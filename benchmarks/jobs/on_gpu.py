@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.plan import CORES
 from benchmarks.window import endless
 from benchmarks.workloads.photos import Photos
 
@@ -35,6 +36,8 @@ def main(kind: str, seconds: float) -> None:
     loader = DataLoader(Photos(copies=400), 32, shuffle=True)
     if kind == "gpu-bound":
         loader = DataLoader(loader.dataset, 4, shuffle=True)
+    elif kind == "by-hand":
+        loader = DataLoader(loader.dataset, 32, shuffle=True, num_workers=CORES - 1, pin_memory=True)
     elif kind == "pinned-epochs":
         loader = DataLoader(Photos(copies=1), 32, shuffle=True, num_workers=4, pin_memory=True)
     ends, idle, descriptors, began = [], [], [], None

@@ -111,3 +111,21 @@ def test_two_ranks_on_one_card_get_the_same_batches(tmp_path, kind):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     command = [sys.executable, "-m", "autotune", "run", "--fresh", "--", *launch, tmp_path / "ranks.py", kind]
     assert subprocess.run(command, timeout=120).returncode == 0
+
+
+def wide(samples):
+    return torch.tensor(samples).repeat(300_000)
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_a_non_blocking_copy_does_not_read_an_edit_that_follows_it(edits):
+    torch.zeros(1, device="cuda")
+    copies, were_pinned = [], False
+    with forced(workers(2, pin_memory=True)):
+        for batch in wrap(DataLoader(Numbers(40), collate_fn=wide)):
+            torch.cuda._sleep(20_000_000)
+            copies.append(batch.to("cuda", non_blocking=True).max())
+            were_pinned |= batch.is_pinned()
+            if edits:
+                batch.add_(100)
+    assert (torch.stack(copies).tolist(), were_pinned) == (list(range(40)), not edits)

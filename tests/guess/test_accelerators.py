@@ -113,3 +113,35 @@ def test_pinning_that_we_add_never_separates_what_shares_memory(pinned, shares_w
     with forced(QUEUE.updated(pin_memory=True)) as outcome:
         list(wrap(DataLoader(dataset, None)))
     assert (pinned, outcome.guessed > 30) == ([], True)
+
+
+EDITS = {
+    "in place": lambda batch: batch["inputs"].mul_(2),
+    "a slice": lambda batch: batch["labels"][:1].add_(1),
+    "through NumPy": lambda batch: batch["inputs"].numpy().fill(-1),
+    "through data": lambda batch: batch["inputs"].data.sub_(1),
+}
+
+
+def apart(samples):
+    return {"inputs": torch.tensor(samples) + 1, "labels": torch.tensor(samples)}
+
+
+@pytest.mark.parametrize("own_workers", [0, 1])
+@pytest.mark.parametrize("edit", [*EDITS.values(), None], ids=[*EDITS, "no edit"])
+def test_pinning_is_not_added_for_a_loop_that_edits_its_batches(pinned, edit, own_workers):
+    with forced(workers(2, pin_memory=True)):
+        for batch in wrap(DataLoader(Reading(), collate_fn=apart, num_workers=own_workers)):
+            (edit or len)(batch)
+    assert bool(pinned) == (edit is None)
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_pinning_ends_when_the_loop_begins_to_edit_its_batches(pinned, delay):
+    batches = []
+    with forced(QUEUE.updated(pin_memory=True)):
+        for batch in wrap(DataLoader(Reading(), collate_fn=apart)):
+            batches.append(batch)
+            if len(batches) > 15:
+                EDITS["in place"](batches[-1 - delay])
+    assert 2 * 10 < len(pinned) <= 2 * 19

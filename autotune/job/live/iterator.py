@@ -58,6 +58,7 @@ class TunedIterator(CheckedIterator):
         is_traced = evidence.is_on_probation and not tuner.own.processes and tuner.stopwatch.batches > 0
         try:
             self._mind_limits(asked)
+            tuner.guarded(tuner.mind_edits)
             if (wanted := tuner.settings_for(self._known)) is not feed.settings and wanted != feed.settings:
                 is_ready = tuner.guarded(feed.is_ready_for, wanted)
                 tuner.held_at = None if is_ready else feed.settings
@@ -71,6 +72,7 @@ class TunedIterator(CheckedIterator):
                 batch = feed.take()
             self._num_yielded += 1
             tuner.last_load, tuner.last_surveying, has_batch = feed.last_load, feed.last_surveying, True
+            tuner.guarded(tuner.note_batch, batch)
             if self._is_brief(asked) and feed.may_go_unmeasured:
                 self._unmeasured = _UNMEASURED_BATCHES
             return batch

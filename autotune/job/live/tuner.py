@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.findings.finding import Finding
+from autotune.guess.batch_edits import BatchEdits
 from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
 from autotune.guess.shelf import Shelf
@@ -89,6 +90,7 @@ class LiveTuner(Tuner):
         self.unguarded: Finding | None = None
         self._short_epochs: list[int] = []
         self._pinning = PinningWatch(options.pin_memory)
+        self._edits = BatchEdits()
         self._has_claimed = False
         self._shelf = Shelf(is_of_use=False)
         self._shelf_owner: Callable[[], object] | None = None
@@ -274,7 +276,7 @@ class LiveTuner(Tuner):
         if self.forks and self.worker_starts:
             start_seconds = self.start_seconds / self.worker_starts
         is_large = evidence.batch_bytes >= _LEAST_PINNED_BYTES
-        is_worth_pinning = self._pinning.may_pin and is_large and "pinning" not in limits
+        is_worth_pinning = self._pinning.may_pin and is_large and "pinning" not in limits and self._edits.allow_pinning
         return Allowed(
             own=own,
             least_workers=own.processes,
@@ -320,6 +322,23 @@ class LiveTuner(Tuner):
             fewer = running.updated(num_workers=count, prefetch_factor=min(2, running.prefetch_factor or 2))
         self.controller.impose(fewer)
         self._tell(shortage, f"down to {fewer.describe()}")
+
+    def note_batch(self, batch: Any) -> None:
+        """Keep an eye on a batch that is delivered, if pinning may be added."""
+        evidence = self.known.evidence
+        is_candidate = evidence.batch_bytes >= _LEAST_PINNED_BYTES and self._pinning.may_pin and not self.own.pin_memory
+        if is_candidate and "pinning" not in evidence.holds and pinning.training_cuda_device() is not None:
+            self._edits.note(batch)
+
+    def mind_edits(self) -> None:
+        """The loop has come for another batch."""
+        if self._edits.were_seen:
+            return
+        self._edits.look()
+        if self._edits.were_seen:
+            self.known.evidence.hold(None, ["pinning"])
+            if self.controller.settings.pin_memory:
+                self._tell(Finding("batch_is_edited"), "warning: no longer pinned")
 
     def _mind_vram(self, reading: Reading) -> None:
         could_pin = self._pinning.may_pin
