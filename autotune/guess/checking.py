@@ -67,6 +67,7 @@ class Checker:
         self._held: dict[str, Seen] = {path: stamp_of(path) for path in sorted(held)[:_MOST_HELD_FILES]}
         self._assigned: set[Slot] = set()
         self._opened: set[Slot] = set()  # what the guessers have set up for themselves
+        self._filled: set[str] = set()  # the memos, likewise
         self._find_mapped_files()
         own.evidence.against_stock = own.evidence.against_stock or stock.against_start(own.recipe, reach, own.evidence)
 
@@ -169,8 +170,13 @@ class Checker:
     def _kept_by(self, own: InOwnWorkers, report: Report) -> set[Slot]:
         """Return what those have written that this guess may have needed."""
         self._opened |= {write.slot for write in report.writes if write.kind == "handle"}
-        unwatched = own.written - own.evidence.assigned - self._opened
-        return unwatched | (own.written & report.read_first)
+        self._filled |= {write.slot[0] for write in report.writes if write.kind in ("memo", "handle")}
+        copies, worker = own.copies, own.worker_for(own.number)
+        kept = copies.slots - own.evidence.assigned - self._opened
+        kept |= copies.slots & report.read_first
+        # Only a container that the stand-ins fill for themselves is shown to be a memo.
+        kept |= {(path, None) for path in copies.memos - self._filled}
+        return kept | {(write.slot[0], None) for write in report.writes if copies.conflicts(worker, write)}
 
     def _lacks_handle(self, part: parts.Part, slot: Slot) -> bool:
         """Whether the plain run would open one now that the loop may count on, such as to close it."""
@@ -194,6 +200,8 @@ class Checker:
             for write, part in replayed:
                 writes.replay(write, part)
             self._baseline.accept({part for _, part in replayed})
+        else:
+            self._own.copies.owe(self._own.worker_for(self._own.number), report.writes)
 
     def replay_output(self, guess: Loaded) -> None:
         """The script's own handlers run here, so their errors are the script's."""

@@ -6,19 +6,18 @@ from functools import partial
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import global_generators
 from autotune.dataset.handles import unshare_files
+from autotune.guess.copies import Written
 from autotune.guess.draws import WorkerDraws, load_seeded
-from autotune.guess.evidence import Slot
 from autotune.guess.report import Order, Report
 from autotune.guess.state import parts
-from autotune.guess.state.baseline import Baseline
+from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
+from autotune.guess.state.memory import Checksum
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.reach import Reach
+from autotune.guess.state.records import keys_in
+from autotune.guess.writes import Sorter, replay
 from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded, load
-from autotune.units import MB
-
-# Every worker pays for this copy, whether or not any is ever added.
-_MOST_COPIED_BYTES = 1 * MB
 
 
 class Keepable(Assignment):
@@ -47,23 +46,36 @@ class OwnWorker(Keepable):
         self._generators = global_generators() + reach.generators
         self._draws = WorkerDraws(self._generators)
         ignored = {*reach.of_type(parts.Memo), *reach.of_type(Native), *reach.librarys_own()}
-        self._baseline = Baseline(reach, _MOST_COPIED_BYTES, ignored=ignored)
+        self._baseline = Baseline(reach, MOST_COPIED_BYTES, is_in_a_worker=True, way=Checksum, ignored=ignored)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
         self.follow_order(order)
+        for write in order.writes:
+            if part := self._baseline.reach.parts.get(write.slot[0]):
+                replay(write, part)
         seeds = self._draws.seeds(order.turn) if order.turn else {}
         loaded = load_seeded(partial(load, fetch, number, ticket, is_sampled), self._generators, seeds)
         if order.asks_for_writes:
-            loaded.report = Report(ever_written=self._ever_written())
+            try:
+                written = self._written_so_far()
+            except Exception:  # it looks into the user's objects, and must not cost the batch
+                written = Written({("the dataset", None)})
+            loaded.report = Report(written=written)
         return loaded
 
-    def _ever_written(self) -> set[Slot]:
-        """Return what this worker has that a stand-in would lack. A new entry of a memo makes no difference."""
-        written = set()
-        for change in self._baseline.changes():
-            is_new_entry = isinstance(change.part, parts.Container) and change.fills_a_gap
+    def _written_so_far(self) -> Written:
+        """Return what this worker has that a stand-in would lack. What cannot be watched counts too."""
+        baseline, written = self._baseline, Written()
+        if baseline.unwatched:
+            written.slots.add((baseline.unwatched, None))
+        sorter = Sorter(baseline.reach, set(), set(), [])
+        for change in baseline.changes():
+            # The tickets are gone, so any number among the keys may have been a sample's own index.
+            kind = sorter.kind_of(change, [key for key in keys_in(change.key) if type(key) is int])
             if isinstance(change.part, parts.Namespace):
-                written.add(change.slot)
-            elif not (is_new_entry or change.part in self._baseline.shared):
-                written.add((change.part.path, None))
+                written.slots.add(change.slot)
+            elif kind in ("memo", "handle"):
+                written.note_entry(change.slot, change.new)
+            elif kind != "addition":
+                written.slots.add((change.part.path, None))
         return written

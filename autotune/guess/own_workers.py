@@ -10,7 +10,7 @@ from typing import Any
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import marks
-from autotune.guess.evidence import Slot
+from autotune.guess.copies import Copies
 from autotune.guess.own import OwnWay
 from autotune.guess.own_worker import OwnWorker
 from autotune.guess.report import Order
@@ -37,8 +37,8 @@ class InOwnWorkers(OwnWay):
     baseline: Baseline | None = None
     surroundings: dict[str, Any]
     _marks: list[bytes]  # of the dataset's own generators
-    written: set[Slot]  # by the workers, as far as they have been asked
-    _unasked: set[int]  # those that have loaded since
+    copies: Copies
+    _unasked: set[int]  # the workers that have loaded since they last said what they have written
 
     @property
     def persists(self) -> bool:
@@ -68,7 +68,7 @@ class InOwnWorkers(OwnWay):
     def _inherit_workers(self, earlier: "InOwnWorkers") -> None:
         self._workers, self._queue, self.started_ns = earlier._workers, earlier._queue, earlier.started_ns
         self.baseline, self.surroundings, self._marks = earlier.baseline, earlier.surroundings, earlier._marks
-        self.written, self._unasked = set(), set()
+        self.copies, self._unasked = Copies(), set()
 
     def set_aside_unused(self) -> "InOwnWorkers | None":
         """Hand the workers to a copy, if they have run none of the user's code."""
@@ -104,7 +104,7 @@ class InOwnWorkers(OwnWay):
 
     def _start_workers(self) -> None:
         count, is_forked = self.plan.real.processes, self.method == "fork"
-        self.started_ns, self.written, self._unasked = time.time_ns(), set(), set()
+        self.started_ns, self.copies, self._unasked = time.time_ns(), Copies(), set()
         self._queue = Prefetcher(self.state.standby)
         self._workers = Workers(self.method, in_order=self.recipe.in_order or self._is_deeper)
         self._workers.timeout_seconds = self.recipe.timeout_seconds or None
@@ -147,6 +147,9 @@ class InOwnWorkers(OwnWay):
             "is_unforeseen": self.plan.real.processes > self.plan.original.processes,
         }
 
+    def worker_for(self, number: int) -> int:
+        return number % self.plan.real.processes
+
     def order_for(self, number: int) -> Order:
         original, order = self.plan.original, Order(seed=self.seed, cache_terms=self.cache_terms)
         if self.plan.real.processes != original.processes or self.persists != original.persistent_workers:
@@ -187,7 +190,8 @@ class InOwnWorkers(OwnWay):
         assert self._workers is not None
         assert self._queue is not None
         settings = replace(settings, cap_native_threads=self.plan.real.cap_native_threads)
-        order, worker = self.order_for(number), number % self.plan.real.processes
+        worker = self.worker_for(number)
+        order = replace(self.order_for(number), writes=self.copies.take_owed(worker))
         self._unasked.add(worker)
         if number < self._asks_until:
             order = replace(order, asks_for_writes=True)
@@ -244,7 +248,7 @@ class InOwnWorkers(OwnWay):
         assert self._queue is not None
         loaded = self._queue.pop()
         if loaded.report:
-            self.written |= loaded.report.ever_written
+            self.copies.add(self.worker_for(loaded.number), loaded.report.written)
         return loaded
 
     def close(self) -> None:

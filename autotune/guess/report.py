@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from autotune.cache.parts import Terms
 from autotune.dataset.digest import Digest
+from autotune.guess.copies import Written
 from autotune.guess.draws import Seeds
 from autotune.guess.evidence import Slot
 from autotune.guess.sandbox.judge import Seen
@@ -24,6 +25,7 @@ class Order:
     seed: EpochSeed | None = None  # of this epoch's workers, for one that an earlier epoch started
     is_recorded: bool = False
     asks_for_writes: bool = False  # of one of the user's own workers, which stand-ins are about to relieve
+    writes: list[Write] = field(default_factory=list)  # by its stand-ins, which such a worker repeats first
     is_repeat: bool = False  # generators without a seed get other states, to show whether they matter
     cache_terms: Terms | None = None  # as they are now, where they may have changed since the worker started
 
@@ -42,4 +44,4 @@ class Report:
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
     may_be_pinned: bool = True
     codes: list[PackedCode] = field(default_factory=list)  # that ran, if the order asked for them
-    ever_written: set[Slot] = field(default_factory=set)  # by one of the user's own workers, likewise
+    written: Written | None = None  # by one of the user's own workers, likewise

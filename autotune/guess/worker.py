@@ -34,10 +34,6 @@ from autotune.guess.writes import AttributeWatch, Sorter
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
 from autotune.loading.thread_pool import ThreadPool
-from autotune.units import MB
-
-# What a stand-in for one of the user's workers writes to its arrays would never have reached the trainer.
-_MOST_BYTES_OF_A_COPY = 8 * MB
 
 
 @dataclass(kw_only=True)
@@ -145,11 +141,9 @@ class Guesser(Keepable):
             if self.shipment:
                 for memo in reach.of_type(parts.Memo):
                     memo.holder.cache_clear()
-            self._baseline = Baseline(
-                reach,
-                MOST_COPIED_BYTES if self.stands_in_for_trainer else _MOST_BYTES_OF_A_COPY,
-                ignored=unwatched,
-            )
+            self._baseline = Baseline(reach, MOST_COPIED_BYTES, is_in_a_worker=True, ignored=unwatched)
+            if self._baseline.unwatched:
+                self._objection = Finding("too_large_to_watch", path=self._baseline.unwatched)
         self._memos = [part.holder for part in reach.of_type(parts.Memo)]
         self._memo_misses = sum(memo.cache_info().misses for memo in self._memos)
         self._replaced: set[Slot] = set()

@@ -54,7 +54,7 @@ class Sorter:
         self._uses: dict[Part, set[Use]] = {}
 
     def write_for(self, change: Change, ticket: Ticket) -> Write:
-        kind, value = self._kind(change, ticket), change.new
+        kind, value = self.kind_of(change, ticket), change.new
         write = Write(change.slot, change.path, kind, change.is_of_an_attribute)
         if kind in ("handle", "real"):
             return write
@@ -67,7 +67,7 @@ class Sorter:
             write.kind = "handle" if kind == "memo" else "real"
         return write
 
-    def _kind(self, change: Change, ticket: Ticket) -> Kind:
+    def kind_of(self, change: Change, ticket: Ticket) -> Kind:
         part = change.part
         if change.slot in self._local and not holds_a_generator(change.new):
             self._local.remove(change.slot)

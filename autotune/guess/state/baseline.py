@@ -13,7 +13,7 @@ import torch
 
 from autotune.dataset.contents import MISSING
 from autotune.guess.state import parts
-from autotune.guess.state.memory import Copy, Pages, can_watch_pages, shared_mappings
+from autotune.guess.state.memory import Checksum, Copy, InheritedPages, Pages, can_watch_pages, shared_mappings
 from autotune.guess.state.parts import Change, Part
 from autotune.guess.state.reach import Reach
 from autotune.units import MB
@@ -28,25 +28,31 @@ class Baseline:
     """Small dicts, lists and namespaces are compared all at once, at the speed of C. A difference is looked into."""
 
     def __init__(
-        self, reach: Reach, most_copied_bytes: int, *, is_for_forks: bool = False, ignored: Collection[Part] = ()
+        self,
+        reach: Reach,
+        most_copied_bytes: int,
+        *,
+        is_for_forks: bool = False,
+        is_in_a_worker: bool = False,
+        way: type[Copy | Checksum] = Copy,
+        ignored: Collection[Part] = (),
     ) -> None:
-        """With `is_for_forks`, a forked worker must live from now on, and large arrays need no copy."""
+        """With `is_for_forks`, a forked worker must live from now on. Then, and in one, large arrays need no copy."""
+        self._is_for_forks, self._is_in_a_worker = is_for_forks, is_in_a_worker
         self.reach = reach
         self.shared: list[Part] = []  # with other processes
         self.mapped_files: set[str] = set()  # behind those
         self._parts = [part for part in reach.parts.values() if part not in ignored]
-        self.unwatched = self._choose_ways(most_copied_bytes, is_for_forks)  # an array that is too large
+        self.unwatched = self._choose_ways(most_copied_bytes, way)  # an array that is too large
         self._alone: list[Part] = []
         self._restless: set[Part] = set()
         for part in self._parts:
             part.mark()
         self._regroup()
 
-    def _choose_ways(self, most_bytes: int, is_for_forks: bool) -> str | None:
+    def _choose_ways(self, most_bytes: int, way: type[Copy | Checksum]) -> str | None:
         numbers = [part for part in self._parts if isinstance(part, parts.Numbers)]
         sized = sorted(((part.span, part) for part in numbers), key=lambda one: len(one[0]))
-        has_large = bool(sized) and len(sized[-1][0]) >= _LEAST_PAGED_BYTES
-        may_page = has_large and is_for_forks and can_watch_pages()
         mappings = shared_mappings() if sized else []
         written = {one.name for one in mappings if one.is_writable}
         unwatched = None
@@ -55,15 +61,25 @@ class Baseline:
             if shared:
                 self.shared.append(part)
                 self.mapped_files.add(shared.name)
-            if shared and shared.name not in written:  # its file's stamp shows a change
+            # A file's stamp shows a change. And a checksum is for what this process alone has.
+            if shared and (shared.name not in written or way is Checksum):
                 part.way = None
-            elif may_page and not shared and len(span) >= _LEAST_PAGED_BYTES and not _is_pinned(part.holder):
-                part.way = Pages
+            elif not shared and (pages := self._pages_for(part)):
+                part.way = pages
             elif len(span) <= most_bytes:
-                part.way, most_bytes = Copy, most_bytes - len(span)
+                part.way, most_bytes = way, most_bytes - len(span)
             else:
                 part.way, unwatched = None, part.path
         return unwatched
+
+    def _pages_for(self, part: parts.Numbers) -> type[Pages] | None:
+        if len(part.span) < _LEAST_PAGED_BYTES or _is_pinned(part.holder):
+            return None
+        if self._is_for_forks and can_watch_pages():
+            return Pages
+        if self._is_in_a_worker and can_watch_pages() and not InheritedPages(part.span).has_changed():
+            return InheritedPages
+        return None
 
     def ignore(self, ignored: Collection[Part]) -> None:
         self._parts = [part for part in self._parts if part not in ignored]

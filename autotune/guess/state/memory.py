@@ -7,7 +7,10 @@ import os
 import re
 import sys
 import weakref
+import zlib
 from typing import Any, NamedTuple
+
+from autotune.dataset.raw import bytes_at
 
 # A page's last byte in /proc/self/pagemap: 1 says that no other process maps it, 32 that it is a file's, 128 present.
 _IS_OWN_PAGE = bytes(int(byte & 0b10100001 == 0b10000001) for byte in range(256))
@@ -40,6 +43,17 @@ class Copy:
         return {start: block for start, block in blocks.items() if not self._copy.startswith(block, start)}
 
 
+class Checksum:
+    """Takes longer to compare than a copy, and no memory."""
+
+    def __init__(self, span: range) -> None:
+        self._bytes = bytes_at(span.start, len(span), None)
+        self._checksum = zlib.crc32(self._bytes)
+
+    def has_changed(self) -> bool:
+        return zlib.crc32(self._bytes) != self._checksum
+
+
 class Pages:
     """A span of private memory. While a forked worker lives, a write gives this process a page of its own."""
 
@@ -63,6 +77,14 @@ class Pages:
         """A fork shares every page again, which would hide a write."""
         if self._is_shared and not self._was_written:
             self._was_written = _has_own_pages(self._first, self._end)
+        self._is_shared = True
+
+
+class InheritedPages(Pages):
+    """The same in a worker, for a span that it still shares with the process that forked it."""
+
+    def __init__(self, span: range) -> None:
+        super().__init__(span)
         self._is_shared = True
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from autotune import patches
 from autotune.dataset.contents import MISSING, SCALARS, kept_by
 from autotune.dataset.raw import extent
-from autotune.guess.state.memory import Copy, Pages, table_of
+from autotune.guess.state.memory import Checksum, Copy, Pages, table_of
 
 # From this size, a container's table of pointers is compared before its entries are.
 LARGE = 500
@@ -312,7 +312,7 @@ class Cell(Part):
 class Numbers(Part):
     """The memory of an array, a tensor or another buffer."""
 
-    way: type[Copy] | type[Pages] | None = Copy
+    way: type[Copy | Checksum | Pages] | None = Copy
 
     def __init__(self, path: str, holder: Any, span_of: Callable[[Any], range] = extent) -> None:
         super().__init__(path, holder)
