@@ -7,91 +7,118 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import Sampler
 
-from autotune.dataset.changes import Snapshot
-from autotune.dataset.contents import Opaque
+from autotune.dataset.changes import Snapshot, Write
+from autotune.dataset.contents import MISSING, Opaque
+from autotune.dataset.handles import files_behind
 from autotune.findings.finding import Finding
 
 # Reading some 10 GB of arrays. A dataset that holds more has little use for a second copy.
 _MOST_SECONDS = 10.0
 _SHARE_OF_TIME = 0.02
 _QUICK_SECONDS = 0.05
-# Workers may count in a shared value; the cache's spot checks cover those.
-_NOT_FOLLOWED = (Sampler, ctypes._SimpleCData)
+_MOST_FIRST_USES = 64  # each is compared on every look
 
 _watches: "weakref.WeakSet[DatasetWatch]" = weakref.WeakSet()
 
 
 class DatasetWatch(Opaque):
-    """Compares a dataset with its snapshot, in the process that made the cache, where the training loop runs.
+    """Compares a dataset with its snapshot.
 
-    Workers get a copy of the dataset only by a fork or a pickle, and the whole of it is compared before either.
+    The process that made the cache, where the training loop runs, compares all of it: also before a fork or a pickle,
+    by which alone workers get a copy. Any other only glances at its copy, to see what its own loading writes.
     """
 
     def __init__(
-        self, dataset: Any, on_change: Callable[[Finding], None], is_over: Callable[[], bool], *, is_owner: bool
+        self,
+        dataset: Any,
+        on_change: Callable[[Finding], None],
+        is_over: Callable[[], bool],
+        *,
+        is_owner: bool,
+        follows_shared_numbers: bool,
     ) -> None:
+        self.first_uses = 0  # loads that set something up, such as a handle
         self._roots = {"dataset": dataset}
         self._on_change = on_change
         self._is_over = is_over
-        self._is_owner = is_owner
-        self._pid = os.getpid()
-        self._snapshot: Snapshot | None = None
-        self._written_by_loading: set[str] = set()
-        self._first_load = threading.Lock()
-        self._has_loaded = False
-        self._looked_at = 0.0
-        self._whole_look_seconds = 0.0
-        self._whole_look_at = 0.0
+        self._owner = os.getpid() if is_owner else None
+        self._closed: tuple[type, ...] = (Sampler,) if follows_shared_numbers else (Sampler, ctypes._SimpleCData)
+        self._start_anew()
         _watches.add(self)
 
-    @property
-    def _is_active(self) -> bool:
-        return self._is_owner and os.getpid() == self._pid and not self._is_over()
+    def _start_anew(self) -> None:
+        self._pid = os.getpid()
+        self._snapshots: list[Snapshot] = []  # of the dataset, and of what each first use has added to it
+        self._first_load = threading.Lock()
+        self._has_loaded = False
+        self._looked_at = self._whole_look_seconds = self._whole_look_at = 0.0
 
     def look(self, *, wholly: bool = False) -> None:
         """Compare all of the dataset, or as much as a small share of the time since the last look allows."""
-        if not self._is_active:
+        if os.getpid() == self._owner and not self._is_over() and (writes := self._writes(wholly=wholly)):
+            self._on_change(Finding("cache_outdated", what=writes[0].path))
+
+    @contextlib.contextmanager
+    def loading(self, *, wholly: bool) -> Iterator[None]:
+        """Around a real load. It may set something up, and any other write ends the keeping of samples."""
+        if self._pid != os.getpid():
+            self._start_anew()
+        with contextlib.nullcontext() if self._has_loaded else self._first_load:
+            if not self._snapshots:
+                self._add(self._roots)
+            # Beside another thread, the training loop may be what writes.
+            is_alone = not self._has_loaded or threading.current_thread() is threading.main_thread()
+            try:
+                yield
+            finally:
+                self._judge(self._writes(wholly=wholly), is_alone=is_alone)
+                self._has_loaded = True
+
+    def _judge(self, writes: list[Write], *, is_alone: bool) -> None:
+        if not writes:
             return
+        self.first_uses += 1
+        added = {write.path: write.new for write in writes if write.new is not MISSING}
+        # A handle comes with flags, such as the process that opened it.
+        is_first_use = all(map(_fills_a_gap, writes)) or files_behind(added.values())
+        if is_first_use and is_alone and self.first_uses <= _MOST_FIRST_USES:
+            self._add(added)
+        else:
+            self._on_change(Finding("cache_written_by_loading", what=writes[0].path))
+
+    def _add(self, roots: dict[str, Any]) -> None:
+        seconds = _MOST_SECONDS if os.getpid() == self._owner else 0
+        self._snapshots.append(snapshot := Snapshot(roots, seconds, closed=self._closed))
+        self._looked_at = time.perf_counter()
+        if seconds and not snapshot.is_whole:
+            self._on_change(Finding("cache_cannot_watch"))
+
+    def _writes(self, *, wholly: bool) -> list[Write]:
+        if not self._snapshots:
+            self._add(self._roots)
+            return []
         began = time.perf_counter()
         # One fork follows another with no training between them.
         if self._whole_look_seconds >= max(_QUICK_SECONDS, began - self._whole_look_at):
             wholly = False
-        if self._snapshot is None:
-            self._snapshot = Snapshot(
-                self._roots, _MOST_SECONDS, ignored=self._written_by_loading, closed=_NOT_FOLLOWED
-            )
-            if not self._snapshot.is_whole:
-                self._on_change(Finding("cache_cannot_watch"))
-        elif writes := self._snapshot.writes(math.inf if wholly else _SHARE_OF_TIME * (began - self._looked_at)):
-            self._on_change(Finding("cache_outdated", what=writes[0].path))
+        seconds = math.inf if wholly else _SHARE_OF_TIME * (began - self._looked_at)
+        writes = [write for snapshot in self._snapshots for write in snapshot.writes(seconds)]
         self._looked_at = time.perf_counter()
         if wholly:
             self._whole_look_seconds, self._whole_look_at = self._looked_at - began, self._looked_at
+        return writes
 
-    def look_after_a_load(self) -> None:
-        if self._has_loaded:
-            self.look(wholly=True)
 
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """Take what the first load in this process writes, such as a new handle, for no change of the data."""
-        if self._has_loaded or not self._is_active:
-            self.look()
-            yield
-            return
-        with self._first_load:
-            self.look()
-            try:
-                yield
-            finally:
-                if self._snapshot and self._is_active and not self._has_loaded:
-                    self._written_by_loading.update(write.path for write in self._snapshot.writes(math.inf))
-                    self._has_loaded = True
+def _fills_a_gap(write: Write) -> bool:
+    """Whether it gives a first value to an attribute or a key. Adding to a list is a record of the load."""
+    is_named = write.holder is not None and not isinstance(write.holder, list | deque)
+    return is_named and (write.old is None or write.old is MISSING)
 
 
 def _look_before_forking() -> None:

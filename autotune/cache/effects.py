@@ -1,8 +1,8 @@
 """What one call does that a kept result would not, as seen while it runs."""
 
 import contextlib
+import cProfile
 import functools
-import io
 import logging
 import os
 import re
@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,12 +19,22 @@ from torch.utils.data import get_worker_info
 from autotune.cache.files import READING_EVENTS
 
 COUNTER_BYTES = 256  # the counters themselves are read from a file
-# Following a call or a return takes about a microsecond, which would make pure Python tens of times as slow.
-_SECONDS_AN_EVENT, _MOST_EVENTS = 1e-6, 1000
-_REACHES_OUT = ("os.", "socket.", "subprocess.", "shutil.", "http.")
+_SECONDS_A_CALL = 3e-7  # what following it costs
+_REACHES_OUT = ("os.", "subprocess.", "shutil.")
+_PRINTS = "prints, or adds to an open file"
+# By what the profiler calls a native function. A buffer would hide these writes from the kernel's counters.
+_NATIVE_EFFECTS = {
+    "<built-in method builtins.print>": _PRINTS,
+    "<method 'writelines' of '_io._IOBase' objects>": _PRINTS,
+    f"<built-in method {os.name}.urandom>": "takes random bytes from the system",
+    **{f"<method '{name}' of '_csv.writer' objects>": _PRINTS for name in ("writerow", "writerows")},
+    **{
+        f"<method 'write' of '_io.{kind}' objects>": _PRINTS
+        for kind in ("TextIOWrapper", "BufferedWriter", "BufferedRandom")
+    },
+}
 # Their answers differ between the processes that share a store, and from epoch to epoch.
 _ASKS_WHERE_IT_RUNS = (get_worker_info, torch.initial_seed, getattr(torch.distributed, "get_rank", get_worker_info))
-_ASKING_CODES = {id(getattr(one, "__code__", None)): one.__name__ for one in _ASKS_WHERE_IT_RUNS}
 
 
 @dataclass
@@ -33,16 +42,16 @@ class Conduct:
     """What a thread did meanwhile. Only Linux counts the bytes, which include those of native code."""
 
     effects: list[str] = field(default_factory=list)
+    has_asked_a_server: bool = False
     read_bytes: int = 0
     seconds: float = 0  # that it would have taken unwatched
-    has_unfollowed_calls: bool = False
 
 
 class _Watched(threading.local):
     """Where this thread's effects are noted, while they are."""
 
-    effects: list[str] | None = None
-    events: int = 0  # calls and returns that were followed
+    conduct: Conduct | None = None
+    stored_bytes = 0
 
 
 _watched = _Watched()
@@ -50,40 +59,44 @@ _watched = _Watched()
 
 @contextlib.contextmanager
 def conduct_seen(*, follows_calls: bool) -> Iterator[Conduct]:
-    """Yield what this thread does. Following its calls shows more, and slows Python code down."""
+    """Yield what this thread does. Following its calls shows more, and can halve the speed of pure Python."""
     _listen()
     conduct, (read, written) = Conduct(), _bytes_read_and_written()
-    outer, _watched.effects = _watched.effects, conduct.effects
-    if follows_calls and sys.getprofile():
-        note_effect("runs under a profiler")
-        follows_calls = False
-    began, _watched.events = time.perf_counter(), 0
+    outer, _watched.conduct = _watched.conduct, conduct
+    began, profile = time.perf_counter(), _started_profile() if follows_calls else None
     try:
-        if follows_calls:
-            sys.setprofile(_on_call)
         yield conduct
     finally:
-        if follows_calls:
-            sys.setprofile(None)
-        _watched.effects = outer
-    conduct.seconds = max(0, time.perf_counter() - began - _watched.events * _SECONDS_AN_EVENT)
-    conduct.has_unfollowed_calls = _watched.events >= _MOST_EVENTS
+        if profile:
+            profile.disable()
+        _watched.conduct = outer
+    conduct.seconds = time.perf_counter() - began
+    if profile:
+        _judge_calls(profile.getstats(), conduct)
     now_read, now_written = _bytes_read_and_written()
     conduct.read_bytes = now_read - read
-    if now_written > written:
+    if now_written > written and not conduct.has_asked_a_server:  # TLS counts as writing
         conduct.effects.append("writes a file")
 
 
+@contextlib.contextmanager
+def our_own() -> Iterator[None]:
+    """Around the store's opening of its files, which may come in the middle of a call that is watched."""
+    conduct, _watched.conduct = _watched.conduct, None
+    try:
+        yield
+    finally:
+        _watched.conduct = conduct
+
+
+def discount_written(size_bytes: int) -> None:
+    """The store wrote these."""
+    _watched.stored_bytes += size_bytes
+
+
 def note_effect(what: str) -> None:
-    if _watched.effects is not None:
-        _watched.effects.append(what)
-
-
-def effect_named_by(names: set[str]) -> str | None:
-    """Return what code with these names may do in calls that were not followed."""
-    return min(
-        names & {"print", "stdout", "stderr", "write", "writerow", "urandom", *_ASKING_CODES.values()}, default=None
-    )
+    if _watched.conduct:
+        _watched.conduct.effects.append(what)
 
 
 def logging_levels() -> tuple[int, int]:
@@ -91,46 +104,56 @@ def logging_levels() -> tuple[int, int]:
     return logging.root.level, logging.root.manager.disable
 
 
-def _on_call(frame: FrameType, event: str, callee: Any) -> None:
-    _watched.events += 1
-    if _watched.events >= _MOST_EVENTS:
-        sys.setprofile(None)
-    if event == "c_call":
-        if callee is os.urandom:
-            note_effect("takes random bytes from the system")
-        elif callee is print or (callee.__name__.startswith("write") and _is_an_output(callee.__self__)):
-            note_effect("prints, or adds to an open file")
-    elif event == "call":
-        if name := _ASKING_CODES.get(id(frame.f_code)):
-            note_effect(f"depends on {name}()")
-        elif frame.f_code.co_name == "write" and any(map(_is_a_standard_stream, frame.f_locals.values())):
-            note_effect("prints, or adds to an open file")
+def _started_profile() -> cProfile.Profile | None:
+    """From Python 3.12 a process has room for one, which the training loop may want at any moment."""
+    if sys.version_info >= (3, 12) and threading.current_thread() is not threading.main_thread():
+        note_effect("runs in a thread, where its calls cannot be followed")
+        return None
+    if not sys.getprofile():
+        with contextlib.suppress(ValueError):
+            (profile := cProfile.Profile(subcalls=False)).enable()
+            return profile
+    note_effect("runs under a profiler")
+    return None
 
 
-def _is_an_output(value: Any) -> bool:
-    return _is_a_standard_stream(value) or isinstance(value, io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom)
+def _judge_calls(calls: list[Any], conduct: Conduct) -> None:
+    telling: dict[object, str] = {_as_profiled(one): f"depends on {one.__name__}()" for one in _ASKS_WHERE_IT_RUNS}
+    telling |= {_as_profiled(getattr(type(one), "write", None)): _PRINTS for one in (sys.stdout, sys.stderr)}
+    for call in calls:
+        if effect := telling.get(call.code) or _NATIVE_EFFECTS.get(call.code):
+            conduct.effects.append(effect)
+    conduct.seconds = max(0, conduct.seconds - _SECONDS_A_CALL * sum(call.callcount for call in calls))
 
 
-def _is_a_standard_stream(value: Any) -> bool:
-    return value is sys.stdout or value is sys.stderr
+def _as_profiled(function: Any) -> object:
+    return getattr(function, "__code__", None) or repr(function)
 
 
 @functools.cache
 def _listen() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if _watched.effects is None:
+        if (conduct := _watched.conduct) is None:
             return
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             note_effect("writes a file")
+        elif event == "http.client.send" and not _is_a_question(arguments[1]):
+            note_effect("sends something to a server")
+        elif event.startswith(("socket.", "http.")):
+            conduct.has_asked_a_server = True
         elif event.startswith(_REACHES_OUT) and event not in READING_EVENTS:
             note_effect(f"calls {event}")
 
     sys.addaudithook(on_event)
 
 
+def _is_a_question(request: Any) -> bool:
+    return isinstance(request, bytes) and request.startswith((b"GET ", b"HEAD ", b"CONNECT "))
+
+
 def _bytes_read_and_written() -> tuple[int, int]:
     if sys.platform == "linux":
         with contextlib.suppress(OSError), open("/proc/thread-self/io", "rb", buffering=0) as counters:
             read, written, *_ = map(int, re.findall(rb"\d+", counters.read(COUNTER_BYTES)))
-            return read, written
+            return read, written - _watched.stored_bytes
     return 0, 0

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, default_collate
 
 from autotune.cache import place
-from autotune.cache.effects import COUNTER_BYTES, conduct_seen, effect_named_by, logging_levels
+from autotune.cache.effects import COUNTER_BYTES, conduct_seen, logging_levels
 from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.files import Stamps, announce_read, changed_file, files_read, may_change_unseen
 from autotune.cache.guest import on_import
@@ -239,8 +239,8 @@ def _observe(
         return made, stamps, "it draws random numbers"
     if conduct.effects and not standing.is_marked:
         return made, stamps, f"it {conduct.effects[0]}"
-    if conduct.has_unfollowed_calls and (name := effect_named_by(inputs.names)):
-        return made, stamps, f"it uses {name}, among too many calls to follow"
+    if conduct.has_asked_a_server and not standing.is_marked:
+        return made, stamps, "it asks a server"
     if conduct.read_bytes > COUNTER_BYTES + _MOST_READS_OF_A_FILE * sum(stamp[2] for _, stamp in stamps if stamp):
         return made, stamps, "it reads files in a way that cannot be watched"
     return made, stamps, _objection_to(made, make, inputs, standing)

@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
 from autotune.cache.dataset_watch import DatasetWatch
+from autotune.cache.effects import conduct_seen
 from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
 from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
 from autotune.cache.store import KEY_BYTES, Store
@@ -26,6 +27,7 @@ from autotune.handover.packing import pack
 
 # The first samples stored are loaded twice.
 _CHECKED_FIRST, _PAST_THE_FIRST = 8, b"past the first"
+_MOST_STRIKES = 3  # loads in a row with an effect. A first one may import
 _MOST_HELD_FILES = 64  # each is looked at for every hit
 
 _Load = Callable[[list[Any]], Any]
@@ -44,7 +46,9 @@ class SampleCache(Opaque):
     """One process's access to a dataset's kept samples. Once any process refuses them, all load as without it.
 
     It checks samples where they are loaded: loading one up front could open handles that workers then share.
-    With `has_parts`, those are kept once samples are not, so a dataset that augments is no news.
+    A load that writes to the dataset is neither repeated nor kept.
+    With `has_parts`, nobody has vouched for this dataset. So that goes for any other effect too, and a dataset that
+    augments is no news: its parts are kept instead.
     """
 
     def __init__(self, dataset: Any, store: Store, *, is_owner: bool = True, has_parts: bool = False) -> None:
@@ -52,13 +56,15 @@ class SampleCache(Opaque):
         self.store = store
         self.has_parts = has_parts
         self.refusal: Finding | None = None
-        self.watch = DatasetWatch(dataset, self.refuse, self.is_refused, is_owner=is_owner)
+        self.watch = DatasetWatch(
+            dataset, self.refuse, self.is_refused, is_owner=is_owner, follows_shared_numbers=has_parts
+        )
         self.hits = self._stored = 0  # in this process
         self.own_seconds = 0.0  # on a core, beyond what loading the missing samples took
         self._is_refused = False
         self._hits = 0
         self._asked_this_epoch = 0
-        self._doubts = 0
+        self._doubts = self._strikes = 0
         self._generators: list[Generator] | None = None
         self._held_files: set[str] | None = None
 
@@ -90,6 +96,7 @@ class SampleCache(Opaque):
 
     def begin_epoch(self) -> None:
         self._hits = self._asked_this_epoch = 0
+        self.watch.look(wholly=True)  # workers that stay have their writes repeated here
 
     def one_by_one(self, indices: list[Any]) -> list[Any]:
         """Return those samples. Each that is missing loads alone, and so depends on its own files only."""
@@ -124,7 +131,7 @@ class SampleCache(Opaque):
     @contextlib.contextmanager
     def _at_work(self) -> Iterator[None]:
         began = time.thread_time()
-        with self.store.kept_open(), self.watch.loading():
+        with self.store.kept_open():
             yield
         self.own_seconds += time.thread_time() - began
 
@@ -157,8 +164,10 @@ class SampleCache(Opaque):
         self._hits += 1
         if file := changed_file(stamps):
             self.refuse(Finding("cache_outdated", what=file))
-        elif self._hits % HITS_BETWEEN_CHECKS == 1 and not _loads_alike([sample], load, [index]):
-            self.refuse(Finding("cache_was_stale", index=operator.index(index)))
+        elif self._hits % HITS_BETWEEN_CHECKS == 1:
+            with self.watch.loading(wholly=False):
+                if not _loads_alike([sample], load, [index]):
+                    self.refuse(Finding("cache_was_stale", index=operator.index(index)))
         return sample
 
     def _load_and_keep(self, indices: list[Any], load: _Load) -> Any:
@@ -167,14 +176,22 @@ class SampleCache(Opaque):
         if self._generators is None:
             self._generators = all_generators(_fetching(self.dataset))
         rng_states = marks(self._generators)
-        with files_read() as stamps, serving(beneath_a_sample()):
-            samples = self._load_for_real(indices, load)
+        first_uses, watched = self.watch.first_uses, conduct_seen(follows_calls=self.has_parts)
+        with self.watch.loading(wholly=self._is_new), files_read() as stamps, serving(beneath_a_sample()):
+            with watched as conduct:
+                samples = self._load_for_real(indices, load)
             self._note_held_files()
+        effects = conduct.effects if self.has_parts else []
+        self._strikes = self._strikes + 1 if effects else 0
         has_drawn = marks(self._generators) != rng_states
         if not _are_samples(samples, len(indices)):
             self.refuse(Finding("cache_gets_whole_batches"))
         elif self.has_parts and not any(map(_key, indices)):
             self.refuse(Finding("cache_needs_numbers"))
+        elif self._strikes >= _MOST_STRIKES:
+            self.refuse(Finding("cache_would_skip_effect", what=effects[0]))
+        elif effects or self.watch.first_uses != first_uses or self.is_refused():
+            pass  # it stays a real load
         elif self._has_room_for(indices) and self._do_repeat(samples, load, indices, has_drawn=has_drawn):
             self._keep(indices, samples, stamps)
         return samples
@@ -198,10 +215,6 @@ class SampleCache(Opaque):
 
     def _do_repeat(self, samples: list[Any], load: _Load, indices: list[Any], *, has_drawn: bool) -> bool:
         """Return whether these samples are the same in every epoch. Refuse all samples if they are not."""
-        if self._is_new and not has_drawn:  # what has changed the dataset must not be loaded twice
-            self.watch.look_after_a_load()
-            if self.is_refused():
-                return False
         if has_drawn and threading.current_thread() is not threading.main_thread():
             self._doubts += 1  # the trainer may have drawn, so these are only left out unless they do vary
             is_random = self._doubts <= _CHECKED_FIRST and not _loads_alike(samples, load, indices)

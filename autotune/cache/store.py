@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.cache import place
+from autotune.cache.effects import discount_written, our_own
 from autotune.cache.files import installation
 from autotune.dataset.contents import MISSING, Opaque
 from autotune.handover.packing import ALIGNMENT, Packed, aligned, unpack
@@ -92,10 +93,11 @@ class Store(Opaque):
 
     def _open(self) -> tuple[io.FileIO, io.FileIO]:
         files, flags = self._files, os.O_RDWR | getattr(os, "O_BINARY", 0)
-        if files.entries is None:
+        if files.entries is None or files.index is None:
             sys.audit(place.USE_EVENT, os.path.dirname(self.stem))
-        files.entries = files.entries or io.FileIO(os.open(f"{self.stem}.entries", flags | os.O_APPEND), "r+")
-        files.index = files.index or io.FileIO(os.open(f"{self.stem}.index", flags), "r+")
+            with our_own():
+                files.entries = files.entries or io.FileIO(os.open(f"{self.stem}.entries", flags | os.O_APPEND), "r+")
+                files.index = io.FileIO(os.open(f"{self.stem}.index", flags), "r+")
         return files.entries, files.index
 
     @property
@@ -171,7 +173,8 @@ class Store(Opaque):
             entries, index = self._open()
             if not self.has_room(size) or self._entry(key, self._find(key)):
                 return 0
-            if _append(entries, [_HEAD.pack(key, _checksum(pieces), len(head)), *pieces]) == size:
+            discount_written(written := _append(entries, [_HEAD.pack(key, _checksum(pieces), len(head)), *pieces]))
+            if written == size:
                 _write(index, self._find(key).at, _SLOT.pack(key, entries.tell() - size, size))
                 return size
         return 0
@@ -257,7 +260,7 @@ def _read(file: io.FileIO, at: int, size: int) -> bytes:
 
 def _write(file: io.FileIO, at: int, data: bytes) -> None:
     file.seek(at)
-    file.write(data)
+    discount_written(file.write(data))
 
 
 def _append(file: io.FileIO, pieces: Sequence[Any]) -> int:

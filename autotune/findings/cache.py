@@ -19,6 +19,8 @@ KINDS = {
     "cache_depends_on_epoch": _uncacheable("its samples can depend on the epoch ({path})"),
     "cache_random": _uncacheable("its samples are random"),
     "cache_outdated": _uncacheable("{what} has changed since its samples were stored"),
+    "cache_written_by_loading": _uncacheable("loading a sample changes {what}"),
+    "cache_would_skip_effect": _uncacheable("loading a sample {what}"),
     "cache_was_stale": _uncacheable("sample {index} has changed unseen, so others may have been served stale"),
     "cache_cannot_watch": _uncacheable("it holds too much in memory to be watched for changes"),
     "cache_gets_whole_batches": _uncacheable("its __getitems__ returns whole batches, not samples"),

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import pprint
 import random
 import sys
 import time
@@ -169,6 +170,17 @@ class Clips(Dataset):
     def printed_under_another_name(self, index):
         show(index)
 
+    def printed_late_under_another_name(self, index):
+        show(sum(abs(-number) for number in range(2000)) + index)
+
+    def streamed_late_by_a_package(self, index):
+        pprint.pp(sum(abs(-number) for number in range(2000)) + index)
+
+    def silent_and_long(self, index):
+        if index < 0:
+            print("no such clip")
+        return sum(abs(-number) for number in range(20_000))
+
     def streamed(self, index):
         sys.stdout.write(f"{index}\n")
 
@@ -226,7 +238,10 @@ def run_epochs(name, folder, *, is_cached, between=lambda epoch: None):
     return batches, dataset.count, survey
 
 
-@pytest.mark.parametrize(("name", "kept"), [("frames", "frames"), ("quiet", "quiet"), ("by_a_function", "with_opencv")])
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [("frames",) * 2, ("quiet",) * 2, ("silent_and_long",) * 2, ("by_a_function", "with_opencv")],
+)
 def test_the_outermost_pure_function_is_found_and_follows_a_file_that_native_code_reads(tmp_path, name, kept):
     def between(epoch):
         if epoch in (0, 3):
@@ -242,7 +257,9 @@ IMPURE = {
     "counted": "changes its arguments, its object",
     "printed": "prints",
     "printed_under_another_name": "prints",
-    "printed_late": "uses print",
+    "printed_late": "prints",
+    "printed_late_under_another_name": "prints",
+    "streamed_late_by_a_package": "prints",
     "streamed": "prints",
     "by_worker": "depends on get_worker_info",
     "reseeding": "seeds them",

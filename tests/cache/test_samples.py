@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import queue
 import sqlite3
 import time
 from contextlib import closing
@@ -18,20 +19,18 @@ SAMPLE_GB = 4 * LARGE / 1e9
 class Counting(Large):
     def __init__(self, length):
         super().__init__(length)
-        self.loads = multiprocessing.Value("i", 0)
+        self.loads = multiprocessing.Semaphore(0)  # a count that the cache cannot see
 
     def __getitem__(self, index):
-        with self.loads.get_lock():
-            self.loads.value += 1
+        self.loads.release()
         return super().__getitem__(index)
 
 
 def loads_in_an_epoch(loader, dataset):
-    before = dataset.loads.value
     for values, indices in loader:
         assert values[:, 0].tolist() == indices.tolist()
         values.zero_()
-    return dataset.loads.value - before
+    return sum(iter(lambda: dataset.loads.acquire(False), False))
 
 
 @pytest.mark.parametrize("workers", [0, 3])
@@ -122,13 +121,13 @@ def test_a_change_under_another_name_is_noticed_at_the_next_epoch():
 def test_batched_indexing_loads_only_what_is_missing():
     class Batched(Numbers):
         def __getitems__(self, indices):
-            asked.append(indices)
+            asked.put(indices)
             return list(indices)
 
-    asked, cache = [], cached(Batched(), ram_gb=0.01)
+    asked, cache = queue.SimpleQueue(), cached(Batched(), ram_gb=0.01)
     cache.__getitems__([1, 2])
     assert cache.__getitems__([2, 3, 1]) == [2, 3, 1]
-    assert asked[-1] == [3]
+    assert [asked.get() for _ in range(asked.qsize())][-1] == [3]
 
 
 @pytest.mark.parametrize(("dataset", "ram_gb"), [(Sharded(), 1), (Numbers(), 0), (Numbers(), "8")])
@@ -209,3 +208,91 @@ def test_a_sample_whose_loading_changes_the_dataset_is_not_loaded_twice():
     with pytest.warns(UserWarning, match="odd_ones"):
         list(DataLoader(cached(dataset := Noting(), ram_gb=0.01), 2))
     assert dataset.odd_ones == [3]
+
+
+class Effects(Numbers):
+    """Each of its methods is something that a load may do besides giving a sample."""
+
+    def __init__(self, effect, only, folder):
+        super().__init__(12)
+        self.effect, self.only, self.log = effect, only, folder / "log"
+        self.count, self.seen, self.visits, self.shared = 0, [], {}, multiprocessing.RawValue("i", 0)
+        self.tally = np.zeros(10**6, "i4")
+        self.log.touch()
+
+    def __getitem__(self, index):
+        if self.only in (None, index):
+            getattr(self, self.effect)(index)
+        return index
+
+    def counts(self, _):
+        self.count += 1
+
+    def counts_in_a_new_attribute(self, _):
+        self.late = getattr(self, "late", 0) + 1
+
+    def counts_by_key(self, index):
+        self.visits[index] = self.visits.get(index, 0) + 1
+
+    def counts_in_a_large_array(self, index):
+        self.tally[index + 77_777] += 1
+
+    def counts_in_shared_memory(self, _):
+        self.shared.value += 1
+
+    def appends(self, index):
+        self.seen.append(index)
+
+    def prints(self, index):
+        print(index, flush=True)
+
+    def writes(self, _):
+        with self.log.open("a") as log:
+            log.write("x")
+
+    def total(self):
+        in_memory = self.count + getattr(self, "late", 0) + sum(self.visits.values()) + len(self.seen)
+        return in_memory + self.tally.sum() + self.shared.value + self.log.stat().st_size
+
+
+IN_MEMORY = ["counts", "counts_in_a_new_attribute", "counts_by_key", "counts_in_a_large_array", "appends"]
+OUTSIDE = ["counts_in_shared_memory", "prints", "writes"]
+
+
+@pytest.mark.parametrize("only", [None, 0, 10], ids=["all", "the first", "a late one"])
+@pytest.mark.parametrize(("effect", "workers"), [(one, 0) for one in IN_MEMORY + OUTSIDE] + [("writes", 1)])
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_an_effect_of_loading_is_neither_lost_nor_doubled(effect, workers, only, tmp_path, capfd):
+    dataset = Effects(effect, only, tmp_path)
+    loader = wrap(DataLoader(dataset, 4, num_workers=workers), pipeline(workers, cache_ram_gb=1))
+    for _ in range(3):
+        assert torch.cat(list(loader)).tolist() == list(range(12))
+    assert dataset.total() + len(capfd.readouterr().out.split()) == 3 * (12 if only is None else 1)
+
+
+class Lazy(Numbers):
+    table = file = None
+    opened_by = -1
+
+    def __init__(self, path):
+        super().__init__(12)
+        self.path = path
+
+    def __getitem__(self, index):
+        if self.opened_by != os.getpid():
+            self.file, self.opened_by = self.path.open("rb"), os.getpid()
+        if self.table is None and index > 2:
+            self.table = [1]
+        return index * (self.table[0] if index > 2 else 1)
+
+
+def test_loading_may_set_things_up_and_those_are_then_watched_too(tmp_path):
+    (tmp_path / "a").write_text("a")
+    time.sleep(0.03)
+    cache = cached(dataset := Lazy(tmp_path / "a"), ram_gb=0.01)
+    with closing(cache[0] or dataset.file):
+        assert [cache[index] for _ in range(3) for index in range(12)] == list(range(12)) * 3
+        assert cache._samples.hits == 23
+        dataset.table[0] = 2
+        with pytest.warns(UserWarning, match="table"):
+            assert cache[5] == 10
