@@ -1,5 +1,6 @@
 """The ways to load a workload's batches that are compared."""
 
+import itertools
 import warnings
 from dataclasses import dataclass
 from importlib import import_module
@@ -26,6 +27,7 @@ class Contender:
     intra_op_threads: int | None = None  # None leaves torch's default
     profile_path: str | None = None
     queue_size: int = 0
+    is_ceiling: bool = False  # one batch over and over, so that only the step is timed
 
     @classmethod
     def of(cls, settings: dict[str, Any], **others: Any) -> "Contender":
@@ -42,6 +44,9 @@ class Contender:
         words = {f"prefetch {self.prefetch_factor}": self.num_workers, "persistent": self.persistent_workers}
         words |= {f"queue {self.queue_size}": self.queue_size, "pipeline": self.profile_path}
         return ", ".join([f"{self.num_workers} workers", *filter(words.get, words)])
+
+
+CEILING = Contender(is_ceiling=True)
 
 
 def stock_grid(cores: int) -> list[Contender]:
@@ -73,4 +78,6 @@ def speed(workload: str, contender: Contender, seconds: float, seed: int) -> tup
         torch.set_num_threads(contender.intra_op_threads)
     torch.manual_seed(seed)
     batches, shape = endless(loader), {"workers": contender.num_workers, "epoch_batches": len(loader)}
+    if contender.is_ceiling:
+        batches, shape["epoch_batches"] = itertools.repeat(next(batches)), 1
     return batches_per_second(batches, step, seconds, stockpile=stockpile, **shape), batches

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from click import ClickException
 
+from benchmarks.contenders import CEILING
 from benchmarks.gpu_check import CLAIM
 from benchmarks.plan import CORES, Plan, Row
 from benchmarks.processes import isolated_speed, run_module
@@ -65,7 +66,12 @@ def against_stock(plan: Plan, workload: str) -> Row:
         first = run_job(command, (), state)["speed"]
         stock = max(plain, run_job(f"{command} {json.dumps(pick.arguments, separators=(',', ':'))}")["speed"])
         second = run_job(command, (), state)["speed"]
-    return {"first / best stock": first / stock, "second / best stock": second / stock, "first / plain": first / plain}
+    return {
+        "first / best stock": first / stock,
+        "second / best stock": second / stock,
+        "first / plain": first / plain,
+        "first / ceiling": first / timer(CEILING, plan.window_seconds, 0),
+    }
 
 
 def against_rival(_plan: Plan, name: str) -> Row:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import CEILING, Contender
 from benchmarks.plan import ROOT, Plan, Row
 from benchmarks.processes import isolated_speed, run_module
 from benchmarks.racing import finalists, paired_ratio, race
@@ -42,12 +42,13 @@ def against_stock(plan: Plan, workload: str) -> Row:
     timer(Contender(), 0, 0)  # it clears away what the grid's killed workers left, which the guard would protect
     with tempfile.TemporaryDirectory() as folder:
         ours = search(workload, folder)
-        speeds = race(timer, [*grid, ours.loader, ours.best], plan.rounds, plan.window_seconds)
+        speeds = race(timer, [*grid, ours.loader, ours.best, CEILING], plan.rounds, plan.window_seconds)
     means = {contender: geometric_mean(rounds) for contender, rounds in speeds.items()}
     pick = max(grid, key=means.__getitem__)
     return {
         "loader / grid's best": paired_ratio(speeds[ours.loader], speeds[pick]),
         "best / best stock": paired_ratio(speeds[ours.best], speeds[max(pick, ours.loader, key=means.__getitem__)]),
+        "best / ceiling": means[ours.best] / means[CEILING],
         "search, s": ours.seconds,
         "grid's best": f"{pick}: {means[pick]:.1f}/s",
         "loader": str(ours.loader),

@@ -14,6 +14,8 @@ def bench(monkeypatch):
     def speed(workload, contender, seconds, _seed):
         if workload == "broken":
             raise ClickException("It broke.")
+        if contender.is_ceiling:
+            return 80
         if contender.profile_path:
             return {"graph": 20, "latents": 80}[workload]
         is_lucky = contender.num_workers == 0 and seconds < 1
@@ -30,8 +32,8 @@ def bench(monkeypatch):
 
 def test_the_answers_are_held_against_the_grids_true_best_and_not_its_lucky_one(bench):
     output = bench("--quick").output
-    assert "| graph | 0.50 (0.50 to 0.50) | 2.00 (2.00 to 2.00) | 30.00 | 3 workers, prefetch 2, persistent" in output
-    assert "| geometric mean of these 2 | 0.50 | 4.00 | 30.00 |" in output
+    assert "| graph | 0.50 (0.50 to 0.50) | 2.00 (2.00 to 2.00) | 0.25 | 30.00 | 3 workers, prefetch 2" in output
+    assert "| geometric mean of these 2 | 0.50 | 4.00 | 0.50 | 30.00 |" in output
 
 
 def test_a_workload_that_fails_is_named_and_does_not_stop_the_rest(bench):
