@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
 from typing import Any
+
+import torch
 
 from autotune.cache.caches import Cache
 from autotune.cache.estimate import take_left
@@ -20,6 +23,8 @@ from autotune.guess.stream.discovery import Discovery
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.guessing import StageEvidence, StageFeed
 from autotune.guess.stream.stage import Stage
+from autotune.guess.stream.seeding import Seeding
+from autotune.guess.stream.worker import Reader
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
@@ -59,6 +64,7 @@ class StreamFeed:
         self._host, self._next_data = weakref.ref(host), type(host)._next_data
         self._plan, self._evidence, self._guarded = plan, evidence, guarded
         self._batch_size = recipe.batch_size or 1
+        self._seeding = Seeding()
         self._feed: StageFeed | None = None
         self._stages: Stages = evidence.stages or Stages()
         evidence.stages, evidence.against_stock = self._stages, Finding("is_a_stream")
@@ -68,6 +74,7 @@ class StreamFeed:
             evidence.hold(Finding("stream_needs_a_fork", method=method), ["workers"])
 
     def start_epoch(self) -> None:
+        self._evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
         self._number = self._searched = 0
         self._search_seconds = 0.0
         self._why_none: Finding | None = None
@@ -113,7 +120,10 @@ class StreamFeed:
         return vars(self._host())["_dataset_fetcher"]
 
     def _plain(self) -> Any:
-        with fused():
+        # Seeding the global generators from another thread would disturb the one that trains.
+        self._evidence.is_exact |= threading.current_thread() is not threading.main_thread()
+        self._seeding.is_allowed = not self._evidence.is_exact
+        with fused(self._seeding):
             if not isinstance(cache := self._plan.cache, Cache):
                 return self._next_data(self._host())
             with cache.serving(self._batch_size):
@@ -138,7 +148,7 @@ class StreamFeed:
                 self._guarded(self._begin_batch, self._feed, diversion)
                 batch = self._plain()
         if self._feed:
-            self._guarded(self._end_batch, self._feed, settings)
+            self._guarded(self._end_batch, self._feed)
         return batch
 
     def _timed(self, load: Callable[[], Any]) -> Any:
@@ -178,7 +188,8 @@ class StreamFeed:
     def _adopt(self, stage: Stage, settings: Settings) -> None:
         self._setbacks: list[Finding | None] = []
         state = LoaderState(on_setback=self._setbacks.append)
-        self._feed = StageFeed(stage, self._fetcher, self._batch_size, state, self._stages.evidence, self._guarded)
+        reader = Reader(self._fetcher, self._batch_size, self._seeding)
+        self._feed = StageFeed(stage, reader, state, self._stages.evidence, self._guarded)
         self._feed.retune(settings)
         self._searched, self._search_seconds = 0, 0.0
 
@@ -186,7 +197,7 @@ class StreamFeed:
         feed.begin_batch()
         diversion.enter_context(feed.stage.diverted(feed.answer))
 
-    def _end_batch(self, feed: StageFeed, settings: Settings) -> None:
+    def _end_batch(self, feed: StageFeed) -> None:
         feed.retune(feed.settings)
         feed.send_ahead()
         evidence, outer, counters = self._stages.evidence, self._evidence, feed.state.counters
@@ -194,8 +205,6 @@ class StreamFeed:
         self.state.counters.start_seconds += counters.start_seconds
         counters.worker_starts, counters.start_seconds = 0, 0.0
         outer.last_miss = evidence.last_miss
-        if evidence.drawn_from:
-            outer.hold(Finding("stage_draws", stage=feed.stage.name, generator=min(evidence.drawn_from)), ["several"])
         if "workers" in evidence.limits:
             self._rule_out(feed.stage, evidence.limits["workers"] or Finding("stream_unforeseen"))
         elif feed.stage.strays > 1 and not feed.calls:
@@ -205,8 +214,6 @@ class StreamFeed:
             if not (finding and finding.kind in ABOUT_THE_COUNT):
                 outer.hold(finding, ["several"], for_good=False)
             self._go_back(finding)
-        elif evidence.drawn_from and settings.processes > 1:  # or the trial would be taken for one of that many
-            self._go_back(None)
 
     def _rule_out(self, stage: Stage, finding: Finding) -> None:
         """A function within it may be free of what stands against it."""
@@ -236,6 +243,7 @@ class StreamFeed:
         if evidence.is_on_probation:
             look_at_batch(batch, evidence, None)
         evidence.batches += 1
+        self.state.drawn_from |= self._seeding.names
         if survey := take_left():
             self.state.count_survey(survey)
         self.last_load = seconds, cpu_seconds, 0.0
