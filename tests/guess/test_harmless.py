@@ -1,6 +1,7 @@
 """What is harmless keeps its workers."""
 
 import contextlib
+import copy
 import functools
 import http.server
 import logging
@@ -46,6 +47,19 @@ def assert_keeps(settings, make, epochs=2):
         assert_same(run(wrap), run(lambda loader: loader))
     assert outcome.findings == []
     assert outcome.guessed >= epochs * SIZE / 2 - 5
+
+
+def test_a_class_whose_instances_loading_copies_keeps_its_workers():
+    class Header:
+        scale = 2
+
+    class RareHeader:
+        scale = 3
+
+    def read(self, index):
+        return copy.copy(self.headers[index > 10]).scale * index
+
+    assert_keeps(workers(2), lambda: Reading(read, headers=[Header(), RareHeader()]))
 
 
 def memo_in_a_dict(self, index):

@@ -16,6 +16,8 @@ from autotune.guess.state.memory import Checksum, Copy, Pages, table_of
 
 # From this size, a container's table of pointers is compared before its entries are.
 LARGE = 500
+# A class gains this when an instance is first copied or pickled. It follows from the class alone.
+_COPYREGS_NOTE = "__slotnames__"
 
 
 @dataclass
@@ -255,7 +257,7 @@ class Namespace(Part):
     def _new_keys(self) -> list[str]:
         if self.wanted == ():
             return []
-        unwatched = [key for key in list(self.namespace) if key not in self.keys]
+        unwatched = [key for key in list(self.namespace) if key not in self.keys and key != _COPYREGS_NOTE]
         return [key for key in unwatched if self.wanted is None or key in self.wanted]
 
     def get(self, key: str) -> Any:
