@@ -315,6 +315,26 @@ def test_a_stage_that_returns_an_open_image_is_held(tmp_path):
     assert outcome.kinds == ["stage_result_cannot_travel"]
 
 
+@pytest.mark.parametrize(
+    "shaped",
+    [
+        lambda ones: ones,
+        lambda ones: ones.numpy(),
+        lambda ones: ones.permute(2, 0, 1),
+        lambda ones: ones[None].contiguous(memory_format=torch.channels_last),
+        lambda ones: ones.to(torch.float64 if ones[0, 0, 0] % 2 else torch.int32),
+    ],
+)
+def test_large_samples_are_stacked_as_torch_would(shaped):
+    def loop(loader):
+        return [(batch["x"], batch["x"].stride()) for batch in loader]
+
+    def read(_):
+        return ({"x": shaped(torch.full((2, 128, 128), float(square(item))))} for item in range(24))
+
+    assert compared(loader_of(read), loop, 1).guessed
+
+
 def test_a_costly_collate_function_is_a_stage():
     def collate(items):
         work()

@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from autotune.cache.caches import Cache
 from autotune.cache.estimate import take_left
@@ -22,9 +23,10 @@ from autotune.guess.probation import look_at_batch
 from autotune.guess.stream.discovery import Discovery
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.guessing import StageEvidence, StageFeed
-from autotune.guess.stream.stage import Stage
 from autotune.guess.stream.seeding import Seeding
+from autotune.guess.stream.stage import Stage
 from autotune.guess.stream.worker import Reader
+from autotune.handover.stacking import collate_in_this_thread
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
@@ -196,6 +198,9 @@ class StreamFeed:
     def _begin_batch(self, feed: StageFeed, diversion: contextlib.ExitStack) -> None:
         feed.begin_batch()
         diversion.enter_context(feed.stage.diverted(feed.answer))
+        if (fetcher := self._fetcher).collate_fn is default_collate:
+            fetcher.collate_fn = collate_in_this_thread
+            diversion.callback(setattr, fetcher, "collate_fn", default_collate)
 
     def _end_batch(self, feed: StageFeed) -> None:
         feed.retune(feed.settings)

@@ -69,9 +69,7 @@ class StageFeed(CheckedFeed):
     _own: "_Calls"
     _checker: StageChecker
 
-    def __init__(
-        self, stage: Stage, reader: Reader, state: LoaderState, evidence: StageEvidence, guarded: Any
-    ) -> None:
+    def __init__(self, stage: Stage, reader: Reader, state: LoaderState, evidence: StageEvidence, guarded: Any) -> None:
         self._due = _Due(stage)
         recipe = Recipe(
             Fetching(self._due, False, lambda result: result, False), (), None, torch.Generator(), None, None, 0, True
