@@ -35,22 +35,23 @@ class BatchEdits:
 
     def __init__(self) -> None:
         self.were_seen = False
-        self._compared = 0
+        self._noted = self._looked_at = 0
         self._copies: list[tuple[torch.Tensor, Copy]] = []
         self._versions: deque[list[_Version]] = deque(maxlen=_COUNTED_BATCHES)
 
     @property
     def allow_pinning(self) -> bool:
-        return self._compared > 0 and not self.were_seen
+        return self._looked_at > 0 and not self.were_seen
 
     def note(self, batch: Any) -> None:
         tensors = [one for one in tensors_in(batch) if is_dense(one) and one.numel() and not one.is_quantized]
-        if self._compared < _COMPARED_BATCHES:
+        self._noted += 1
+        if self._noted <= _COMPARED_BATCHES:
             self._copies = [(one, Copy(extent(one))) for one in tensors]
         self._versions.append([_Version(one) for one in tensors if not one.is_inference()])
 
     def look(self) -> None:
         copies, self._copies = self._copies, []
-        self._compared += bool(copies)
+        self._looked_at = self._noted
         self.were_seen |= any(one.has_changed() for versions in self._versions for one in versions)
         self.were_seen |= any(extent(tensor) != copy.span or copy.has_changed() for tensor, copy in copies)

@@ -145,3 +145,10 @@ def test_pinning_ends_when_the_loop_begins_to_edit_its_batches(pinned, delay):
             if len(batches) > 15:
                 EDITS["in place"](batches[-1 - delay])
     assert 2 * 10 < len(pinned) <= 2 * 19
+
+
+def test_batches_that_we_copy_to_the_device_may_be_pinned_whatever_the_loop_does(pinned):
+    with forced(workers(2, pin_memory=True)):
+        for batch in wrap(DataLoader(Reading(), collate_fn=apart), device="meta"):
+            EDITS["in place"](batch)
+    assert pinned

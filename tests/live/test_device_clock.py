@@ -4,6 +4,7 @@ import math
 import re
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -154,3 +155,10 @@ def test_time_that_was_saved_during_trials_is_claimed_only_if_one_of_them_won(gp
     tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
     tuner.controller.has_changed = has_won
     assert ("saved about" in summary(0, gpu.now(), job.current().timeline, [tuner])) == has_won
+
+
+def test_a_thread_that_reads_ahead_is_not_said_to_be_the_job_waiting(gpu, new_job):
+    new_job(watch=True)
+    with ThreadPoolExecutor(1) as pool:
+        said = pool.submit(report_of, gpu, 0.1, "0").result()
+    assert ("is not known" in said, "waiting for data" in said) == (True, False)

@@ -52,7 +52,9 @@ def summary(began: float, now: float, timeline: Timeline, tuners: list[LiveTuner
     start_up = (timeline.first_asked or now) - began
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
     accounts = [_Account.of(one) for one in tuners]
-    lines = [_verdict(timeline, accounts), *_gain(total, accounts), _time_spent(total, start_up, timeline, tuners)]
+    lines = [_verdict(timeline, accounts), *_gain(total, accounts)]
+    if in_turn := [one for one in tuners if not one.stopwatch.is_in_background]:
+        lines.append(_time_spent(total, start_up, timeline, in_turn))
     lines += [_waits(one) for one in tuners[:_MOST_LOADERS]]
     lines += advice(tuners, total - start_up)
     return "\n  ".join(lines)
