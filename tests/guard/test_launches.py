@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from autotune import seccomp
+from autotune.cache import place
 from autotune.errors import AutotuneError
 from autotune.search.guard import rules, snapshot
 from autotune.search.guard.late import WitnessLedger
@@ -335,6 +336,33 @@ def test_a_build_function_keeps_the_data_that_it_prepares_elsewhere_but_destroys
     assert "cache/0.pt and 1 more" in search.close()
     assert sorted(os.listdir("../cache")) == ["0.pt", "done", "mine.npy"]
     assert not Path("samples.pt").exists()
+
+
+USES_A_STORE = """
+import os, sys
+from autotune.cache import place
+os.environ["TMPDIR"] = sys.argv[1]
+exec("open(lasting_folder(os.environ['TMPDIR']) / 'kept.entries', 'w').close()", vars(place))
+"""
+
+
+@pytest.mark.parametrize("is_moved", [False, True], ids=["as the search has it", "where the script moves it"])
+def test_the_caches_store_is_left_alone(project, either_way, tmp_path, monkeypatch, is_moved):
+    (temp := tmp_path / "temp").mkdir()
+    if not is_moved:
+        monkeypatch.setenv("TMPDIR", str(temp))
+    entries = place.lasting_folder(str(temp)) / "kept.entries"
+    entries.write_bytes(b"\0old")
+    search = Search(PYTHON, "-c", USES_A_STORE, str(temp), named_paths=()).launch()
+    search.close()
+    assert (search.ending.kind, entries.read_bytes()) == ("finished", b"")
+
+
+def test_a_file_of_the_users_that_is_only_named_like_a_store_is_guarded(project, either_way):
+    project.add({(name := "autotune-cache-0/node-1/labels.index"): b"\0mine"})
+    search = Search(PYTHON, "-c", f"open({name!r}, 'w')").launch()
+    search.close()
+    assert (search.ending.kind, Path(name).read_bytes()) == ("stopped", b"\0mine")
 
 
 @pytest.mark.usefixtures("forked")

@@ -18,13 +18,18 @@ class Judge:
     """
 
     def __init__(self, ledger: Ledger, places: Places, rules: Rules, stop: Callable[[str], NoReturn]) -> None:
-        self.stop = stop
+        self._stop = stop
         self._ledger = ledger
         self._places = places
         self._rules = rules
 
+    def stop(self, action: str) -> NoReturn:
+        self._places.announce_own()
+        self._stop(action)
+
     def check(self, call: Call) -> None:
         """Return only if the call may go on."""
+        self._places.announce_own()
         try:
             self._check(call)
         except OSError as error:  # the script might catch it, and carry on without its log

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from autotune.cache.place import is_of_a_store
+from autotune.cache.place import USE_EVENT
+from autotune.cache.place import roots as store_roots
 
 _CACHE_VARIABLES = (
     "HF_HOME",
@@ -188,7 +189,9 @@ class Places:
 
     def __init__(self, scope: Scope, own_folders: Iterable[str | os.PathLike[str]]) -> None:
         self.watched = list(scope.watched) or [os.getcwd()]
-        self.unguarded = [*map(os.path.realpath, own_folders), *scope.allowed]
+        self._own = list(map(os.path.realpath, own_folders))
+        self.unguarded = [*self._own, *scope.allowed]
+        self._stores = store_roots()
         # A project kept inside a library's cache is still the user's.
         self._caches = [folder for folder in default_caches() if not is_inside(self.watched[0], [folder])]
 
@@ -196,7 +199,7 @@ class Places:
         """Return whether a launch may write there without a record."""
         if is_inside(path, self.unguarded) or "__pycache__" in path.split(os.sep) or f"{os.sep}torchinductor_" in path:
             return True
-        if is_of_a_store(path):
+        if is_inside(path, self._stores):
             return True
         if path.startswith("/dev/shm/"):
             # Shared memory is anonymous files at the top; people also keep datasets and outputs there.
@@ -206,11 +209,18 @@ class Places:
             return True
         return path.startswith(("/dev/", "/proc/", "/sys/")) or is_inside(path, self._caches)
 
+    def announce_own(self) -> None:
+        """Tell a guesser's sandbox, which would refuse the guard its records and its word to the supervisor."""
+        for folder in self._own:
+            sys.audit(USE_EVENT, folder)
+
     def leads_to_free(self, folder: str) -> bool:
         return any(is_inside(free, [folder]) for free in (*self.unguarded, *self._caches, *moved_caches()))
 
     def cache_being_filled(self, path: str) -> list[str]:
         """Return the parts of a moved cache that a library is writing. The rest may be a general scratch disk."""
+        if called_from("autotune.cache"):  # the script has moved its temp folder
+            return [root for root in store_roots() if is_inside(path, [root])]
         if not called_from(*_CACHING_CODE):
             return []
         roots = [root for root in moved_caches() if is_inside(path, [root])]
