@@ -8,6 +8,7 @@ Scope = Literal[
     "processes",
     "this_many",
     "persistence",
+    "stock_workers",
     "pooled",
     "any_thread",
     "queue",

@@ -11,7 +11,7 @@ import torch
 
 from autotune.dataset.fetching import Ticket
 from autotune.findings.finding import Finding
-from autotune.guess import misses, rehearsal
+from autotune.guess import misses, rehearsal, stock
 from autotune.guess.checking import Checker, failure_of, why_no_workers
 from autotune.guess.delivery import Delivery
 from autotune.guess.evidence import Evidence
@@ -278,6 +278,8 @@ class CheckedFeed(Delivery):
         ):
             raise Miss(finding)
         evidence.rehearsed.add(guesses[0].is_capped)
+        for guess in guesses:
+            stock.note(evidence, stock.against_guess(guess.report, guess.drew, guessers.baseline.reach))
 
     def _learn_from(self, guess: Loaded) -> None:
         if guess.report:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from autotune.findings.finding import Finding
+from autotune.guess import stock
 from autotune.guess.evidence import EVERYTHING, Aspect, Evidence
 
 # Guessers that deliver fewer batches than this, and one for each worker, did not pay for their start.
@@ -19,7 +20,7 @@ _FOR_GOOD = (
 # What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
 _FOR_GOOD_WITH_OWN_WORKERS = ("loading_writes", "loading_keeps_state", "uses_weights")
 # Stock workers would have delivered such a batch.
-_WRONG_ON_STOCK = (
+_AGAINST_STOCK = (
     *("dataset_changed", "sampler_unforeseen", "loading_writes", "loading_has_effect", "batch_is_the_datasets"),
     *("uses_weights", "fails_elsewhere"),
 )
@@ -61,8 +62,8 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
         evidence.needs_a_new_thread = True
         return 0
     evidence.has_changed |= kind == "dataset_changed"
-    if kind in _WRONG_ON_STOCK:
-        evidence.against_stock = evidence.against_stock or miss.finding
+    if kind in _AGAINST_STOCK:
+        stock.note(evidence, miss.finding)
     if kind == "uses_weights" and not attempt.has_own_workers:
         evidence.uses_weights = True
         return 0

@@ -1,24 +1,48 @@
-"""Whether torch's own workers, in another number than the user's, would give what the checked ones gave.
+"""Whether torch's own workers would give what the checked ones gave. `run --out` and the search both ask here.
 
 Guessers get a position of their own in each file, seeds for every generator, and a replay of their writes. Stock
 workers get none of that, so it must not have been needed.
 """
 
+from torch.utils.data import Dataset
+
+from autotune.dataset.contents import is_installed
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import Evidence
 from autotune.guess.report import Report
 from autotune.guess.sandbox.output import is_written_to_a_file
+from autotune.guess.state import kinds, parts
 from autotune.guess.state.reach import Reach
+from autotune.guess.writes import Write
 from autotune.loading.recipe import Recipe
 
-# A worker may keep these to itself.
-_HARMLESS_WRITES = ("memo", "scratch", "handle")
+# No setting of torch's gets these right. Any other objection is a doubt, which a search settles by trying them.
+_SHOWN_WRONG = (
+    *("loading_writes", "loading_keeps_state", "loading_is_collective", "batches_on_device"),
+    *("dataset_changed", "sampler_unforeseen"),
+)
 
 
 def why_unsafe_on_stock(evidence: Evidence) -> Finding | None:
-    """Return what stock workers would get wrong, going by all that was seen so far."""
-    held = (evidence.holds.get(aspect) for aspect in ("workers", "several"))
-    return evidence.against_stock or next((hold.finding for hold in held if hold), None)
+    """Return what stock workers would or might get wrong, going by all that was seen so far."""
+    return why_wrong_on_stock(evidence) or next(iter(_objections(evidence)), None)
+
+
+def why_wrong_on_stock(evidence: Evidence) -> Finding | None:
+    """Return the same, where it is beyond doubt."""
+    return next((one for one in _objections(evidence) if one.kind in _SHOWN_WRONG), None)
+
+
+def _objections(evidence: Evidence) -> list[Finding]:
+    held = (hold.finding for aspect, hold in evidence.holds.items() if aspect in ("workers", "several"))
+    return list(filter(None, (evidence.against_stock, *held)))
+
+
+def note(evidence: Evidence, objection: Finding | None) -> None:
+    """Keep the first objection, but let a fault replace a doubt."""
+    earlier = evidence.against_stock
+    if earlier is None or (objection and objection.kind in _SHOWN_WRONG and earlier.kind not in _SHOWN_WRONG):
+        evidence.against_stock = objection
 
 
 def against_start(recipe: Recipe, reach: Reach, evidence: Evidence) -> Finding | None:
@@ -35,10 +59,28 @@ def against_start(recipe: Recipe, reach: Reach, evidence: Evidence) -> Finding |
 
 def against_guess(report: Report, drew: frozenset[str], reach: Reach) -> Finding | None:
     """Return what a stock worker would have lost or repeated of this batch."""
-    if name := next((one.name for one in reach.generators if one.name in drew), None):
-        return Finding("copied_generator", name=name)
-    if write := next((one for one in report.writes if one.kind not in _HARMLESS_WRITES), None):
+    if write := next((one for one in report.writes if _is_lost(one, report, reach)), None):
         return Finding("loading_writes", path=write.path)
     if any(map(is_written_to_a_file, report.events)):
-        return Finding("loading_has_effect", what="adds to an open file")
+        return Finding("loading_writes", path="a file that it keeps open")
+    if name := next((one.name for one in reach.generators if one.name in drew), None):
+        return Finding("copied_generator", name=name)
     return None
+
+
+def _is_lost(write: Write, report: Report, reach: Reach) -> bool:
+    """Whether it matters that only one worker would have it. The loop may read what the user's own objects hold."""
+    if write.kind == "handle":
+        return False
+    if write.kind not in ("memo", "scratch") or write.slot in report.read_first:
+        return True
+    owners = [part for part in reach.of_type(parts.Namespace) if write.path.startswith(f"{part.path}.")]
+    return not owners or not _is_a_packages_tool(max(owners, key=lambda part: len(part.path)))
+
+
+def _is_a_packages_tool(part: parts.Namespace) -> bool:
+    """Whether it is a package's module, or an object such as a transform, whose notes are its own affair."""
+    if part.holder is None:
+        return is_installed(part.path)
+    module = getattr(part.holder, "__module__", "builtins")
+    return is_installed(module) and not kinds.is_standard(module) and not isinstance(part.holder, Dataset)

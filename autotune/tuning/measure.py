@@ -180,7 +180,7 @@ class Check:
     """What a rehearsal of one kind of setting found."""
 
     veto: Finding | None = None
-    draws_randomly: bool = False  # from the global generators
+    draws_randomly: bool = False  # a stream does, from the global generators
     epoch_batches: int | None = None
     sample_bytes: int = 0  # as cached
     cache_spares: float = 0  # this share of a sample's loading

@@ -26,6 +26,8 @@ def _reaches(veto: Finding, tried: Settings, other: Settings) -> bool:
             return other.batches_ahead > 0
         case "processes":
             return other.processes > 0
+        case "stock_workers":  # a cache's trial loads as they do, unchecked
+            return other.processes > 0 and (other.stock or other.cache_ram_gb > 0)
         case "pooled":
             return other.family == "pooled"
         case "any_thread":

@@ -2,6 +2,8 @@
 
 import functools
 import random
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,8 +42,8 @@ def note(self, index):
     return index
 
 
-def objection(dataset, each_batch=lambda number: None, **options):
-    loader = wrap(DataLoader(dataset, None, **options), Profile(loader={"num_workers": 2}))
+def objection(dataset, each_batch=lambda number: None, workers=2, **options):
+    loader = wrap(DataLoader(dataset, None, **options), Profile(loader={"num_workers": workers}))
     for number, _ in enumerate(loader):
         each_batch(number)
     finding = why_unsafe_on_stock(loader.timeout.record.tuner.known.evidence)
@@ -73,6 +75,35 @@ def test_the_datasets_own_generator_would_be_copied():
 
 def test_what_loading_notes_would_be_lost():
     assert objection(Records(note, seen=[])) == "loading_writes"
+
+
+def count(self, index):
+    self.loads += 1
+    return index
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        count,
+        lambda self, index: setattr(self, "position", index) or index,
+        lambda self, index: self.visited.setdefault(index, True),
+    ],
+    ids=["a count", "a position", "a flag for each sample"],
+)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_what_the_loop_could_read_of_the_datasets_attributes_would_be_lost(read, workers):
+    assert objection(Records(read, loads=0, position=0, visited={}), workers=workers) == "loading_writes"
+
+
+def test_a_packages_transform_may_keep_notes(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).with_name("site-packages"))
+    transform = import_module("installed_transform").Scale()
+    assert objection(Records(lambda self, index: self.transform(index), transform=transform)) is None
+
+
+def test_a_fault_is_named_before_a_doubt():
+    assert objection(Records(note, seen=[]), worker_init_fn=print) == "loading_writes"
 
 
 def test_a_change_in_mid_epoch_would_be_missed():

@@ -11,6 +11,7 @@ from autotune.search.launch.target import command_target
 from autotune.tuning.measure import Window
 from autotune.tuning.memory import Forecast, Resources
 from autotune.tuning.settings import Settings
+from autotune.tuning.vetoes import Vetoes
 
 PRELUDE = """import itertools, os, time, torch
 from torch.utils.data import DataLoader, Dataset
@@ -275,6 +276,55 @@ for batch in DataLoader(Shared(), num_workers={own_workers}): step(batch)
     supervisor.launch()
     assert ("any_thread" in [one.scope for one in supervisor.time(window(THREADS)).findings]) == is_ruled_out
     assert "pooled" not in [one.scope for one in supervisor.time(window(POOLED)).findings]
+
+
+HOLDING = """
+import csv, random
+class Holding(Rows):
+    file, rng, rows = open(__file__, "rb", buffering=0), random.Random(0), csv.writer(open("loaded.csv", "w"))
+    model = torch.nn.Linear(1, 1)
+    def __getitem__(self, index): {item}
+for batch in DataLoader(Holding()): step(batch)
+"""
+
+
+@pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize(
+    ("item", "kind"),
+    [
+        ("self.rows.writerow([index]); return index", "loading_writes"),
+        ("self.position = index; return index", "loading_writes"),
+        ("self.file.seek(index % 9); return self.file.read(1)[0]", "shared_handle"),
+        ("return self.rng.random()", "copied_generator"),
+    ],
+    ids=["rows of a table", "a position", "a file's position", "a generator"],
+)
+def test_what_only_torchs_workers_get_wrong_is_left_to_the_pipeline(supervise, item, kind):
+    supervisor, vetoes = supervise(HOLDING.format(item=item)), Vetoes()
+    for finding in supervisor.launch().limits:
+        vetoes.add(WORKERS, finding)
+    vetoes.add(WORKERS, supervisor.check(WORKERS, Settings()).veto)
+    assert supervisor.check(POOLED, Settings()).veto is None
+    for finding in supervisor.time(window(POOLED)).findings:
+        vetoes.add(POOLED, finding)
+    assert (vetoes.against(WORKERS).kind, vetoes.against(POOLED)) == (kind, None)
+
+
+@pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize(
+    "item",
+    [
+        "return os.pread(self.file.fileno(), 1, index % 9)[0]",
+        "open(f'{index}.sample', 'w').close(); return index",
+        "open(name := f'{os.getpid()}-{index}', 'w').close(); os.remove(name); return index",
+        "return self.model(torch.ones(1)).detach()",
+    ],
+    ids=["a handle without a position", "a file for each sample", "scratch files", "a model that does not train"],
+)
+def test_torchs_workers_are_tried_where_the_engine_only_doubts_them(supervise, item):
+    supervisor = supervise(HOLDING.format(item=item))
+    assert (supervisor.launch().limits, supervisor.check(WORKERS, Settings()).veto) == ((), None)
+    assert supervisor.time(window(POOLED, batches=40)).batches == 40  # the file guard's records are no effect
 
 
 @pytest.mark.usefixtures("forked")

@@ -37,16 +37,21 @@ class Checker:
             return StreamedCheck(self._stage)
         return IndexedCheck(self._stage)
 
-    def check(self, settings: Settings, reference: Settings, *, has_other_loaders: bool = False) -> Check:
+    def check(
+        self, settings: Settings, reference: Settings, *, has_other_loaders: bool = False, adds_workers: bool = False
+    ) -> Check:
+        """With `adds_workers`, a pipeline's batches are each checked in the job, so only torch's need a rehearsal."""
         if settings.cache_ram_gb:
             return check_caching(self._stage)
-        data = self._data
+        data, veto = self._data, None
         data.unchecked.clear()
         try:
             if settings == reference:
                 veto = data.check_alone(settings)
-            else:
+            elif settings.stock or not adds_workers:
                 veto = data.compare(settings, reference) or self._unrehearsed(settings, reference, has_other_loaders)
+            if veto and veto.scope == "processes" and adds_workers:
+                veto = veto.scoped("stock_workers")
         except Exception as error:
             if not (veto := self._explain(error, settings)):
                 raise

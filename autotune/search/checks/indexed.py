@@ -1,7 +1,6 @@
 """Checking a map-style dataset: the same indices under the same seeds must give the same batches."""
 
 import os
-import time
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -12,14 +11,13 @@ from torch.utils.data import get_worker_info
 from autotune.dataset import handles
 from autotune.dataset.digest import Digest, digest
 from autotune.dataset.fetching import Fetch, Fetching
-from autotune.dataset.generators import all_generators, global_generators, marks
+from autotune.dataset.generators import all_generators, global_generators
 from autotune.findings.finding import Finding
 from autotune.search.checks import epochs
 from autotune.search.checks.rehearsal import Notes, Stage, Witness, entropy_seeded, other_data, seed_all, shortened
 from autotune.tuning.settings import Settings
 
-_LEAST_BATCHES, _MOST_BATCHES = 3, 16
-_SECONDS_A_PASS = 0.05
+_BATCHES = 4  # two for each worker
 # Each worker loads one batch this many times unseeded, to show whether its generators are its own.
 _FREE_LOADS = 3
 
@@ -47,7 +45,6 @@ class _Seeded:
             seed, ticket = order
             if seed is not None:
                 seed_all(all_generators(fetching), seed)
-            before = marks(global_generators())
             if files := get_worker_info() and handles.rewritten_files():
                 files.written = set()
             with entropy_seeded(seed is not None):
@@ -56,7 +53,6 @@ class _Seeded:
             if files:
                 notes.overwrote = frozenset(files.written or ()) - {os.devnull}
             if seed is None:
-                notes.draws = marks(global_generators()) != before
                 notes.generators = {one.name: one.mark() for one in all_generators(fetching)}
             return batch, notes
 
@@ -69,17 +65,16 @@ class IndexedCheck:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._fetching = stage.recipe.fetching
-        self._sampled = list(islice(stage.recipe.tickets, _MOST_BATCHES))
-        self._tickets: list[Any] = []
+        self._tickets = list(islice(cycle(islice(stage.recipe.tickets, _BATCHES)), _BATCHES))
+        self._are_whole = not self._fetching.batched
         self._references: dict[Settings, list[_Run]] = {}
-        self.draws_randomly = False
+        self.draws_randomly = False  # the engine keeps such a dataset from threads
         self.epoch_batches = None
         self.own_counters: set[str] = set()
         self.unchecked: list[str] = []
 
     def check_alone(self, settings: Settings) -> Finding | None:
         """Return a fault that needs no other setting to show."""
-        self._choose_tickets(settings)
         if not settings.processes:
             return None
         run = self._reference(_with_company(settings), 0)
@@ -96,7 +91,6 @@ class IndexedCheck:
         return None
 
     def compare(self, settings: Settings, reference: Settings) -> Finding | None:
-        self._choose_tickets(reference)
         settings = _with_company(settings)
         expected = self._reference(reference, 0)
         run = self._run(settings)
@@ -127,41 +121,24 @@ class IndexedCheck:
             return Finding("frozen_epoch", change=epochs.epoch_setter(self._fetching) or "a change between epochs")
         return Finding("counts_its_epochs")
 
-    def _choose_tickets(self, settings: Settings) -> None:
-        if self._tickets:
-            return
-        self._tickets = list(self._sampled)
-        if self._fetching.batched:
-            self._tickets = [shortened(ticket) for ticket in self._sampled]
-        try:
-            seconds = self._time_one_batch(settings)
-        except Exception:  # a collate function may insist on whole batches; any other error will come again
-            self._tickets = list(self._sampled)
-            seconds = self._time_one_batch(settings)
-        count = min(_MOST_BATCHES, max(_LEAST_BATCHES, int(_SECONDS_A_PASS / seconds)))
-        self._tickets = list(islice(cycle(self._tickets), count))
-
-    def _time_one_batch(self, settings: Settings) -> float:
-        settings = settings.updated(num_workers=min(settings.num_workers, 1))
-        with self._stage.untouched(by_workers=bool(settings.processes)):
-            instrument = _Seeded(Witness(self._fetching))
-            with self._stage.feed(settings, instrument, tickets=[(None, self._tickets[0])]) as feed:
-                began = time.perf_counter()
-                feed.start_epoch()
-                self.draws_randomly |= feed.take()[1].draws
-                return time.perf_counter() - began
-
     def _reference(self, settings: Settings, number: int) -> _Run:
         runs = self._references.setdefault(settings, [])
         while len(runs) <= number:
-            runs.append(self._run(settings))
+            try:
+                runs.append(self._run(settings))
+            except Exception:  # a collate function may insist on whole batches; any other error will come again
+                if self._are_whole or any(self._references.values()):
+                    raise
+                self._are_whole = True
         return runs[number]
 
     def _run(self, settings: Settings) -> _Run:
         settings = settings.updated(num_workers=min(settings.num_workers, 2), prefetch_factor=2)
         fetching, run = self._fetching, _Run()
-        seeded: list[tuple[int | None, Any]] = list(enumerate(self._tickets, 1))
-        free: list[tuple[int | None, Any]] = [(None, self._tickets[0])] * (_FREE_LOADS * settings.processes)
+        chosen = self._tickets if self._are_whole else list(map(shortened, self._tickets))
+        seeded: list[tuple[int | None, Any]] = list(enumerate(chosen, 1))
+        free: list[tuple[int | None, Any]] = [(None, ticket) for ticket in chosen[:1]]
+        free *= _FREE_LOADS * settings.processes
         tickets: list[Any] = []
         with self._stage.untouched(by_workers=bool(settings.processes)):
             witness = Witness(fetching)
@@ -175,7 +152,6 @@ class IndexedCheck:
                     for seed, ticket in orders:
                         batch, notes = feed.take()
                         self._stage.progress()
-                        self.draws_randomly |= notes.draws
                         if settings.processes:
                             run.shared += notes.shared + witness.moved_files()
                         run.overwrites |= {(path, notes.worker, epoch, repr(ticket)) for path in notes.overwrote}

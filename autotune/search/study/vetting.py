@@ -28,7 +28,7 @@ class Vetting:
         self.vetoes = Vetoes()
         self.skipped: dict[Settings, Finding] = {}  # by the memory forecast
         self.unchecked: list[str] = []
-        self.draws_randomly = False
+        self.draws_randomly = False  # a stream does
         self.check_seconds = 0.0
 
     @property
@@ -64,11 +64,7 @@ class Vetting:
         return self._checked.get((kind, reference)) or self._against_draws(settings)
 
     def _against_draws(self, settings: Settings) -> Finding | None:
-        if not self.draws_randomly or settings.processes or not settings.batches_ahead:
-            return None
-        if not self._facts.is_stream:
-            return Finding("not_for_a_thread", "any_thread")
-        if not self._options.threads:
+        if self.draws_randomly and settings.family == "queue" and settings.batches_ahead and not self._options.threads:
             return Finding("thread_would_draw")
         return None
 

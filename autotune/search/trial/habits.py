@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset
 
 from autotune.dataset.changes import Snapshot, loading_snapshot
 from autotune.dataset.contents import held_iterator
 from autotune.dataset.fetching import Fetching, Ticket
 from autotune.findings.finding import Finding
+from autotune.findings.kind import Scope
 from autotune.handover.batches import tensors_in
 from autotune.loading.indices import is_harmless_to_copy
 from autotune.tuning.settings import Settings
@@ -60,13 +61,14 @@ class SamplerHabits:
 
 
 class Habits:
-    """Finds the writes to a dataset that stock workers would miss or lose."""
+    """Finds the writes to a dataset that stock workers would miss or lose, while no engine is there to see them."""
 
     def __init__(self, fetching: Fetching, own: Settings) -> None:
+        self.limits: tuple[Finding, ...] = ()  # from the first batches
         self._fetching, self._own = fetching, own
         self._watched = _WATCHED_BATCHES if own.processes else 0  # the user's own workers watch themselves
-        self._limit: Finding | None = None
         self._snapshot = loading_snapshot(fetching)
+        self._written_by_loading: set[str] = set()
         self._look_at = 0.0
         self._is_loop_alone = False
         self._found: dict[str, Finding] = {}
@@ -75,45 +77,34 @@ class Habits:
     def findings(self) -> tuple[Finding, ...]:
         return tuple(self._found.values())
 
-    @property
-    def limits(self) -> tuple[Finding, ...]:
-        if not self._limit:
-            return ()
-        return (self._limit.scoped("ahead"),)
-
     def take(self, take: Callable[[], Any], settings: Settings, *, is_first: bool) -> Any:
         """`is_first` since an epoch or a feed began, when loading may open handles or start a stream."""
-        if not is_first and time.perf_counter() > self._look_at:
+        is_watched = self._watched < _WATCHED_BATCHES
+        if not is_first and (is_watched or time.perf_counter() > self._look_at):
             self.look_within_epoch()
         self._is_loop_alone = bool(settings.processes or not self._own.batches_ahead)
         try:
-            if self._watched < _WATCHED_BATCHES:
-                is_first = True
-                return self._watch(take)
-            return take()
+            batch = take()
         except StopIteration:
-            is_first = True
+            self._writes()
             raise
-        finally:
-            if is_first:
-                self._snapshot.writes()
-
-    def _watch(self, take: Callable[[], Any]) -> Any:
-        before = loading_snapshot(self._fetching)
-        batch = take()
-        self._watched += 1
-        if device := next((one.device for one in tensors_in(batch) if not one.is_cpu), None):
-            self._limit = self._limit or Finding("batches_on_device", device=device.type)
-        if self._watched < _WATCHED_BATCHES:
-            return batch
-        if path := next((write.path for write in before.writes() if not write.is_shared), None):
-            self._limit = self._limit or Finding("loading_writes", path=path)
-        if not self._fetching.is_stream and (path := held_iterator(self._fetching.roots, (Sampler,))):
-            self._limit = self._limit or Finding("holds_a_position", path=path)
+        if is_watched:
+            self._note_loading(batch, self._writes())
+        elif is_first:
+            self._writes()
         return batch
 
+    def _note_loading(self, batch: Any, paths: set[str]) -> None:
+        self._watched += 1
+        if device := next((one.device for one in tensors_in(batch) if not one.is_cpu), None):
+            self.limits = (Finding("batches_on_device", "ahead", device=device.type),)
+        elif paths and self._watched == _WATCHED_BATCHES:
+            # A map-style dataset's pipeline repeats such writes in the trainer.
+            scope: Scope = "ahead" if self._fetching.is_stream else "stock_workers"
+            self.limits, self._written_by_loading = (Finding("loading_writes", scope, path=min(paths)),), paths
+
     def look_within_epoch(self) -> None:
-        if not (path := self._written()) or self.limits:
+        if not (path := self._written_by_the_loop()):
             return
         if self._own.batches_ahead:  # the user's workers get it with the next epoch
             self._changes_between_epochs(path)
@@ -121,17 +112,20 @@ class Habits:
             self._found.setdefault("within", Finding("dataset_changed", "ahead", path=path))
 
     def look_between_epochs(self) -> None:
-        if path := self._written():
+        if path := self._written_by_the_loop():
             self._changes_between_epochs(path)
 
     def _changes_between_epochs(self, path: str) -> None:
         if not self._own.persistent_workers:
             self._found.setdefault("between", Finding("frozen_epoch", change=f"what your loop writes to {path}"))
 
-    def _written(self) -> str | None:
+    def _written_by_the_loop(self) -> str | None:
         began = time.perf_counter()
-        paths = [write.path for write in self._snapshot.writes() if not write.is_shared]
+        paths = self._writes() - self._written_by_loading
         self._look_at = began + (time.perf_counter() - began) / _LOOKING_SHARE
         if paths and self._is_loop_alone:
             return min(paths)
         return None
+
+    def _writes(self) -> set[str]:
+        return {write.path for write in self._snapshot.writes() if not write.is_shared}

@@ -138,10 +138,16 @@ class Meter:
         return seconds, max(0, kept), delivered
 
     def _check(self, order: CheckOrder, checker: Checker, link: Link) -> Check:
-        check = Check()
-        if link.rank == 0 or self.supply.epochs.recipe.fetching.is_stream:  # each rank has a stream of its own
-            with self.supply.pulse.loading():
-                check = checker.check(order.settings, order.reference, has_other_loaders=bool(self.other_loaders()))
+        supply, settings = self.supply, order.settings
+        check = Check(supply.why_wrong_on_stock(settings))  # on all ranks, as loading may call a collective
+        if not check.veto and (link.rank == 0 or supply.epochs.recipe.fetching.is_stream):  # each has its own stream
+            with supply.pulse.loading():
+                check = checker.check(
+                    settings,
+                    order.reference,
+                    has_other_loaders=bool(self.other_loaders()),
+                    adds_workers=supply.adds_workers(settings),
+                )
         return next((one for one in link.gather(check) if one.veto), check)
 
     def _facts(self, link: Link, batch_seconds: float, copy_seconds: float | None) -> Facts:

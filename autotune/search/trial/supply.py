@@ -11,15 +11,14 @@ from torch.utils.data import DataLoader
 from autotune.cache.caches import Cache, open_cache
 from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
 from autotune.findings.finding import Finding
-from autotune.guess.evidence import Evidence
 from autotune.guess.feed import CheckedFeed
 from autotune.job.live.step_watch import StepWatch
-from autotune.job.profile_tuner import ProfileTuner
 from autotune.loading import accelerator
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
 from autotune.loading.state import trusting_state
 from autotune.profiler.line_profile import LineProfile
+from autotune.search.checks.engine import Engine
 from autotune.search.mailbox import Briefing
 from autotune.search.trial import survey
 from autotune.search.trial.cache_hits import CacheHits
@@ -32,8 +31,6 @@ from autotune.tuning.settings import Settings
 
 END = object()
 _WATCHED_STEPS = 3  # watching slows a step, so only those before the first window
-# Two on probation, a rehearsal, and one more for each thing that a rehearsal may learn.
-_MOST_REHEARSED_BATCHES = 6
 
 
 class PausableClock:
@@ -97,7 +94,8 @@ class Supply:
         self._offsets: Offsets = {}
         self._warm_cache: tuple[float, Cache] | None = None
         self._feed: Feed | CheckedFeed | None = None
-        self._tuner = ProfileTuner("", Plan(self._own, self._own), lambda text: None, self.lines)
+        self._engine = Engine(self._own, self._start_method, self.lines)
+        self._is_kept_clean = bool(briefing.warm_up_with and briefing.warm_up_with.processes)
         self.plan: Plan
         self.switch(briefing.warm_up_with or self._own)
 
@@ -141,27 +139,20 @@ class Supply:
         return not (settings.processes and (self._own.processes or settings.cache_ram_gb))
 
     def _rehearse(self, settings: Settings) -> None:
-        """A job pays for probation and the rehearsal once, so no trial should."""
-        recipe = self.epochs.recipe
-        known = self._tuner.learn(recipe.fetching.dataset)
-        known.evidence.is_exact = False  # an earlier trial of the queue has kept the plain run's draws
-        if not self._has_more_to_learn(known.evidence, settings):
-            return
-        recipe = replace(recipe, tickets=self.epochs.loan(), generator=None)
-        feed = self._tuner.feed(recipe, Plan(settings, self._own, start_method=self._start_method))
-        with self.pulse.loading(), contextlib.closing(feed), contextlib.suppress(StopIteration):
-            feed.start_epoch()
-            for _ in range(_MOST_REHEARSED_BATCHES):
-                feed.retune(self._tuner.settings_for(known))
-                if self._has_more_to_learn(known.evidence, feed.settings):
-                    feed.take()
-                    self.pulse.beat()
+        with self.pulse.loading():
+            self._engine.rehearse(replace(self.epochs.recipe, tickets=self.epochs.loan()), settings, self.pulse.beat)
         self.epochs.feed_was_closed()
 
-    @staticmethod
-    def _has_more_to_learn(evidence: Evidence, settings: Settings) -> bool:
-        is_rehearsed = settings.cap_native_threads in evidence.rehearsed or "workers" in evidence.limits
-        return evidence.is_on_probation or bool(settings.processes and not is_rehearsed)
+    def adds_workers(self, settings: Settings) -> bool:
+        """Return whether the engine judges them: workers for a map-style loader that has none."""
+        return bool(settings.processes and not (self._own.processes or self.epochs.recipe.fetching.is_stream))
+
+    def why_wrong_on_stock(self, settings: Settings) -> Finding | None:
+        """Return what the engine finds against torch's workers, as it would for `run --out`."""
+        if not (settings.stock and self.adds_workers(settings)) or self._is_kept_clean:
+            return None
+        self._rehearse(settings.updated(stock=False, persistent_workers=False))
+        return next((one for one in self._engine.findings() if one.scope == "stock_workers"), None)
 
     def rest(self) -> None:
         feed, self._feed, self._is_starting = self._feed, None, True
@@ -198,8 +189,8 @@ class Supply:
     def _next(self) -> Any:
         if self.epochs.is_over:
             raise StopIteration
-        feed = self._started_feed()
-        if isinstance(feed, CheckedFeed) and (allowed := self._tuner.settings_for(self._tuner.known)) != feed.settings:
+        feed, tuner = self._started_feed(), self._engine.tuner
+        if isinstance(feed, CheckedFeed) and (allowed := tuner.settings_for(tuner.known)) != feed.settings:
             feed.retune(allowed)
         return feed.take()
 
@@ -214,20 +205,7 @@ class Supply:
         found = list(self.habits.findings)
         if (objection := self.epochs.sampler.objection) and not self._own.batches_ahead:
             found.append(objection.scoped("ahead"))
-        return (*found, *self._holds())
-
-    def _holds(self) -> Iterator[Finding]:
-        """What the checks would keep a pipeline from, in the real job too."""
-        known = self._tuner.known
-        limits = known.evidence.limits
-        if "threads" in limits or known.state.drawn_from:
-            yield (limits.get("threads") or Finding("not_for_a_thread")).scoped("any_thread")
-        if not (self._is_checked and self.plan.settings.processes):
-            return
-        if cause := limits.get("workers") or known.why_draws_must_stay:
-            yield cause.scoped("pooled")
-        if cause := limits.get("several"):
-            yield Finding(cause.kind, "this_many", **dict(cause.details), most_workers=1)
+        return (*found, *self._engine.findings())
 
     def note_shape(self, batch: Any) -> None:
         self.shape = survey.widened(self.shape, batch)
@@ -249,7 +227,7 @@ class Supply:
         if self._feed:
             self._feed.close()
         recipe = replace(self.epochs.recipe, tickets=self.epochs.loan())
-        self._feed = feed = self._tuner.feed(recipe, replace(self.plan, original=self._own))
+        self._feed = feed = self._engine.tuner.feed(recipe, replace(self.plan, original=self._own))
         feed.state.counters = self.counters
         feed.start_epoch()
         return feed
