@@ -67,7 +67,6 @@ class Facts:
     ranks_on_node: int = 1
     python_object_bytes: int = 0  # in big containers, which forked workers slowly copy
     other_loaders: tuple[OtherLoader, ...] = ()
-    limits: tuple[Finding, ...] = ()  # on reading ahead, from what its first batches did
     cores: float = math.inf  # that the trainer may use, after its imports
     cpu_tick_seconds: float = 0
     trains: bool = True
@@ -125,7 +124,7 @@ class Timing:
     first_wait: float = 0  # these two are for single batches, warm-up included
     longest_step: float = 0
     files_kept: float = 0  # descriptors that stayed open once the loader had stopped
-    findings: tuple[Finding, ...] = ()  # from what the loop did meanwhile
+    findings: tuple[Finding, ...] = ()  # from what loading and the loop have done so far
     costly_lines: tuple[CostlyLine, ...] = ()  # over the launch so far
     step_findings: tuple[Finding, ...] = ()
     loaded: int | None = None  # during the window; fewer than `batches` means that it lived off a stockpile

@@ -94,7 +94,7 @@ def test_a_dear_hand_over_gets_the_queue_unless_the_dataset_draws_random_numbers
     measure.draws_randomly = True
     outcome = search(measure)
     assert outcome.pipeline.family == "pooled"
-    assert any("draws random" in rejection.cause for rejection in outcome.evidence.rejections)
+    assert any("draws from the global" in rejection.cause for rejection in outcome.evidence.rejections)
 
 
 @pytest.mark.parametrize("threads", [False, True])

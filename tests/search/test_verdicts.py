@@ -75,9 +75,17 @@ def test_a_write_to_the_dataset_rules_out_loading_ahead_whenever_it_is_seen(at_o
 
 
 def test_what_the_first_batches_showed_is_never_timed():
-    measure = SimulatedMeasure(REMOTE, 0, limits=(Finding("loading_writes", "ahead", path="dataset.position"),))
-    search(measure)
+    written = Finding("loading_writes", "ahead", path="dataset.position")
+    search(measure := altered(change=lambda window, timing: replace(timing, findings=(written,))))
     assert tried(measure) == {Settings()}
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_batches_that_the_loop_edits_are_never_pinned(is_edited):
+    found = (Finding("batch_is_edited", "pinning"),) * is_edited
+    measure = altered(change=lambda window, timing: replace(timing, findings=found), can_pin=True, device="cuda")
+    search(measure)
+    assert any(window.settings.pin_memory for window in measure.windows) != is_edited
 
 
 def test_memory_that_loading_keeps_is_carried_to_the_epochs_end():

@@ -301,8 +301,7 @@ for batch in DataLoader(Holding()): step(batch)
 )
 def test_what_only_torchs_workers_get_wrong_is_left_to_the_pipeline(supervise, item, kind):
     supervisor, vetoes = supervise(HOLDING.format(item=item)), Vetoes()
-    for finding in supervisor.launch().limits:
-        vetoes.add(WORKERS, finding)
+    supervisor.launch()
     vetoes.add(WORKERS, supervisor.check(WORKERS, Settings()).veto)
     assert supervisor.check(POOLED, Settings()).veto is None
     for finding in supervisor.time(window(POOLED)).findings:
@@ -323,8 +322,18 @@ def test_what_only_torchs_workers_get_wrong_is_left_to_the_pipeline(supervise, i
 )
 def test_torchs_workers_are_tried_where_the_engine_only_doubts_them(supervise, item):
     supervisor = supervise(HOLDING.format(item=item))
-    assert (supervisor.launch().limits, supervisor.check(WORKERS, Settings()).veto) == ((), None)
-    assert supervisor.time(window(POOLED, batches=40)).batches == 40  # the file guard's records are no effect
+    supervisor.launch()
+    assert supervisor.check(WORKERS, Settings()).veto is None
+    findings = supervisor.time(window(POOLED, batches=40)).findings  # long enough for the file guard to keep a record
+    assert {one.scope for one in findings} <= {"pooled", "any_thread"}
+
+
+@pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize(("edit", "is_seen"), [("batch.numpy()[:] = 0", True), ("batch = batch + 1", False)])
+def test_a_loop_that_edits_its_batches_is_seen(supervise, edit, is_seen):
+    supervisor = supervise(f"for batch in DataLoader(Rows()): step(batch); {edit}")
+    supervisor.launch()
+    assert [one.scope for one in supervisor.time(window(Settings())).findings] == ["pinning"] * is_seen
 
 
 @pytest.mark.usefixtures("forked")

@@ -170,9 +170,8 @@ def _rejections(trials: Trials, baseline_period: float, best_period: float) -> l
             period = trials.timer.rates.step
         if veto.scope == "pinning":
             period -= (trials.facts.device_copy_seconds or 0) / 2
-        if (
-            veto.scope in ("ahead", "processes", "stock_workers") and not settings.cache_ram_gb
-        ):  # a fix would allow any number
+        if veto.scope in ("ahead", "processes", "stock_workers") and not settings.cache_ram_gb:
+            # A fix would allow any number.
             period = min(period, trials.timer.rates.floor(settings))
         name = {"cache": "the cache", "ahead": "loading ahead"}.get(veto.scope) or settings.describe()
         unlocked = 1.0

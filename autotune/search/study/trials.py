@@ -33,9 +33,6 @@ class Trials:
         self.faults: list[tuple[Settings, Finding]] = []  # in the user's own settings
         self.proposers: dict[Settings, str] = {}
         self.cache_prospect: Check | None = None  # without --cache, what it would hold
-        if not facts.own.batches_ahead:
-            for limit in facts.limits:
-                self.vetting.vetoes.add(Settings(num_workers=1, prefetch_factor=2), limit)
 
     def establish_baseline(self, launch_fault: Finding | None) -> None:
         """Time the user's settings, or the nearest sound ones, and then how fast anything could be."""

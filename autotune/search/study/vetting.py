@@ -12,6 +12,7 @@ _PERSISTENT = Settings().updated(num_workers=2, persistent_workers=True)
 # What the report names as rejected, for a finding that was made on no setting in particular.
 _EXAMPLES = {
     "any_thread": Settings(stock=False, collation_queue_size=2),
+    "pinning": Settings(pin_memory=True),
     "pooled": Settings(stock=False).updated(num_workers=2),
 }
 
@@ -33,7 +34,8 @@ class Vetting:
 
     @property
     def may_pin(self) -> bool:
-        if not self._facts.can_pin or self._options.pin_memory == "never":
+        is_ruled_out = any(finding.scope == "pinning" for finding in self._timer.findings)
+        if not self._facts.can_pin or self._options.pin_memory == "never" or is_ruled_out:
             return False
         has_headroom = (self._timer.free_vram_share or 0) >= LEAST_FREE_VRAM_SHARE
         return self._options.pin_memory == "allow" or not self._facts.vram_can_spill or has_headroom
@@ -43,7 +45,8 @@ class Vetting:
         if settings.pin_memory and self._facts.can_pin and not self.may_pin and not self.is_forced_to_pin(settings):
             return Finding("pinning_ruled_out")
         for finding in self._timer.findings:
-            self.vetoes.add(_EXAMPLES.get(finding.scope, _PERSISTENT), finding)
+            if finding.scope != "pinning" or self._facts.can_pin:
+                self.vetoes.add(_EXAMPLES.get(finding.scope, _PERSISTENT), finding)
         return self.vetoes.against(settings) or self._timer.forecast.veto(settings)
 
     def is_forced_to_pin(self, settings: Settings) -> bool:

@@ -64,7 +64,6 @@ class Habits:
     """Finds the writes to a dataset that stock workers would miss or lose, while no engine is there to see them."""
 
     def __init__(self, fetching: Fetching, own: Settings) -> None:
-        self.limits: tuple[Finding, ...] = ()  # from the first batches
         self._fetching, self._own = fetching, own
         self._watched = _WATCHED_BATCHES if own.processes else 0  # the user's own workers watch themselves
         self._snapshot = loading_snapshot(fetching)
@@ -97,11 +96,12 @@ class Habits:
     def _note_loading(self, batch: Any, paths: set[str]) -> None:
         self._watched += 1
         if device := next((one.device for one in tensors_in(batch) if not one.is_cpu), None):
-            self.limits = (Finding("batches_on_device", "ahead", device=device.type),)
+            self._found["device"] = Finding("batches_on_device", "ahead", device=device.type)
         elif paths and self._watched == _WATCHED_BATCHES:
             # A map-style dataset's pipeline repeats such writes in the trainer.
             scope: Scope = "ahead" if self._fetching.is_stream else "stock_workers"
-            self.limits, self._written_by_loading = (Finding("loading_writes", scope, path=min(paths)),), paths
+            self._found["loading"] = Finding("loading_writes", scope, path=min(paths))
+            self._written_by_loading = paths
 
     def look_within_epoch(self) -> None:
         if not (path := self._written_by_the_loop()):

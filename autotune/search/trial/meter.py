@@ -165,7 +165,6 @@ class Meter:
             is_stateful=self._is_stateful,
             trains=self.trains,
             keeps_epochs_whole=self._was_asked_for_whole_epochs,
-            limits=supply.habits.limits,
             cores=usable_cores(),
             cpu_tick_seconds=1 / 64 if sys.platform == "win32" else 0,
             start_method=supply.epochs.recipe.start_method(self._start_method),

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from autotune.cache.caches import Cache, open_cache
 from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
 from autotune.findings.finding import Finding
+from autotune.guess.batch_edits import BatchEdits
 from autotune.guess.feed import CheckedFeed
 from autotune.job.live.step_watch import StepWatch
 from autotune.loading import accelerator
@@ -91,6 +92,7 @@ class Supply:
         self.lines, self.step_watch = LineProfile(), StepWatch()
         self._state = replace(trusting_state(), lines=self.lines)
         self.counters = self._state.counters
+        self._edits = BatchEdits()
         self._offsets: Offsets = {}
         self._warm_cache: tuple[float, Cache] | None = None
         self._feed: Feed | CheckedFeed | None = None
@@ -165,6 +167,7 @@ class Supply:
     def take(self) -> Any:
         """The next batch, or END."""
         self.step_watch.end()
+        self._edits.look()
         self.note_step()
         began, cpu_began, is_first = time.perf_counter(), time.thread_time(), self._is_starting
         if self.epochs.position == self.epochs.batches:
@@ -183,6 +186,7 @@ class Supply:
             self.epochs.count()
             self.pulse.beat()
             if self.epochs.delivered <= _WATCHED_STEPS:
+                self._edits.note(batch)
                 self.step_watch.begin()
         return batch
 
@@ -205,6 +209,8 @@ class Supply:
         found = list(self.habits.findings)
         if (objection := self.epochs.sampler.objection) and not self._own.batches_ahead:
             found.append(objection.scoped("ahead"))
+        if self._edits.were_seen and not self._own.pin_memory:
+            found.append(Finding("batch_is_edited", "pinning"))
         return (*found, *self._engine.findings())
 
     def note_shape(self, batch: Any) -> None:
