@@ -139,6 +139,11 @@ KINDS = {
     "samples_alike": unverified("its samples cannot be told apart", "Yield an id with each sample.", "this_many"),
     # Pinning
     "pinning_ruled_out": Kind("pinning is ruled out", "", "pinning"),
+    "pinning_shows_edits": Kind(
+        "your loop edits its batches in place, and a non_blocking copy from pinned memory could read that",
+        "Edit a clone, or the copy on the device.",
+        "pinning",
+    ),
     "not_pinned": Kind(
         "batches of type {type} did not arrive pinned",
         "Give {type} a pin_memory() method; the `pipeline` answer pins it without one.",

@@ -20,12 +20,14 @@ from autotune.guess.misses import Miss
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
+from autotune.guess.sampler_watch import SamplerWatch
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.shelf import Kept, Shelf
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.reach import Reach
 from autotune.guess.thread import is_fit_for_a_thread
 from autotune.loading.counters import Loaded
+from autotune.loading.indices import is_harmless_to_copy
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
 from autotune.loading.prefetcher import Prefetcher
@@ -45,6 +47,7 @@ class CheckedFeed(Delivery):
         super().__init__(recipe, plan, state, evidence, guarded)
         self._standby = evidence.standby = GuessersStandby.shared()
         self._guessers: Guessers | None = None
+        self._sampler_watch: SamplerWatch | None = None
         self._kept: Kept | None = None  # just taken from the shelf
 
     def start_epoch(self) -> None:
@@ -90,7 +93,17 @@ class CheckedFeed(Delivery):
         running = self.settings.processes if self._guessers else 0
         return self._standby.warm_up(start_method_for_guessers(self._own), settings.processes - running)
 
+    def _mind_the_sampler(self) -> None:
+        """Once, from one ticket to the next. Ours advances when the plain run's does, and torch's would run ahead."""
+        watch, self._sampler_watch = self._sampler_watch, None
+        if watch:
+            stock.note(self._evidence, watch.after_a_ticket())
+        elif not (self.plan.original.processes or is_harmless_to_copy(self.recipe.tickets)):
+            self._sampler_watch = SamplerWatch(self.recipe.tickets)
+
     def _load(self, ticket: Ticket) -> Loaded:
+        if self._evidence.is_on_probation:
+            self._own.guarded(self._mind_the_sampler)
         if self._wants_guesses():
             loaded = self._guessed_or_real(ticket)
         else:

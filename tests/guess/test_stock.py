@@ -111,5 +111,24 @@ def test_a_change_in_mid_epoch_would_be_missed():
     assert objection(dataset, lambda number: setattr(dataset, "level", number // 12)) == "dataset_changed"
 
 
+class Resumable:
+    position = 0
+
+    def __iter__(self):
+        for self.position in range(24):
+            yield self.position
+
+
+class Reversing:
+    def __iter__(self):
+        self.order = list(reversed(range(24)))
+        yield from self.order
+
+
+def test_a_samplers_saved_position_would_run_ahead():
+    assert objection(Numbers(24), sampler=Resumable()) == "sampler_keeps_position"
+    assert objection(Numbers(24), sampler=Reversing()) is None
+
+
 def test_a_worker_init_fn_would_begin_to_run():
     assert objection(Numbers(24), worker_init_fn=print) == "init_for_other_count"

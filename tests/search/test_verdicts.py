@@ -82,7 +82,7 @@ def test_what_the_first_batches_showed_is_never_timed():
 
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_batches_that_the_loop_edits_are_never_pinned(is_edited):
-    found = (Finding("batch_is_edited", "pinning"),) * is_edited
+    found = (Finding("pinning_shows_edits"),) * is_edited
     measure = altered(change=lambda window, timing: replace(timing, findings=found), can_pin=True, device="cuda")
     search(measure)
     assert any(window.settings.pin_memory for window in measure.windows) != is_edited

@@ -134,6 +134,27 @@ def test_what_the_loop_writes_to_its_dataset_is_named(supervise, loop, scope):
 
 
 @pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize(
+    ("in_sampler", "in_loop", "kinds"),
+    [
+        ("pass", "pass", []),
+        ("self.at = index", "pass", ["sampler_keeps_position"]),
+        ("pass", "sampler.at += 1", ["loop_writes_to_sampler"]),
+    ],
+)
+def test_a_sampler_that_reading_ahead_would_change_is_named(supervise, in_sampler, in_loop, kinds):
+    supervisor = supervise(f"""
+class Sampler:
+    at = 0
+    def __iter__(self):
+        for index in range(9999): {in_sampler}; yield index
+for batch in DataLoader(Rows(), sampler=(sampler := Sampler())): step(batch); {in_loop}
+""")
+    supervisor.launch()
+    assert [one.kind for one in supervisor.time(window(Settings())).findings] == kinds
+
+
+@pytest.mark.usefixtures("forked")
 def test_a_loop_that_keeps_its_batches_is_forecast_to_run_out_of_files(supervise):
     supervisor = supervise("for batch in itertools.cycle(DataLoader(Rows(5000))): step(batch)")
     facts = supervisor.launch()

@@ -10,9 +10,12 @@ from torch.utils.data import DataLoader
 
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.summary import batches_per_epoch
-from autotune.loading.indices import END, Replayable, copy_of
+from autotune.findings.finding import Finding
+from autotune.guess.sampler_watch import SamplerWatch
+from autotune.loading.indices import END, Replayable, copy_of, is_harmless_to_copy
 from autotune.loading.recipe import Recipe
-from autotune.search.trial.habits import SamplerHabits
+
+_WATCHED_TICKETS = 3
 
 
 class _Loan(Replayable):
@@ -42,7 +45,8 @@ class Epochs:
         self._batches_read_before = batches_read_before
         self._stream_was_restarted = False
         self._last_length = 0
-        self.sampler = SamplerHabits()
+        self.against_reading_ahead: Finding | None = None
+        self._has_watched = False
         self._lent: deque[Ticket] = deque()
         self.sampler_seconds = 0.0
         self.keeps_order = True
@@ -55,7 +59,7 @@ class Epochs:
             self.batches, self.was_seen = self.position, True
         self._last_length = self.position
         self.recipe = Recipe.of_loader(loader)
-        self._sampled = self._timed(self.sampler.watched(self.recipe.tickets))
+        self._sampled = self._timed(self._watched(iter(self.recipe.tickets)))
         self._lent = deque()
         if self.number == 0 and not self.recipe.fetching.is_stream:
             # What earlier launches read is in the page cache, so it goes last.
@@ -63,6 +67,17 @@ class Epochs:
             self._sampled = chain(self._sampled, list(islice(self._sampled, read)))
         self.number += 1
         self.position, self._stream_was_restarted = 0, False
+
+    def _watched(self, tickets: Iterator[Ticket]) -> Iterator[Ticket]:
+        yield from islice(tickets, 1)
+        if not (self._has_watched or is_harmless_to_copy(self.recipe.tickets)):
+            watch, before_the_last = SamplerWatch(self.recipe.tickets), (self.batches or _WATCHED_TICKETS + 2) - 2
+            for ticket in islice(tickets, max(0, min(before_the_last, _WATCHED_TICKETS))):
+                self._has_watched = True
+                self.against_reading_ahead = self.against_reading_ahead or watch.after_a_ticket()
+                yield ticket
+                self.against_reading_ahead = self.against_reading_ahead or watch.after_a_step()
+        yield from tickets
 
     def _timed(self, tickets: Iterator[Ticket]) -> Iterator[Ticket]:
         for number in count(1):

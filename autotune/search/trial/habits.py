@@ -1,63 +1,20 @@
 """What loading and the training loop are seen to do to the dataset."""
 
-import contextlib
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import Dataset
-
-from autotune.dataset.changes import Snapshot, loading_snapshot
-from autotune.dataset.contents import held_iterator
-from autotune.dataset.fetching import Fetching, Ticket
+from autotune.dataset.changes import loading_snapshot
+from autotune.dataset.fetching import Fetching
 from autotune.findings.finding import Finding
 from autotune.findings.kind import Scope
 from autotune.handover.batches import tensors_in
-from autotune.loading.indices import is_harmless_to_copy
 from autotune.tuning.settings import Settings
 
 # Writes add up between looks, so fast loops need few.
 _LOOKING_SHARE = 0.005
 # The first may open handles. What the second writes, every batch will.
 _WATCHED_BATCHES = 2
-_WATCHED_TICKETS, _SNAPSHOT_SECONDS = 3, 0.005
-
-
-class SamplerHabits:
-    """Finds a sampler that reading ahead would change by more than the order of its draws."""
-
-    def __init__(self) -> None:
-        self.objection: Finding | None = None
-        self._batches_watched = 0
-
-    def watched(self, sampler: Iterable[Ticket]) -> Iterator[Ticket]:
-        """Start an epoch of it."""
-        tickets = iter(sampler)
-        if is_harmless_to_copy(sampler) or self._batches_watched >= _WATCHED_TICKETS:
-            return tickets
-        if path := held_iterator({"sampler": sampler}, (Dataset,)):
-            self.objection = Finding("sampler_keeps_position", path=path)
-        return self._watching(sampler, tickets)
-
-    def _watching(self, sampler: Iterable[Ticket], tickets: Iterator[Ticket]) -> Iterator[Ticket]:
-        yield from islice(tickets, 1)  # it may make the epoch's order
-        snapshot = Snapshot({"sampler": sampler}, _SNAPSHOT_SECONDS, closed=(Dataset,))
-        # A sampler may count its epochs as each one ends.
-        inner_tickets = sys.maxsize
-        with contextlib.suppress(TypeError, NotImplementedError):
-            inner_tickets = len(sampler) - 2  # type: ignore[arg-type]
-        for ticket in islice(tickets, max(0, min(inner_tickets, _WATCHED_TICKETS))):
-            self._batches_watched += 1
-            self._object_to(snapshot, "sampler_keeps_position")
-            yield ticket
-            self._object_to(snapshot, "loop_writes_to_sampler")
-        yield from tickets
-
-    def _object_to(self, snapshot: Snapshot, kind: str) -> None:
-        if writes := snapshot.writes():
-            self.objection = self.objection or Finding(kind, path=writes[0].path)
 
 
 class Habits:

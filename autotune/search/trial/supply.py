@@ -207,10 +207,10 @@ class Supply:
     @property
     def findings(self) -> tuple[Finding, ...]:
         found = list(self.habits.findings)
-        if (objection := self.epochs.sampler.objection) and not self._own.batches_ahead:
+        if (objection := self.epochs.against_reading_ahead) and not self._own.batches_ahead:
             found.append(objection.scoped("ahead"))
         if self._edits.were_seen and not self._own.pin_memory:
-            found.append(Finding("batch_is_edited", "pinning"))
+            found.append(Finding("pinning_shows_edits"))
         return (*found, *self._engine.findings())
 
     def note_shape(self, batch: Any) -> None:

@@ -22,34 +22,14 @@ def time_window(supply: Supply, window: Window, *, may_give_up: bool) -> Generat
     supply.switch(window.settings, window.cache_hit_share)
     if window.replay:
         return (yield from _time_replay(supply, window, may_give_up))
-    if not window.settings.batches_ahead:
-        return (yield from _time_in_step(supply, window, may_give_up))
-    return (yield from _time_ahead(supply, window, may_give_up))
+    return (yield from _time_loading(supply, window, may_give_up))
 
 
-def _time_in_step(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
-    """Time settings that load nothing ahead, and so have no stockpile, and no cost at an epoch's end."""
-    # Both edges follow a batch's arrival: on a device that runs behind the host, loading overlaps the step before.
-    start, count, pinned = None, -window.warm - 1, False
-    while True:
-        if (batch := supply.take()) is not END:
-            count += 1
-            if count <= 0:
-                supply.note_shape(batch)
-                pinned = window.settings.pin_memory and _is_pinned(batch)
-            if count == 0:
-                start = _Reading(supply)
-            elif start and (count == window.batches or (count > 1 and may_give_up and start.is_past(window))):
-                timing = _Reading(supply).since(start, count, arrived_pinned=pinned)
-                supply.note_shape(batch)
-                yield batch
-                return timing
-        yield batch
-        del batch
+def _time_loading(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
+    """Time from one batch's arrival to another's, at the same point of a round of the workers, or of an epoch.
 
-
-def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[Any, None, Timing]:
-    """Time from one batch's arrival to another's, at the same point of a round of the workers, or of an epoch."""
+    On a device that runs behind the host, even loading in the trainer overlaps the step before.
+    """
     began, epoch, taken, restarts = supply.clock.now(), supply.epochs.number, 0, 0
     pinned = False
     start: _Reading | None = None
@@ -60,7 +40,8 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
             yield END
             began = supply.clock.now()
             continue
-        if supply.epochs.number != epoch and not window.whole_epochs and restarts < 2:
+        has_refilled = supply.epochs.number != epoch and window.settings.batches_ahead
+        if has_refilled and not window.whole_epochs and restarts < 2:
             start, taken, restarts = None, 0, restarts + 1
         epoch, taken = supply.epochs.number, taken + 1
 
@@ -73,12 +54,13 @@ def _time_ahead(supply: Supply, window: Window, may_give_up: bool) -> Generator[
                 start_seconds = start.seconds - began
         else:
             count = taken - start_taken
-            is_whole = count % max(1, window.settings.num_workers) == 0
+            is_whole = count > 1 and count % max(1, window.settings.num_workers) == 0
             if window.whole_epochs:
                 is_whole = supply.epochs.position == 1
             gives_up = may_give_up and is_whole and start.is_past(window)
             if gives_up or (count >= window.batches and (is_whole or not window.whole_epochs)):
                 timing = _Reading(supply).since(start, count, start_seconds=start_seconds, arrived_pinned=pinned)
+                supply.note_shape(batch)
                 yield batch
                 return timing
         yield batch
