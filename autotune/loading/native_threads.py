@@ -1,12 +1,14 @@
 """The thread pools of native libraries, each of which takes every core in every worker."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 # The job's Python need not have threadpoolctl, so the hook's environment says where ours is.
 THREADPOOLCTL_VARIABLE = "AUTOTUNE_THREADPOOLCTL"
@@ -55,6 +57,8 @@ def _threadpoolctl() -> ModuleType:
     spec.loader.exec_module(module)
     for name in set(os.environ) - variables:  # it sets one for OpenMP, which would look like the dataset's doing
         del os.environ[name]
+    if sys.platform == "linux":  # resolving each library's path takes a thousand calls, which a guesser's monitor holds
+        vars(module)["_realpath"] = str
     return module
 
 
@@ -76,5 +80,16 @@ def _cap_opencv() -> Iterator[_Undo]:
 def _cap_blas_and_openmp() -> Iterator[_Undo]:
     for pool in _threadpoolctl().ThreadpoolController().lib_controllers:
         if (before := pool.get_num_threads()) > 1:
-            pool.set_num_threads(1)
-            yield functools.partial(pool.set_num_threads, before)
+            _set_threads(pool, 1)
+            yield functools.partial(_set_threads, pool, before)
+
+
+def _set_threads(pool: Any, count: int) -> None:
+    """A fork has none of OpenBLAS's threads. Setting their count starts them, and each then spins for 0.1 s."""
+    stop = None
+    with contextlib.suppress(ValueError, AttributeError):  # another library
+        if not ctypes.c_int.in_dll(pool.dynlib, "blas_server_avail").value:
+            stop = pool.dynlib.blas_thread_shutdown_
+    pool.set_num_threads(count)
+    if stop:
+        stop()

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import subprocess
+import sys
 import threading
 import time
 import venv
@@ -51,6 +52,16 @@ def test_the_cap_goes_on_and_off_in_a_running_worker_and_never_reaches_the_train
     seen = list(epoch(DataLoader(Numbers(), collate_fn=threads), FREE, state, {3: CAPPED, 8: FREE}))
     assert [seen[0], seen[6], seen[-1], threads()] == [[3, 3, "true"], [1, 1, "false"], [3, 3, "true"], [3, 3, "true"]]
     assert state.counters.worker_starts == 1
+
+
+@pytest.mark.skipif(NUMPYS.internal_api != "openblas" or sys.platform != "linux", reason="counts OpenBLAS's threads")
+def test_the_cap_starts_no_thread_in_a_fork_and_sums_work_after_it():
+    def count_and_multiply(_):
+        return len(os.listdir("/proc/self/task")), (np.ones((300, 300)) @ np.ones((300, 300))).sum()
+
+    loader = DataLoader(Numbers(), collate_fn=count_and_multiply)
+    counts, sums = zip(*epoch(loader, CAPPED, LoaderState(), {4: FREE}), strict=True)
+    assert (counts[0], set(sums)) == (3, {300**3})  # the worker's own, and one for each direction
 
 
 # The library is loaded as NumPy would load it, so this Python needs no package at all.

@@ -110,3 +110,6 @@ def forbid_devices(refuse: Callable[[str], None]) -> None:
     """A context takes hundreds of megabytes of VRAM. Torch calls these functions before it makes one."""
     for backend in (torch.cuda, torch.xpu):
         backend._lazy_init = functools.partial(refuse, "uses the accelerator")  # type: ignore[attr-defined]
+    # Putting off their seeding formats a traceback for each, which takes milliseconds.
+    for name in ("cuda", "xpu", "mtia"):
+        vars(getattr(torch, name))["manual_seed_all"] = lambda seed: None
