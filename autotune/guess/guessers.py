@@ -1,6 +1,7 @@
 """The workers or threads that guess, from their start until a guess is wrong or the epoch ends."""
 
 import functools
+import math
 import os
 import weakref
 from dataclasses import replace
@@ -31,6 +32,7 @@ from autotune.tuning.settings import Settings
 
 # A monitor answers some 15,000 calls a second.
 _WORKERS_A_MONITOR = 8
+_LEAST_COMPUTING_SHARE = 0.25
 # A worker that we added is hung after this long, or after so many times the slowest batch so far.
 _LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO, _IMPORT_PATIENCE_SECONDS = 5.0, 20, 90.0
 
@@ -65,13 +67,15 @@ class Guessers:
         self._workers: Workers | None = None
         self._threads: tuple[int, ThreadPool] | None = None
         self._has_ended = False
+        self._most_ahead = math.inf
         _all_guessers.add(self)
 
     def top_up(self, settings: Settings, ticket: Ticket) -> None:
         """`ticket` is that of the batch which is due."""
         own = self._own
         self._start_workers(settings.processes)
-        while self._next <= own.number + settings.batches_ahead and not self._has_ended:
+        ahead = min(settings.batches_ahead, self._most_ahead)
+        while self._next <= own.number + ahead and not self._has_ended:
             self._submit(settings, self._next, ticket)
             self._next += 1
         if own.finisher.works_apart(settings) or settings.collation_queue_size:
@@ -82,15 +86,21 @@ class Guessers:
         """Have one worker load the first batch, and the same again."""
         own_count = max(1, self._own.plan.real.processes)
         self._start_workers(1, first_id=self.first % own_count)
-        order = replace(self._own.order_for(self.first), is_recorded=is_recorded)
-        for is_repeat in (False, True):
-            self._send(settings, self.first, ticket, replace(order, is_repeat=is_repeat))
+        order = self._own.order_for(self.first)
+        self._send(settings, self.first, ticket, replace(order, is_recorded=is_recorded))
+        self._send(settings, self.first, ticket, replace(order, is_repeat=True))
 
     def pop(self) -> Loaded:
         """Return the next guess. Past what the forecast knew, it has no report."""
-        if self._queue.coming:
-            return self._queue.pop()
-        return Loaded(self._own.number)
+        if not self._queue.coming:
+            return Loaded(self._own.number)
+        loaded = self._queue.pop()
+        if workers := self._workers:
+            workers.waits_for_storage = loaded.cpu_seconds < _LEAST_COMPUTING_SHARE * loaded.seconds
+            self._most_ahead += 1
+            if workers.waits_for_storage or self._most_ahead >= len(workers.active):
+                self._most_ahead = math.inf
+        return loaded
 
     def _submit(self, settings: Settings, number: int, due: Ticket) -> None:
         own = self._own
@@ -222,7 +232,9 @@ class Guessers:
         }
 
     def take_over(self, workers: Workers) -> None:
-        """Go on with those of an earlier epoch."""
+        """Go on with those of an earlier epoch. If all began at once, they would take the first batch's core."""
+        if len(workers.active) > usable_cores() and not workers.waits_for_storage:
+            self._most_ahead = math.ceil(usable_cores()) - 1
         self._workers, self.most_workers = workers, len(workers.active)
         workers.next_epoch()
 

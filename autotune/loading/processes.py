@@ -234,6 +234,7 @@ class Workers:
         self.standby: Standby | None = None  # where warm processes come from, and go
         self.active: list[Worker] = []
         self.timeout_seconds: float | None = None
+        self.waits_for_storage = False  # as the latest batch did
         self._leaving: list[Worker] = []
         self._dismissed: list[Worker] = []
         self._method = method

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from autotune import wrap
-from autotune.guess import shelf
+from autotune.guess import guessers, shelf
 from autotune.job.live import job
 from tests.guess import parts
 from tests.guess.forcing import forced, workers
@@ -172,3 +172,18 @@ class TestWhereTheUsersOwnWorkersRestart:
 
         with_own_workers(Reading, worker_init_fn=note)
         assert len((tmp_path / "log").read_text()) == 2 * 5 * 2
+
+
+@pytest.mark.parametrize("waits", [False, True], ids=["computing", "waiting for storage"])
+def test_workers_that_outnumber_the_cores_resume_a_few_at_a_time_unless_they_wait(monkeypatch, waits):
+    monkeypatch.setattr(guessers, "usable_cores", lambda: 1)
+    monkeypatch.setattr(guessers, "_LEAST_COMPUTING_SHARE", 1000 * waits)
+    with forced(workers(3)):
+        loader = wrap(DataLoader(Reading(), None))
+        list(loader)
+        batches, ahead = iter(loader), []
+        for index in range(5):
+            assert next(batches) == index
+            ahead.append(len(batches._feed._guessers._queue.coming))
+        assert list(batches) == list(range(5, 40))
+    assert ahead == ([6] * 5 if waits else [0, 1, 2, 6, 6])
