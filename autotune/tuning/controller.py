@@ -68,7 +68,7 @@ class Controller:
         self._trials_share = _TRIALS_SHARE / ranks  # every rank waits for a trial that loses
         self._history: dict[Settings, Reading] = {}
         self._usual: Reading | None = None
-        self._was_off = self._is_crowded = False
+        self._was_off = self._is_crowded = self._is_in_flux = False
         self._trial: Settings | None = None
         self._pairs: list[float] = []
         self._seconds = self._waited = self._lost = self._quiet_until = 0.0
@@ -84,8 +84,16 @@ class Controller:
             self.kept, self.latest, self.recent = settings, None, Tally()
         self._switch(settings, math.inf)
 
+    def note_flux(self, *, is_over: bool) -> None:
+        """Loading is getting cheaper. No trial starts from the open window, which is cut short once that is over."""
+        if not is_over:
+            self._is_in_flux = True
+        elif self._is_in_flux and self._trial is None:
+            self.window.is_cut_short = True
+
     def conclude(self, reading: Reading, allowed: Allowed, room: Room) -> Change | None:
         window, change = self.window, None
+        is_in_flux, self._is_in_flux = self._is_in_flux, False
         self._seconds += window.seconds
         self._waited += window.taken * reading.wait
         if reading.settings == self._own:
@@ -123,6 +131,10 @@ class Controller:
             self.kept, self._usual, self._lost = reading.settings, None, 0
             self.recent = Tally()
             self._keep(reading)
+        if is_in_flux:
+            self._trial, self._history, self.is_settled = None, {}, False
+            self._switch(self.kept, allowed.epoch_batches)
+            return change
         self._trial, self._pairs = self._next_trial(reading, allowed, room), []
         self.is_settled = self._trial is None
         if self.is_settled and self._is_check_due(reading, allowed):

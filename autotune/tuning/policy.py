@@ -198,9 +198,14 @@ class _Ideas:
         queue = Settings(collation_queue_size=_QUEUE_SIZE, pin_memory=present.pin_memory, stock=False)
         queue_may_pay = max(self._step, self._load) < _WORTH_TRYING * now.period and allowed.epoch_batches > 1
         restarts_are_dear = allowed.restart_seconds(present) > _DEAR_RESTART_SHARE * allowed.epoch_batches * now.period
-        restart_wait = allowed.restart_seconds(present) / allowed.epoch_batches
-        if allowed.may_persist and restarts_are_dear and restart_wait > _RESTARTS_SHARE_OF_WAIT * now.wait:
+        # A new worker's first batch computes twice as long, as it touches every page for the first time.
+        restart_wait = (allowed.restart_seconds(present) + now.load_cpu) / allowed.epoch_batches
+        if allowed.may_persist and restart_wait > max(
+            _DEAR_RESTART_SHARE * now.period, _RESTARTS_SHARE_OF_WAIT * now.wait
+        ):
             yield self._workers(present.num_workers).updated(persistent_workers=True)
+        if present.stock and present.processes >= self._room.cores and now.load_cpu > now.load / 2:
+            yield self._workers(present.num_workers)  # no more would get a core, and pooling restarts nothing
         if queue_may_pay and (self._load <= self._step or restarts_are_dear):
             yield queue
         # Storage that answers many readers more slowly has its best throughput with fewer.
@@ -283,7 +288,7 @@ class _Ideas:
         allowed, present, prefetch = self._allowed, self._now.settings, self._now.settings.prefetch_factor or 2
         step = allowed.worker_step
         count += -count % step
-        if count > max(step, allowed.most_workers):
+        if count > max(step, min(allowed.most_workers, allowed.epoch_batches)):
             count -= step
         # Batches arrive in order, so those behind the slowest must cover for it.
         needed = min(_DEEPEST_PREFETCH, 2 * self._slowest / max(count * self._step, self._load))

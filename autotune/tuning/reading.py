@@ -80,6 +80,7 @@ class Window:
     to_beat: float = math.inf  # the period of a trial's rival
     hurried_seconds: float = 0.1  # the least, if the matter is obvious
     may_skip_less: bool = False  # where that would take long
+    is_cut_short: bool = False
     seconds: float = 0  # the skipped batches too
     waited: float = 0  # of those seconds
     taken: int = 0
@@ -125,6 +126,8 @@ class Window:
         self._round_sum += period
         self._round_squares += period * period
         seconds = total + sum(self._first_waits)
+        if self.is_cut_short:
+            return True
         return seconds >= min(self.hurried_seconds, self.least_seconds) and self._is_enough(seconds, seconds / count)
 
     def _is_enough(self, seconds: float, period: float) -> bool:

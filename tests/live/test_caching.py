@@ -342,3 +342,13 @@ def test_only_a_named_folder_lasts_between_runs(autotune_cli, tmp_path):
     assert run("--cache-dir", "kept").stdout == run("--cache-dir", "kept").stdout != run().stdout != ""
     assert "Drop it" in run("--no-cache", "--cache").stderr
     assert "Name a folder of your own" in run("--cache-dir", "train.py").stderr
+
+
+def test_validation_is_kept_from_its_first_pass_where_the_job_trains(folder, costs):
+    costs["keeping"] = 0.05
+    train(lambda: wrap(DataLoader(Crops(folder), 2)), 1)
+    with torch.no_grad():
+        list(wrap(DataLoader(Corners(write_pictures(folder, seed=1) or folder), 2)))
+    _, validation = job.current().caches._loaders.values()
+    validation.catch_up()
+    assert (validation.tuner.trains, validation.survey.misses) == (False, FILES)

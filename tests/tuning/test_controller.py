@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from autotune.tuning.controller import Remembered
 from autotune.tuning.reading import Window
 from autotune.tuning.settings import Settings
-from tests.tuning.simulated_job import Costs, simulate
+from tests.tuning.simulated_job import Costs, Rank, simulate
 
 KINDS = {
     "storage": Costs(reading=0.2, cpu=0.002),
@@ -220,3 +220,20 @@ def test_workers_that_are_slow_to_start_come_as_the_wait_pays_for_them():
     allowed = {"forks": False, "start_seconds": 3, "queue": False}
     (rank,), _ = simulate(KINDS["storage"], 6, allowed=allowed)
     assert 2 <= rank.controller.kept.processes <= 4
+
+
+def test_a_window_in_which_loading_was_getting_cheaper_ends_with_that_and_starts_no_trial():
+    rank = Rank(workers(2), 16, {}, {})
+    controller = rank.controller
+    for _ in range(200):
+        controller.note_flux(is_over=False)
+        rank.count(0.1, 0.02, 0.24, (0.24, 0))
+    controller.note_flux(is_over=False)
+    straddling = controller.window
+    controller.note_flux(is_over=True)
+    for _ in range(2):
+        rank.count(0.1, 0.02, 0.24, (0.24, 0))
+    assert (controller.window is straddling, rank.tried) == (False, {workers(2)})
+    for _ in range(20):
+        rank.count(0.1, 0.02, 0.24, (0.24, 0))
+    assert max(one.processes for one in rank.tried) > 2

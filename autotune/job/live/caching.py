@@ -32,7 +32,7 @@ from autotune.units import GB
 # The job is starved if it waits this share of a step, and the cores are the limit if feeding it takes this share.
 _STARVED_SHARE, _FULL_SHARE = 0.05, 0.75
 _LEAST_LOAD_SECONDS, _LEAST_COMPUTING_SHARE = 0.002, 0.25
-# Until samples are seen to come again, keeping them may take this share of the loading. A training loader, which
+# Until samples are seen to come again, keeping them may take this share of the loading. A job that trains, and so
 # will most likely have another epoch, may keep a whole one that costs little.
 _RISKED_SHARE, _RISKED_SECONDS, _RISKED_SECONDS_FOR_AN_EPOCH = 0.005, 0.05, 1.5
 _MOST_MISSES_A_HIT = 10
@@ -41,6 +41,7 @@ _BATCHES_ON_TRUST, _SAMPLES_TO_JUDGE, _WAITING_RATIO = 200, 256, 1.5
 _SAMPLES_TO_FIND_A_CALL = 64
 _BATCHES_BEFORE_A_WORD = 4
 _LEAST_GAIN = 1.2
+_SECONDS_UNTIL_WARM, _HITS_A_MISS_WHEN_WARM = 10, 2
 # These are left as the user or a profile set them up.
 _HANDS_OFF = ("only_watching", "has_a_profile")
 _NOTHING = contextlib.nullcontext()
@@ -57,6 +58,7 @@ class _Loader:
     survey: Survey = field(default_factory=Survey)
     epochs: int = 0
     batches: int = 0  # when it was last minded
+    timed_at: int = 0  # when a batch was last loaded without it, for comparison
     is_needed: bool = False
     is_known_to_pay: bool = False  # here, or in an earlier process
     is_given_up: bool = False
@@ -75,10 +77,21 @@ class _Loader:
         state, survey = self.tuner.known.state, self.survey
         self.batches = self.tuner.stopwatch.batches
         if state.survey.samples or state.survey.plain:
+            is_filling = state.survey.kept_bytes and state.survey.misses * _HITS_A_MISS_WHEN_WARM > state.survey.hits
+            self.tuner.controller.note_flux(is_over=not (is_filling and self._is_nearly_warm))
             survey.add(state.survey)
             state.survey = Survey()
             if costs := survey.before_and_after(_MEASURED_BATCHES):
                 self.tuner.spared_seconds = max(0, (costs[0] - costs[1]) * survey.served_samples - survey.own_seconds)
+
+    @property
+    def _is_nearly_warm(self) -> bool:
+        """Whether a trial would be out of date before it could pay. A first worker is always worth having."""
+        tuner, stopwatch = self.tuner, self.tuner.stopwatch
+        if not (self.is_needed and tuner.length and tuner.controller.settings.processes):
+            return False
+        period = stopwatch.mean_step + stopwatch.wait_seconds / max(1, self.batches)
+        return self.batches <= 2 * tuner.length and (tuner.length - self.batches) * period < _SECONDS_UNTIL_WARM
 
     @property
     def is_short_of_cores(self) -> bool:
@@ -106,8 +119,7 @@ class _Loader:
         is_a_later_epoch |= self.batches > (self.tuner.length or math.inf)
         return is_a_later_epoch or self.survey.hits * _MOST_MISSES_A_HIT > self.survey.misses
 
-    @property
-    def is_worth_the_risk(self) -> bool:
+    def is_worth_the_risk(self, *, job_trains: bool) -> bool:
         tuner, survey = self.tuner, self.survey
         if self.samples_come_again:
             return True
@@ -116,9 +128,17 @@ class _Loader:
         for_an_epoch = survey.own_seconds
         if tuner.length and survey.samples:
             for_an_epoch *= tuner.length * self.batch_size / survey.samples
-        if tuner.trains and for_an_epoch < _RISKED_SECONDS_FOR_AN_EPOCH:
+        if job_trains and for_an_epoch < _RISKED_SECONDS_FOR_AN_EPOCH:
             return True
         return survey.own_seconds < _RISKED_SECONDS + _RISKED_SHARE * tuner.known.state.counters.load_cpu_seconds
+
+    @property
+    def is_due_for_timing(self) -> bool:
+        """Whether one batch should load without it. One at a time hides behind those that are loaded ahead."""
+        wait = _BATCHES_ON_TRUST if self.is_known_to_pay else _MEASURED_BATCHES
+        if len(self.survey.plain) >= _MEASURED_BATCHES or self.survey.served_samples < wait * self.batch_size:
+            return False
+        return self.batches > self.timed_at + self.tuner.controller.settings.batches_ahead + 1
 
     @property
     def pays(self) -> bool | None:
@@ -244,6 +264,7 @@ class Caches:
 
     def _mind(self, loader: _Loader) -> None:
         loader.catch_up()
+        loader.is_needed = loader.is_needed or loader.is_short_of_cores
         if failure := loader.survey.failure:
             loader.give_up(str(Finding("own_error", error=failure)))
         elif not self._options.cache:
@@ -255,13 +276,12 @@ class Caches:
             say(f"the cache of {loader.tuner.name} so far {loader.words()}")
 
     def _terms_for(self, loader: _Loader) -> Terms:
-        survey = loader.survey
-        loader.is_needed = loader.is_needed or loader.is_short_of_cores
         loader.is_given_up = loader.is_given_up or loader.tuner.has_failed or (loader.is_needed and loader.is_useless)
-        if loader.is_given_up or not (loader.is_needed and loader.is_worth_the_risk):
+        job_trains = any(one.trains for one in self._loaders)
+        if loader.is_given_up or not (loader.is_needed and loader.is_worth_the_risk(job_trains=job_trains)):
             return Terms()
-        wait = _BATCHES_ON_TRUST if loader.is_known_to_pay else _MEASURED_BATCHES
-        if len(survey.plain) < _MEASURED_BATCHES and survey.served_samples >= wait * loader.batch_size:
+        if loader.is_due_for_timing:
+            loader.timed_at = loader.batches
             return Terms(is_timed=True)
         if store := self._shared_store():
             loader.cache.patch()  # here, or each worker that is forked would have to
