@@ -10,7 +10,6 @@ import pytest
 
 from autotune import Profile, load_profile
 from autotune.search.launch.unhooked import skips_the_hook
-from benchmarks.parts.commands import script_command
 from tests.commands.support import processes_in, snapshot, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses signals and sh")
@@ -120,10 +119,16 @@ def test_pythons_own_flags_are_told_from_the_scripts(line, skips):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, getattr(signal, "SIGKILL", None)], ids=["Ctrl-C", "SIGKILL"])
-def test_stopping_autotune_leaves_no_process_and_no_checkpoint(tmp_path, number):
+def test_stopping_autotune_leaves_no_process_and_no_checkpoint(script, tmp_path, number):
     (out := tmp_path / "out").mkdir()
     (out / "config.json").write_text("the last run's")
-    command = script_command("plain", out, size=40_000, save_every=9999, sample_sleep=0.004, step_sleep=0.01)
+    command = script("""
+open("out/config.json", "w").write("this run's")
+try:
+    for batch in DataLoader(range(99999), collate_fn=lambda rows: time.sleep(0.04)): step(batch)
+finally:
+    torch.save(weight, "out/last.pt")
+""")
     search = [sys.executable, "-m", "autotune", "search", "--out", "p.yaml", "--", *command]
     environment = {**os.environ, "XDG_STATE_HOME": str(tmp_path / "state")}
     with subprocess.Popen(search, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as searching:

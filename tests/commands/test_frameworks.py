@@ -43,6 +43,10 @@ def free_port():
         return free.getsockname()[1]
 
 
+def without_torchrun(command):
+    return [sys.executable, *dropwhile(lambda word: not word.endswith(".py"), command)]
+
+
 def two_ranks():
     """What torchrun would tell them."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
@@ -56,7 +60,7 @@ def train(frameworks, tmp_path, tmp_path_factory):
     def run(command, **orders):
         log = tmp_path_factory.mktemp("log") / "output"
         environment = os.environ | {name: json.dumps(order) for name, order in orders.items()}
-        script = [sys.executable, *dropwhile(lambda word: not word.endswith(".py"), command)]
+        script = without_torchrun(command)
         with log.open("ab") as output:
             options = {"stdout": output, "stderr": subprocess.STDOUT, "cwd": tmp_path, "address": frameworks}
             ranks = two_ranks() if "torch.distributed.run" in command else [{}]
@@ -103,7 +107,7 @@ def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same
     # It resumes from the checkpoints that are there, and would rotate or overwrite them.
     long = {"size": 4000, "epochs": 9, "save_every": 400 if script == "plain" else 110, **INPUT_BOUND}
     autotune = [sys.executable, "-m", "autotune"]
-    if script not in ("plain", "ddp"):  # importing a framework takes longer than the trials
+    if script != "ddp":  # imports take longer than the trials. Under torchrun, each Python starts afresh
         monkeypatch.setenv(client.ADDRESS_VARIABLE, frameworks)
         autotune = [sys.executable, client.__file__]
     search = [*autotune, "search", "--out=p.yaml", "--json", "--"]
@@ -137,16 +141,17 @@ def test_a_search_leaves_the_output_as_it_was_and_its_profile_trains_to_the_same
     ]
 
 
-def test_two_nodes_agree_through_relaunches_and_write_one_profile(tmp_path):
-    port, nodes = free_port(), []
-    for rank in range(2):
-        command = script_command("ddp", tmp_path / "out", size=8000, save_every=130, **INPUT_BOUND)
-        command[3:5] = ["--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        options = ["--json", "--for=pytorch", f"--out=node{rank}.yaml"]
-        search = [sys.executable, "-m", "autotune", "search", *options, "--", *command]
-        nodes.append(subprocess.Popen(search, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
+def test_two_nodes_agree_through_relaunches_and_write_one_profile(tmp_path, frameworks):
+    nodes, command = [], script_command("ddp", tmp_path / "out", size=8000, save_every=130, **INPUT_BOUND)
+    for rank in two_ranks():  # each is its node's only one, as under srun
+        environment = os.environ | rank | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        options = ["--json", "--for=pytorch", f"--out=node{rank['RANK']}.yaml"]
+        search = [sys.executable, client.__file__, "search", *options, "--", *without_torchrun(command)]
+        environment[client.ADDRESS_VARIABLE] = frameworks
+        nodes.append(subprocess.Popen(search, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True))
     leader, follower = (json.loads(node.communicate(timeout=500)[0]) for node in nodes)
     assert leader == follower
     assert (leader["workload"]["ranks"], leader["workload"]["nodes"]) == (2, 2)
+    assert leader["evidence"]["launches"] > 1
     assert [path.name for path in tmp_path.iterdir()] == ["node0.yaml"]
     assert not processes_in(tmp_path)
