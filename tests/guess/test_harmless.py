@@ -50,16 +50,11 @@ def assert_keeps(settings, make, epochs=2):
 
 
 def test_a_class_whose_instances_loading_copies_keeps_its_workers():
-    class Header:
-        scale = 2
+    def make():
+        headers = [type("Header", (), {"scale": scale})() for scale in range(10)]
+        return Reading(lambda self, index: copy.copy(self.headers[index // 4]).scale, headers=headers)
 
-    class RareHeader:
-        scale = 3
-
-    def read(self, index):
-        return copy.copy(self.headers[index > 10]).scale * index
-
-    assert_keeps(workers(2), lambda: Reading(read, headers=[Header(), RareHeader()]))
+    assert_keeps(workers(2), make)
 
 
 def memo_in_a_dict(self, index):
