@@ -205,7 +205,7 @@ class StageFeed(CheckedFeed):
         self._checker.is_rehearsal = True
         super()._judge_rehearsal(replace(real, batch=outcome))
         if evidence.rehearsed:
-            evidence.stand_in = Snapshot.of(real.batch)
+            evidence.stand_in = Snapshot.of(real.batch if outcome.refers_back else outcome.result)
 
     def _knowledge(self) -> tuple[int, ...]:
         return *super()._knowledge(), len(self._evidence.drawn_from), len(self.stage.classes)
