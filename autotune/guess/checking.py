@@ -69,7 +69,7 @@ class Checker:
         self._opened: set[Slot] = set()  # what the guessers have set up for themselves
         self._filled: set[str] = set()  # the memos, likewise
         self._find_mapped_files()
-        own.evidence.against_stock = own.evidence.against_stock or stock.against_start(own.recipe, reach, own.evidence)
+        stock.note(own.evidence, stock.against_start(own.recipe, reach, own.evidence))
 
     def _read_surroundings(self) -> dict[str, Any]:
         return surroundings()
@@ -189,7 +189,7 @@ class Checker:
         """Do what loading this batch in the plain run would have done."""
         report: Report = guess.report
         evidence = self._own.evidence
-        evidence.against_stock = evidence.against_stock or stock.against_guess(report, guess.drew, self._reach)
+        stock.note(evidence, stock.against_guess(report, guess.drew, self._reach))
         self.has_changed_the_guessers |= bool(report.writes) or report.keeps_what_it_read
         self._assigned |= {write.slot for write in report.writes if write.kind == "scratch"}
         if report.keeps_what_it_read and len(self._held) < _MOST_HELD_FILES:
