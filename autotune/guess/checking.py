@@ -172,8 +172,8 @@ class Checker:
         self._opened |= {write.slot for write in report.writes if write.kind == "handle"}
         self._filled |= {write.slot[0] for write in report.writes if write.kind in ("memo", "handle")}
         copies, worker = own.copies, own.worker_for(own.number)
-        kept = copies.slots - own.evidence.assigned - self._opened
-        kept |= copies.slots & report.read_first
+        written = copies.slots | (copies.set_up - self._opened)
+        kept = (written - own.evidence.assigned) | (written & report.read_first)
         # Only a container that the stand-ins fill for themselves is shown to be a memo.
         kept |= {(path, None) for path in copies.memos - self._filled}
         return kept | {(write.slot[0], None) for write in report.writes if copies.conflicts(worker, write)}

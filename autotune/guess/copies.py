@@ -13,7 +13,8 @@ from autotune.guess.writes import Write
 class Written:
     """What has been written to one copy."""
 
-    slots: set[Slot] = field(default_factory=set)  # other than the entries of memos
+    set_up: set[Slot] = field(default_factory=set)  # the attributes that its first batch assigned, and handles
+    slots: set[Slot] = field(default_factory=set)  # all else but the entries of memos
     entries: dict[tuple[str, str], int] = field(default_factory=dict)  # their fingerprints
 
     def note_entry(self, slot: Slot, value: Any) -> bool:
@@ -26,13 +27,16 @@ class Copies:
     """The trainer's account of them, by worker id."""
 
     def __init__(self) -> None:
-        self.slots: set[Slot] = set()  # by any of the user's workers, as far as they have been asked
+        # By any of the user's workers, as far as they have been asked.
+        self.set_up: set[Slot] = set()
+        self.slots: set[Slot] = set()
         self.memos: set[str] = set()  # the paths of those that they have filled
         self._written: defaultdict[int, Written] = defaultdict(Written)
         self._owed: defaultdict[int, dict[Slot, Write]] = defaultdict(dict)
 
     def add(self, worker: int, written: Written) -> None:
         """That one of the user's workers has answered."""
+        self.set_up |= written.set_up
         self.slots |= written.slots
         self.memos |= {path for path, _ in written.entries}
         self._written[worker].entries |= written.entries

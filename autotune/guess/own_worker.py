@@ -8,8 +8,10 @@ from autotune.dataset.generators import global_generators
 from autotune.dataset.handles import unshare_files
 from autotune.guess.copies import Written
 from autotune.guess.draws import WorkerDraws, load_seeded
+from autotune.guess.evidence import Slot
 from autotune.guess.report import Order, Report
 from autotune.guess.state import parts
+from autotune.guess.state.aliases import holds_a_handle
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.memory import Checksum
 from autotune.guess.state.opaque import Native
@@ -47,6 +49,7 @@ class OwnWorker(Keepable):
         self._draws = WorkerDraws(self._generators)
         ignored = {*reach.of_type(parts.Memo), *reach.of_type(Native), *reach.librarys_own()}
         self._baseline = Baseline(reach, MOST_COPIED_BYTES, is_in_a_worker=True, way=Checksum, ignored=ignored)
+        self._set_up: set[Slot] | None = None
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
         self.follow_order(order)
@@ -55,24 +58,34 @@ class OwnWorker(Keepable):
                 replay(write, part)
         seeds = self._draws.seeds(order.turn) if order.turn else {}
         loaded = load_seeded(partial(load, fetch, number, ticket, is_sampled), self._generators, seeds)
-        if order.asks_for_writes:
-            try:
-                written = self._written_so_far()
-            except Exception:  # it looks into the user's objects, and must not cost the batch
-                written = Written({("the dataset", None)})
-            loaded.report = Report(written=written)
+        try:
+            if self._set_up is None:
+                self._note_set_up()
+            if order.asks_for_writes:
+                loaded.report = Report(written=self._written_so_far())
+        except Exception:  # they look into the user's objects, and must not cost the batch
+            loaded.report = Report(written=Written(slots={("the dataset", None)}))
         return loaded
+
+    def _note_set_up(self) -> None:
+        """What a stand-in sets up for itself it does not lack, unless this worker has assigned it again."""
+        changes = self._baseline.changed_attributes()
+        self._set_up = {change.slot for change in changes}
+        self._baseline.accept({change.part for change in changes})
 
     def _written_so_far(self) -> Written:
         """Return what this worker has that a stand-in would lack. What cannot be watched counts too."""
-        baseline, written = self._baseline, Written()
+        baseline, written = self._baseline, Written(set(self._set_up or ()))
         if baseline.unwatched:
             written.slots.add((baseline.unwatched, None))
         sorter = Sorter(baseline.reach, set(), set(), [])
         for change in baseline.changes():
             # The tickets are gone, so any number among the keys may have been a sample's own index.
             kind = sorter.kind_of(change, [key for key in keys_in(change.key) if type(key) is int])
-            if isinstance(change.part, parts.Namespace):
+            is_attribute = isinstance(change.part, parts.Namespace)
+            if is_attribute and change.fills_a_gap and holds_a_handle(change.new):
+                written.set_up.add(change.slot)
+            elif is_attribute:
                 written.slots.add(change.slot)
             elif kind in ("memo", "handle"):
                 written.note_entry(change.slot, change.new)

@@ -1,5 +1,6 @@
 """Stand-ins relieve the user's own workers and hand back to them. Each must go on from what the other has written."""
 
+import os
 import random
 
 import numpy as np
@@ -87,9 +88,14 @@ def meets_a_class_late(dataset, index):
 
 
 def falls_back_on_the_last_good_sample(dataset, index):
-    if index != 27:
+    if index not in (26, 27):
+        dataset.last = (index, index)
+    return dataset.last
+
+
+def falls_back_on_the_last_good_index(dataset, index):
+    if index not in (15, 16):
         dataset.last = index
-        return index
     return dataset.last
 
 
@@ -102,6 +108,7 @@ def falls_back_on_the_last_good_sample(dataset, index):
         pairs_with_the_first_of_its_class,
         meets_a_class_late,
         falls_back_on_the_last_good_sample,
+        falls_back_on_the_last_good_index,
     ],
 )
 def test_what_one_worker_has_noted_reaches_the_one_that_goes_on(read):
@@ -134,10 +141,16 @@ def lists_its_failures(dataset, index):
     return dataset.rows[index]
 
 
-@pytest.mark.parametrize("read", [remembers_each_sample, remembers_each_shard, lists_its_failures])
+def sets_itself_up(dataset, index):
+    if dataset.pid != os.getpid():
+        dataset.pid, dataset.scale = os.getpid(), 2
+    return dataset.scale * index
+
+
+@pytest.mark.parametrize("read", [remembers_each_sample, remembers_each_shard, lists_its_failures, sets_itself_up])
 def test_workers_are_added_despite_memos_logs_and_large_arrays(read):
     plain, tuned, guessed = both(
-        lambda: Reading(read, kept={}, failed=[], rows=np.arange(HUGE)), {0: None, 8: workers(4)}
+        lambda: Reading(read, pid=None, kept={}, failed=[], rows=np.arange(HUGE)), {0: None, 8: workers(4)}
     )
     assert tuned == plain
     assert guessed > 20

@@ -131,6 +131,9 @@ class Baseline:
             looked_into = self._alone + self._grouped
         return [change for part in looked_into for change in part.changes()]
 
+    def changed_attributes(self) -> list[Change]:
+        return [change for part in self._parts if isinstance(part, parts.Namespace) for change in part.changes()]
+
     def _group_is_same(self) -> bool:
         dicts, lists = self._dicts, self._lists
         return (
