@@ -46,10 +46,12 @@ class Kept:
         self.own.close()
 
 
-def _shows_every_change(baseline: Baseline) -> bool:
+def _shows_every_change(baseline: Baseline, checker: Checker) -> bool:
     """Where a change may go unseen, the new workers of each epoch are what picks it up."""
     reach = baseline.reach
-    return not (reach.very_large or any(reach.of_type(Native)) or any(reach.of_type(parts.Memo)))
+    # Clearing a memo that only the workers have filled leaves no sign in the trainer.
+    may_have_filled_a_memo = checker.has_changed_the_guessers and any(reach.of_type(parts.Memo))
+    return not (reach.very_large or any(reach.of_type(Native)) or may_have_filled_a_memo)
 
 
 class Shelf:
@@ -65,7 +67,7 @@ class Shelf:
         """Keep their workers, if they are idle and a later epoch could use them."""
         baseline = guessers.baseline
         is_like_new = isinstance(own, InTrainer) or not (checker.has_changed_the_guessers or baseline.reach.handles)
-        if not (is_like_new and own.indices.is_harmless and _shows_every_change(baseline)):
+        if not (is_like_new and own.indices.is_harmless and _shows_every_change(baseline, checker)):
             self.is_of_use = False
             return
         if own.method != "fork" or not guessers.are_idle:

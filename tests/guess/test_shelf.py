@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -69,6 +70,22 @@ def test_a_cache_that_is_cleared_after_every_epoch_is_cleared_for_the_workers(tm
         samples, pids = epochs(wrap(DataLoader(Reading(lambda _, index: label(index)), None)), 4, relabel)
     assert samples == [[str(epoch)] * 40 for epoch in range(4)]
     assert not pids[2] & pids[3]
+
+
+def test_a_memo_that_only_the_trainer_fills_and_a_native_function_let_workers_stay(tmp_path):
+    label, library = functools.cache(lambda: (tmp_path / "label").read_text()), soundfile._snd.sf_version_string
+
+    def relabel(done):
+        if done in (-1, 2):
+            (tmp_path / "label").write_text(str(done))
+            label.cache_clear()
+            label()
+
+    relabel(-1)
+    with forced(workers(2)):
+        samples, pids = epochs(wrap(DataLoader(Reading(lambda *_: library() and label()), None)), 4, relabel)
+    assert samples == [["-1"] * 40] * 3 + [["2"] * 40]
+    assert pids[0] == pids[2] != pids[3]
 
 
 def test_idle_workers_end_by_themselves(monkeypatch):

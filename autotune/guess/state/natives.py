@@ -60,6 +60,8 @@ def is_constant(value: Any) -> bool:
         return True
     if kind.__module__ in _PLUMBING:
         return True
+    if kind.__module__ == "_cffi_backend" and kind.__name__ == "_CDataBase":
+        return bool(sys.modules["_cffi_backend"].typeof(value).kind == "function")
     if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.generic | numpy.dtype | numpy.ufunc):
         return True
     return bool((pandas := sys.modules.get("pandas")) and issubclass(kind, getattr(pandas, "Index", ())))
