@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, geometric_mean, stdev
 
 from autotune.tuning.policy import Allowed, Room, cores_are_full, propose, untried_caps
@@ -22,6 +22,8 @@ _LEAST_PAIRS, _MOST_PAIRS, _ERRORS_OF_A_GAIN = 3, 5, 4.2
 _SHIFT = 1.35
 # What trials that lost may cost: this much at the start, and this share of the job.
 _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
+# Stand-ins that stay need two rehearsals and three starts, so they are tried once restarts have cost as much.
+_RESTARTS_A_TRIAL_COSTS = 4
 _MUCH_WAITING = 0.2
 _FIRST_RETRY_SECONDS = 60.0
 # The user's settings are timed again once that costs this share of the time since they last ran. A gain under the
@@ -62,6 +64,7 @@ class Controller:
         self.has_changed = False  # a trial has won
         self.switches = 0
         self._own = own
+        self._batches = 0
         self._own_until = 0.0  # when the user's settings last ran
         self._remembered = remembered
         self.has_peers = ranks > 1
@@ -95,6 +98,7 @@ class Controller:
         window, change = self.window, None
         is_in_flux, self._is_in_flux = self._is_in_flux, False
         self._seconds += window.seconds
+        self._batches += window.taken
         self._waited += window.taken * reading.wait
         if reading.settings == self._own:
             self._own_until = self._seconds
@@ -266,6 +270,8 @@ class Controller:
         has_much_to_gain |= reading.is_starved and bool(untried_caps(list(self._history.values()), allowed))
         if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
             return None
+        if self._batches < _RESTARTS_A_TRIAL_COSTS * allowed.epoch_batches and not self.kept.persistent_workers:
+            allowed = replace(allowed, may_persist=False)
         trial = propose(list(self._history.values()), allowed, room)
         if trial is None or allowed.forks:
             return trial

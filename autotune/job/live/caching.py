@@ -77,21 +77,21 @@ class _Loader:
         state, survey = self.tuner.known.state, self.survey
         self.batches = self.tuner.stopwatch.batches
         if state.survey.samples or state.survey.plain:
-            is_filling = state.survey.kept_bytes and state.survey.misses * _HITS_A_MISS_WHEN_WARM > state.survey.hits
-            self.tuner.controller.note_flux(is_over=not (is_filling and self._is_nearly_warm))
+            self.tuner.controller.note_flux(is_over=not self._is_warming(state.survey))
             survey.add(state.survey)
             state.survey = Survey()
             if costs := survey.before_and_after(_MEASURED_BATCHES):
                 self.tuner.spared_seconds = max(0, (costs[0] - costs[1]) * survey.served_samples - survey.own_seconds)
 
-    @property
-    def _is_nearly_warm(self) -> bool:
+    def _is_warming(self, latest: Survey) -> bool:
         """Whether a trial would be out of date before it could pay. A first worker is always worth having."""
         tuner, stopwatch = self.tuner, self.tuner.stopwatch
-        if not (self.is_needed and tuner.length and tuner.controller.settings.processes):
+        if not (latest.kept_bytes and self.is_needed and tuner.length and tuner.controller.settings.processes):
             return False
+        if self.batches > tuner.length:
+            return self.batches <= 2 * tuner.length and latest.misses * _HITS_A_MISS_WHEN_WARM > latest.hits
         period = stopwatch.mean_step + stopwatch.wait_seconds / max(1, self.batches)
-        return self.batches <= 2 * tuner.length and (tuner.length - self.batches) * period < _SECONDS_UNTIL_WARM
+        return (tuner.length - self.batches) * period < _SECONDS_UNTIL_WARM
 
     @property
     def is_short_of_cores(self) -> bool:
@@ -132,10 +132,9 @@ class _Loader:
             return True
         return survey.own_seconds < _RISKED_SECONDS + _RISKED_SHARE * tuner.known.state.counters.load_cpu_seconds
 
-    @property
-    def is_due_for_timing(self) -> bool:
+    def is_due_for_timing(self, *, is_trusted: bool) -> bool:
         """Whether one batch should load without it. One at a time hides behind those that are loaded ahead."""
-        wait = _BATCHES_ON_TRUST if self.is_known_to_pay else _MEASURED_BATCHES
+        wait = _BATCHES_ON_TRUST if is_trusted else _MEASURED_BATCHES
         if len(self.survey.plain) >= _MEASURED_BATCHES or self.survey.served_samples < wait * self.batch_size:
             return False
         return self.batches > self.timed_at + self.tuner.controller.settings.batches_ahead + 1
@@ -280,7 +279,7 @@ class Caches:
         job_trains = any(one.trains for one in self._loaders)
         if loader.is_given_up or not (loader.is_needed and loader.is_worth_the_risk(job_trains=job_trains)):
             return Terms()
-        if loader.is_due_for_timing:
+        if loader.is_due_for_timing(is_trusted=any(one.is_known_to_pay for one in self._loaders.values())):
             loader.timed_at = loader.batches
             return Terms(is_timed=True)
         if store := self._shared_store():
