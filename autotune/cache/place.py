@@ -27,10 +27,6 @@ OFF_VARIABLE, DIRECTORY_VARIABLE = "AUTOTUNE_NO_CACHE", "AUTOTUNE_CACHE_DIR"
 FORMAT = 1
 # An audit event: this process is about to use the files in this folder, which are ours.
 USE_EVENT = "autotune.store"
-# The file guard, which follows all processes from outside, lets these through: a folder of ours, or a file in it.
-_OUR_PATH = re.compile(
-    r"[/\\]autotune-cache-\d+([/\\](node|own|format)-\d+([/\\](lock|job-\d+|\w+\.(entries|index)))?)?$"
-)
 _LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay"}
 _USUAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 _MOST_RESERVE_BYTES = 20e9
@@ -91,10 +87,6 @@ def free_and_reserve(folder: str) -> tuple[float, float]:
     except OSError:
         return 0, 0
     return free, min(total / 10, _MOST_RESERVE_BYTES)
-
-
-def is_of_a_store(path: str) -> bool:
-    return _OUR_PATH.search(path) is not None
 
 
 def file_system_of(path: str | Path) -> str | None:

@@ -2,8 +2,11 @@ import multiprocessing
 import os
 import queue
 import sqlite3
+import threading
 import time
 from contextlib import closing
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -296,3 +299,36 @@ def test_loading_may_set_things_up_and_those_are_then_watched_too(tmp_path):
         dataset.table[0] = 2
         with pytest.warns(UserWarning, match="table"):
             assert cache[5] == 10
+
+
+class Answering(BaseHTTPRequestHandler):
+    def answer(self):
+        self.server.requests.append(self.command)
+        self.send_response(204)
+        self.end_headers()
+
+    do_GET = do_POST = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(("method", "in_a_later_epoch"), [("GET", 1), ("POST", 12)])
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_a_sample_that_is_fetched_is_kept_and_one_that_is_reported_is_not(method, in_a_later_epoch):
+    def status(_):
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(method, "/")
+            return connection.getresponse().status
+
+    with HTTPServer(("127.0.0.1", 0), Answering) as server:
+        port, server.requests = server.server_port, []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        loader = wrap(DataLoader(Labelled(status), 4), pipeline(0, cache_ram_gb=1))
+        try:
+            for _ in range(3):
+                server.requests.clear()
+                assert torch.cat(list(loader)).tolist() == [204] * 12
+        finally:
+            server.shutdown()
+    assert len(server.requests) == in_a_later_epoch

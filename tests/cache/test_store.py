@@ -220,14 +220,6 @@ def test_a_folder_that_others_could_write_to_is_neither_used_nor_swept(own_place
     assert [path.name for path in root.rglob("*")] == ["node-1"]
 
 
-def test_the_file_guard_takes_only_a_stores_own_files_for_ours():
-    stem = private_store(MB).stem
-    assert all(map(place.is_of_a_store, (f"{stem}.index", os.path.dirname(stem))))
-    assert not any(
-        map(place.is_of_a_store, (f"{stem}.pt", "/a/autotune-cache-0/labels.index", "/autotune-cache-test/a"))
-    )
-
-
 @pytest.mark.parametrize(("kind", "may_use_ram"), [("nfs4", True), ("lustre", True), ("tmpfs", False)])
 def test_it_is_put_on_no_network_and_in_no_ram_unasked(own_place, monkeypatch, kind, may_use_ram):
     monkeypatch.setattr(place, "file_system_of", lambda _: kind)
