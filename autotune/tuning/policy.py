@@ -68,9 +68,16 @@ class Allowed:
 
     def restart_seconds(self, settings: Settings) -> float:
         """At each epoch's start."""
-        if settings.persistent_workers or self.workers_stay:
-            return 0
-        return settings.processes * self.start_seconds
+        if self.are_restarted(settings):
+            return settings.processes * self.start_seconds
+        return 0
+
+    def are_restarted(self, settings: Settings) -> bool:
+        """Beside persistent workers of the user's, forked stand-ins are not kept."""
+        own = self.own
+        if own.persistent_workers and self.forks:
+            return settings.batches_ahead != own.batches_ahead
+        return not (settings.persistent_workers or self.workers_stay)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,7 +268,7 @@ class _Ideas:
             max(MOST_WORKERS_ON_FEW_CORES, 2 * self._room.cores),
             allowed.epoch_batches,
         )
-        are_restarted = allowed.forks and not (present.persistent_workers or allowed.workers_stay)
+        are_restarted = allowed.forks and allowed.are_restarted(self._workers(present.num_workers + 1))
         if are_restarted and math.isfinite(allowed.epoch_batches):
             # Where starting one more costs an epoch as much as it saves.
             count = min(count, round(math.sqrt(load * allowed.epoch_batches / allowed.start_seconds)))

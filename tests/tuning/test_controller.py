@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.tuning.controller import Remembered
-from autotune.tuning.reading import Window
+from autotune.tuning.policy import Allowed, Room, propose
+from autotune.tuning.reading import Reading, Window
 from autotune.tuning.settings import Settings
 from tests.tuning.simulated_job import Costs, Rank, simulate
 
@@ -237,3 +238,11 @@ def test_a_window_in_which_loading_was_getting_cheaper_ends_with_that_and_starts
     for _ in range(20):
         rank.count(0.1, 0.02, 0.24, (0.24, 0))
     assert max(one.processes for one in rank.tried) > 2
+
+
+def test_stand_ins_beside_persistent_workers_are_priced_with_their_restarts():
+    own = workers(2).updated(persistent_workers=True)
+    allowed = Allowed(own=own, least_workers=2, worker_step=2, epoch_batches=24, start_seconds=0.1)
+    starved = Reading(own, step=0.01, wait=0.09, load=0.2, load_cpu=0.001, batches=24)
+    assert allowed.restart_seconds(own) == 0
+    assert propose([starved], allowed, Room(cores=16)).processes == 8
