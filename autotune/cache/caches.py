@@ -174,9 +174,10 @@ class Cache(Opaque):
             yield
         elif (whole := self.samples) and self.keeps_samples:
             survey.samples, hits, own_seconds = samples, whole.hits, whole.own_seconds
+            kept_bytes = whole.kept_bytes
             with self._parts_beside_samples(store, survey):
                 yield
-            survey.hits = whole.hits - hits
+            survey.hits, survey.kept_bytes = whole.hits - hits, whole.kept_bytes - kept_bytes
             if not survey.hits:
                 survey.own_seconds = whole.own_seconds - own_seconds
             survey.misses = samples - survey.hits

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
 from autotune.cache.dataset_watch import DatasetWatch
 from autotune.cache.effects import conduct_seen
@@ -59,7 +59,7 @@ class SampleCache(Opaque):
         self.watch = DatasetWatch(
             dataset, self.refuse, self.is_refused, is_owner=is_owner, follows_shared_numbers=has_parts
         )
-        self.hits = self._stored = 0  # in this process
+        self.hits = self.kept_bytes = self._stored = 0  # in this process
         self.own_seconds = 0.0  # on a core, beyond what loading the missing samples took
         self._is_refused = False
         self._hits = 0
@@ -95,7 +95,8 @@ class SampleCache(Opaque):
             warnings.warn(f"autotune has stopped caching the samples of {name}: {finding}", stacklevel=2)
 
     def begin_epoch(self) -> None:
-        self._hits = self._asked_this_epoch = 0
+        # An epoch's first hit is loaded again in one worker, not in each.
+        self._hits, self._asked_this_epoch = getattr(get_worker_info(), "id", 0), 0
         self.watch.look(wholly=True)  # workers that stay have their writes repeated here
 
     def one_by_one(self, indices: list[Any]) -> list[Any]:
@@ -230,7 +231,8 @@ class SampleCache(Opaque):
         try:
             for index, sample in zip(indices, samples, strict=True):
                 if key := _key(index):
-                    self._stored += self.store.put(key, pack((sample, stamps), for_one_reader=False)) > 0
+                    size = self.store.put(key, pack((sample, stamps), for_one_reader=False))
+                    self.kept_bytes, self._stored = self.kept_bytes + size, self._stored + bool(size)
             if self._stored >= _CHECKED_FIRST and self._is_new:
                 self.store.put(_PAST_THE_FIRST, pack(None, for_one_reader=False))
         except Exception as error:  # whatever a sample's own pickling raises

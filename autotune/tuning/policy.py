@@ -299,6 +299,7 @@ class _Ideas:
             count -= step
         # Batches arrive in order, so those behind the slowest must cover for it.
         needed = min(_DEEPEST_PREFETCH, 2 * self._slowest / max(count * self._step, self._load))
+        needed = min(needed, allowed.epoch_batches / count)  # nothing is loaded ahead of the next epoch
         while allowed.prefetch and self._has_outliers and prefetch < needed:
             prefetch *= 2
         persists = allowed.own.persistent_workers or (allowed.may_persist and present.persistent_workers)

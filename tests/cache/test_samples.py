@@ -41,7 +41,7 @@ def test_later_epochs_load_only_spot_checks_even_with_new_workers(workers):
     dataset = Counting(60)
     loader = wrap(DataLoader(dataset, 4, shuffle=True, num_workers=min(1, workers)), pipeline(workers, cache_ram_gb=1))
     assert loads_in_an_epoch(loader, dataset) >= 60
-    assert loads_in_an_epoch(loader, dataset) <= 3
+    assert loads_in_an_epoch(loader, dataset) == 1
 
 
 def test_a_cache_that_is_too_small_keeps_a_fixed_share_within_its_budget():

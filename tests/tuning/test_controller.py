@@ -246,3 +246,12 @@ def test_stand_ins_beside_persistent_workers_are_priced_with_their_restarts():
     starved = Reading(own, step=0.01, wait=0.09, load=0.2, load_cpu=0.001, batches=24)
     assert allowed.restart_seconds(own) == 0
     assert propose([starved], allowed, Room(cores=16)).processes == 8
+
+
+def test_slow_batches_get_no_deeper_prefetch_than_an_epoch_can_fill():
+    uneven = Reading(workers(8), step=0.01, wait=0.02, load=0.05, load_deviation=0.1, slowest_load=0.5, batches=48)
+    depths = [
+        propose([uneven], Allowed(own=workers(8), most_workers=8, epoch_batches=length), Room(cores=16)).prefetch_factor
+        for length in (12, 1000)
+    ]
+    assert depths == [2, 16]
