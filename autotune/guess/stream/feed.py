@@ -95,6 +95,7 @@ class StreamFeed:
 
     def take_unmeasured(self) -> Any:
         self._evidence.batches += 1
+        self._wants_workers = False
         return self._plain()
 
     def take(self) -> Any:
@@ -125,16 +126,20 @@ class StreamFeed:
         # Seeding the global generators from another thread would disturb the one that trains.
         self._evidence.is_exact |= threading.current_thread() is not threading.main_thread()
         self._seeding.is_allowed = not self._evidence.is_exact
-        with fused(self._seeding):
-            if not isinstance(cache := self._plan.cache, Cache):
-                return self._next_data(self._host())
-            with cache.serving(self._batch_size):
-                return self._next_data(self._host())
+        with fused(self._seeding), self._cached():
+            return self._next_data(self._host())
+
+    def _cached(self) -> contextlib.AbstractContextManager[None]:
+        """A stage's workers never read the cache, so filling it beside them is all cost."""
+        cache = self._plan.cache
+        if not isinstance(cache, Cache) or (self._wants_workers and not cache.terms.is_asked_for):
+            return contextlib.nullcontext()
+        return cache.serving(self._batch_size)
 
     def _take(self, settings: Settings) -> Any:
         """An epoch's first batch opens files, fills buffers and seeds shuffles, which no copy could foresee."""
         self._number += 1
-        is_wanted = settings.processes > 0 and "workers" not in self._evidence.limits
+        is_wanted = self._wants_workers = settings.processes > 0 and "workers" not in self._evidence.limits
         if self._feed:
             self._guarded(self._feed.retune, settings if is_wanted else Settings())
         if not is_wanted:
@@ -249,8 +254,10 @@ class StreamFeed:
             look_at_batch(batch, evidence, None)
         evidence.batches += 1
         self.state.drawn_from |= self._seeding.names
+        self.last_surveying = 0.0
         if survey := take_left():
             self.state.count_survey(survey)
+            self.last_surveying = survey.own_seconds
         self.last_load = seconds, cpu_seconds, 0.0
         if feed and feed.guessed_seconds:
             self.last_load = feed.guessed_seconds, feed.guessed_cpu_seconds, 0.0
