@@ -189,6 +189,8 @@ class SampleCache(Opaque):
             self.refuse(Finding("cache_gets_whole_batches"))
         elif self.has_parts and not any(map(_key, indices)):
             self.refuse(Finding("cache_needs_numbers"))
+        elif has_drawn and threading.current_thread() is threading.main_thread():
+            self.refuse(Finding("cache_random"))
         elif self._strikes >= _MOST_STRIKES:
             self.refuse(Finding("cache_would_skip_effect", what=effects[0]))
         elif effects or self.watch.first_uses != first_uses or self.is_refused():
@@ -216,11 +218,11 @@ class SampleCache(Opaque):
 
     def _do_repeat(self, samples: list[Any], load: _Load, indices: list[Any], *, has_drawn: bool) -> bool:
         """Return whether these samples are the same in every epoch. Refuse all samples if they are not."""
-        if has_drawn and threading.current_thread() is not threading.main_thread():
+        if has_drawn:
             self._doubts += 1  # the trainer may have drawn, so these are only left out unless they do vary
             is_random = self._doubts <= _CHECKED_FIRST and not _loads_alike(samples, load, indices)
         else:
-            is_random = has_drawn or (self._is_new and not _loads_alike(samples, load, indices))
+            is_random = self._is_new and not _loads_alike(samples, load, indices)
         if is_random:
             self.refuse(Finding("cache_random"))
         return not (is_random or has_drawn)
