@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
+from hashlib import blake2b
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from autotune.guess.draws import Seeds, TrainerDraws, _Chain, _Start
 from autotune.guess.own import InTrainer
 from autotune.guess.spawning import SpawningFeed
 from autotune.loading.indices import Forecast, Indices
-from autotune.loading.seeding import seed_of
 
 
 class HostedFeed(SpawningFeed):
@@ -77,7 +77,7 @@ class _ResumableDraws(TrainerDraws):
 
     def _start_of(self, generator: Generator) -> _Start:
         mark = generator.mark()
-        return _Start(hash(mark), _Chain(seed_of(mark), self._number))
+        return _Start(hash(mark), _Chain(_root_of(mark), self._number))
 
     def expected(self, number: int) -> Seeds:
         moving = [one for one in self.generators if one.name in self._drawn_from and one.name in self._starts]
@@ -88,10 +88,14 @@ class _ResumableDraws(TrainerDraws):
             for one in moving:
                 for _ in range(number - self._number):
                     one.draw()
-                seeds[one.name] = _Chain(seed_of(one.mark()), number).seed(number)
+                seeds[one.name] = _Chain(_root_of(one.mark()), number).seed(number)
         return seeds
 
     def move_on(self, drew: frozenset[str]) -> None:
         for one in self.generators:
             if one.name in drew and one.name in self._starts:
                 one.draw()
+
+
+def _root_of(mark: bytes) -> int:
+    return int.from_bytes(blake2b(mark, digest_size=8).digest(), "little")

@@ -38,11 +38,6 @@ def mixed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
-def seed_of(mark: bytes) -> int:
-    """Return one that follows from a generator's state."""
-    return int.from_bytes(hashlib.blake2b(mark, digest_size=8).digest(), "little")
-
-
 @dataclass(frozen=True)
 class EpochSeed:
     """What the seeds of one epoch's workers follow from."""

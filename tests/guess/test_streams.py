@@ -189,26 +189,14 @@ def test_a_stage_makes_the_plain_runs_own_draws_from_generators_that_the_stream_
         for _ in range(99):
             yield noisy(random.randrange(1000))
 
-    outcome = compared(loader_of(read), functools.partial(epochs, times=2))
-    assert outcome.guessed > 150
-    assert outcome.kinds == ["stage_draws"]
-
-
-def test_a_stream_that_seeds_each_item_for_its_stage_gets_several_workers():
-    def read(_):
-        for item in range(99):
-            seed_everything(item)
-            yield noisy(item)
-
-    outcome = compared(loader_of(read))
-    assert (outcome.guessed > 70, outcome.findings) == (True, [])
+    assert compared(loader_of(read), functools.partial(epochs, times=2)).guessed > 150
 
 
 def test_a_loop_that_draws_from_the_stages_generator_holds_it():
     def loop(loader):
         return [(batch, torch.rand(1)) for batch in loader]
 
-    outcome = compared(loader_of(lambda _: (noisy(item) for item in range(120))), loop, 1)
+    outcome = compared(loader_of(lambda _: (noisy(item) for item in range(120))), loop)
     assert outcome.kinds == ["stream_draws_unforeseen"]
 
 

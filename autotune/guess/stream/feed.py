@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-import torch
 from torch.utils.data import default_collate
 
 from autotune.cache.caches import Cache
@@ -23,9 +21,7 @@ from autotune.guess.probation import look_at_batch
 from autotune.guess.stream.discovery import Discovery
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.guessing import StageEvidence, StageFeed
-from autotune.guess.stream.seeding import Seeding
 from autotune.guess.stream.stage import Stage
-from autotune.guess.stream.worker import Reader
 from autotune.handover.stacking import collate_in_this_thread
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
@@ -66,7 +62,6 @@ class StreamFeed:
         self._host, self._next_data = weakref.ref(host), type(host)._next_data
         self._plan, self._evidence, self._guarded = plan, evidence, guarded
         self._batch_size = recipe.batch_size or 1
-        self._seeding = Seeding()
         self._feed: StageFeed | None = None
         self._stages: Stages = evidence.stages or Stages()
         evidence.stages, evidence.against_stock = self._stages, Finding("is_a_stream")
@@ -76,7 +71,6 @@ class StreamFeed:
             evidence.hold(Finding("stream_needs_a_fork", method=method), ["workers"])
 
     def start_epoch(self) -> None:
-        self._evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
         self._number = self._searched = 0
         self._search_seconds = 0.0
         self._why_none: Finding | None = None
@@ -123,10 +117,7 @@ class StreamFeed:
         return vars(self._host())["_dataset_fetcher"]
 
     def _plain(self) -> Any:
-        # Seeding the global generators from another thread would disturb the one that trains.
-        self._evidence.is_exact |= threading.current_thread() is not threading.main_thread()
-        self._seeding.is_allowed = not self._evidence.is_exact
-        with fused(self._seeding), self._cached():
+        with fused(), self._cached():
             return self._next_data(self._host())
 
     def _cached(self) -> contextlib.AbstractContextManager[None]:
@@ -155,7 +146,7 @@ class StreamFeed:
                 self._guarded(self._begin_batch, self._feed, diversion)
                 batch = self._plain()
         if self._feed:
-            self._guarded(self._end_batch, self._feed)
+            self._guarded(self._end_batch, self._feed, settings)
         return batch
 
     def _timed(self, load: Callable[[], Any]) -> Any:
@@ -195,8 +186,7 @@ class StreamFeed:
     def _adopt(self, stage: Stage, settings: Settings) -> None:
         self._setbacks: list[Finding | None] = []
         state = LoaderState(on_setback=self._setbacks.append)
-        reader = Reader(self._fetcher, self._batch_size, self._seeding)
-        self._feed = StageFeed(stage, reader, state, self._stages.evidence, self._guarded)
+        self._feed = StageFeed(stage, self._fetcher, self._batch_size, state, self._stages.evidence, self._guarded)
         self._feed.retune(settings)
         self._searched, self._search_seconds = 0, 0.0
 
@@ -207,7 +197,7 @@ class StreamFeed:
             fetcher.collate_fn = collate_in_this_thread
             diversion.callback(setattr, fetcher, "collate_fn", default_collate)
 
-    def _end_batch(self, feed: StageFeed) -> None:
+    def _end_batch(self, feed: StageFeed, settings: Settings) -> None:
         feed.retune(feed.settings)
         feed.send_ahead()
         evidence, outer, counters = self._stages.evidence, self._evidence, feed.state.counters
@@ -215,6 +205,8 @@ class StreamFeed:
         self.state.counters.start_seconds += counters.start_seconds
         counters.worker_starts, counters.start_seconds = 0, 0.0
         outer.last_miss = evidence.last_miss
+        if evidence.drawn_from:
+            outer.hold(Finding("stage_draws", stage=feed.stage.name, generator=min(evidence.drawn_from)), ["several"])
         if "workers" in evidence.limits:
             self._rule_out(feed.stage, evidence.limits["workers"] or Finding("stream_unforeseen"))
         elif feed.stage.strays > 1 and not feed.calls:
@@ -224,6 +216,8 @@ class StreamFeed:
             if not (finding and finding.kind in ABOUT_THE_COUNT):
                 outer.hold(finding, ["several"], for_good=False)
             self._go_back(finding)
+        elif evidence.drawn_from and settings.processes > 1:  # or the trial would be taken for one of that many
+            self._go_back(None)
 
     def _rule_out(self, stage: Stage, finding: Finding) -> None:
         """A function within it may be free of what stands against it."""
@@ -253,7 +247,6 @@ class StreamFeed:
         if evidence.is_on_probation:
             look_at_batch(batch, evidence, None)
         evidence.batches += 1
-        self.state.drawn_from |= self._seeding.names
         self.last_surveying = 0.0
         if survey := take_left():
             self.state.count_survey(survey)

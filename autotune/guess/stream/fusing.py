@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import Any
 
 from autotune import patches
-from autotune.guess.stream.seeding import SampleSeeds, Seeding
 from autotune.imports import when_imported
 
 # Each turns one sample into one or none, and keeps nothing.
@@ -18,14 +17,14 @@ _reading = threading.local()
 
 
 @contextlib.contextmanager
-def fused(seeding: Seeding) -> Iterator[None]:
+def fused() -> Iterator[None]:
     """Pipelines that this thread starts meanwhile are joined."""
     _patch()
-    earlier, _reading.seeding = getattr(_reading, "seeding", None), seeding
+    earlier, _reading.is_on = getattr(_reading, "is_on", False), True
     try:
         yield
     finally:
-        _reading.seeding = earlier
+        _reading.is_on = earlier
 
 
 @functools.cache
@@ -34,12 +33,12 @@ def _patch() -> None:
 
 
 def _start(original: Any, pipeline: Any) -> Any:
-    if (seeding := getattr(_reading, "seeding", None)) is None:
+    if not getattr(_reading, "is_on", False):
         return original(pipeline)
     source, stages = pipeline.invoke(pipeline.pipeline[0]), pipeline.pipeline[1:]
     for is_of_one_sample, run in groupby(stages, _is_of_one_sample):
         if is_of_one_sample:
-            source = pipeline.invoke(functools.partial(_joined, list(run), seeding), source)
+            source = pipeline.invoke(functools.partial(_joined, list(run)), source)
             continue
         for stage in run:
             source = pipeline.invoke(stage, source)
@@ -52,10 +51,9 @@ def _is_of_one_sample(stage: Any) -> bool:
     return is_filter and any(stage.f is getattr(filters, name, None) for name in _OF_ONE_SAMPLE)
 
 
-def _joined(stages: list[Any], seeding: Seeding, source: Any) -> Iterator[Any]:
-    seeds = SampleSeeds(seeding, stages)
+def _joined(stages: list[Any], source: Any) -> Iterator[Any]:
     for sample in source:
-        if (results := seeds.call(decode_and_map, sample, *stages)) is None:
+        if (results := decode_and_map(sample, *stages)) is None:
             return
         yield from results
 

@@ -15,7 +15,7 @@ from autotune.guess.checking import why_no_workers
 from autotune.guess.draws import TrainerDraws
 from autotune.guess.evidence import Evidence
 from autotune.guess.feed import CheckedFeed
-from autotune.guess.misses import LEAST_USEFUL_BATCHES, Miss
+from autotune.guess.misses import Miss
 from autotune.guess.own import InTrainer
 from autotune.guess.probation import Observation
 from autotune.guess.sandbox.weights import weights_in
@@ -24,14 +24,12 @@ from autotune.guess.stream.calls import Call, Outcome, Snapshot
 from autotune.guess.stream.checking import StageChecker
 from autotune.guess.stream.guessers import StageGuessers, run_length
 from autotune.guess.stream.stage import Stage, StageReach
-from autotune.guess.stream.worker import Reader, Source
+from autotune.guess.stream.worker import Source
 from autotune.loading.counters import Loaded, load_untimed, raise_error_of
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
 from autotune.tuning.settings import Settings
-
-_UNFORESEEN = ("stream_unforeseen", "stream_draws_unforeseen")
 
 
 @dataclass
@@ -69,7 +67,9 @@ class StageFeed(CheckedFeed):
     _own: "_Calls"
     _checker: StageChecker
 
-    def __init__(self, stage: Stage, reader: Reader, state: LoaderState, evidence: StageEvidence, guarded: Any) -> None:
+    def __init__(
+        self, stage: Stage, fetcher: Any, batch_size: int, state: LoaderState, evidence: StageEvidence, guarded: Any
+    ) -> None:
         self._due = _Due(stage)
         recipe = Recipe(
             Fetching(self._due, False, lambda result: result, False), (), None, torch.Generator(), None, None, 0, True
@@ -81,11 +81,13 @@ class StageFeed(CheckedFeed):
         self._has_failed = False
         self.guessed_seconds = self.guessed_cpu_seconds = 0.0  # in workers, until the reader resets them
         self._own = _Calls(*parts)
-        self._reader = reader
+        self._fetcher, self._batch_size = fetcher, batch_size
         self.start_epoch()
 
     def retune(self, settings: Settings) -> None:
-        """Each worker has its share of the calls from its start."""
+        """Each worker has its share of the calls from its start, and one alone can draw in turn."""
+        if self._evidence.drawn_from and settings.processes > 1:
+            settings = settings.updated(num_workers=1)
         if settings.processes != self.settings.processes:
             self._stop_guessing()
         self.settings = settings
@@ -185,7 +187,7 @@ class StageFeed(CheckedFeed):
         states = [one.get() for one in global_generators()]
         length = run_length(self._calls_a_batch, evidence.slowest_load_seconds)
         source = Source(
-            *(self.stage, self._reader, length, self._due.call),
+            *(self.stage, self._fetcher, self._batch_size, length, self._due.call),
             *(evidence.stand_in, frozenset(evidence.drawn_from), states, read_offsets()),
         )
         self._checker = StageChecker(own, baseline)
@@ -224,18 +226,7 @@ class StageFeed(CheckedFeed):
     def _on_miss(self, miss: Miss) -> None:
         if miss.finding and miss.finding.kind in ("sampler_unforeseen", "fork_deadlocks", "worker_hung"):
             miss = Miss(Finding("stream_unforeseen"), is_final=miss.finding.kind == "worker_hung")
-        if miss.finding and miss.finding.kind in _UNFORESEEN and self._draws_in_several_new_workers():
-            self.retune(Settings())
-            finding = Finding("stage_draws", stage=self.stage.name, generator=min(self._evidence.drawn_from))
-            self.state.on_setback(finding)
-        else:
-            super()._on_miss(miss)
-
-    def _draws_in_several_new_workers(self) -> bool:
-        """Unless each call is seeded, every one of them lacks the others' draws."""
-        if not (self._evidence.drawn_from and (guessers := self._guessers) and guessers.most_workers > 1):
-            return False
-        return self._own.number - guessers.first < LEAST_USEFUL_BATCHES + guessers.most_workers
+        super()._on_miss(miss)
 
 
 def _why_position_matters(reach: StageReach) -> Finding | None:

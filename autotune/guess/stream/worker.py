@@ -23,7 +23,6 @@ from autotune.guess.state.baseline import process_surroundings
 from autotune.guess.stream.calls import Call, Snapshot, checksum
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.modes import Modes
-from autotune.guess.stream.seeding import Seeding
 from autotune.guess.stream.stage import Stage
 from autotune.guess.worker import Guesser
 from autotune.loading.counters import Loaded
@@ -34,20 +33,12 @@ _SWITCH_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
-class Reader:
-    """How the trainer reads the stream."""
-
-    fetcher: Any  # torch's
-    batch_size: int
-    seeding: Seeding
-
-
-@dataclass(frozen=True)
 class Source:
     """The stream as a fork finds it, between two batches or, for a rehearsal, within a call."""
 
     stage: Stage
-    reader: Reader
+    fetcher: Any  # torch's
+    batch_size: int
     run_length: int  # the calls in one message
     due: Call | None
     stand_in: Snapshot | None  # an earlier result
@@ -195,14 +186,13 @@ class _Ahead:
         return self._calls.get()
 
     def _read(self, modes: Modes) -> None:
-        reader = self._source.reader
-        fetcher, places = reader.fetcher, [None] * reader.batch_size
+        fetcher, places = self._source.fetcher, [None] * self._source.batch_size
         if fetcher.collate_fn is default_collate:  # no stage lies within it, and it draws nothing
             fetcher.collate_fn = lambda _samples: None
         self._wanted = self._orders.get()
         try:
             seccomp.take_no_locks()  # it would hold them while it waits, and keep the real stream out
-            with modes.applied(), fused(reader.seeding), self._source.stage.diverted(self._on_call):
+            with modes.applied(), fused(), self._source.stage.diverted(self._on_call):
                 while True:
                     fetcher.fetch(places)
         except BaseException as error:
