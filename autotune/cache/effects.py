@@ -46,6 +46,10 @@ class Conduct:
     read_bytes: int = 0
     seconds: float = 0  # that it would have taken unwatched
 
+    @property
+    def has_asked_where_it_runs(self) -> bool:
+        return any(effect.startswith("depends on") for effect in self.effects)
+
 
 class _Watched(threading.local):
     """Where this thread's effects are noted, while they are."""
@@ -99,9 +103,11 @@ def note_effect(what: str) -> None:
         _watched.conduct.effects.append(what)
 
 
-def logging_levels() -> tuple[int, int]:
+def logging_levels() -> list[object]:
     """A call that logs nothing under these may do so under others."""
-    return logging.root.level, logging.root.manager.disable
+    loggers = list(logging.root.manager.loggerDict.items())
+    levels = sorted((name, one.level) for name, one in loggers if isinstance(one, logging.Logger) and one.level)
+    return [logging.root.level, logging.root.manager.disable, *levels]
 
 
 def _started_profile() -> cProfile.Profile | None:

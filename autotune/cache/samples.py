@@ -11,10 +11,11 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
-from autotune.cache.dataset_watch import DatasetWatch
-from autotune.cache.effects import conduct_seen
+from autotune.cache.dataset_watch import MOST_SHARED_FILES, DatasetWatch
+from autotune.cache.effects import conduct_seen, logging_levels
 from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
 from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
+from autotune.cache.setup import Setup
 from autotune.cache.store import KEY_BYTES, Store
 from autotune.dataset.contents import MISSING, Opaque, walk
 from autotune.dataset.digest import digest
@@ -28,7 +29,6 @@ from autotune.handover.packing import pack
 # The first samples stored are loaded twice.
 _CHECKED_FIRST, _PAST_THE_FIRST = 8, b"past the first"
 _MOST_STRIKES = 3  # loads in a row with an effect. A first one may import
-_MOST_HELD_FILES = 64  # each is looked at for every hit
 
 _Load = Callable[[list[Any]], Any]
 
@@ -51,29 +51,32 @@ class SampleCache(Opaque):
     augments is no news: its parts are kept instead.
     """
 
-    def __init__(self, dataset: Any, store: Store, *, is_owner: bool = True, has_parts: bool = False) -> None:
+    def __init__(
+        self, dataset: Any, store: Store, is_owner: bool = True, has_parts: bool = False, setup: Setup | None = None
+    ) -> None:
         self.dataset = dataset
         self.store = store
         self.has_parts = has_parts
         self.refusal: Finding | None = None
         self.watch = DatasetWatch(
-            dataset, self.refuse, self.is_refused, is_owner=is_owner, follows_shared_numbers=has_parts
+            dataset, self.refuse, self.is_refused, is_owner=is_owner, follows_shared_numbers=has_parts, setup=setup
         )
         self.hits = self.kept_bytes = self._stored = 0  # in this process
         self.own_seconds = 0.0  # on a core, beyond what loading the missing samples took
         self._is_refused = False
         self._hits = 0
+        self._levels = b""  # of logging, as part of each key
         self._asked_this_epoch = 0
         self._doubts = self._strikes = 0
         self._generators: list[Generator] | None = None
         self._held_files: set[str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.dataset, self.store, True, self.has_parts)
+        return SampleCache, (self.dataset, self.store, True, self.has_parts, self.watch.setup)
 
     def _share(self) -> tuple[Any, ...]:
         self.watch.look(wholly=True)
-        return _reopen, (self.dataset, self.store, False, self.has_parts)
+        return SampleCache, (self.dataset, self.store, False, self.has_parts, self.watch.setup)
 
     def is_refused(self) -> bool:
         self._is_refused = self._is_refused or self.store.is_closed
@@ -105,7 +108,10 @@ class SampleCache(Opaque):
             return self._load_each(indices)
         with self._at_work():
             samples = self._recall_all(indices, self._load_each)
+            set_up = self.watch.setup.by_loading
             for place, index in enumerate(indices):
+                if samples[place] is MISSING and self.watch.setup.by_loading != set_up:
+                    samples[place] = self._recall_all([index], self._load_each)[0]
                 if samples[place] is MISSING:
                     samples[place] = self._load_and_keep([index], self._load_each)[0]
         return samples
@@ -144,6 +150,9 @@ class SampleCache(Opaque):
         if self.is_refused():
             return False
         self.store.give_way()
+        self._levels = ascii(logging_levels()).encode()
+        if self.watch.arrive():
+            self._generators = self._held_files = None
         self.watch.look(wholly=self._asked_this_epoch == 0)
         self._asked_this_epoch += len(indices)
         if self._asked_this_epoch >= len(self.dataset):
@@ -157,9 +166,13 @@ class SampleCache(Opaque):
         return samples
 
     def _recall(self, index: Any, load: _Load) -> Any:
-        if not (key := _key(index)) or (entry := self.store.get(key, may_view=True)[0]) is MISSING:
+        if not (key := _key(index)) or (entry := self.store.get(key + self._levels, may_view=True)[0]) is MISSING:
             return MISSING
-        sample, stamps = entry
+        sample, stamps, setup = entry
+        if path := self.watch.setup.difference(setup):
+            self.refuse(Finding("cache_set_up_by_worker", what=path))
+        if path or not self.watch.setup.covers(setup):  # a real load sets it up
+            return MISSING
         note_stamps(stamps)  # for a cache around this one
         self.hits += 1
         self._hits += 1
@@ -178,6 +191,7 @@ class SampleCache(Opaque):
             self._generators = all_generators(_fetching(self.dataset))
         rng_states = marks(self._generators)
         first_uses, watched = self.watch.first_uses, conduct_seen(follows_calls=self.has_parts)
+        set_up = self.watch.setup.by_loading
         with self.watch.loading(wholly=self._is_new), files_read() as stamps, serving(beneath_a_sample()):
             with watched as conduct:
                 samples = self._load_for_real(indices, load)
@@ -191,6 +205,8 @@ class SampleCache(Opaque):
             self.refuse(Finding("cache_needs_numbers"))
         elif has_drawn and threading.current_thread() is threading.main_thread():
             self.refuse(Finding("cache_random"))
+        elif conduct.has_asked_where_it_runs and (memos := self.watch.memos_filled_since(set_up)):
+            self.refuse(Finding("cache_set_up_by_worker", what=memos[0]))
         elif self._strikes >= _MOST_STRIKES:
             self.refuse(Finding("cache_would_skip_effect", what=effects[0]))
         elif effects or self.watch.first_uses != first_uses or self.is_refused():
@@ -208,7 +224,7 @@ class SampleCache(Opaque):
     def _note_held_files(self) -> None:
         if self._held_files is None or self._is_new:  # by then it has opened them
             self._held_files = files_behind(value for _, value in walk(_fetching(self.dataset)))
-        if len(self._held_files) > _MOST_HELD_FILES:
+        if len(self._held_files) > MOST_SHARED_FILES:
             self.refuse(Finding("cache_cannot_watch"))
         for path in self._held_files:
             note_read(path)
@@ -228,12 +244,14 @@ class SampleCache(Opaque):
         return not (is_random or has_drawn)
 
     def _keep(self, indices: list[Any], samples: list[Any], stamps: Stamps) -> None:
+        setup = self.watch.setup
+        stamps = list(dict.fromkeys(stamps + setup.stamps))
         if any(may_change_unseen(path) for path, stamp in stamps if stamp and stamp[2]):
             return
         try:
             for index, sample in zip(indices, samples, strict=True):
                 if key := _key(index):
-                    size = self.store.put(key, pack((sample, stamps), for_one_reader=False))
+                    size = self.store.put(key + self._levels, pack((sample, stamps, setup), for_one_reader=False))
                     self.kept_bytes, self._stored = self.kept_bytes + size, self._stored + bool(size)
             if self._stored >= _CHECKED_FIRST and self._is_new:
                 self.store.put(_PAST_THE_FIRST, pack(None, for_one_reader=False))
@@ -266,10 +284,6 @@ class CachedDataset(Dataset[Any]):
         if _loads_batches(self.dataset):
             return self._samples.together(list(indices))
         return self._samples.one_by_one(list(indices))
-
-
-def _reopen(dataset: Any, store: Store, is_owner: bool, has_parts: bool) -> SampleCache:
-    return SampleCache(dataset, store, is_owner=is_owner, has_parts=has_parts)
 
 
 def _fetching(dataset: Any) -> Fetching:
