@@ -39,6 +39,7 @@ class Survey:
     plain: list[float] = field(default_factory=list)
     served: list[float] = field(default_factory=list)
     served_samples: int = 0
+    has_decoded: bool = False  # a library's result was kept or served
     failure: str | None = None  # of our own code
     functions: dict[str, str | None] = field(default_factory=dict)  # by name: why not kept, or None if it is
     entries: list[tuple[bytes, int]] | None = None  # for sizing: key and bytes, each time that one was needed
@@ -59,6 +60,7 @@ class Survey:
         self.plain = (self.plain + other.plain)[-_LATEST_BATCHES:]
         self.served = (self.served + other.served)[-_LATEST_BATCHES:]
         self.served_samples += other.served_samples
+        self.has_decoded |= other.has_decoded
         self.failure = self.failure or other.failure
         self.functions = other.functions | self.functions
         if self.entries is not None:

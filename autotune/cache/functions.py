@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import threading
 import time
@@ -59,6 +60,7 @@ class _Standing:
     has_repeated: bool = False
     strikes: int = 0  # calls in a row that could not be kept
     refusal: str | None = None
+    key_seconds: float = math.inf  # the least so far, as any one may be interrupted
 
 
 class _Watching(threading.local):
@@ -185,7 +187,7 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
         return MISSING, str(error)
     if readers := inputs.names & _UNSEEN_READERS:
         return MISSING, f"it reads files through {min(readers)}, which cannot be watched"
-    key_seconds = time.perf_counter() - began
+    standing.key_seconds = min(standing.key_seconds, time.perf_counter() - began)
     # The first entry names the files that the call reads, and their stamps lead to the result.
     if (paths := parts.get(inputs.key)) is not MISSING:
         stamps = [(path, stamp_of(path)) for path in paths]
@@ -193,8 +195,8 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
             for path in paths:
                 announce_read(path)
             parts.survey.functions[function.__name__] = None
-            return parts.checked(kept, make), None
-    made, stamps, objection = _observe(make, inputs, standing, results, key_seconds)
+            return parts.checked(kept, make, is_decoded=False), None
+    made, stamps, objection = _observe(make, inputs, standing, results)
     if not (objection or standing.is_marked or costs[function].hits_pay):
         objection = "it is too quick to gain"
     if (
@@ -208,7 +210,7 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
     parts.has_new_source = bool(stamps) and parts.is_new(key_of(function.__name__, stamps) or b"")
     if standing.is_marked or parts.may_come_again(inputs.key):
         parts.note(inputs.key, [path for path, _ in stamps])
-        parts.keep(_key_with(inputs, stamps), made)
+        parts.keep(_key_with(inputs, stamps), made, is_decoded=False)
         parts.survey.functions[function.__name__] = None
     return made, None
 
@@ -223,7 +225,7 @@ def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
 
 
 def _observe(
-    make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any], key_seconds: float
+    make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any]
 ) -> tuple[Any, Stamps, str | None]:
     generators = global_generators()
     rng_states = marks(generators)
@@ -233,7 +235,9 @@ def _observe(
             results.append(made := make())
     finally:
         _watching.is_on = False
-    costs[make.func].add(conduct.seconds, key_seconds + hit_seconds(4, 0))
+    cost = costs[make.func]
+    key_seconds = standing.key_seconds if cost.timings else 0  # a first key reads the code
+    cost.add(conduct.seconds, key_seconds + hit_seconds(4, 0))
     stamps = list(dict.fromkeys(noted))
     if marks(generators) != rng_states:
         return made, stamps, "it draws random numbers"

@@ -138,8 +138,9 @@ class Parts(Opaque):
         self.survey.own_seconds += time.thread_time() - began
         return size
 
-    def keep(self, key: bytes, value: Any, borrowed: frozenset[int] = frozenset()) -> None:
+    def keep(self, key: bytes, value: Any, borrowed: frozenset[int] = frozenset(), *, is_decoded: bool = True) -> None:
         """Store a result that was missed."""
+        self.survey.has_decoded |= is_decoded
         self.survey.misses += 1
         if not self.store.is_full:
             self.survey.kept_bytes += self.note(key, value, borrowed)
@@ -152,9 +153,10 @@ class Parts(Opaque):
         """For a call whose input may be random. Each file gets the benefit of the doubt, and then calls must repeat."""
         return self.has_new_source or not self.is_new(key)
 
-    def checked(self, kept: Any, make: Callable[[], Any]) -> Any:
+    def checked(self, kept: Any, make: Callable[[], Any], *, is_decoded: bool = True) -> Any:
         """Return `kept`. Now and then make it again, which catches the changes that no key shows."""
         self.survey.hits += 1
+        self.survey.has_decoded |= is_decoded
         # Workers that are forked for each epoch must not all start with a check.
         if (next(_hits) + 97 * os.getpid()) % HITS_BETWEEN_CHECKS != 1:
             return kept

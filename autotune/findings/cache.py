@@ -20,6 +20,7 @@ KINDS = {
     "cache_random": _uncacheable("its samples are random"),
     "cache_outdated": _uncacheable("{what} has changed since its samples were stored"),
     "cache_written_by_loading": _uncacheable("loading a sample changes {what}"),
+    "cache_set_up_by_worker": _uncacheable("each worker sets up {what} in its own way"),
     "cache_would_skip_effect": _uncacheable("loading a sample {what}"),
     "cache_was_stale": _uncacheable("sample {index} has changed unseen, so others may have been served stale"),
     "cache_cannot_watch": _uncacheable("it holds too much in memory to be watched for changes"),

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import autotune
+from autotune.cache import functions
 from autotune.cache.caches import open_cache, through_cache
 from autotune.cache.estimate import Survey, take_left
 from autotune.cache.parts import Parts
@@ -293,3 +294,24 @@ def test_a_file_that_another_thread_reads_for_it_is_followed(tmp_path):
     expected = run_epochs("by_a_thread", tmp_path, is_cached=False, between=between)[0]
     batches, _, survey = run_epochs("by_a_thread", tmp_path, is_cached=True, between=between)
     assert (batches, survey.hits > 0) == (expected, True)
+
+
+def test_one_slow_key_does_not_make_a_costly_function_too_quick(monkeypatch):
+    class Slow(Dataset):
+        def read(self, index):
+            time.sleep(0.005)
+            return index
+
+        def __getitem__(self, index):
+            return self.read(index)
+
+    def slow_at_first(make):
+        time.sleep(next(delays, 0))
+        return inputs_of(make)
+
+    delays, inputs_of, dataset = iter([0.2]), functions._inputs_of, Slow()
+    monkeypatch.setattr(functions, "_inputs_of", slow_at_first)
+    monkeypatch.setattr("autotune.cache.parts._LEAST_CALLS_A_HIT", 2)
+    with open_cache(dataset, 0.1, keeps_samples=False, keeps_functions=True).serving(24):
+        assert [dataset[index % 12] for index in range(24)] == list(range(12)) * 2
+    assert take_left().functions == {"read": None}

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotune import wrap
 from autotune.cache.estimate import Survey
+from autotune.findings.finding import Finding
 from autotune.job.live import caching, job
 from autotune.tuning.reading import Reading
 from tests.cache.fixtures import no_checks_and_no_clock, own_place, settle  # noqa: F401
@@ -302,6 +303,36 @@ def test_a_starved_job_whose_samples_never_vary_is_told_of_the_flag_and_a_fed_on
     assert "--cache would keep whole samples" in last_words()
     tuner.controller.latest = Reading(tuner.own, step=0.5, load=0.08)
     assert last_words() == ""
+
+
+class Tallying(Dataset):
+    total = 0
+
+    def __len__(self):
+        return FILES
+
+    def read(self, index):
+        return index
+
+    def __getitem__(self, index):
+        self.total += self.read(index)
+        return self.total
+
+
+@pytest.mark.parametrize("kind", ["loading_keeps_state", "loading_writes", "loading_has_effect"])
+def test_the_flag_is_not_advised_where_loading_does_more_than_load(kind):
+    train(lambda: wrap(DataLoader(torch.zeros(FILES, 1000), 2)), 1)
+    tuner = the_loader().tuner
+    tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, load=0.08)
+    tuner.known.evidence.hold(Finding(kind, path="dataset.total", what="prints"), ["several"])
+    assert last_words() == ""
+
+
+def test_a_dataset_that_reads_no_file_is_not_said_to_have_decoded_files(new_job, monkeypatch):
+    monkeypatch.setattr("autotune.cache.parts._LEAST_CALLS_A_HIT", 1e9)
+    new_job(cache=True)
+    train(lambda: wrap(DataLoader(Tallying(), FILES)), 2)
+    assert "holds nothing" in last_words()
 
 
 SPAWNING = """import random, sys, autotune, torch

@@ -22,6 +22,7 @@ from autotune.errors import AutotuneError
 from autotune.findings.cache import contents, holding, prospect, refusals
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import PROBATION_BATCHES
+from autotune.guess.stock import why_wrong_on_stock
 from autotune.job.live.footprint import ranks_here, usable_cores
 from autotune.job.live.options import Options
 from autotune.job.live.tuner import LiveTuner
@@ -174,7 +175,9 @@ class _Loader:
 
     def words(self) -> str:
         cache, survey, store = self.cache, self.survey, self.cache.store
-        if store is None or not store.held_bytes:
+        has_results = cache.keeps_samples or survey.has_decoded or None in survey.functions.values()
+        # Torch's own workers send no surveys.
+        if store is None or not store.held_bytes or (survey.samples and not has_results):
             return f"holds nothing: no sample, function or decoded file could be kept.{refusals(survey.functions)}"
         costs = survey.before_and_after(_MEASURED_BATCHES)
         held = holding(
@@ -309,6 +312,9 @@ def _prospect(loader: _Loader) -> str | None:
     if not (latest and latest.is_starved and latest.load and samples and loader.could_keep_samples):
         return None
     if tuner.known.state.drawn_from or evidence.has_changed or evidence.last_miss or not evidence.batch_bytes:
+        return None
+    held = {hold.finding.kind for hold in evidence.holds.values() if hold.finding}
+    if why_wrong_on_stock(evidence) or evidence.assigned or "loading_has_effect" in held:  # such loads are not kept
         return None
     share = 1 - hit_seconds(loader.batch_size, evidence.batch_bytes) / latest.load
     gain = latest.period / max(latest.period - latest.wait, latest.period * (1 - share), 1e-9)
