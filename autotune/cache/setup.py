@@ -16,7 +16,7 @@ from torch.utils.data import Sampler
 
 from autotune.cache.files import Stamps
 from autotune.dataset.changes import Write
-from autotune.dataset.checksums import _ContentPickler, _Summer
+from autotune.dataset.checksums import ContentPickler, Summer
 from autotune.dataset.contents import MEMO, Opaque, attributes_of, is_container, is_installed, members, reach
 from autotune.dataset.handles import files_behind
 from autotune.dataset.raw import is_array
@@ -91,12 +91,12 @@ def _is_a_handle(value: Any) -> bool:
 def _checksum(value: Any) -> int:
     if type(value) is int and value in (os.getpid(), threading.get_ident()):  # who opened a handle
         return 0
-    summer = _Summer()
+    summer = Summer()
     _PortablePickler(summer, (), (Sampler,)).dump(value)
     return summer.total
 
 
-class _PortablePickler(_ContentPickler):
+class _PortablePickler(ContentPickler):
     """Leaves out addresses, and the states of generators: a load that draws is never kept."""
 
     def reducer_override(self, value: Any) -> Any:

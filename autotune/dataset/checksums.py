@@ -25,18 +25,18 @@ def memory_of(value: Any) -> memoryview:
 
 
 def checksum_of(outside: Collection[int], closed: tuple[type, ...], value: Any) -> int:
-    summer = _Summer()
-    _ContentPickler(summer, outside, closed).dump(value)
+    summer = Summer()
+    ContentPickler(summer, outside, closed).dump(value)
     return summer.total
 
 
 def checksum_of_table(table: Any) -> int:
-    summer = _Summer()
+    summer = Summer()
     pickle.dump(table, summer, protocol=5)
     return summer.total
 
 
-class _Summer:
+class Summer:
     """A file that keeps only a checksum of what is written to it."""
 
     total = 0
@@ -45,7 +45,7 @@ class _Summer:
         self.total = zlib.crc32(data.raw() if isinstance(data, pickle.PickleBuffer) else data, self.total)
 
 
-class _ContentPickler(pickle.Pickler):
+class ContentPickler(pickle.Pickler):
     """Pickle visits plain data at the speed of C. The user's own ways of pickling are not run."""
 
     def __init__(self, file: Any, outside: Collection[int], closed: tuple[type, ...]) -> None:
