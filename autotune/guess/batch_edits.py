@@ -22,8 +22,9 @@ class _Version:
     """Torch's count of one tensor's edits. It does not keep the tensor's memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._twin = tensor.detach()
-        self._twin.data = tensor.new_empty(0)
+        with torch._C.DisableTorchFunctionSubclass():  # a plain twin, so that none of a subclass's code runs
+            self._twin = torch.Tensor.detach(tensor)
+        self._twin.data = self._twin.new_empty(0)
         self._count = self._twin._version
 
     def has_changed(self) -> bool:

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from autotune import wrap
 from autotune.guess import shipping
+from autotune.guess.batch_edits import BatchEdits
 from autotune.loading import captures, pinning
 from autotune.loading.assignment import OnDevice
 from tests.datasets import assert_same
@@ -134,6 +135,36 @@ def test_pinning_is_not_added_for_a_loop_that_edits_its_batches(pinned, edit, ow
         for batch in wrap(DataLoader(Reading(), collate_fn=apart, num_workers=own_workers)):
             (edit or len)(batch)
     assert bool(pinned) == (edit is None)
+
+
+class Refusing(torch.Tensor):
+    """As MONAI's and others, it takes fewer calls than a plain tensor does."""
+
+    def detach(self, *_):
+        raise TypeError
+
+    new_empty = detach
+
+
+class Intercepting(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        assert function.__name__ not in ("detach", "new_empty", "__set__")
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@pytest.mark.parametrize("kind", [Refusing, Intercepting, torch.nn.Parameter])
+def test_edits_of_a_tensor_subclass_are_seen_without_its_own_methods(kind):
+    edits, seen = BatchEdits(), []
+    for step in range(5):
+        batch = torch.Tensor._make_subclass(kind, torch.ones(3))
+        edits.note(batch)
+        if step == 4:
+            batch.add_(1)
+        edits.look()
+        seen.append(edits.were_seen)
+        assert len(batch) == 3
+    assert seen == [False, False, False, False, True]
 
 
 @pytest.mark.parametrize("delay", [0, 2])
