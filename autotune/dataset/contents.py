@@ -119,11 +119,15 @@ def held_iterator(roots: Mapping[str, Any], closed: tuple[type, ...]) -> str | N
     )
 
 
+def table_of(memo: Any) -> dict[Any, Any]:
+    """Return the dict in which a `functools` cache looks up its keys."""
+    return next((one for one in reversed(gc.get_referents(memo)) if type(one) is dict and one is not vars(memo)), {})
+
+
 def kept_by(memo: Any) -> list[Any]:
     """Return the results that a `functools` cache holds, among other objects of its own."""
-    held = [one for one in gc.get_referents(memo) if one is not vars(memo)]
-    table: dict[Any, Any] = next((one for one in reversed(held) if type(one) is dict), {})
-    return [one for one in held if one is not table] + list(table.values())
+    table = table_of(memo)
+    return [one for one in gc.get_referents(memo) if one is not table and one is not vars(memo)] + list(table.values())
 
 
 def is_container(value: Any) -> bool:

@@ -81,6 +81,10 @@ KINDS = {
         "loading writes to {path}, which depends on one process loading every batch in turn",
         "Make a sample depend on its index alone: count or record in the loop.",
     ),
+    "keeps_a_draw": Kind(
+        "{path} may keep random results, which each worker would draw anew",
+        "Seed a generator of its own from the arguments, or fill the cache before the loop.",
+    ),
     "differs_from_own_way": Kind(
         "a batch{field:?'s part }{field} came out otherwise than under your settings",
         "Make a sample depend only on its index and on Python's, NumPy's or torch's generators.",

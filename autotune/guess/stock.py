@@ -19,7 +19,7 @@ from autotune.loading.recipe import Recipe
 # No setting of torch's gets these right. Any other objection is a doubt, which a search settles by trying them.
 _SHOWN_WRONG = (
     *("loading_writes", "loading_keeps_state", "loading_is_collective", "batches_on_device"),
-    *("dataset_changed", "sampler_unforeseen", "sampler_keeps_position"),
+    *("dataset_changed", "sampler_unforeseen", "sampler_keeps_position", "keeps_a_draw"),
 )
 
 

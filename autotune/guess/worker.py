@@ -26,6 +26,7 @@ from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned, mutable_parts
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.state.code import Recording
+from autotune.guess.state.memos import Memos
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
@@ -144,13 +145,12 @@ class Guesser(Keepable):
             self._baseline = Baseline(reach, MOST_COPIED_BYTES, is_in_a_worker=True, ignored=unwatched)
             if self._baseline.unwatched:
                 self._objection = Finding("too_large_to_watch", path=self._baseline.unwatched)
-        self._memos = [part.holder for part in reach.of_type(parts.Memo)]
-        self._memo_misses = sum(memo.cache_info().misses for memo in self._memos)
         self._replaced: set[Slot] = set()
         self._records, self._owned = Records(reach), Owned(reach)
         self._sorter = Sorter(reach, self.local, set(self._watches), self._shared)
         self._generators = global_generators() + reach.generators
         self._draws = WorkerDraws(self._generators)
+        self._memos = Memos(reach.of_type(parts.Memo), self._generators)
         weights.forbid(forbidden)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
@@ -217,13 +217,22 @@ class Guesser(Keepable):
             elif isinstance(change.part, parts.Container) and write.kind in ("memo", "in turn"):
                 kept.setdefault(change.path, []).append(change.new)
                 self._records.include(change.part)
-        misses, self._memo_misses = self._memo_misses, sum(memo.cache_info().misses for memo in self._memos)
-        report.keeps_what_it_read = misses != self._memo_misses or any(one.kind == "handle" for one in report.writes)
+        filled = self._memos.filled()
+        report.keeps_what_it_read = bool(filled) or any(one.kind == "handle" for one in report.writes)
         self._is_spoilt |= any(one.part.path.startswith("a default of") for one in changes)
         self._baseline.accept({one.part for one in changes})
         if self.stands_in_for_trainer and (path := self._owned.shared_with(loaded.batch, kept)):
             return Finding("batch_is_the_datasets", path=path)
+        if loaded.drew and (memo := next(filter(self._may_keep_a_draw, self._memos.untried(filled)), None)):
+            return Finding("keeps_a_draw", path=memo.path)
         return None
+
+    def _may_keep_a_draw(self, memo: parts.Memo) -> bool:
+        """The call that finds out is no part of any batch, so what it prints is dropped, and it must write nothing."""
+        draws = self._memos.draws(memo)
+        self._memos.filled()
+        self._recorder.take()
+        return bool(self._guard.end_batch().refused or draws or self._baseline.changes())
 
     def _unseen_assignments(self, report: Report, seen: set[Slot]) -> list[Change]:
         """An attribute that got its old value again may have another in the trainer, from another worker."""
