@@ -219,6 +219,19 @@ def test_a_veto_on_persistence_still_gets_workers():
     assert (loader.num_workers >= 8, loader.persistent_workers) == (True, False)
 
 
+@pytest.mark.parametrize("shards", [4, 8])
+def test_a_stream_of_few_shards_that_needs_persistence_gets_a_worker_for_each(shards):
+    def veto_for(settings):
+        if settings.num_workers > shards:
+            return Finding("one_order")
+        return Finding("stream_changes_itself") if settings.processes and not settings.persistent_workers else None
+
+    measure = SimulatedMeasure(replace(REMOTE, epoch_batches=10**7), 0, is_stream=True)
+    measure.veto_for = veto_for
+    loader = search(measure, proposers=("policy",)).loader
+    assert (loader.num_workers, loader.persistent_workers) == (shards, True)
+
+
 @pytest.mark.parametrize(
     ("resources", "words"),
     [

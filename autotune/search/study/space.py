@@ -101,8 +101,10 @@ class Space:
         return vetting.objection(settings) is None
 
     def allowed_near(self, settings: Settings) -> Settings | None:
-        """Return the nearest that may run, with less prefetch or fewer workers if need be."""
+        """Return the nearest that may run, with less prefetch, fewer workers or the other persistence if need be."""
         while not self.admits(settings):
+            if self.admits(other := self.expressible(settings)):
+                return other
             if settings.num_workers <= 1 and (settings.prefetch_factor or 0) <= 1:
                 return None
             if (settings.prefetch_factor or 0) > 2 or settings.num_workers == 1:
