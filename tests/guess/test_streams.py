@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import gc
 import http.server
 import inspect
 import io
@@ -114,6 +115,36 @@ def test_an_endless_stream_is_never_sharded_and_stands_where_the_loop_left_it():
 
     outcome = compared(loader_of(read), loop)
     assert (outcome.guessed, outcome.findings) == (68, [])
+
+
+class Squaring:
+    def __call__(self, number):
+        return square(number)
+
+
+def squares(numbers):
+    return [square(number) for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("stage", "collate"), [(square, None), (Squaring(), None), (int, squares)], ids=["function", "object", "collate"]
+)
+@pytest.mark.parametrize("batches", [2, 3, 4, 20])
+def test_a_stream_is_closed_as_the_loop_leaves_it_without_help_from_the_collector(stage, collate, batches):
+    def read(stream):
+        try:
+            yield from map(stage, count())
+        finally:
+            stream.closed += 1
+
+    def loop(loader):
+        gc.disable()
+        try:
+            return [(list(islice(loader, batches)), loader.dataset.closed) for _ in range(2)]
+        finally:
+            gc.enable()
+
+    compared(lambda: DataLoader(Stream(read, closed=0), 4, collate_fn=collate), loop)
 
 
 def test_a_packed_text_stream_that_counts_its_passes(tmp_path):

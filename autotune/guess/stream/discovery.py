@@ -83,6 +83,10 @@ class Discovery:
                 self._brief[frame.f_code] += seconds
         return self._on_event
 
+    def forget(self) -> None:
+        """Its frames lead back to it and to the stream, which would then stay open after the loop has left."""
+        self._slow.clear()
+
     def best(self, least_seconds: float) -> Stage | None:
         """Return the one that took longest, if it took that long."""
         found: list[tuple[float, _Slow, dict[Place, Any], set[type]]] = []

@@ -163,9 +163,10 @@ class StreamFeed:
         fetcher.fetch = partial(discovery.of, fetcher.fetch)
         try:
             batch = self._plain()
+            self._guarded(self._choose, discovery, settings, time.perf_counter() - began)
         finally:
             del fetcher.fetch
-        self._guarded(self._choose, discovery, settings, time.perf_counter() - began)
+            discovery.forget()
         return batch
 
     def _choose(self, discovery: Discovery, settings: Settings, seconds: float) -> None:

@@ -83,6 +83,7 @@ class Stage:
             yield
         finally:
             self.function.__code__ = self.code
+            diversion.end()
 
     def weakly(self) -> Callable[[], "Stage | None"]:
         """Return a way back to it that keeps no dataset alive."""
@@ -108,6 +109,11 @@ class _Diversion:
         self._stage = stage
         self._answer = answer
         self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
+
+    def end(self) -> None:
+        """The collector does not look into code objects, so a cycle through ours would keep the stream open."""
+        self._thread = None
+        del self._answer
 
     def take(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         thread = self._thread
