@@ -1,5 +1,6 @@
 """Sending a worker that is not forked all that loading reads, so that it need not trust its own imports."""
 
+import decimal
 import functools
 import io
 import logging
@@ -61,6 +62,7 @@ class Shipment:
     dtype: torch.dtype
     has_grad: bool
     numpy_errors: dict[str, str] | None
+    decimal_context: decimal.Context
 
     @classmethod
     def of(cls, reach: Reach, recording: Recording) -> "Shipment":
@@ -78,6 +80,7 @@ class Shipment:
             dtype=torch.get_default_dtype(),
             has_grad=torch.is_grad_enabled(),
             numpy_errors=sys.modules["numpy"].geterr() if "numpy" in sys.modules else None,
+            decimal_context=decimal.getcontext(),
         )
         for part in reach.of_type(parts.Namespace):
             shipment._add_attributes(part)
@@ -116,6 +119,7 @@ class Shipment:
         warnings.filters.extend(self.filters)  # type: ignore[attr-defined]
         torch.set_default_dtype(self.dtype)
         torch.set_grad_enabled(self.has_grad)
+        decimal.setcontext(self.decimal_context)
         if self.numpy_errors:
             import_module("numpy").seterr(**self.numpy_errors)
         imported = [one for one in self.codes if one.module in sys.modules]

@@ -34,12 +34,16 @@ _tools = _OwnTools()
 
 
 def is_fit_for_a_thread(reach: Reach, harmless: Recording) -> bool:
-    """The loop or another loader may use a handle at the same time, and each thread has its own thread-locals."""
+    """The loop or another loader may use a handle at the same time, and each thread has its own thread-locals.
+
+    An edit to an entry of a very large container may have gone unseen, and a thread could not take it back.
+    """
     has_locals = any(isinstance(part.holder, threading.local) and part.keys for part in reach.of_type(parts.Namespace))
     is_unstoppable = any(
         catches_everything(code) for identity, code in reach.codes.items() if identity in harmless.codes
     )
-    return bool(harmless.codes) and not (reach.handles or reach.on_device or has_locals or is_unstoppable)
+    has_unwatched_state = reach.handles or reach.on_device or reach.very_large
+    return bool(harmless.codes) and not (has_unwatched_state or has_locals or is_unstoppable)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What loading can read, as it was at one moment, and what has changed since."""
 
+import decimal
 import operator
 import os
 import sys
@@ -168,6 +169,7 @@ def surroundings() -> dict[str, Any]:
     return {
         **process_surroundings(),
         "NumPy's handling of errors": numpy and numpy.geterr(),
+        "decimal's precision": (decimal.getcontext().prec, decimal.getcontext().rounding),
         "torch's grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         "torch's autocast": torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
     }

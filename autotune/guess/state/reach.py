@@ -33,6 +33,7 @@ _MOST_HOPS = 2
 _MOST_PACKAGES_OBJECTS = 300
 _PLAIN = (list, tuple, dict, set)
 _ANY_ATTRIBUTE = frozenset(("getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "deepcopy"))
+_ANY_MODULE = frozenset(("import_module", "__import__"))
 _NOT_FOR_LOADING = frozenset(
     [
         "__init__",
@@ -209,6 +210,20 @@ class Reach:
         self._take_paired(self._globals(namespace), globals_in(code), names, hops + 1)
         for imported in filter(None, map(sys.modules.get, imports_in(code))):
             self._take_paired(self._globals(vars(imported)), names, names, hops + 1)
+        if not is_installed(module) and (_ANY_MODULE.intersection(names) or {"sys", "modules"}.issubset(names)):
+            self._take_own_modules(names, hops + 1)
+
+    def _take_own_modules(self, names: tuple[str, ...], hops: int) -> None:
+        """Some code works out a module's name, and perhaps what it calls there. It may be any of the job's own."""
+        calls_anything = bool(_ANY_ATTRIBUTE.intersection(names))
+        for name, module in list(sys.modules.items()):
+            if type(module) is not types.ModuleType or is_installed(name) or name.startswith("autotune."):
+                continue
+            namespace = vars(module)
+            keys = [key for key in names if key in namespace]
+            if calls_anything and name not in ("__main__", "__mp_main__"):
+                keys += [key for key, value in namespace.items() if _is_defined_in(name, value)]
+            self._take_paired(self._globals(namespace), keys, names, hops)
 
     def _take_paired(self, part: Namespace, keys: Iterable[str], names: tuple[str, ...], hops: int) -> None:
         """Take these globals, and from each module among them what the same code can name."""
@@ -407,3 +422,7 @@ class Reach:
 
     def of_type(self, kind: type[Any]) -> Iterator[Any]:
         return (part for part in self.parts.values() if isinstance(part, kind))
+
+
+def _is_defined_in(module: str, value: Any) -> bool:
+    return issubclass(type(value), types.FunctionType | type) and value.__module__ == module

@@ -1,0 +1,58 @@
+"""State that loading reaches by a key or a name that it works out as it runs."""
+
+import decimal
+import importlib
+import sys
+
+import pytest
+from torch.utils.data import DataLoader
+
+from autotune import wrap
+from tests.guess.forcing import QUEUE, forced, workers
+from tests.guess.reading import Reading
+
+
+@pytest.mark.parametrize("schedule", [{0: QUEUE, 10: None, 14: QUEUE, 20: None}, {0: workers(2), 8: QUEUE, 20: None}])
+@pytest.mark.parametrize("place", [lambda index: index * 25 + 3, lambda index: -7 - index], ids=["stride", "backwards"])
+def test_a_record_that_loading_edits_is_edited_once(schedule, place):
+    def end_token(records):
+        records[0]["ids"].append(2)
+        return len(records[0]["ids"])
+
+    dataset = Reading(lambda own, index: own.records[place(index)], records=[{"ids": [1]} for _ in range(8000)])
+    with forced(schedule):
+        assert list(wrap(DataLoader(dataset, collate_fn=end_token))) == 40 * [2]
+    assert sum(len(one["ids"]) - 1 for one in dataset.records) == 40
+
+
+CALLS = {
+    "import_module": lambda index: importlib.import_module("repairs").repair(index),
+    "__import__": lambda index: __import__("repair" + chr(115)).repair(index),
+    "sys.modules": lambda index: sys.modules["repairs"].repair(index),
+    "getattr": lambda index: getattr(importlib.import_module("repairs"), "repairs"[:-1].lower())(index),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_rare_branch_into_a_module_sees_its_state_and_leaves_its_writes(tmp_path, monkeypatch, request, call):
+    source = "OFFSET, log = 0, []\ndef repair(index):\n    log.append(index)\n    return index + OFFSET\n"
+    (tmp_path / "repairs.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("repairs"))
+    repairs, seen = importlib.import_module("repairs"), []
+    with forced(workers(2)) as outcome:
+        for sample in wrap(DataLoader(Reading(lambda _, index: call(index) if index % 10 == 9 else index), None)):
+            seen.append(sample)
+            repairs.OFFSET = 1000 * (len(seen) > 24)
+    assert (seen[9::10], repairs.log) == ([9, 19, 1029, 1039], [9, 19, 29, 39])
+    assert outcome.guessed > 25
+
+
+def test_decimals_precision_reaches_the_very_next_batch():
+    seen = []
+    with decimal.localcontext() as context, forced(workers(2)) as outcome:
+        for sample in wrap(DataLoader(Reading(lambda _, index: str(decimal.Decimal(1) / 3)), None)):
+            seen.append(len(sample))
+            context.prec = 4 if len(seen) >= 20 else 28
+    assert seen == 20 * [30] + 20 * [6]
+    assert outcome.guessed > 25
