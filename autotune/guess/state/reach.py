@@ -211,15 +211,15 @@ class Reach:
         for imported in filter(None, map(sys.modules.get, imports_in(code))):
             self._take_paired(self._globals(vars(imported)), names, names, hops + 1)
         if not is_installed(module) and (_ANY_MODULE.intersection(names) or {"sys", "modules"}.issubset(names)):
-            self._take_own_modules(names, hops + 1)
+            self._take_own_modules(names, code.co_consts, hops + 1)
 
-    def _take_own_modules(self, names: tuple[str, ...], hops: int) -> None:
-        """Some code works out a module's name, and perhaps what it calls there. It may be any of the job's own."""
+    def _take_own_modules(self, names: tuple[str, ...], constants: tuple[Any, ...], hops: int) -> None:
+        """Some code works out a module's name, and perhaps what it calls there. Unless spelt out, it may be any."""
         calls_anything = bool(_ANY_ATTRIBUTE.intersection(names))
-        for name, module in list(sys.modules.items()):
-            if type(module) is not types.ModuleType or is_installed(name) or name.startswith("autotune."):
-                continue
-            namespace = vars(module)
+        loaded = {name: one for name, one in list(sys.modules.items()) if type(one) is types.ModuleType}
+        own = [name for name in loaded if not (is_installed(name) or name.partition(".")[0] == "autotune")]
+        for name in [name for name in own if name in constants] or own:
+            namespace = vars(loaded[name])
             keys = [key for key in names if key in namespace]
             if calls_anything and name not in ("__main__", "__mp_main__"):
                 keys += [key for key, value in namespace.items() if _is_defined_in(name, value)]
