@@ -76,7 +76,7 @@ def reduce_for_key(packer: Packer, value: Any) -> Any:
 
 def _reduce_exactly(packer: Packer, value: Any) -> Any:
     if is_array(value) and not (type(value).__name__ == "ndarray" and value.flags.forc and value.flags.writeable):
-        raise TypeError("only plain arrays are kept")
+        raise TypeError("a subclassed, strided or read-only array is not kept, but `numpy.array` of it is")
     if is_image(value) and type(value) is not sys.modules["PIL.Image"].Image:
         raise TypeError("an image that belongs to a file is not kept")
     if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
