@@ -60,8 +60,10 @@ def test_the_cap_starts_no_thread_in_a_fork_and_sums_work_after_it():
         return len(os.listdir("/proc/self/task")), (np.ones((300, 300)) @ np.ones((300, 300))).sum()
 
     loader = DataLoader(Numbers(), collate_fn=count_and_multiply)
-    counts, sums = zip(*epoch(loader, CAPPED, LoaderState(), {4: FREE}), strict=True)
-    assert (counts[0], set(sums)) == (3, {300**3})  # the worker's own, and one for each direction
+    uncapped, *_ = epoch(loader, FREE, LoaderState())  # other libraries may start threads of their own in a fork
+    capped = list(epoch(loader, CAPPED, LoaderState(), {4: FREE}))
+    assert capped[0] == uncapped
+    assert {total for _, total in capped} == {300**3}
 
 
 # The library is loaded as NumPy would load it, so this Python needs no package at all.
