@@ -61,6 +61,9 @@ def data_folder(name: str, fill: Callable[[Path], None]) -> Path:
         try:
             fill(draft)
             draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # otherwise another rank was first
+                raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return folder
