@@ -30,6 +30,9 @@ CALLS = {
     "__import__": lambda index: __import__("repair" + chr(115)).repair(index),
     "sys.modules": lambda index: sys.modules["repairs"].repair(index),
     "getattr": lambda index: getattr(importlib.import_module("repairs"), "repairs"[:-1].lower())(index),
+    "a key like a module": lambda index: __import__({"tests": "REPAIRS"}["tests"].lower()).repair(index),
+    "one of two spelt out": lambda index: sys.modules["tests"] and sys.modules["REPAIRS".lower()].repair(index),
+    "part of the name": lambda index: __import__("tests".replace("tests", "REPAIRS").lower()).repair(index),
 }
 
 

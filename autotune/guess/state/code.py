@@ -25,6 +25,7 @@ _OUTPUT = frozenset(("print", "stdout", "stderr", "write", "warn"))
 _EDITS = frozenset(("add", "add_", "update", "extend", "setdefault", "discard", "pop", "clear"))
 NO_MODULE = "<exec>"  # such code is the script's own
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_WAYS_TO_A_MODULE = ("import_module", "__import__", "modules")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
@@ -205,6 +206,22 @@ def globals_in(code: CodeType) -> tuple[str, ...]:
 @functools.lru_cache(8192)
 def imports_in(code: CodeType) -> tuple[str, ...]:
     return tuple(_operands(code, ("IMPORT_NAME",)))
+
+
+@functools.lru_cache(8192)
+def packages_asked_for(code: CodeType) -> frozenset[str] | None:
+    """Return those that it imports by a call or takes from `sys.modules`, or None if it may work out a name."""
+    packages = set()
+    for one in with_inner(code):
+        steps = [step for step in _instructions(one) if step.opname != "PUSH_NULL"]
+        for asking, argument, following in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
+            if asking.argval not in _WAYS_TO_A_MODULE:
+                continue
+            is_the_only_argument = "CALL" in following.opname or following.opname == "BINARY_SUBSCR"
+            if not (argument.opname == "LOAD_CONST" and is_the_only_argument):
+                return None
+            packages.add(str(argument.argval).partition(".")[0])
+    return frozenset(packages)
 
 
 def _operands(code: CodeType, operations: tuple[str, ...]) -> Iterator[str]:

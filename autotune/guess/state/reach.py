@@ -19,7 +19,7 @@ from autotune.dataset.contents import MEMO, MISSING, SCALARS, is_installed, is_l
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import kinds, natives, parts
-from autotune.guess.state.code import NO_MODULE, Recording, globals_in, imports_in, names_in
+from autotune.guess.state.code import NO_MODULE, Recording, globals_in, imports_in, names_in, packages_asked_for
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Namespace, Part
 
@@ -211,15 +211,18 @@ class Reach:
         for imported in filter(None, map(sys.modules.get, imports_in(code))):
             self._take_paired(self._globals(vars(imported)), names, names, hops + 1)
         if not is_installed(module) and (_ANY_MODULE.intersection(names) or {"sys", "modules"}.issubset(names)):
-            self._take_own_modules(names, code.co_consts, hops + 1)
+            self._take_own_modules(names, packages_asked_for(code), hops + 1)
 
-    def _take_own_modules(self, names: tuple[str, ...], constants: tuple[Any, ...], hops: int) -> None:
+    def _take_own_modules(self, names: tuple[str, ...], packages: frozenset[str] | None, hops: int) -> None:
         """Some code works out a module's name, and perhaps what it calls there. Unless spelt out, it may be any."""
         calls_anything = bool(_ANY_ATTRIBUTE.intersection(names))
-        loaded = {name: one for name, one in list(sys.modules.items()) if type(one) is types.ModuleType}
-        own = [name for name in loaded if not (is_installed(name) or name.partition(".")[0] == "autotune")]
-        for name in [name for name in own if name in constants] or own:
-            namespace = vars(loaded[name])
+        for name, module in list(sys.modules.items()):
+            package = name.partition(".")[0]
+            if type(module) is not types.ModuleType or is_installed(name) or package == "autotune":
+                continue
+            if packages is not None and package not in packages:
+                continue
+            namespace = vars(module)
             keys = [key for key in names if key in namespace]
             if calls_anything and name not in ("__main__", "__mp_main__"):
                 keys += [key for key, value in namespace.items() if _is_defined_in(name, value)]
