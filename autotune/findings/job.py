@@ -107,6 +107,10 @@ KINDS = {
     "has_a_profile": Kind("it follows a profile", "Leave the profile out of wrap() to have it tuned."),
     "batches_on_device": Kind("its batches are already on the {device} device", "Move them there in the step."),
     "holds_a_position": Kind("the dataset reads on from {path}", "Make a sample depend on its index alone."),
+    "weight_under_autocast": Kind(
+        "loading uses {path} under autocast, whose cache of weights cannot be checked",
+        "Freeze that model with requires_grad_(False), or fetch batches outside autocast.",
+    ),
     "holds_device_tensor": Kind(
         "loading can reach {path}, which is on an accelerator and must not go to a worker",
         "Give the dataset and the collate function only what they need, on the CPU.",

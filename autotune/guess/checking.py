@@ -35,6 +35,8 @@ def why_no_workers(baseline: Baseline, *, is_forked: bool) -> Finding | None:
         return Finding("holds_device_tensor", path=reach.on_device)
     if baseline.unwatched:
         return Finding("too_large_to_watch", path=baseline.unwatched)
+    if weight := baseline.weight_under_autocast():
+        return Finding("weight_under_autocast", path=weight)
     for path, handle in reach.handles.items():
         is_encoder = bool(writable_files([handle])) and type(handle) not in PLAIN_FILES
         shares_position = is_forked and sys.platform != "linux" and hasattr(handle, "fileno")

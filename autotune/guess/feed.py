@@ -218,9 +218,8 @@ class CheckedFeed(Delivery):
         reach = Reach(self.recipe.fetching.roots, self._evidence.recording)
         if not self.settings.processes:
             baseline = Baseline(reach, MOST_BYTES_FOR_A_THREAD)
-            if baseline.unwatched or not (
-                own.indices.is_harmless and is_fit_for_a_thread(reach, self._evidence.harmless)
-            ):
+            is_checkable = not (baseline.unwatched or baseline.weight_under_autocast())
+            if not (is_checkable and own.indices.is_harmless and is_fit_for_a_thread(reach, self._evidence.harmless)):
                 raise Miss(None, is_final=True)
             return baseline
         if own.method != "fork" and (script := unguarded_script()):

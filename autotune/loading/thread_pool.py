@@ -86,8 +86,11 @@ def _run(job: _Job | None) -> bool:
     if result.set_running_or_notify_cancel():
         try:
             with torch.set_grad_enabled(grad_is_enabled), contextlib.ExitStack() as modes:
+                if casts:  # leaving the outermost autocast would empty the cache of weights, which the loop shares
+                    torch.autocast_increment_nesting()
+                    modes.callback(torch.autocast_decrement_nesting)
                 for kind, dtype in casts:
-                    modes.enter_context(torch.autocast(kind, dtype))
+                    modes.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
                 result.set_result(call())
         except BaseException as error:
             result.set_exception(error)

@@ -82,6 +82,13 @@ class Baseline:
             return InheritedPages
         return None
 
+    def weight_under_autocast(self) -> str | None:
+        """Return one of which autocast may hold an older cast. Nothing can read that cache, so no check could."""
+        if not (torch.is_autocast_enabled("cpu") and torch.is_autocast_cache_enabled()):
+            return None
+        tensors = (part for part in self._parts if isinstance(part.holder, torch.Tensor))
+        return next((part.path for part in tensors if part.holder.requires_grad), None)
+
     def ignore(self, ignored: Collection[Part]) -> None:
         self._parts = [part for part in self._parts if part not in ignored]
         self._regroup()
