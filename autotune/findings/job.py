@@ -128,6 +128,10 @@ KINDS = {
         "{path} is too large to check for changes before each batch",
         'Open a memory map with mode="r", or set num_workers yourself.',
     ),
+    "reads_too_many_entries": Kind(
+        "one batch reads more entries of {path} than can be checked for changes",
+        "Build an index once instead of searching it for each sample, or set num_workers yourself.",
+    ),
     "loading_has_effect": Kind(
         "loading {what}, which must happen once and in turn",
         "Do that in the loop or beforehand, or set num_workers yourself if it may happen early and side by side.",

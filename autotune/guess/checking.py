@@ -126,10 +126,8 @@ class Checker:
             stamps = {path: seen for path, seen in report.files.items() if isinstance(seen, tuple)}
             if file := next((path for path, stamp in stamps.items() if stamp[4] > self._own.started_ns), None):
                 return Finding("newer_than_workers", path=file)
-        if isinstance(self._own, InTrainer):
-            now = self._records.fingerprints(report.records)
-            if edited := next((record for record, mark in report.records.items() if now[record] != mark), None):
-                return Finding("dataset_changed", path=edited[0])
+        if isinstance(self._own, InTrainer) and (edited := self._records.edited(report.records)):
+            return Finding("dataset_changed", path=edited)
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
 
     def why_draws_differ(self, guess: Loaded) -> Finding | None:

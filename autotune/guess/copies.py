@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.guess.evidence import Slot
-from autotune.guess.state.records import fingerprint
+from autotune.guess.state.fingerprint import fingerprint
 from autotune.guess.writes import Write
 
 

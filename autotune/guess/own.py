@@ -145,7 +145,7 @@ class InTrainer(OwnWay):
         return Order(seeds=self.draws.expected(number), cache_terms=self.cache_terms)
 
     def load(self, ticket: Ticket, *, is_observed: bool = False, is_recorded: bool = True) -> Loaded:
-        if is_observed and (observation := self.guarded(self._observe, ticket, is_recorded)):
+        if is_observed and (observation := self.guarded(self._observe, is_recorded)):
             return self._load_observed(ticket, observation)
         is_sampled = self.state.wants_samples()
         plain = partial(load_alone, self.state.counters, self._quick_fetch, self.number, ticket, is_sampled)
@@ -164,11 +164,11 @@ class InTrainer(OwnWay):
         load_once()
         return done.pop()  # an error's traceback holds this list, and a cycle would keep workers alive
 
-    def _observe(self, ticket: Ticket, is_recorded: bool) -> Observation:
+    def _observe(self, is_recorded: bool) -> Observation:
         evidence = self.evidence
         reach, self._reach = self._reach or Reach(self.recipe.fetching.roots, evidence.recording), None
         is_recorded &= not (evidence.is_on_probation and evidence.is_slow_to_record)
-        return Observation(reach, evidence, ticket, is_recorded)
+        return Observation(reach, evidence, is_recorded)
 
     def _load_observed(self, ticket: Ticket, observation: Observation) -> Loaded:
         loaded = self._seeded(partial(load, partial(observation.of, self.fetch), self.number, ticket))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import generator_in
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import EVERYTHING, Evidence
@@ -18,7 +17,6 @@ from autotune.guess.state.code import Recording
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
-from autotune.guess.state.records import Records
 from autotune.handover.batches import tensors_in
 from autotune.loading.counters import Loaded
 from autotune.units import MB
@@ -32,15 +30,13 @@ _COLLECTIVES = "torch.distributed.c10d_logger"
 class Observation:
     """One real load. `of` must wrap the call to the dataset and nothing else of ours."""
 
-    def __init__(self, reach: Reach, evidence: Evidence, ticket: Ticket, is_recorded: bool) -> None:
+    def __init__(self, reach: Reach, evidence: Evidence, is_recorded: bool) -> None:
         self._is_recorded = is_recorded
         self._evidence = evidence
         self.reach = reach
         self._baseline = Baseline(
             self.reach, MOST_BYTES_FOR_A_THREAD if evidence.batches else MB, ignored=set(reach.of_type(Native))
         )
-        self._records = Records(self.reach)
-        self._fingerprints = self._records.fingerprints(self._records.chosen_for(ticket, 0))
         self._recording = Recording()
         self._removed: list[str] = []
         self.changes: list[Change] = []
@@ -70,8 +66,7 @@ class Observation:
             evidence.hold(Finding("loading_is_collective"), EVERYTHING)
         namespaces = (part for part in self.reach.of_type(parts.Namespace) if not isinstance(part.holder, type))
         attributes = {key for part in namespaces for key in part.keys}
-        has_written = self.changes or self._records.fingerprints(self._fingerprints) != self._fingerprints
-        is_harmless = not (has_written or loaded.drew or loaded.error or recording.may_have_effects(attributes))
+        is_harmless = not (self.changes or loaded.drew or loaded.error or recording.may_have_effects(attributes))
         if is_harmless and self._is_recorded and recording.has_all_steps and not self._baseline.unwatched:
             evidence.harmless.add(recording)
         elif evidence.batches == 1:

@@ -19,7 +19,6 @@ from autotune.guess.state.aliases import Owned
 from autotune.guess.state.baseline import Baseline
 from autotune.guess.state.code import NewCode, Recording, catches_everything, within
 from autotune.guess.state.reach import Reach
-from autotune.guess.state.records import Records
 from autotune.loading.counters import Loaded, load
 
 
@@ -57,11 +56,10 @@ class ThreadGuesser:
     monitor: Address | None
 
     def __post_init__(self) -> None:
-        self._records, self._owned = Records(self.baseline.reach), Owned(self.baseline.reach)
+        self._owned = Owned(self.baseline.reach)
 
     def load(self, number: int, ticket: Ticket, is_sampled: bool, wants_pinning: bool) -> Loaded:
         report = Report(digest(ticket))
-        report.records = self._records.fingerprints(self._records.chosen_for(ticket, number))
         # The loop may change something, and change it back before this batch is due.
         if changes := self.baseline.changes():
             return Loaded(number, finding=Finding("dataset_changed", path=changes[0].path), report=report)
@@ -70,8 +68,7 @@ class ThreadGuesser:
         if changes := self.baseline.changes():
             loaded.finding = Finding("dataset_changed", path=changes[0].path)
         if wants_pinning:
-            kept = {"": [self._records.get(record) for record in report.records]}
-            report.may_be_pinned = not self._owned.shared_with(loaded.batch, kept)
+            report.may_be_pinned = not self._owned.shared_with(loaded.batch, {})
         return loaded
 
     def _fetch_within(self, ticket: Ticket) -> object:

@@ -162,14 +162,15 @@ class Guesser(Keepable):
         if ticket is END or self._objection:
             return Loaded(number, finding=self._objection, report=Report(digest(ticket) if self._objection else None))
         report = Report(digest(ticket), self._draws.seeds(order.turn) if order.turn else order.seeds)
-        report.records = self._records.fingerprints(self._records.chosen_for(ticket, number))
         if order.is_repeat:
             for one in self._generators:
                 one.draw()
         recording = Recording()
         if order.is_recorded:
             fetch = partial(_recorded, recording, fetch)
-        loaded = self._load(partial(load, fetch, number, ticket, is_sampled), report, keeps_states=not order.has_ticket)
+        plain = partial(self._records.during, partial(load, fetch, number, ticket, is_sampled), ticket, number)
+        loaded = self._load(plain, report, keeps_states=not order.has_ticket)
+        report.records = self._records.taken
         loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._objection = self._note_effects(loaded, report, ticket)
         if loaded.finding:
@@ -195,8 +196,9 @@ class Guesser(Keepable):
             return Finding("fails_elsewhere", error=f"{type(loaded.error).__name__}: {loaded.error}"[:200])
         if native := self._natives.drawn_from():
             return Finding("draws_natively", generator=native)
-        now = self._records.fingerprints(report.records)
-        if edited := next((path for (path, key), mark in report.records.items() if now[path, key] != mark), None):
+        if self._records.too_many:
+            return Finding("reads_too_many_entries", path=self._records.too_many)
+        if edited := self._records.edited(report.records):
             return Finding("loading_writes", path=edited)
         return self._note_writes(loaded, report, ticket)
 

@@ -11,10 +11,11 @@ from autotune.guess.evidence import Slot
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import holds_a_generator, holds_a_handle, mutable_parts
 from autotune.guess.state.code import Use, uses_of
+from autotune.guess.state.fingerprint import fingerprint
 from autotune.guess.state.memory import Copy
 from autotune.guess.state.parts import Change, Part
 from autotune.guess.state.reach import Reach
-from autotune.guess.state.records import fingerprint, keys_in
+from autotune.guess.state.records import keys_in
 from autotune.handover.packing import pack, unpack
 
 # What a write needs, to be right in a worker that has not seen the batches before its own:

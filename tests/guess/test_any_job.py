@@ -224,7 +224,7 @@ CHECKS = {
     "state": (checking.Checker, "why_stale", nothing, Job(TWO, parts.Package, AT_20)),
     "native objects": (opaque.Native, "changes", lambda _: [], Job(TWO, parts.NativeObject, AT_20)),
     "surroundings": (checking, "surroundings", dict, Job(TWO, parts.ErrorHandling, AT_20)),
-    "records": (records.Records, "chosen_for", lambda *_: [], Job(TWO, parts.ManyRecords, ((8, LATE),))),
+    "records": (records.Records, "edited", lambda *_: None, Job(TWO, parts.ManyRecords, ((8, LATE),))),
     "files read": (checking, "has_changed", nothing, Job(TWO, parts.NativeFile, AT_20)),
     "indices": (checking, "digest", lambda _: EQUAL, Job(TWO, order="steered")),
     "seeds": (

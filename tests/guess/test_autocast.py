@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from autotune import wrap
 from tests.guess.forcing import QUEUE, forced, workers
@@ -40,3 +40,35 @@ def test_a_teacher_that_is_edited_under_autocast_labels_as_in_the_plain_run(sett
     with forced(settings) as outcome:
         assert teacher_labels(wrap, **job) == plain
     assert labels_in_loader or outcome.guessed > 25
+
+
+class Labelling(IterableDataset):
+    """From its thirtieth sample it stays under autocast, where the teacher's cast is kept."""
+
+    def __init__(self):
+        self.teacher = torch.nn.Linear(2, 2)
+
+    def label(self, index):
+        time.sleep(0.003)
+        return self.teacher(torch.full((2,), index / 7)).float().tolist()
+
+    def __iter__(self):
+        yield from map(self.label, range(30))
+        with torch.autocast("cpu"):
+            yield from map(self.label, range(30, 90))
+
+
+def test_a_stream_that_enters_autocast_late_labels_as_in_the_plain_run():
+    def run(tuned):
+        torch.manual_seed(0)
+        stream, seen = Labelling(), []
+        for label in tuned(DataLoader(stream, None)):
+            seen.append(label)
+            if len(seen) == 45:
+                stream.teacher.weight.data.add_(1)
+        return seen
+
+    plain = run(lambda loader: loader)
+    with forced(workers(2)) as outcome:
+        assert run(wrap) == plain
+    assert outcome.guessed > 5

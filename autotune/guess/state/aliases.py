@@ -13,8 +13,8 @@ from autotune.dataset.contents import SCALARS
 from autotune.dataset.generators import generator_in
 from autotune.dataset.raw import extent, is_array
 from autotune.guess.state import natives, parts
+from autotune.guess.state.fingerprint import members_of
 from autotune.guess.state.reach import Reach
-from autotune.guess.state.records import members_of
 
 
 class Owned:

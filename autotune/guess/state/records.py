@@ -1,71 +1,125 @@
-"""The entries of very large containers. Each batch checks those that its indices lead to, and a few more in turn."""
+"""The entries of very large containers. A batch is checked against those that it takes."""
 
-import enum
+import contextlib
 import operator
-import zlib
-from collections import deque
-from collections.abc import Iterable
-from itertools import islice
-from pathlib import PurePath
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
-from autotune.dataset.contents import MISSING, SCALARS, attributes_of
+from autotune.dataset.contents import MISSING, SCALARS
 from autotune.dataset.fetching import Ticket
-from autotune.dataset.generators import generator_in
-from autotune.dataset.raw import bytes_at, extent, is_array
-from autotune.guess.state import natives, parts
+from autotune.dataset.raw import is_array
+from autotune.guess.state import lookups, parts
+from autotune.guess.state.fingerprint import fingerprint
 from autotune.guess.state.reach import Reach
 
 _IN_TURN, _FEW = 8, 32
-_MOST_OBJECTS, _MOST_PARTS, _MOST_BYTES = 500, 4096, 1 << 18
+# The trainer would need a tenth of a second or more to check these.
+_MOST_TAKEN = 20_000
 # Indices may pass through this many lists, such as a Subset's, of which this many are tried.
-_HOPS, _MOST_LOOKUPS = 2, 6
+_HOPS, _MOST_LISTS_OF_KEYS = 2, 6
 # A prime, so that the turns spread over a container.
 _STRIDE = 7919
 
-Record = tuple[str, Any]  # a container's path, and a key in it
+T = TypeVar("T")
+# A container's path and a key in it. Then, for a large container within that entry, which one it is and a key in it.
+Record = tuple[Any, ...]
 
 
 class Records:
-    """One process's view of them. Fingerprints are of content alone, so they compare between processes."""
+    """One process's view of them."""
 
     def __init__(self, reach: Reach) -> None:
+        self.taken: dict[Record, int] = {}  # in the latest load, with their fingerprints from before it
+        self.too_many: str | None = None  # the path of a container, if that load took more than can be checked
         self._reach = reach
         self._containers = dict(reach.very_large)
+        watched = [*self._containers.values(), *(part.holder for part in reach.of_type(parts.Container))]
+        self._watched_anyway = {id(one) for one in watched if lookups.can_be_watched(one)}
         self._keys: dict[str, list[Any]] = {}
-        self._lookups: list[Any] | None = None
+        self._lists_of_keys: list[Any] | None = None
+        self._noted: set[Record] = set()
+        self._nested: dict[Record, list[Any]] = {}
 
     def include(self, part: parts.Container) -> None:
         """A container that has gained entries which the walk did not see."""
         if not isinstance(part, parts.Members):
             self._containers[part.path] = part.holder
 
-    def chosen_for(self, ticket: Ticket, number: int) -> list[Record]:
+    def during(self, load: Callable[[], T], ticket: Ticket, number: int) -> T:
+        """In a worker: call `load`, and note what it takes."""
+        self.taken, self._noted, self._nested = {}, set(), {}
         if not self._containers:
-            return []
-        keys, chosen = self._keys_from(ticket), []
+            return load()
+        with lookups.watching():
+            with lookups.quietly():
+                self._begin(self._keys_from(ticket), number)
+            return load()
+
+    def _begin(self, keys: set[Any], number: int) -> None:
+        """A memo may hold entries too, so those at the batch's indices count as taken."""
         for path, container in self._containers.items():
-            chosen += [(path, key) for key in keys | self._in_turn(path, container, number)]
-        return [record for record in chosen if (entry := self.get(record)) is not MISSING and entry is not None]
+            if lookups.can_be_watched(container):
+                self._watch((path,), container)
+                self._note_all((path,), container, keys)
+            else:
+                self._note_all((path,), container, keys | self._in_turn(path, container, number))
+
+    def edited(self, taken: dict[Record, int]) -> str | None:
+        """Return the path of a container in which one of these is different now."""
+        self._nested = {}
+        return next((one[0] for one, mark in taken.items() if self._fingerprint(one, self.get(one)) != mark), None)
+
+    def _fingerprint(self, record: Record, entry: Any) -> int:
+        return fingerprint(entry, self._nested.setdefault(record, []), self._watched_anyway)
 
     def get(self, record: Record) -> Any:
-        path, key = record
-        part = self._reach.parts.get(path)
-        return _entry(self._containers.get(path, part and part.holder), key)
+        """The entry around it must have been fingerprinted."""
+        if len(record) > 2:
+            return _entry(self._nested[record[:-2]][record[-2]], record[-1])
+        part = self._reach.parts.get(record[0])
+        return _entry(self._containers.get(record[0], part and part.holder), record[1])
 
-    def fingerprints(self, records: Iterable[Record]) -> dict[Record, int]:
-        return {record: fingerprint(self.get(record)) for record in records}
+    def _watch(self, place: Record, container: Any) -> None:
+        lookups.watch(container, partial(self._on_lookup, place, container, len(container)))
+
+    def _on_lookup(self, place: Record, container: Any, size: int, key: Any) -> None:
+        """`size` leaves out what this load has appended."""
+        if place in self._noted:
+            return
+        if key is lookups.EVERY_KEY:
+            self._noted.add(place)
+            self._note_all(place, container, list(container) if isinstance(container, dict) else range(size))
+            return
+        with contextlib.suppress(TypeError, IndexError):  # the lookup itself will raise it
+            self._note_all(place, container, _keys_meant(container, key, size))
+
+    def _note_all(self, place: Record, container: Any, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if len(self.taken) > _MOST_TAKEN:
+                self.too_many = place[0]
+                return
+            if (record := (*place, key)) not in self._noted:
+                self._note(record, _entry(container, key))
+
+    def _note(self, record: Record, entry: Any) -> None:
+        self._noted.add(record)
+        is_in_the_baseline = len(record) == 2 and type(entry) in SCALARS
+        if entry is MISSING or is_in_the_baseline:
+            return
+        self.taken[record] = self._fingerprint(record, entry)
+        for at, container in enumerate(self._nested[record]):
+            self._watch((*record, at), container)
 
     def _keys_from(self, ticket: Ticket) -> set[Any]:
-        if self._lookups is None:
+        if self._lists_of_keys is None:
             held = [part.holder for part in self._reach.parts.values() if isinstance(part, parts.Items | parts.Numbers)]
-            lookups = [one for one in held if _lists_keys(one)]
-            self._lookups = lookups[:_MOST_LOOKUPS]
+            self._lists_of_keys = [one for one in held if _lists_keys(one)][:_MOST_LISTS_OF_KEYS]
         keys = new = keys_in(ticket)
         for _ in range(_HOPS):
-            new = {key for lookup in self._lookups for index in new for key in keys_in(_entry(lookup, index))} - keys
+            new = {key for one in self._lists_of_keys for index in new for key in keys_in(_entry(one, index))} - keys
             keys = keys | new
         return keys
 
@@ -81,6 +135,15 @@ class Records:
         if len(self._keys.get(path, ())) != size:
             self._keys[path] = list(dict.keys(container))
         return {key for at in places if type(key := self._keys[path][at]) in (*SCALARS, tuple)}
+
+
+def _keys_meant(container: Any, key: Any, size: int) -> Iterable[Any]:
+    if isinstance(container, dict):
+        return [key]
+    places = range(len(container))
+    if isinstance(key, slice):
+        return (at for at in places[key] if at < size)
+    return [at for at in [places[operator.index(key)]] if at < size]
 
 
 def keys_in(ticket: Ticket) -> set[Any]:
@@ -117,59 +180,3 @@ def _entry(container: Any, key: Any) -> Any:
     if isinstance(container, list):
         return list.__getitem__(container, key)
     return container[key]
-
-
-def fingerprint(value: Any) -> int:
-    """Return a checksum of its content. Of what is large, that covers a spread of places."""
-    waiting, seen, total = deque([value]), set[int](), 0
-    while waiting and len(seen) < _MOST_OBJECTS:
-        one = waiting.popleft()
-        if (content := _content(one)) is None:
-            held = [] if id(one) in seen else members_of(one)
-            seen.add(id(one))
-            is_flat = set(map(type, held)).issubset(SCALARS)
-            content = repr(held if is_flat else len(held)).encode(errors="replace")
-            waiting += () if is_flat else held
-        total = zlib.crc32(content, total)
-    return total
-
-
-def _content(value: Any) -> bytes | None:
-    """Return None for what is made of other objects."""
-    if isinstance(value, str | bytes):
-        return repr(value[:_MOST_BYTES]).encode(errors="replace")
-    if isinstance(value, torch.Tensor) or (is_array(value) and value.dtype != object):
-        return _spread_bytes(value)
-    if isinstance(value, (*SCALARS, PurePath, enum.Enum)) or (
-        natives.is_constant(value) and hasattr(type(value), "dtype")
-    ):
-        return repr(value).encode(errors="replace")
-    if generator := generator_in("", value):
-        return generator.mark()
-    return None
-
-
-def _spread_bytes(numbers: Any) -> bytes:
-    """By position rather than by address, since a copy in another process may be laid out otherwise."""
-    if not extent(numbers):
-        return b""
-    step = numbers.nbytes // _MOST_BYTES * 16 + 1
-    if is_array(numbers):
-        return bytes((numbers.flat[::step] if step > 1 else numbers).tobytes())
-    flat = numbers.detach().reshape(-1)[::step].contiguous()
-    return bytes(bytes_at(flat.data_ptr(), flat.nbytes, flat))
-
-
-def members_of(value: Any) -> list[Any]:
-    """Return what it holds directly, up to a limit."""
-    if natives.is_constant(value) or callable(value) or isinstance(value, torch.utils.data.Dataset | torch.Tensor):
-        return []
-    if isinstance(value, dict):
-        return [*islice(dict.keys(value), _MOST_PARTS), *islice(dict.values(value), _MOST_PARTS)]
-    if isinstance(value, list | tuple):
-        return [*value[:: len(value) // _MOST_PARTS + 1]]
-    if isinstance(value, set | frozenset):
-        return [len(value)]
-    if natives.is_native(type(value)) or type(value).__module__.startswith(("pandas", "PIL")):
-        return []  # these fill caches of their own as they are read
-    return [one for pair in sorted(attributes_of(value).items(), key=operator.itemgetter(0)) for one in pair]

@@ -259,10 +259,10 @@ class _Calls(InTrainer):
     def _find_generators(self) -> None:
         """They come with each walk that is made anyway."""
 
-    def _observe(self, ticket: Ticket, is_recorded: bool) -> Observation:
+    def _observe(self, is_recorded: bool) -> Observation:
         self._reach = StageReach(self.recipe.fetching.dataset.stage.roots, self.evidence.recording)
         self.draws.generators = global_generators() + self._reach.generators
-        return super()._observe(ticket, is_recorded)
+        return super()._observe(is_recorded)
 
     def _load_observed(self, ticket: Ticket, observation: Observation) -> Loaded:
         loaded, evidence = super()._load_observed(ticket, observation), self.evidence

@@ -94,6 +94,8 @@ class StageGuesser(Guesser):
         if self._objection:
             return Loaded(number, finding=self._objection)
         call = self._copy_of_due() if order.has_ticket else self._foresee(number)
+        if not isinstance(call, Finding) and (weight := self._weight_under_autocast(call)):
+            call = Finding("weight_under_autocast", path=weight)
         if isinstance(call, Finding):
             self._objection = call
             return Loaded(number, finding=call)
@@ -103,6 +105,10 @@ class StageGuesser(Guesser):
         elif not loaded.finding and (finding := self._why_not_repeatable(call, loaded)):
             loaded.batch, loaded.finding, self._objection = None, finding, finding
         return loaded
+
+    def _weight_under_autocast(self, call: Call) -> str | None:
+        with call.modes.applied():
+            return self._baseline.weight_under_autocast()
 
     def _copy_of_due(self) -> Call:
         due, stage = self.source.due, self.source.stage
