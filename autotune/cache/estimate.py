@@ -66,11 +66,18 @@ class Survey:
         if self.entries is not None:
             self.entries += other.entries or []
 
-    def before_and_after(self, least_batches: int) -> tuple[float, float] | None:
-        """Return the seconds that a sample takes without the cache and with it, once both have been measured."""
-        if min(len(self.plain), len(self.served)) < least_batches:
+    def before_and_after(self, least_batches: int, known_before: float | None = None) -> tuple[float, float] | None:
+        """Return the seconds that a sample takes without the cache and with it, once both have been measured.
+
+        With what an earlier process measured, one batch will do, and the lower figure counts.
+        """
+        if len(self.served) < least_batches:
             return None
-        return statistics.median(self.plain), statistics.median(self.served)
+        if len(self.plain) >= least_batches:
+            return statistics.median(self.plain), statistics.median(self.served)
+        if known_before and self.plain:
+            return min(known_before, *self.plain), statistics.median(self.served)
+        return None
 
     def needed_bytes(self, epoch_samples: int) -> int:
         """Return the size for an epoch.

@@ -98,6 +98,7 @@ def _live_options(*, out: str | None, **flags: Any) -> dict[str, Any]:
         refuse_to_replace_other_file(out)
         check_writable(out)
         flags |= {"out": os.path.abspath(os.path.expanduser(out)), "machine": probe_machine().to_dict()}
+    flags["start_seconds"] = time.process_time()
     return asdict(Options(began=time.time(), state_folder=str(state_folder()), **flags))
 
 

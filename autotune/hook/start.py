@@ -8,7 +8,7 @@ import time
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from autotune.imports import when_imported
 
@@ -41,11 +41,16 @@ def _join_the_job(torch: ModuleType) -> None:
             profile = import_module("autotune.profile.model").Profile(**json.loads(os.environ["AUTOTUNE_PROFILE"]))
             import_module("autotune.job.applying").install(profile)
         else:
-            orders = json.loads(os.environ["AUTOTUNE_LIVE"]) | {"began": _BEGAN}
-            options = import_module("autotune.job.live.options").Options(**orders)
-            import_module("autotune.job.live.job").install(options, every_loader=True)
+            _tune_live(json.loads(os.environ["AUTOTUNE_LIVE"]))
     except Exception as error:  # it would surface from the script's `import torch`
         print(f"autotune: {outcome}: {type(error).__name__}: {error}", file=sys.stderr)
+
+
+def _tune_live(orders: dict[str, Any]) -> None:
+    importing_since = time.time()
+    job = import_module("autotune.job.live.job")
+    orders["start_seconds"] += time.time() - importing_since
+    job.install(job.Options(**orders | {"began": _BEGAN}), every_loader=True)
 
 
 def _start_search() -> None:

@@ -146,6 +146,11 @@ class Window:
         return period > self.to_beat and self._error() < _ROUGH_ERROR * period
 
     @property
+    def can_be_judged(self) -> bool:
+        """Whether it is long enough, though more batches would make it more precise."""
+        return len(self._rounds) >= _LEAST_ROUNDS and self._round_began[1] >= self.least_seconds
+
+    @property
     def is_empty(self) -> bool:
         return not self._steps
 

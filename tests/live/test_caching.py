@@ -248,6 +248,18 @@ def test_a_later_run_on_a_filled_store_decodes_nothing_and_claims_no_gain_that_i
     assert the_loader().survey.hits == FILES
 
 
+@pytest.mark.parametrize("cost_now", [0.004, 0.010, 0.030])
+def test_a_later_run_times_one_batch_and_claims_by_the_lower_cost(new_job, folder, costs, monkeypatch, cost_now):
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(folder / "kept"))
+    for cost in (0.010, cost_now):
+        new_job()
+        costs["plain"] = cost
+        train(lambda: wrap(DataLoader(Crops(folder), 2, shuffle=True)))
+    survey, spared = the_loader().survey, the_loader().tuner.spared_seconds
+    assert survey.hits == 3 * FILES - 2
+    assert spared / survey.served_samples == pytest.approx(min(0.010, cost_now) - 0.001)
+
+
 def test_samples_that_load_faster_than_a_hit_are_not_kept_even_if_asked(new_job, costs, capsys, monkeypatch):
     monkeypatch.setattr(caching, "_WAITING_RATIO", float("inf"))
     costs["plain"] = 1e-6

@@ -15,6 +15,7 @@ import sqlite3
 import subprocess
 import threading
 import time
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -418,7 +419,7 @@ def test_busy_native_threads_are_capped_unless_every_bit_must_stay(new_job, cloc
 
 def summary_of_the_job():
     timeline = job.current().timeline
-    return summary(timeline.first_asked, time.time(), timeline, [the_tuner()])
+    return summary(replace(job.current().options, began=timeline.first_asked), time.time(), timeline, [the_tuner()])
 
 
 def fetch_from_afar(_, index):

@@ -5,6 +5,7 @@ import re
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -123,10 +124,15 @@ def report_of(gpu, load, queue, batches=300):
             gpu.sleep(load)
             return index
 
-    began = time.time()
     for _ in wrap(DataLoader(Stored())):
         gpu.step(STEP, queue)
-    return summary(began, began + gpu.now(), job.current().timeline, list(job.current()._tuners.values()))
+    return closing_report(gpu)
+
+
+def closing_report(gpu, **changes):
+    current = job.current()
+    options = replace(current.options, **changes)
+    return summary(options, options.began + gpu.now(), current.timeline, list(current._tuners.values()))
 
 
 @pytest.mark.parametrize("queue", ["2", "50", "copy"])
@@ -154,7 +160,23 @@ def test_time_that_was_saved_during_trials_is_claimed_only_if_one_of_them_won(gp
         trial.add(0, STEP, 0.1, 0, False)
     tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
     tuner.controller.has_changed = has_won
-    assert ("saved about" in summary(0, gpu.now(), job.current().timeline, [tuner])) == has_won
+    assert ("saved about" in closing_report(gpu)) == has_won
+    assert "saved about" not in closing_report(gpu, start_seconds=tuner.controller.savings.seconds)
+
+
+def test_a_trial_that_is_still_open_when_the_job_ends_is_judged(gpu, new_job, monkeypatch):
+    new_job(watch=True)
+    report_of(gpu, 0.1, "0")
+    (tuner,) = job.current()._tuners.values()
+    controller, trial = tuner.controller, Settings(num_workers=2, stock=False).updated(prefetch_factor=2)
+    monkeypatch.setattr("autotune.tuning.policy.Allowed.permits", lambda *_: True)
+    controller._trial = trial
+    controller._switch(trial, math.inf)
+    for _ in range(100):
+        controller.window.add(0, STEP, 0.1, 0, False)
+    assert "saved about" not in closing_report(gpu)
+    tuner.judge_last_trial()
+    assert "saved about" in closing_report(gpu)
 
 
 def test_a_thread_that_reads_ahead_is_not_said_to_be_the_job_waiting(gpu, new_job):

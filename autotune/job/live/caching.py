@@ -40,7 +40,7 @@ _MOST_MISSES_A_HIT = 10
 _MEASURED_BATCHES, _BATCHES_TO_JUDGE, _MOST_COST_LEFT = 3, 8, 0.9
 _BATCHES_ON_TRUST, _SAMPLES_TO_JUDGE, _WAITING_RATIO = 200, 256, 1.5
 _SAMPLES_TO_FIND_A_CALL = 64
-_BATCHES_BEFORE_A_WORD = 4
+_BATCHES_BEFORE_A_WORD, _BATCHES_BEFORE_ONE_TIMING = 4, 16
 _LEAST_GAIN = 1.2
 _SECONDS_UNTIL_WARM, _HITS_A_MISS_WHEN_WARM = 10, 2
 # These are left as the user or a profile set them up.
@@ -61,7 +61,7 @@ class _Loader:
     batches: int = 0  # when it was last minded
     timed_at: int = 0  # when a batch was last loaded without it, for comparison
     is_needed: bool = False
-    is_known_to_pay: bool = False  # here, or in an earlier process
+    known_cost: float | None = None  # of a sample without the cache, once that has paid here or in an earlier process
     is_given_up: bool = False
     has_spoken: bool = False
 
@@ -71,8 +71,12 @@ class _Loader:
 
     @property
     def key(self) -> bytes:
-        """Under which the store says that it has paid for this loader."""
+        """Under which the store keeps `known_cost`."""
         return f"{self.tuner.name} {self.tuner.described.get('dataset')}".encode(errors="replace")
+
+    def recall(self, store: Store) -> None:
+        if type(cost := store.get(self.key)[0]) is float:
+            self.known_cost, self.is_needed = cost, True
 
     def catch_up(self) -> None:
         state, survey = self.tuner.known.state, self.survey
@@ -81,7 +85,7 @@ class _Loader:
             self.tuner.controller.note_flux(is_over=not self._is_warming(state.survey))
             survey.add(state.survey)
             state.survey = Survey()
-            if costs := survey.before_and_after(_MEASURED_BATCHES):
+            if costs := survey.before_and_after(_MEASURED_BATCHES, self.known_cost):
                 self.tuner.spared_seconds = max(0, (costs[0] - costs[1]) * survey.served_samples - survey.own_seconds)
 
     def _is_warming(self, latest: Survey) -> bool:
@@ -136,6 +140,8 @@ class _Loader:
     def is_due_for_timing(self, *, is_trusted: bool) -> bool:
         """Whether one batch should load without it. One at a time hides behind those that are loaded ahead."""
         wait = _BATCHES_ON_TRUST if is_trusted else _MEASURED_BATCHES
+        if self.known_cost and not self.timed_at:  # so that a short trial of a sweep can tell what it gained
+            wait = _BATCHES_BEFORE_ONE_TIMING
         if len(self.survey.plain) >= _MEASURED_BATCHES or self.survey.served_samples < wait * self.batch_size:
             return False
         return self.batches > self.timed_at + self.tuner.controller.settings.batches_ahead + 1
@@ -179,7 +185,7 @@ class _Loader:
         # Torch's own workers send no surveys.
         if store is None or not store.held_bytes or (survey.samples and not has_results):
             return f"holds nothing: no sample, function or decoded file could be kept.{refusals(survey.functions)}"
-        costs = survey.before_and_after(_MEASURED_BATCHES)
+        costs = survey.before_and_after(_MEASURED_BATCHES, self.known_cost)
         held = holding(
             store.held_bytes,
             contents(cache.keeps_samples, survey.functions),
@@ -217,8 +223,7 @@ class Caches:
             # Validation decodes as training does, with less of a step to hide behind.
             loader.is_needed = any(one.is_needed and not one.is_given_up for one in self._loaders.values())
             if not self._options.cache and place.may_be_filled() and (store := self._shared_store()):
-                loader.is_known_to_pay = store.get(loader.key)[0] is True
-                loader.is_needed |= loader.is_known_to_pay
+                loader.recall(store)
         loader.epochs += 1
         loader.cache.follow(dataset)
         self._mind(loader)
@@ -282,14 +287,14 @@ class Caches:
         job_trains = any(one.trains for one in self._loaders)
         if loader.is_given_up or not (loader.is_needed and loader.is_worth_the_risk(job_trains=job_trains)):
             return Terms()
-        if loader.is_due_for_timing(is_trusted=any(one.is_known_to_pay for one in self._loaders.values())):
+        if loader.is_due_for_timing(is_trusted=any(one.known_cost for one in self._loaders.values())):
             loader.timed_at = loader.batches
             return Terms(is_timed=True)
         if store := self._shared_store():
             loader.cache.patch()  # here, or each worker that is forked would have to
-        if store and not loader.is_known_to_pay and loader.pays:
-            loader.is_known_to_pay = True
-            store.put(loader.key, pack_exactly(True))
+        if store and not loader.known_cost and loader.pays:
+            loader.known_cost = statistics.median(loader.survey.plain)
+            store.put(loader.key, pack_exactly(loader.known_cost))
         return Terms(store, is_on_trial=not loader.samples_come_again)
 
     def lines(self, tuners: list[LiveTuner]) -> Iterator[str]:

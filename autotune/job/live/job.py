@@ -257,13 +257,12 @@ class Job:
             return
         with contextlib.suppress(Exception):  # the job's exit code and its last words are its own
             for tuner in tuners:
+                tuner.judge_last_trial()
                 tuner.save()
                 if tuner.known.is_seeded:
                     tuner.say_it_is_seeded()
             self._write_profile()
-            say(
-                "\n".join([summary(self.options.began, time.time(), self.timeline, tuners), *self.caches.lines(tuners)])
-            )
+            say("\n".join([summary(self.options, time.time(), self.timeline, tuners), *self.caches.lines(tuners)]))
             if self.options.out and any(one.controller.first for one in tuners):
                 say(f"wrote {self.options.out}")
             elif self.options.out:

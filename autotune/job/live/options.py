@@ -10,6 +10,7 @@ class Options:
 
     began: float  # by the wall clock
     state_folder: str
+    start_seconds: float = 0  # that autotune added to the job's start
     exact: bool = False
     watch: bool = False
     fresh: bool = False

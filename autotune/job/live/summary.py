@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from autotune.job.live.advice import advice
+from autotune.job.live.options import Options
 from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import LiveTuner
 from autotune.units import count_of, format_duration, format_period
 
 _MOST_LOADERS = 2
-# Less than this share of the job is within what its timing varies by, and what autotune's own start costs.
+# Less than this share of the job is within what its timing varies by.
 _LEAST_SAVED_SHARE = 0.03
 
 
@@ -34,10 +35,11 @@ class _Account:
         uncached_wait, by_cache = stopwatch.idle_seconds + saved_wait, 0.0
         if tuner.spared_seconds and controller.earliest:
             readers = max(1, min(tuner.own.num_workers, tuner.room().cores))
-            plain_wait = controller.earliest.wait * stopwatch.batches
-            if tuner.own.processes:  # they deliver in bursts, and the earliest reading may already have hits
-                load_cpu = tuner.known.state.counters.load_cpu_seconds + tuner.spared_seconds
-                plain_wait = load_cpu / readers - stopwatch.mean_step * stopwatch.batches
+            # The least that it can be, since the earliest reading may already have hits.
+            load_cpu = tuner.known.state.counters.load_cpu_seconds + tuner.spared_seconds
+            plain_wait = load_cpu / readers - stopwatch.mean_step * stopwatch.batches
+            if not tuner.own.processes:  # workers deliver in bursts
+                plain_wait = max(plain_wait, controller.earliest.wait * stopwatch.batches)
             most = max(0, plain_wait - uncached_wait)
             by_cache = min(most, tuner.spared_seconds / readers)
         present_wait = stopwatch.idle_seconds
@@ -46,13 +48,13 @@ class _Account:
         return cls(tuner, uncached_wait + by_cache, present_wait, saved, by_cache)
 
 
-def summary(began: float, now: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
+def summary(options: Options, now: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
     """Return the report, with the verdict first."""
-    total = max(now - began, 1e-9)
-    start_up = (timeline.first_asked or now) - began
+    total = max(now - options.began, 1e-9)
+    start_up = (timeline.first_asked or now) - options.began
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
     accounts = [_Account.of(one) for one in tuners]
-    lines = [_verdict(timeline, accounts), *_gain(total, accounts)]
+    lines = [_verdict(timeline, accounts), *_gain(total, accounts, options.start_seconds)]
     if in_turn := [one for one in tuners if not one.stopwatch.is_in_background]:
         lines.append(_time_spent(total, start_up, timeline, in_turn))
     lines += [_waits(one) for one in tuners[:_MOST_LOADERS]]
@@ -83,13 +85,14 @@ def _step_seconds(timeline: Timeline, tuners: list[LiveTuner]) -> float:
     return timeline.step_seconds + sum(one.stopwatch.hidden_seconds for one in tuners)
 
 
-def _gain(total: float, accounts: list[_Account]) -> list[str]:
+def _gain(total: float, accounts: list[_Account], own_start_seconds: float) -> list[str]:
     by_cache = sum(one.saved_by_cache for one in accounts)
-    saved = by_cache + sum(one.saved for one in accounts)
+    gross = by_cache + sum(one.saved for one in accounts)
+    saved = gross - own_start_seconds
     if saved > _LEAST_SAVED_SHARE * total:
         cause = ""
         if by_cache:
-            cause = f", {min(1, by_cache / saved):.0%} of it by the cache"
+            cause = f", {min(1, by_cache / gross):.0%} of it by the cache"
         return [f"Tuning saved about {format_duration(saved)}{cause}: the job ran {1 + saved / total:.2f}x as fast."]
     if any(one.tuner.controller.kept != one.tuner.own for one in accounts):
         return ["The job's timing does not bear out a gain."]

@@ -156,6 +156,12 @@ class LiveTuner(Tuner):
         if controller.window.add(wait, lap.step, load, load_cpu, lap.is_first, cost.native_seconds):
             self.guarded(self._conclude)
 
+    def judge_last_trial(self) -> None:
+        """The job has ended."""
+        controller = self.controller
+        if controller.settings != controller.kept and controller.window.can_be_judged and not self.has_failed:
+            self._conclude()
+
     def _conclude(self) -> None:
         controller, known = self.controller, self.known
         if known.evidence.is_on_probation and not self.only_timed:
