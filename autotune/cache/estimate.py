@@ -10,6 +10,8 @@ from itertools import groupby
 # What a hit costs, as measured on one machine: a look-up and unpickling, and two copies.
 _HIT_SECONDS, _HIT_BYTES_A_SECOND = 50e-6, 2e9
 _LATEST_BATCHES = 64
+# A saving counts from this many standard errors, or once it halves the cost.
+_ERRORS_OF_A_SAVING, _SURE_RATIO = 4, 2
 
 
 class _Left(threading.local):
@@ -39,6 +41,9 @@ class Survey:
     plain: list[float] = field(default_factory=list)
     served: list[float] = field(default_factory=list)
     served_samples: int = 0
+    # Of all batches that had a hit. The seconds are without `own_seconds`.
+    helped_samples: int = 0
+    helped_seconds: float = 0
     has_decoded: bool = False  # a library's result was kept or served
     failure: str | None = None  # of our own code
     functions: dict[str, str | None] = field(default_factory=dict)  # by name: why not kept, or None if it is
@@ -46,6 +51,8 @@ class Survey:
 
     def conclude(self, samples: int, seconds: float) -> None:
         """Its batch took that long."""
+        if self.hits:
+            self.helped_samples, self.helped_seconds = samples, seconds - self.own_seconds
         if self.is_typical and not self.hits:
             self.plain = [(seconds - self.own_seconds) / samples]
         elif self.is_typical and not self.kept_bytes:
@@ -60,6 +67,8 @@ class Survey:
         self.plain = (self.plain + other.plain)[-_LATEST_BATCHES:]
         self.served = (self.served + other.served)[-_LATEST_BATCHES:]
         self.served_samples += other.served_samples
+        self.helped_samples += other.helped_samples
+        self.helped_seconds += other.helped_seconds
         self.has_decoded |= other.has_decoded
         self.failure = self.failure or other.failure
         self.functions = other.functions | self.functions
@@ -79,6 +88,17 @@ class Survey:
             return min(known_before, *self.plain), statistics.median(self.served)
         return None
 
+    def spared_seconds(self, least_batches: int, known_before: float | None) -> float:
+        """Return the loading that the cache has saved, less its own cost. A difference that may be chance is none."""
+        if (costs := self.before_and_after(least_batches, known_before)) is None:
+            return 0
+        before, after = costs
+        # The few plain batches may agree by luck, so they are taken to vary at least as the served ones do.
+        error = max(_deviation(self.served), _deviation(self.plain)) / math.sqrt(len(self.plain))
+        if before - after < _ERRORS_OF_A_SAVING * error and before < _SURE_RATIO * after:
+            return 0
+        return max(0, before * self.helped_samples - self.helped_seconds - self.own_seconds)
+
     def needed_bytes(self, epoch_samples: int) -> int:
         """Return the size for an epoch.
 
@@ -96,6 +116,11 @@ class Survey:
         if surely_twice > 0:
             unmet = min(unmet, len(once) / (2 * surely_twice))
         return int(sum(sizes.values()) + unmet * sum(sizes[key] for key in once))
+
+
+def _deviation(values: list[float]) -> float:
+    """`statistics.pstdev` works in fractions, which is too slow to do for each batch."""
+    return math.dist(values, [statistics.fmean(values)] * len(values)) / math.sqrt(len(values))
 
 
 def leave(survey: Survey) -> None:

@@ -257,7 +257,28 @@ def test_a_later_run_times_one_batch_and_claims_by_the_lower_cost(new_job, folde
         train(lambda: wrap(DataLoader(Crops(folder), 2, shuffle=True)))
     survey, spared = the_loader().survey, the_loader().tuner.spared_seconds
     assert survey.hits == 3 * FILES - 2
-    assert spared / survey.served_samples == pytest.approx(min(0.010, cost_now) - 0.001)
+    assert spared / survey.hits == pytest.approx(min(0.010, cost_now) - 0.001)
+
+
+def surveyed(*batches):
+    """Each is its hits, the bytes that it kept, and its seconds."""
+    total = Survey()
+    for hits, kept_bytes, seconds in batches:
+        one = Survey(samples=8, hits=hits, kept_bytes=kept_bytes)
+        one.conclude(8, seconds)
+        total.add(one)
+    return total
+
+
+def test_a_saving_within_what_batches_vary_by_is_not_claimed():
+    plain = [(0, 1, seconds) for seconds in (0.55, 0.56, 0.55)]
+    assert surveyed(*plain, *[(8, 0, 0.4), (8, 0, 0.45), (8, 0, 0.6)] * 9).spared_seconds(3, None) == 0
+    assert surveyed(*plain, *[(8, 0, 0.45)] * 20).spared_seconds(3, None) == pytest.approx(2)
+
+
+def test_batches_that_were_partly_served_count_for_what_they_saved():
+    survey = surveyed(*[(0, 1, 1)] * 3, *[(4, 1, 0.6)] * 10, *[(8, 0, 0.1)] * 3)
+    assert survey.spared_seconds(3, None) == pytest.approx(10 * 0.4 + 3 * 0.9)
 
 
 def test_samples_that_load_faster_than_a_hit_are_not_kept_even_if_asked(new_job, costs, capsys, monkeypatch):

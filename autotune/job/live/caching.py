@@ -85,8 +85,7 @@ class _Loader:
             self.tuner.controller.note_flux(is_over=not self._is_warming(state.survey))
             survey.add(state.survey)
             state.survey = Survey()
-            if costs := survey.before_and_after(_MEASURED_BATCHES, self.known_cost):
-                self.tuner.spared_seconds = max(0, (costs[0] - costs[1]) * survey.served_samples - survey.own_seconds)
+            self.tuner.spared_seconds = survey.spared_seconds(_MEASURED_BATCHES, self.known_cost)
 
     def _is_warming(self, latest: Survey) -> bool:
         """Whether a trial would be out of date before it could pay. A first worker is always worth having."""
