@@ -24,7 +24,7 @@ class _Account:
     saved_by_cache: float
 
     @classmethod
-    def of(cls, tuner: LiveTuner) -> "_Account":
+    def of(cls, tuner: LiveTuner, *, has_device: bool) -> "_Account":
         controller, stopwatch = tuner.controller, tuner.stopwatch
         savings, recent = controller.savings_so_far(), controller.recent
         saved, saved_wait = savings.seconds, max(0, savings.waiting_seconds)
@@ -36,8 +36,9 @@ class _Account:
         if tuner.spared_seconds and controller.earliest:
             readers = max(1, min(tuner.own.num_workers, tuner.room().cores))
             # The least that it can be, since the earliest reading may already have hits.
-            load_cpu = tuner.known.state.counters.load_cpu_seconds + tuner.spared_seconds
-            plain_wait = load_cpu / readers - stopwatch.mean_step * stopwatch.batches
+            plain_wait = (tuner.known.state.counters.load_cpu_seconds + tuner.spared_seconds) / readers
+            if tuner.own.processes or has_device:  # then steps hide loading
+                plain_wait -= stopwatch.mean_step * stopwatch.batches
             if not tuner.own.processes:  # workers deliver in bursts
                 plain_wait = max(plain_wait, controller.earliest.wait * stopwatch.batches)
             most = max(0, plain_wait - uncached_wait)
@@ -53,7 +54,7 @@ def summary(options: Options, now: float, timeline: Timeline, tuners: list[LiveT
     total = max(now - options.began, 1e-9)
     start_up = (timeline.first_asked or now) - options.began
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
-    accounts = [_Account.of(one) for one in tuners]
+    accounts = [_Account.of(one, has_device=timeline.device.has_run) for one in tuners]
     lines = [_verdict(timeline, accounts), *_gain(total, accounts, options.start_seconds)]
     if in_turn := [one for one in tuners if not one.stopwatch.is_in_background]:
         lines.append(_time_spent(total, start_up, timeline, in_turn))
