@@ -129,8 +129,8 @@ KINDS = {
         'Open a memory map with mode="r", or set num_workers yourself.',
     ),
     "reads_too_many_entries": Kind(
-        "one batch reads more entries of {path} than can be checked for changes",
-        "Build an index once instead of searching it for each sample, or set num_workers yourself.",
+        "one batch can reach more objects in {path} than are worth checking for changes",
+        "Set num_workers yourself, if nothing edits them within an epoch.",
     ),
     "loading_has_effect": Kind(
         "loading {what}, which must happen once and in turn",

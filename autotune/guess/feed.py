@@ -285,6 +285,12 @@ class CheckedFeed(Delivery):
             self._learn_from(guess)
         if self._knowledge() != self._known:  # a worker would now watch more, so this has shown too little
             return
+        if isinstance(own, InTrainer) and (finding := rehearsal.why_too_dear(real, guesses[0])):
+            raise Miss(finding)
+        if isinstance(own, InOwnWorkers) and own.plan.original.pin_memory:  # which may change a batch's containers
+            for guess in guesses:
+                guess.batch = own.finisher.finish(guess.batch, own.plan.original)
+                own.finisher.hand_to_trainer(guess.batch)
         if finding := rehearsal.why_differs(
             real, guesses[0], guesses[1], evidence, has_entropy=guessers.baseline.reach.has_entropy
         ):

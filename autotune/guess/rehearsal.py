@@ -9,6 +9,17 @@ from autotune.guess.evidence import Evidence, Slot
 from autotune.loading.counters import Loaded
 from autotune.loading.rounding import fields_within_rounding
 
+# What the trainer takes to check one object of a very large container, and the time that is always granted for it.
+_SECONDS_AN_OBJECT, _GRANTED_SECONDS = 5e-6, 0.015
+
+
+def why_too_dear(real: Loaded, guess: Loaded) -> Finding | None:
+    """A trial would only show, at some cost, that checking such a guess takes about as long as loading it."""
+    report = guess.report
+    if report.objects_in_records * _SECONDS_AN_OBJECT > max(_GRANTED_SECONDS, real.seconds / 3):
+        return Finding("reads_too_many_entries", path=next(iter(report.records))[0])
+    return None
+
 
 def why_differs(real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, *, has_entropy: bool) -> Finding | None:
     expected, guessed = digest(real.batch), digest(first.batch)

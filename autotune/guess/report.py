@@ -38,6 +38,7 @@ class Report:
     seeds: Seeds = field(default_factory=dict)
     files: dict[str, Seen] = field(default_factory=dict)
     records: dict[Record, int] = field(default_factory=dict)  # fingerprints from before the batch
+    objects_in_records: int = 0
     read_first: set[Slot] = field(default_factory=set)
     writes: list[Write] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)

@@ -68,7 +68,7 @@ class ThreadGuesser:
         if changes := self.baseline.changes():
             loaded.finding = Finding("dataset_changed", path=changes[0].path)
         if wants_pinning:
-            report.may_be_pinned = not self._owned.shared_with(loaded.batch, {})
+            report.may_be_pinned = not self._owned.shared_with(loaded.batch)
         return loaded
 
     def _fetch_within(self, ticket: Ticket) -> object:

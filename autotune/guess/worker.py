@@ -31,7 +31,7 @@ from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Records
-from autotune.guess.writes import AttributeWatch, Sorter
+from autotune.guess.writes import AttributeWatch, Sorter, Write
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
 from autotune.loading.thread_pool import ThreadPool
@@ -170,7 +170,7 @@ class Guesser(Keepable):
             fetch = partial(_recorded, recording, fetch)
         plain = partial(self._records.during, partial(load, fetch, number, ticket, is_sampled), ticket, number)
         loaded = self._load(plain, report, keeps_states=not order.has_ticket)
-        report.records = self._records.taken
+        report.records, report.objects_in_records = self._records.taken, self._records.object_count
         loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._objection = self._note_effects(loaded, report, ticket)
         if loaded.finding:
@@ -208,26 +208,31 @@ class Guesser(Keepable):
         if stale := report.read_first & self._replaced:  # it may have been edited in place
             return Finding("loading_writes", path=".".join(min(stale)))
         report.writes = [self._sorter.write_for(one, ticket) for one in changes]
-        kept: dict[str, list[Any]] = {}
-        for record in report.records:
-            kept.setdefault(record[0], []).append(self._records.get(record))
+        self._owned.start_batch()
+        for path, objects in self._records.objects():
+            self._owned.add(path, objects.values())
         for change, write in zip(changes, report.writes, strict=True):
-            if write.kind == "scratch" and any(True for _ in mutable_parts(change.new)):
-                self._replaced.add(change.slot)
-            elif write.kind == "addition" and self._owned.shared_with(change.new, kept):
-                write.kind = "real"
-            elif isinstance(change.part, parts.Container) and write.kind in ("memo", "in turn"):
-                kept.setdefault(change.path, []).append(change.new)
-                self._records.include(change.part)
+            self._note_new_value(change, write)
         filled = self._memos.filled()
         report.keeps_what_it_read = bool(filled) or any(one.kind == "handle" for one in report.writes)
         self._is_spoilt |= any(one.part.path.startswith("a default of") for one in changes)
         self._baseline.accept({one.part for one in changes})
-        if self.stands_in_for_trainer and (path := self._owned.shared_with(loaded.batch, kept)):
-            return Finding("batch_is_the_datasets", path=path)
+        if self.stands_in_for_trainer and (shared := self._owned.shared_with(loaded.batch)):
+            return Finding("batch_is_the_datasets", path=shared)
         if loaded.drew and (memo := next(filter(self._may_keep_a_draw, self._memos.untried(filled)), None)):
             return Finding("keeps_a_draw", path=memo.path)
         return None
+
+    def _note_new_value(self, change: Change, write: Write) -> None:
+        if write.kind in ("handle", "real"):
+            return
+        if self._owned.shared_with(change.new):  # the trainer would get a copy, which later edits do not reach
+            write.kind = "real"
+        elif write.kind == "scratch" and any(True for _ in mutable_parts(change.new)):
+            self._replaced.add(change.slot)
+        elif isinstance(change.part, parts.Container) and write.kind in ("memo", "in turn"):
+            self._owned.add(change.path, mutable_parts(change.new))
+            self._records.include(change.part)
 
     def _may_keep_a_draw(self, memo: parts.Memo) -> bool:
         """The call that finds out is no part of any batch, so what it prints is dropped, and it must write nothing."""

@@ -49,8 +49,8 @@ def _join_the_job(torch: ModuleType) -> None:
 def _tune_live(orders: dict[str, Any]) -> None:
     importing_since = time.time()
     job = import_module("autotune.job.live.job")
-    orders["start_seconds"] += time.time() - importing_since
-    job.install(job.Options(**orders | {"began": _BEGAN}), every_loader=True)
+    start_seconds = orders.get("start_seconds", 0) + time.time() - importing_since
+    job.install(job.Options(**orders | {"began": _BEGAN, "start_seconds": start_seconds}), every_loader=True)
 
 
 def _start_search() -> None:

@@ -88,6 +88,24 @@ def test_no_thread_of_ours_pins_while_a_graph_is_captured(monkeypatch, pinned, s
     assert graph.threads == {threading.main_thread()} < set(pinned)
 
 
+class Padded:
+    """Its own way of pinning drops a part."""
+
+    def __init__(self, samples):
+        self.tokens, self.raw = torch.tensor(samples), samples
+
+    def pin_memory(self):
+        return {"tokens": self.tokens.pin_memory()}
+
+
+@pytest.mark.usefixtures("pinned")
+def test_a_batch_that_pinning_reshapes_gets_stand_ins_for_the_users_workers():
+    with forced(workers(2)) as outcome:
+        batches = list(wrap(DataLoader(Reading(), collate_fn=Padded, pin_memory=True, num_workers=1)))
+    assert_same(batches, [{"tokens": torch.tensor([index])} for index in range(40)])
+    assert outcome.guessed
+
+
 def twice(samples):
     tokens = torch.tensor(samples)
     return {"inputs": tokens, "labels": tokens, "pair": (tokens + 1, 2)}

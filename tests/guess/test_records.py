@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from autotune import wrap
 from autotune.guess.state import lookups
+from autotune.guess.state.fingerprint import Inside, fingerprint
 from tests.guess.forcing import forced, workers
 from tests.guess.reading import Reading
 
@@ -98,7 +99,7 @@ def test_one_edited_value_in_one_of_many_large_arrays_is_read(make):
 
 
 def test_loading_that_reads_more_records_than_can_be_checked_stays_in_the_trainer():
-    dataset = Reading(lambda own, index: sum(one[0] for one in own.records), records=[[0] for _ in range(30_000)])
+    dataset = Reading(lambda own, index: sum(one[0] for one in own.records), records=[[0] for _ in range(60_000)])
     seen = []
     with forced(workers(2)) as outcome:
         for total in wrap(DataLoader(dataset, None)):
@@ -106,6 +107,76 @@ def test_loading_that_reads_more_records_than_can_be_checked_stays_in_the_traine
             dataset.records[-5][0] += 1
     assert seen == list(range(40))
     assert "reads_too_many_entries" in outcome.kinds
+
+
+class Named(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_records_that_answer_to_any_attribute_are_loaded_ahead():
+    dataset = Reading(lambda own, index: own.records[index].label, records=[Named(label=at) for at in range(SIZE)])
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(dataset, None))) == list(range(40))
+    assert outcome.guessed > 30
+
+
+def test_a_check_of_linked_records_ends_at_the_nearest_and_sees_a_neighbours_edit():
+    nodes = [SimpleNamespace(label=0) for _ in range(SIZE)]
+    for at, node in enumerate(nodes):
+        node.neighbours = [nodes[(at * 7 + 1) % SIZE], nodes[(at * 13 + 500) % SIZE]]
+    inside, before = Inside(), fingerprint(nodes[0])
+    nodes[0].neighbours[1].neighbours[0].label = 1
+    assert fingerprint(nodes[0], inside) != before
+    assert len(inside.objects) == 500
+
+
+def test_linked_records_that_take_longer_to_check_than_to_load_get_no_trial():
+    nodes = [SimpleNamespace(label=at) for at in range(SIZE)]
+    for at, node in enumerate(nodes):
+        node.neighbours = [nodes[(at * 7 + 1) % SIZE], nodes[(at * 13 + 500) % SIZE]]
+    dataset = Reading(lambda own, index: own.nodes[index].label, length=SIZE, nodes=nodes)
+    with forced(workers(2)) as outcome:
+        assert torch.cat(list(wrap(DataLoader(dataset, 60)))).tolist() == list(range(SIZE))
+    assert (outcome.guessed, outcome.kinds) == (0, ["reads_too_many_entries"])
+
+
+# What a memo keeps of the dataset, and how the label is read from that.
+ALIASES = {
+    "a record": (lambda own, index: own.records[index], lambda kept: kept["labels"][0]),
+    "a part of one": (lambda own, index: (index, own.records[index]["labels"]), lambda kept: kept[1][0]),
+    "a view": (lambda own, index: own.table[index], lambda kept: int(kept[0])),
+}
+
+
+@pytest.mark.parametrize("size", [40, SIZE])
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_memo_that_refers_to_the_datasets_own_objects_follows_their_edits(alias, size):
+    keep, label_of = ALIASES[alias]
+
+    def read(own, index):
+        if index not in own.memo:
+            own.memo[index] = keep(own, index)
+        return label_of(own.memo[index])
+
+    dataset = Reading(read, memo={}, records=[{"labels": [0]} for _ in range(size)], table=np.zeros((size, 2)))
+    with forced(workers(2)):
+        loader = wrap(DataLoader(dataset, None))
+        assert list(loader) == 40 * [0]
+        dataset.table += 1
+        for record in dataset.records:
+            record["labels"][0] += 1
+        assert list(loader) == 40 * [1]
+
+
+def test_an_attribute_that_loading_points_at_a_record_is_that_record():
+    def read(own, index):
+        own.last = own.records[index]
+        return index
+
+    dataset = Reading(read, records=[{"seen": 0} for _ in range(40)])
+    with forced(workers(2)):
+        for _ in wrap(DataLoader(dataset, None)):
+            assert any(dataset.last is one for one in dataset.records)
 
 
 USES = [

@@ -84,7 +84,8 @@ class Decoded(Numbers):
 
 class Read(Numbers):
     def __getitem__(self, index):
-        return cv2.imread(str(self.folder / "0.png"))[0, 0]
+        path = str(self.folder / "0.png")  # Python 3.10 recognises only a line's one call
+        return cv2.imread(path)[0, 0]
 
 
 @pytest.mark.parametrize(

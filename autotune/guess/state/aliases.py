@@ -27,22 +27,36 @@ class Owned:
         )
         self._starts = [start for start, _, _ in spans]
         self._furthest: list[tuple[int, str]] = list(accumulate(((stop, path) for _, stop, path in spans), max))
+        self.start_batch()
 
-    def shared_with(self, value: Any, others: dict[str, list[Any]]) -> str | None:
-        """Return the path of what `value` shares. `others` has further values that loading keeps, by path."""
-        kept = [(one, path) for path, values in others.items() for one in mutable_parts(values) if one is not values]
-        paths = {id(one): path for one, path in kept}
-        spans = [(span, path) for one, path in kept if (span := extent(one))]
+    def start_batch(self) -> None:
+        """Forget what was added for the last one."""
+        self._added_paths: dict[int, tuple[Any, str]] = {}
+        self._added_spans: list[tuple[range, str]] = []
+
+    def add(self, path: str, objects: Iterable[Any]) -> None:
+        """Further ones that loading keeps, which the walk did not see."""
+        for one in objects:
+            self._added_paths[id(one)] = one, path
+            if type(one) not in (dict, list) and (span := extent(one)):
+                self._added_spans.append((span, path))
+
+    def shared_with(self, value: Any) -> str | None:
+        """Return the path of what `value` shares."""
         for part in mutable_parts(value):
-            if path := self._paths.get(id(part)) or paths.get(id(part)):
+            if id(part) in self._paths:
+                return self._paths[id(part)]
+            if id(part) in self._added_paths:
+                return self._added_paths[id(part)][1]
+            if (span := extent(part)) and (path := self._overlapped_by(span)):
                 return path
-            if span := extent(part):
-                at = bisect.bisect_left(self._starts, span.stop)
-                if at and self._furthest[at - 1][0] > span.start:
-                    return self._furthest[at - 1][1]
-                if path := next((path for one, path in spans if one.start < span.stop and span.start < one.stop), None):
-                    return path
         return None
+
+    def _overlapped_by(self, span: range) -> str | None:
+        at = bisect.bisect_left(self._starts, span.stop)
+        if at and self._furthest[at - 1][0] > span.start:
+            return self._furthest[at - 1][1]
+        return next((path for one, path in self._added_spans if one.start < span.stop and span.start < one.stop), None)
 
 
 def mutable_parts(value: Any) -> Iterator[Any]:

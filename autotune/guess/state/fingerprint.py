@@ -4,15 +4,15 @@ import enum
 import marshal
 import operator
 import zlib
-from collections import deque
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
 import torch
 
-from autotune.dataset.contents import SCALARS, attributes_of
+from autotune.dataset.contents import SCALARS, attributes_of, slots_of
 from autotune.dataset.generators import generator_in
 from autotune.dataset.raw import bytes_at, extent, is_array
 from autotune.guess.state import lookups, natives
@@ -24,42 +24,64 @@ _LEAST_NESTED = 64
 # A CRC takes ten times as long as a sum, so a larger array gets a sum, and a CRC of this much of it.
 _MOST_CRC_BYTES, _MOST_SUMMED_BYTES = 1 << 18, 256 * MB
 _NO_REFERENCES = 2  # the version of marshal that writes equal values alike
+_SCALARS = frozenset(SCALARS)
+_has_only_attributes: dict[type, bool] = {}
 
 
-def fingerprint(value: Any, nested: list[Any] | None = None, left_out: Collection[int] = ()) -> int:
-    """It covers the nearest objects. With `nested`, large containers count by their size, and are added to it.
+@dataclass
+class Inside:
+    """What a fingerprint has met."""
+
+    objects: dict[int, Any] = field(default_factory=dict)  # by id
+    large: list[Any] = field(default_factory=list)  # containers that it counts only by their size
+
+
+def fingerprint(value: Any, inside: Inside | None = None, left_out: Collection[int] = ()) -> int:
+    """It covers the nearest objects. With `inside`, large containers are left to the caller.
 
     `left_out` has the ids of containers that something else watches.
     """
-    waiting, seen, total = deque([value]), set[int](), 0
-    while waiting and len(seen) < _MOST_OBJECTS:
-        one = waiting.popleft()
+    waiting, total = [value], 0
+    seen = inside.objects if inside else {}
+    for one in waiting:  # it grows meanwhile
         if id(one) in left_out and len(one) > _LEAST_NESTED:
             continue
-        if (content := _content(one)) is None and id(one) not in seen:
-            seen.add(id(one))
-            content = _enter(one, waiting, nested)
-        total = zlib.crc32(content or b"", total)
+        held = _members_if_plain(one)
+        if held is None and (content := _content(one)) is not None:
+            seen[id(one)], total = one, zlib.crc32(content, total)
+        elif id(one) not in seen and len(seen) < _MOST_OBJECTS:
+            seen[id(one)] = one
+            total = zlib.crc32(_enter(one, members_of(one) if held is None else held, waiting, inside), total)
     return total
 
 
-def _enter(value: Any, waiting: deque[Any], nested: list[Any] | None) -> bytes:
-    """Return what stands for this object itself, and put its members in line."""
-    is_plain = lookups.can_be_watched(value)
-    held = _all_members(value) if is_plain else members_of(value)
-    if set(map(type, held)).issubset(SCALARS):
+def _enter(value: Any, held: list[Any], waiting: list[Any], inside: Inside | None) -> bytes:
+    """Return what stands for this object and its scalars, and put its other members in line."""
+    if _SCALARS.issuperset(map(type, held)):
         return marshal.dumps(held, _NO_REFERENCES)
-    if is_plain and nested is not None and len(value) > _LEAST_NESTED:
-        nested.append(value)
-    else:
-        waiting += held[:_MOST_PARTS]
-    return marshal.dumps(len(held))
+    if inside and lookups.can_be_watched(value) and len(value) > _LEAST_NESTED:
+        inside.large.append(value)
+        return marshal.dumps(len(value))
+    waiting += [one for one in held[:_MOST_PARTS] if type(one) not in _SCALARS]
+    return marshal.dumps([one if type(one) in _SCALARS else ... for one in held], _NO_REFERENCES)
 
 
-def _all_members(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [*container, *container.values()]
-    return [*container]
+def _members_if_plain(value: Any) -> list[Any] | None:
+    """The quick way, for Python's containers and for instances that are nothing but their attributes."""
+    kind: Any = type(value)
+    if kind is dict:
+        return [*value, *value.values()]
+    if kind is list or kind is tuple:
+        return [*value]
+    if kind not in _has_only_attributes:
+        is_a_record = not (natives.is_native(kind) or _is_closed(value) or slots_of(kind))
+        _has_only_attributes[kind] = is_a_record and kind.__dictoffset__ != 0 and _content(value) is None
+    if _has_only_attributes[kind]:
+        attributes = object.__getattribute__(value, "__dict__")
+        return [*(names := sorted(attributes)), *map(attributes.get, names)]
+    if lookups.can_be_watched(value):
+        return [*value, *value.values()] if isinstance(value, dict) else [*value]
+    return None
 
 
 def _content(value: Any) -> bytes | None:
@@ -109,7 +131,7 @@ def _in_order(numbers: Any) -> memoryview:
 
 def members_of(value: Any) -> list[Any]:
     """Return what it holds directly, up to a limit."""
-    if natives.is_constant(value) or callable(value) or isinstance(value, torch.utils.data.Dataset | torch.Tensor):
+    if _is_closed(value):
         return []
     if isinstance(value, dict):
         return [*islice(dict.keys(value), _MOST_PARTS), *islice(dict.values(value), _MOST_PARTS)]
@@ -117,6 +139,13 @@ def members_of(value: Any) -> list[Any]:
         return [*value[:: len(value) // _MOST_PARTS + 1]]
     if isinstance(value, set | frozenset):
         return [len(value)]
-    if natives.is_native(type(value)) or type(value).__module__.startswith(("pandas", "PIL")):
-        return []  # these fill caches of their own as they are read
+    if natives.is_native(type(value)):
+        return []
     return [one for pair in sorted(attributes_of(value).items(), key=operator.itemgetter(0)) for one in pair]
+
+
+def _is_closed(value: Any) -> bool:
+    """Whether objects of its type are not entered. Those of pandas and Pillow fill caches as they are read."""
+    if natives.is_constant(value) or callable(value) or isinstance(value, torch.utils.data.Dataset | torch.Tensor):
+        return True
+    return type(value).__module__.startswith(("pandas", "PIL")) and not isinstance(value, dict | list | tuple)

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,12 +12,12 @@ from autotune.dataset.contents import MISSING, SCALARS
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.raw import is_array
 from autotune.guess.state import lookups, parts
-from autotune.guess.state.fingerprint import fingerprint
+from autotune.guess.state.fingerprint import Inside, fingerprint
 from autotune.guess.state.reach import Reach
 
 _IN_TURN, _FEW = 8, 32
 # The trainer would need a tenth of a second or more to check these.
-_MOST_TAKEN = 20_000
+_MOST_OBJECTS = 50_000
 # Indices may pass through this many lists, such as a Subset's, of which this many are tried.
 _HOPS, _MOST_LISTS_OF_KEYS = 2, 6
 # A prime, so that the turns spread over a container.
@@ -41,7 +41,8 @@ class Records:
         self._keys: dict[str, list[Any]] = {}
         self._lists_of_keys: list[Any] | None = None
         self._noted: set[Record] = set()
-        self._nested: dict[Record, list[Any]] = {}
+        self._inside: dict[Record, Inside] = {}
+        self.object_count = 0
 
     def include(self, part: parts.Container) -> None:
         """A container that has gained entries which the walk did not see."""
@@ -50,7 +51,7 @@ class Records:
 
     def during(self, load: Callable[[], T], ticket: Ticket, number: int) -> T:
         """In a worker: call `load`, and note what it takes."""
-        self.taken, self._noted, self._nested = {}, set(), {}
+        self.taken, self._noted, self._inside, self.object_count = {}, set(), {}, 0
         if not self._containers:
             return load()
         with lookups.watching():
@@ -69,16 +70,21 @@ class Records:
 
     def edited(self, taken: dict[Record, int]) -> str | None:
         """Return the path of a container in which one of these is different now."""
-        self._nested = {}
-        return next((one[0] for one, mark in taken.items() if self._fingerprint(one, self.get(one)) != mark), None)
+        self._inside = {}
+        return next((one[0] for one, mark in taken.items() if self._fingerprint(one, self._get(one)) != mark), None)
 
     def _fingerprint(self, record: Record, entry: Any) -> int:
-        return fingerprint(entry, self._nested.setdefault(record, []), self._watched_anyway)
+        inside = self._inside[record] = Inside()
+        return fingerprint(entry, inside, self._watched_anyway)
 
-    def get(self, record: Record) -> Any:
+    def objects(self) -> Iterator[tuple[str, dict[int, Any]]]:
+        """Yield those within each entry that was last fingerprinted, with its container's path."""
+        return ((record[0], inside.objects) for record, inside in self._inside.items())
+
+    def _get(self, record: Record) -> Any:
         """The entry around it must have been fingerprinted."""
         if len(record) > 2:
-            return _entry(self._nested[record[:-2]][record[-2]], record[-1])
+            return _entry(self._inside[record[:-2]].large[record[-2]], record[-1])
         part = self._reach.parts.get(record[0])
         return _entry(self._containers.get(record[0], part and part.holder), record[1])
 
@@ -98,7 +104,7 @@ class Records:
 
     def _note_all(self, place: Record, container: Any, keys: Iterable[Any]) -> None:
         for key in keys:
-            if len(self.taken) > _MOST_TAKEN:
+            if self.object_count > _MOST_OBJECTS:
                 self.too_many = place[0]
                 return
             if (record := (*place, key)) not in self._noted:
@@ -110,7 +116,8 @@ class Records:
         if entry is MISSING or is_in_the_baseline:
             return
         self.taken[record] = self._fingerprint(record, entry)
-        for at, container in enumerate(self._nested[record]):
+        self.object_count += len(self._inside[record].objects)
+        for at, container in enumerate(self._inside[record].large):
             self._watch((*record, at), container)
 
     def _keys_from(self, ticket: Ticket) -> set[Any]:
@@ -151,7 +158,7 @@ def keys_in(ticket: Ticket) -> set[Any]:
         return set().union(*map(keys_in, ticket))
     if type(ticket) in (int, str):
         return {ticket}
-    if hasattr(ticket, "tolist"):
+    if hasattr(type(ticket), "tolist"):  # an instance may answer to any name
         return keys_in(ticket.tolist())
     return set()
 

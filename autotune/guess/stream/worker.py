@@ -19,6 +19,7 @@ from autotune.dataset.handles import Offsets, restore_offsets
 from autotune.findings.finding import Finding
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls
+from autotune.guess.state.aliases import mutable_parts
 from autotune.guess.state.baseline import process_surroundings
 from autotune.guess.stream.calls import Call, Snapshot, checksum
 from autotune.guess.stream.fusing import fused
@@ -167,7 +168,8 @@ class StageGuesser(Guesser):
         return loaded
 
     def _why_not_repeatable(self, call: Call, loaded: Loaded) -> Finding | None:
-        if loaded.batch is None or (call.others and self._owned.shared_with(loaded.batch, {"given": call.others})):
+        self._owned.add("given", mutable_parts(call.others))
+        if loaded.batch is None or (call.others and self._owned.shared_with(loaded.batch)):
             return Finding("stage_result_cannot_travel", stage=self.source.stage.name)
         return None
 
