@@ -52,12 +52,18 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture
+def free_checks(monkeypatch):
+    monkeypatch.setattr("autotune.guess.rehearsal._SECONDS_AN_OBJECT", 0)
+
+
 def dataset_of(layout, read):
     records = [{"id": at, "labels": [0]} for at in range(SIZE)]
     hold, find = LAYOUTS[layout]
     return Reading(lambda own, index: read(find(own.held, place(index))), held=hold(records)), records
 
 
+@pytest.mark.usefixtures("free_checks")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_loops_edit_of_a_record_is_in_the_next_batch_that_reads_it(layout):
     dataset, records = dataset_of(layout, lambda record: record["labels"][0])
@@ -71,6 +77,7 @@ def test_the_loops_edit_of_a_record_is_in_the_next_batch_that_reads_it(layout):
     assert outcome.guessed > 30
 
 
+@pytest.mark.usefixtures("free_checks")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_late_write_to_a_record_that_no_batch_shows_is_not_lost(layout):
     def read(record):
@@ -98,6 +105,7 @@ def test_one_edited_value_in_one_of_many_large_arrays_is_read(make):
     assert outcome.guessed > 30
 
 
+@pytest.mark.usefixtures("free_checks")
 def test_loading_that_reads_more_records_than_can_be_checked_stays_in_the_trainer():
     dataset = Reading(lambda own, index: sum(one[0] for one in own.records), records=[[0] for _ in range(60_000)])
     seen = []

@@ -11,7 +11,8 @@ def keep_survivors(phase, collection):
 
 
 gc.set_threshold(20_000)  # imports make this many objects, and the tests' scripts do not
-gc.callbacks.append(keep_survivors)
+if sys.version_info >= (3, 11):  # before, a stream's stage is found through the collector
+    gc.callbacks.append(keep_survivors)
 
 if sys.platform == "linux" and sys.version_info >= (3, 14):  # tests that name no start method are written for fork
     import multiprocessing
