@@ -1,6 +1,7 @@
 """Looking inside a dataset: what it holds, and what its code can reach."""
 
 import contextlib
+import ctypes
 import dis
 import functools
 import gc
@@ -122,6 +123,17 @@ def held_iterator(roots: Mapping[str, Any], closed: tuple[type, ...]) -> str | N
 def table_of(memo: Any) -> dict[Any, Any]:
     """Return the dict in which a `functools` cache looks up its keys."""
     return next((one for one in reversed(gc.get_referents(memo)) if type(one) is dict and one is not vars(memo)), {})
+
+
+def entries_of(memo: Any) -> dict[Any, Any]:
+    """With a limit on its size, the table holds links, each of which ends in a pointer to the result."""
+    table = dict(table_of(memo))
+    if memo.cache_parameters()["maxsize"] is None:
+        return table
+    ends = {key: id(link) + type(link).__basicsize__ for key, link in table.items()}
+    return {
+        key: ctypes.py_object.from_address(end - ctypes.sizeof(ctypes.py_object)).value for key, end in ends.items()
+    }
 
 
 def kept_by(memo: Any) -> list[Any]:

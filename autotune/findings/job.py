@@ -128,6 +128,10 @@ KINDS = {
         "{path} is too large to check for changes before each batch",
         'Open a memory map with mode="r", or set num_workers yourself.',
     ),
+    "keeps_a_reference": Kind(
+        "loading stores in {path} a reference to an object of the dataset, which a worker cannot hand back",
+        "Store a copy or an index there, or set num_workers yourself.",
+    ),
     "reads_too_many_entries": Kind(
         "one batch can reach more objects in {path} than are worth checking for changes",
         "Set num_workers yourself, if nothing edits them within an epoch.",

@@ -9,7 +9,7 @@ from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.handles import files_behind
 from autotune.findings.finding import Finding
-from autotune.guess import stock, writes
+from autotune.guess import memo_calls, stock, writes
 from autotune.guess.evidence import Slot
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
@@ -126,9 +126,16 @@ class Checker:
             stamps = {path: seen for path, seen in report.files.items() if isinstance(seen, tuple)}
             if file := next((path for path, stamp in stamps.items() if stamp[4] > self._own.started_ns), None):
                 return Finding("newer_than_workers", path=file)
-        if isinstance(self._own, InTrainer) and (edited := self._records.edited(report.records)):
+        if isinstance(self._own, InTrainer) and (edited := self._edited_record(report)):
             return Finding("dataset_changed", path=edited)
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
+
+    def _edited_record(self, report: Report) -> str | None:
+        calls = enumerate(report.memo_calls)
+        if unknown := next((call.path for call in report.memo_calls if call.path not in self._reach.parts), None):
+            return unknown
+        results = {(call.path, at): memo_calls.make(call, self._reach) for at, call in calls}
+        return self._records.edited(report.records, results)
 
     def why_draws_differ(self, guess: Loaded) -> Finding | None:
         own, used = self._own, guess.report.seeds
@@ -147,6 +154,8 @@ class Checker:
             return Finding("loading_keeps_state", path=".".join(min(read)))
         for write in report.writes:
             part = self._reach.parts.get(write.slot[0])
+            if write.kind == "tied":
+                return Finding("keeps_a_reference", path=write.path)
             if write.kind == "real" or (is_replayed and write.kind != "handle" and part is None):
                 return Finding("loading_writes", path=write.path)
             if is_replayed and part and write.kind == "handle" and self._lacks_handle(part, write.slot):
@@ -199,7 +208,10 @@ class Checker:
             replayed = [(one, self._reach.parts[one.slot[0]]) for one in report.writes if one.kind != "handle"]
             for write, part in replayed:
                 writes.replay(write, part)
-            self._baseline.accept({part for _, part in replayed})
+            for call in report.memo_calls:
+                memo_calls.make(call, self._reach, call.result())
+            memos = {self._reach.parts[call.path] for call in report.memo_calls}
+            self._baseline.accept({part for _, part in replayed} | memos)
         else:
             self._own.copies.owe(self._own.worker_for(self._own.number), report.writes)
 

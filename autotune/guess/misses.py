@@ -18,11 +18,17 @@ _FOR_GOOD = (
     *("own_error", "reads_too_many_entries"),
 )
 # What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
-_FOR_GOOD_WITH_OWN_WORKERS = ("loading_writes", "loading_keeps_state", "uses_weights", "keeps_a_draw")
+_FOR_GOOD_WITH_OWN_WORKERS = (
+    "loading_writes",
+    "loading_keeps_state",
+    "uses_weights",
+    "keeps_a_draw",
+    "keeps_a_reference",
+)
 # Stock workers would have delivered such a batch.
 _AGAINST_STOCK = (
     *("dataset_changed", "sampler_unforeseen", "loading_writes", "loading_has_effect", "batch_is_the_datasets"),
-    *("uses_weights", "fails_elsewhere", "keeps_a_draw"),
+    *("uses_weights", "fails_elsewhere", "keeps_a_draw", "keeps_a_reference"),
 )
 # Each of several workers lacks what the others have done.
 _NEEDS_ONE_WORKER = ("loading_keeps_state", "stream_unforeseen", "stream_fails_ahead")

@@ -7,6 +7,7 @@ from autotune.dataset.digest import Digest
 from autotune.guess.copies import Written
 from autotune.guess.draws import Seeds
 from autotune.guess.evidence import Slot
+from autotune.guess.memo_calls import SentCall
 from autotune.guess.sandbox.judge import Seen
 from autotune.guess.sandbox.output import Event
 from autotune.guess.state.code import PackedCode
@@ -41,6 +42,7 @@ class Report:
     objects_in_records: int = 0
     read_first: set[Slot] = field(default_factory=set)
     writes: list[Write] = field(default_factory=list)
+    memo_calls: list[SentCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
     may_be_pinned: bool = True

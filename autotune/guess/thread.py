@@ -18,6 +18,7 @@ from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned
 from autotune.guess.state.baseline import Baseline
 from autotune.guess.state.code import NewCode, Recording, catches_everything, within
+from autotune.guess.state.memos import has_editable_results
 from autotune.guess.state.reach import Reach
 from autotune.loading.counters import Loaded, load
 
@@ -35,14 +36,15 @@ _tools = _OwnTools()
 def is_fit_for_a_thread(reach: Reach, harmless: Recording) -> bool:
     """The loop or another loader may use a handle at the same time, and each thread has its own thread-locals.
 
-    An edit to an entry of a very large container may have gone unseen, and a thread could not take it back.
+    Only a worker can see which entries a batch takes from a very large container or a `functools` cache.
     """
     has_locals = any(isinstance(part.holder, threading.local) and part.keys for part in reach.of_type(parts.Namespace))
     is_unstoppable = any(
         catches_everything(code) for identity, code in reach.codes.items() if identity in harmless.codes
     )
     has_unwatched_state = reach.handles or reach.on_device or reach.very_large
-    return bool(harmless.codes) and not (has_unwatched_state or has_locals or is_unstoppable)
+    has_cached_results = any(map(has_editable_results, reach.of_type(parts.Memo)))
+    return bool(harmless.codes) and not (has_unwatched_state or has_cached_results or has_locals or is_unstoppable)
 
 
 @dataclass

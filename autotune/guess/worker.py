@@ -16,6 +16,7 @@ from autotune.findings.finding import Finding
 from autotune.guess import shipping
 from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
+from autotune.guess.memo_calls import Sender
 from autotune.guess.own_worker import Keepable
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
@@ -30,7 +31,7 @@ from autotune.guess.state.memos import Memos
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
-from autotune.guess.state.records import Records
+from autotune.guess.state.records import Record, Records
 from autotune.guess.writes import AttributeWatch, Sorter, Write
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
@@ -150,7 +151,8 @@ class Guesser(Keepable):
         self._sorter = Sorter(reach, self.local, set(self._watches), self._shared)
         self._generators = global_generators() + reach.generators
         self._draws = WorkerDraws(self._generators)
-        self._memos = Memos(reach.of_type(parts.Memo), self._generators)
+        self._memos = Memos(reach.of_type(parts.Memo), self._generators, self._records)
+        self._sender = Sender(reach)
         weights.forbid(forbidden)
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
@@ -168,8 +170,10 @@ class Guesser(Keepable):
         recording = Recording()
         if order.is_recorded:
             fetch = partial(_recorded, recording, fetch)
-        plain = partial(self._records.during, partial(load, fetch, number, ticket, is_sampled), ticket, number)
-        loaded = self._load(plain, report, keeps_states=not order.has_ticket)
+        plain = partial(self._memos.during, partial(load, fetch, number, ticket, is_sampled))
+        loaded = self._load(
+            partial(self._records.during, plain, ticket, number), report, keeps_states=not order.has_ticket
+        )
         report.records, report.objects_in_records = self._records.taken, self._records.object_count
         loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._objection = self._note_effects(loaded, report, ticket)
@@ -209,37 +213,47 @@ class Guesser(Keepable):
             return Finding("loading_writes", path=".".join(min(stale)))
         report.writes = [self._sorter.write_for(one, ticket) for one in changes]
         self._owned.start_batch()
-        for path, objects in self._records.objects():
-            self._owned.add(path, objects.values())
+        fresh = {(call.memo.path, at) for at, call in enumerate(self._memos.calls) if call.is_new}
+        self._own_records(lambda record: record[:2] not in fresh)
+        finding = self._note_memo_calls(report)
+        self._own_records(lambda record: record[:2] in fresh)
         for change, write in zip(changes, report.writes, strict=True):
             self._note_new_value(change, write)
-        filled = self._memos.filled()
-        report.keeps_what_it_read = bool(filled) or any(one.kind == "handle" for one in report.writes)
+        report.keeps_what_it_read = bool(fresh) or any(one.kind == "handle" for one in report.writes)
         self._is_spoilt |= any(one.part.path.startswith("a default of") for one in changes)
         self._baseline.accept({one.part for one in changes})
         if self.stands_in_for_trainer and (shared := self._owned.shared_with(loaded.batch)):
             return Finding("batch_is_the_datasets", path=shared)
-        if loaded.drew and (memo := next(filter(self._may_keep_a_draw, self._memos.untried(filled)), None)):
-            return Finding("keeps_a_draw", path=memo.path)
-        return None
+        return finding
+
+    def _own_records(self, is_wanted: Callable[[Record], bool]) -> None:
+        for record, objects in self._records.objects():
+            if is_wanted(record):
+                self._owned.add(record[0], objects.values())
 
     def _note_new_value(self, change: Change, write: Write) -> None:
         if write.kind in ("handle", "real"):
             return
         if self._owned.shared_with(change.new):  # the trainer would get a copy, which later edits do not reach
-            write.kind = "real"
+            write.kind = "tied"
         elif write.kind == "scratch" and any(True for _ in mutable_parts(change.new)):
             self._replaced.add(change.slot)
         elif isinstance(change.part, parts.Container) and write.kind in ("memo", "in turn"):
             self._owned.add(change.path, mutable_parts(change.new))
             self._records.include(change.part)
 
-    def _may_keep_a_draw(self, memo: parts.Memo) -> bool:
-        """The call that finds out is no part of any batch, so what it prints is dropped, and it must write nothing."""
-        draws = self._memos.draws(memo)
-        self._memos.filled()
-        self._recorder.take()
-        return bool(self._guard.end_batch().refused or draws or self._baseline.changes())
+    def _note_memo_calls(self, report: Report) -> Finding | None:
+        calls = self._memos.calls
+        if drawn := next((call for call in calls if call.drew), None):
+            return Finding("keeps_a_draw", path=drawn.memo.path)
+        if not self.stands_in_for_trainer:
+            return None
+        if tied := next((call for call in calls if call.is_new and self._owned.shared_with(call.result)), None):
+            return Finding("keeps_a_reference", path=tied.memo.path)
+        if isinstance(sent := self._sender.sent(calls), str):
+            return Finding("keeps_a_reference", path=sent)
+        report.memo_calls = sent
+        return None
 
     def _unseen_assignments(self, report: Report, seen: set[Slot]) -> list[Change]:
         """An attribute that got its old value again may have another in the trainer, from another worker."""

@@ -24,8 +24,9 @@ from autotune.handover.packing import pack, unpack
 #   scratch   nothing, while no batch reads this attribute before it has assigned it;
 #   in turn   that one worker loads every batch;
 #   handle    nothing, and it stays in the worker;
-#   real      that the trainer loads this batch itself.
-Kind = Literal["memo", "addition", "scratch", "in turn", "handle", "real"]
+#   real      that the trainer loads this batch itself;
+#   tied      the same, since its value refers to an object that loading keeps.
+Kind = Literal["memo", "addition", "scratch", "in turn", "handle", "real", "tied"]
 _LEAST_DATA_LENGTH = 256
 
 

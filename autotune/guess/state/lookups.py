@@ -101,11 +101,12 @@ def _tell(container: Any, key: Any) -> None:
 def quietly() -> Iterator[None]:
     """For lookups of our own."""
     global _is_quiet
-    _is_quiet = True
-    try:
-        yield
-    finally:
-        _is_quiet = False
+    with _lock:
+        was_quiet, _is_quiet = _is_quiet, True
+        try:
+            yield
+        finally:
+            _is_quiet = was_quiet
 
 
 def _reduced(kind: Any, container: Any, _protocol: int) -> Any:

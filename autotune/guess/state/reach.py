@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from autotune.dataset.contents import MEMO, SCALARS, is_installed, is_library, kept_by, slots_of
+from autotune.dataset.contents import MEMO, SCALARS, entries_of, is_installed, is_library, slots_of
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import kinds, natives, parts
@@ -118,7 +118,7 @@ class Reach:
         if is_library(memo.__module__):
             return
         self._walk.add(parts.Memo(f"the cache of {memo.__name__}", memo))
-        results = [one for one in kept_by(memo) if isinstance(one, list | dict | set | torch.Tensor) or is_array(one)]
+        results = [one for one in entries_of(memo).values() if type(one) not in SCALARS]
         if len(results) <= _ALWAYS_ENTERED:
             for result in results:
                 self._walk.follow(place, f"{memo.__name__}()", result)

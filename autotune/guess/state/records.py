@@ -40,6 +40,8 @@ class Records:
         self._watched_anyway = {id(one) for one in watched if lookups.can_be_watched(one)}
         self._keys: dict[str, list[Any]] = {}
         self._lists_of_keys: list[Any] | None = None
+        self._holders = {id(part.holder) for part in reach.parts.values() if part.holder is not None}
+        self._results: dict[Record, Any] = {}
         self._noted: set[Record] = set()
         self._inside: dict[Record, Inside] = {}
         self.object_count = 0
@@ -52,11 +54,11 @@ class Records:
     def during(self, load: Callable[[], T], ticket: Ticket, number: int) -> T:
         """In a worker: call `load`, and note what it takes."""
         self.taken, self._noted, self._inside, self.object_count = {}, set(), {}, 0
-        if not self._containers:
-            return load()
+        self._results = {}
         with lookups.watching():
-            with lookups.quietly():
-                self._begin(self._keys_from(ticket), number)
+            if self._containers:
+                with lookups.quietly():
+                    self._begin(self._keys_from(ticket), number)
             return load()
 
     def _begin(self, keys: set[Any], number: int) -> None:
@@ -68,23 +70,42 @@ class Records:
             else:
                 self._note_all((path,), container, keys | self._in_turn(path, container, number))
 
-    def edited(self, taken: dict[Record, int]) -> str | None:
-        """Return the path of a container in which one of these is different now."""
+    def note_result(self, record: Record, result: Any) -> None:
+        """During a load: what a `functools` cache has given, which counts as an entry unless the walk has seen it."""
+        if id(result) not in self._holders:
+            self._results[record] = result
+            with lookups.quietly():
+                self._noted.add(record)
+                self._take(record, result)
+
+    def edited(self, taken: dict[Record, int], results: dict[Record, Any] | None = None) -> str | None:
+        """Return the path of a container in which one of these is different now.
+
+        In the trainer, `results` has what its caches hold for the same calls, or MISSING.
+        """
         self._inside = {}
-        return next((one[0] for one, mark in taken.items() if self._fingerprint(one, self._get(one)) != mark), None)
+        if results is not None:
+            self._results = results
+        for record, mark in taken.items():
+            is_kept_here = self._results.get(record[:2]) is not MISSING
+            if is_kept_here and self._fingerprint(record, self._get(record)) != mark:
+                return str(record[0])
+        return None
 
     def _fingerprint(self, record: Record, entry: Any) -> int:
         inside = self._inside[record] = Inside()
         return fingerprint(entry, inside, self._watched_anyway)
 
-    def objects(self) -> Iterator[tuple[str, dict[int, Any]]]:
-        """Yield those within each entry that was last fingerprinted, with its container's path."""
-        return ((record[0], inside.objects) for record, inside in self._inside.items())
+    def objects(self) -> Iterator[tuple[Record, dict[int, Any]]]:
+        """Yield those within each entry that was last fingerprinted."""
+        return ((record, inside.objects) for record, inside in self._inside.items())
 
     def _get(self, record: Record) -> Any:
         """The entry around it must have been fingerprinted."""
         if len(record) > 2:
             return _entry(self._inside[record[:-2]].large[record[-2]], record[-1])
+        if record in self._results:
+            return self._results[record]
         part = self._reach.parts.get(record[0])
         return _entry(self._containers.get(record[0], part and part.holder), record[1])
 
@@ -113,8 +134,10 @@ class Records:
     def _note(self, record: Record, entry: Any) -> None:
         self._noted.add(record)
         is_in_the_baseline = len(record) == 2 and type(entry) in SCALARS
-        if entry is MISSING or is_in_the_baseline:
-            return
+        if not (entry is MISSING or is_in_the_baseline):
+            self._take(record, entry)
+
+    def _take(self, record: Record, entry: Any) -> None:
         self.taken[record] = self._fingerprint(record, entry)
         self.object_count += len(self._inside[record].objects)
         for at, container in enumerate(self._inside[record].large):
