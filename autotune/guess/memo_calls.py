@@ -65,7 +65,8 @@ class Sender:
         return file.getvalue()
 
     def _is_known_only_here(self, value: Any) -> bool:
-        goes_by_identity = type(value).__eq__ is object.__eq__ and not (natives.is_constant(value) or callable(value))
+        kind: Any = type(value)
+        goes_by_identity = kind.__eq__ is object.__eq__ and not (natives.is_constant(value) or callable(value))
         return goes_by_identity and id(value) not in self._paths
 
 

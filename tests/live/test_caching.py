@@ -254,7 +254,8 @@ def test_a_later_run_times_one_batch_and_claims_by_the_lower_cost(new_job, folde
     for cost in (0.010, cost_now):
         new_job()
         costs["plain"] = cost
-        train(lambda: wrap(DataLoader(Crops(folder), 2, shuffle=True)))
+        with forced(None):
+            train(lambda: wrap(DataLoader(Crops(folder), 2, shuffle=True)))
     survey, spared = the_loader().survey, the_loader().tuner.spared_seconds
     assert survey.hits == 3 * FILES - 2
     assert spared / survey.hits == pytest.approx(min(0.010, cost_now) - 0.001)

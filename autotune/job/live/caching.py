@@ -139,7 +139,7 @@ class _Loader:
     def is_due_for_timing(self, *, is_trusted: bool) -> bool:
         """Whether one batch should load without it. One at a time hides behind those that are loaded ahead."""
         wait = _BATCHES_ON_TRUST if is_trusted else _MEASURED_BATCHES
-        if self.known_cost and not self.timed_at:  # so that a short trial of a sweep can tell what it gained
+        if self.known_cost and not self.survey.plain:  # so that a short trial of a sweep can tell what it gained
             wait = _BATCHES_BEFORE_ONE_TIMING
         if len(self.survey.plain) >= _MEASURED_BATCHES or self.survey.served_samples < wait * self.batch_size:
             return False
