@@ -54,7 +54,10 @@ def test_the_cap_goes_on_and_off_in_a_running_worker_and_never_reaches_the_train
     assert state.counters.worker_starts == 1
 
 
-@pytest.mark.skipif(NUMPYS.internal_api != "openblas" or sys.platform != "linux", reason="counts OpenBLAS's threads")
+@pytest.mark.skipif(
+    sys.platform != "linux" or not hasattr(NUMPYS.dynlib, "blas_thread_shutdown_"),
+    reason="needs an OpenBLAS whose threads can be stopped, which NumPy 2.6's is not",
+)
 def test_the_cap_starts_no_thread_in_a_fork_and_sums_work_after_it():
     def count_and_multiply(_):
         return len(os.listdir("/proc/self/task")), (np.ones((300, 300)) @ np.ones((300, 300))).sum()
