@@ -20,7 +20,7 @@ from autotune.guess.sandbox.output import PLAIN_FILES, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.baseline import Baseline, surroundings
 from autotune.guess.state.memory import shared_mappings
-from autotune.guess.state.records import Records
+from autotune.guess.state.records import Record, Records
 from autotune.loading.counters import Loaded, last_line_of
 from autotune.stamps import stamp_of
 
@@ -131,10 +131,12 @@ class Checker:
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
 
     def _edited_record(self, report: Report) -> str | None:
-        calls = enumerate(report.memo_calls)
-        if unknown := next((call.path for call in report.memo_calls if call.path not in self._reach.parts), None):
-            return unknown
-        results = {(call.path, at): memo_calls.make(call, self._reach) for at, call in calls}
+        """Return the path of a container or a cache that would give this batch something else now."""
+        results: dict[Record, Any] = {}
+        for at, call in enumerate(report.memo_calls):
+            if call.path not in self._reach.parts:
+                return call.path
+            results[call.path, at] = memo_calls.make(call, self._reach)
         return self._records.edited(report.records, results)
 
     def why_draws_differ(self, guess: Loaded) -> Finding | None:

@@ -128,6 +128,13 @@ def test_records_that_answer_to_any_attribute_are_loaded_ahead():
     assert outcome.guessed > 30
 
 
+def test_one_edited_value_in_a_record_of_40_mb_is_seen():
+    record = {"volume": np.zeros(5_000_000)}
+    before = fingerprint(record)
+    record["volume"][1_000_003] = 1
+    assert fingerprint(record) != before
+
+
 def test_a_check_of_linked_records_ends_at_the_nearest_and_sees_a_neighbours_edit():
     nodes = [SimpleNamespace(label=0) for _ in range(SIZE)]
     for at, node in enumerate(nodes):

@@ -22,7 +22,7 @@ _MOST_OBJECTS, _MOST_PARTS = 500, 4096
 # A container within a value is left to the caller from this size, if it holds more than scalars.
 _LEAST_NESTED = 64
 # A CRC takes ten times as long as a sum, so a larger array gets a sum, and a CRC of this much of it.
-_MOST_CRC_BYTES, _MOST_SUMMED_BYTES = 1 << 18, 16 * MB
+_MOST_CRC_BYTES, _MOST_SUMMED_BYTES = 1 << 18, 256 * MB
 _NO_REFERENCES = 2  # the version of marshal that writes equal values alike
 _SCALARS = frozenset(SCALARS)
 _has_only_attributes: dict[type, bool] = {}
