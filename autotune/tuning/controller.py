@@ -25,6 +25,10 @@ _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
 # Stand-ins that stay need two rehearsals and three starts, so they are tried once restarts have cost as much.
 _RESTARTS_A_TRIAL_COSTS = 4
 _MUCH_WAITING = 0.2
+# Rehearsing and starting workers touches a batch's pages about ten times, most of them for the first time.
+_START_SECONDS_PER_BYTE = 10e-9
+# A cold heap can make a job wait this share of its first batches.
+_COLD_WAITING = 0.6
 _FIRST_RETRY_SECONDS = 60.0
 # The user's settings are timed again once that costs this share of the time since they last ran. A gain under the
 # doubtful one may come from a cold start, so it gets the larger share. Each further check waits four times as long.
@@ -135,7 +139,7 @@ class Controller:
             self.kept, self._usual, self._lost = reading.settings, None, 0
             self.recent = Tally()
             self._keep(reading)
-        if is_in_flux:
+        if is_in_flux or self._may_only_be_cold(reading, room):
             self._trial, self._history, self.is_settled = None, {}, False
             self._switch(self.kept, allowed.epoch_batches)
             return change
@@ -145,6 +149,13 @@ class Controller:
             self._trial = self._own
         self._switch(self._trial or self.kept, allowed.epoch_batches)
         return change
+
+    def _may_only_be_cold(self, reading: Reading, room: Room) -> bool:
+        """A modest wait for large batches is sat out until it has cost half of what the first workers would."""
+        if self.switches or self._remembered or self._own.processes or not reading.is_starved:
+            return False
+        is_modest = reading.wait < _COLD_WAITING * reading.period
+        return is_modest and self._waited < room.batch_bytes * _START_SECONDS_PER_BYTE / 2
 
     def savings_so_far(self) -> Savings:
         """Return `savings` with the window that is still open."""

@@ -255,3 +255,12 @@ def test_slow_batches_get_no_deeper_prefetch_than_an_epoch_can_fill():
         for length in (12, 1000)
     ]
     assert depths == [2, 16]
+
+
+@pytest.mark.parametrize(("cold_seconds", "is_tried"), [(0.3, False), (60, True)])
+def test_workers_for_large_batches_are_not_started_for_a_wait_that_ends_by_itself(cold_seconds, is_tried):
+    def costs_at(now):
+        return Costs(cpu=0.015 if now < cold_seconds else 0)
+
+    (rank,), _ = simulate(costs_at, 3, room={"batch_bytes": 50e6})
+    assert (len(rank.tried) > 1) == is_tried

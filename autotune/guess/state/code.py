@@ -132,7 +132,7 @@ class _Tracer:
         self._on_step = on_step
         self._on_call = on_call
         self._is_loading = True
-        self._last_called: CodeType | None = None
+        self._last_called: FrameType | None = None
 
     def run(self, load: Callable[[], T]) -> T:
         earlier = sys.gettrace()
@@ -142,11 +142,12 @@ class _Tracer:
             return load()
         finally:
             sys.settrace(earlier)
+            self._last_called = None
 
     def _call(self, frame: FrameType, _event: str, _argument: Any) -> Tracer | None:
-        if self.count > _MOST_STEPS and frame.f_code is self._last_called:  # a generator that goes on
+        if self.count > _MOST_STEPS and frame is self._last_called:  # a generator that goes on
             return None
-        module, self._last_called = frame.f_globals.get("__name__", NO_MODULE), frame.f_code
+        module, self._last_called = frame.f_globals.get("__name__", NO_MODULE), frame
         if self._is_loading and module in _NOT_LOADING:
             self._is_loading, frame.f_trace_lines = False, False
             self._on_call(frame, False)
@@ -154,18 +155,19 @@ class _Tracer:
         self._on_call(frame, self._is_loading)
         if not self._is_loading or _is_library(module) or self.count > _MOST_STEPS:
             return None
-        frame.f_trace = self._step  # from Python 3.13, the next line works only after this one
+        # Asked for once a frame, because both `f_code` and `id` call the audit hooks.
+        step = functools.partial(self._step, id(frame.f_code))
+        frame.f_trace = step  # from Python 3.13, the next line works only after this one
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
-        return self._step
+        return step
 
-    def _step(self, frame: FrameType, event: str, _argument: Any) -> Tracer | None:
+    def _step(self, code_id: int, frame: FrameType, event: str, _argument: Any) -> Tracer | None:
         if event == "opcode":
             self.count += 1
-            self._on_step((id(frame.f_code), frame.f_lasti))
+            self._on_step((code_id, frame.f_lasti))
         if self.count > _MOST_STEPS:
             frame.f_trace = None
-            return None
-        return self._step
+        return frame.f_trace
 
     def _until_return(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:
         self._is_loading = event == "return"
