@@ -385,6 +385,4 @@ class Writing(Rows):
 for batch in DataLoader(Writing()): step(batch)
 """)
     supervisor.launch()
-    # The count is the whole process's, so a stray write of the trainer's may fall within a load.
-    without_writes = min(supervisor.time(window(Settings())).guarding for _ in range(3))
-    assert without_writes == 0 < supervisor.time(window(WORKERS)).guarding
+    assert supervisor.time(window(Settings())).guarding == 0 < supervisor.time(window(WORKERS)).guarding

@@ -3,9 +3,9 @@
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from autotune.search.guard.calls import CREATE_ONLY, WRITING, Action, Call, follows_links
@@ -21,9 +21,8 @@ _TWO_PATHS = ("os.rename", "os.link", "os.symlink", "_winapi.CopyFile2")
 HELD_SECONDS = 0.0003
 
 
-@dataclass
-class Cost:
-    """The time that guarding has added to this process's changes to files."""
+class Cost(threading.local):
+    """The time that guarding has added to this thread's changes to files."""
 
     seconds: float = 0
 
