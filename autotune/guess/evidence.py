@@ -66,6 +66,7 @@ class Evidence:
     standby: object = None  # keeps warm workers and threads alive between epochs
     stages: Any = None  # what is known of a stream's
     strikes: int = 0  # starts of the guessers, in a row, that ended early
+    lessons: int = 0  # those, in a row, from which the next were to do better
 
     @property
     def is_on_probation(self) -> bool:

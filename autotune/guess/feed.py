@@ -284,6 +284,8 @@ class CheckedFeed(Delivery):
         for guess in guesses:
             self._learn_from(guess)
         if self._knowledge() != self._known:  # a worker would now watch more, so this has shown too little
+            if not misses.may_learn_more(evidence) and (writes := guesses[0].report.writes):
+                raise Miss(Finding("loading_writes", path=writes[0].path), is_final=True)
             return
         if isinstance(own, InTrainer) and (finding := rehearsal.why_too_dear(real, guesses[0])):
             raise Miss(finding)

@@ -9,6 +9,8 @@ from autotune.guess.evidence import EVERYTHING, Aspect, Evidence
 # Guessers that deliver fewer batches than this, and one for each worker, did not pay for their start.
 LEAST_USEFUL_BATCHES = 4
 _MOST_STRIKES = 3
+# Each of many joined datasets may bring one. Loading that assigns to every record would bring them without end.
+_MOST_LESSONS = 64
 # The tuner answers these with fewer workers.
 ABOUT_THE_COUNT = ("worker_lost", "worker_hung", "batch_not_received")
 # Trying again could only fail again.
@@ -78,7 +80,10 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
         return None
     is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)
     if not (miss.is_final or is_for_good):
-        if attempt.has_learnt or attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:
+        if attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:
+            evidence.lessons = 0
+            return 0
+        if attempt.has_learnt and may_learn_more(evidence):
             return 0
         evidence.strikes += 1
         if evidence.strikes < _MOST_STRIKES:
@@ -86,6 +91,12 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     evidence.strikes = 0
     evidence.hold(miss.finding, _aspects_against(kind, attempt), for_good=is_for_good)
     return None
+
+
+def may_learn_more(evidence: Evidence) -> bool:
+    """Count a start of the guessers that only taught us what to watch."""
+    evidence.lessons += 1
+    return evidence.lessons <= _MOST_LESSONS
 
 
 def _aspects_against(kind: str, attempt: Attempt) -> tuple[Aspect, ...]:

@@ -34,6 +34,23 @@ def in_groups(records):
     return [records[at : at + 300] for at in range(0, len(records), 300)]
 
 
+class Records(list):
+    pass
+
+
+class Shifted(Records):
+    def __getitem__(self, at):
+        return super().__getitem__(at - 5)
+
+    def __len__(self):
+        return 5
+
+
+class Table(OrderedDict):
+    def row(self, at):
+        return self[f"n{at}"]
+
+
 # How the records are held, and how one is found.
 LAYOUTS = {
     "list": (list, lambda held, at: held[at]),
@@ -44,6 +61,9 @@ LAYOUTS = {
     "dict": (by_name(dict), lambda held, at: held.get(f"n{at}")),
     "OrderedDict": (by_name(OrderedDict), lambda held, at: held[f"n{at}"]),
     "defaultdict": (by_name(lambda entries: defaultdict(list, entries)), lambda held, at: held[f"n{at}"]),
+    "subclass of list": (Records, lambda held, at: held[at]),
+    "subclass with keys of its own": (Shifted, lambda held, at: held[at + 5]),
+    "subclass of OrderedDict": (by_name(Table), lambda held, at: held.row(at)),
     "groups": (in_groups, lambda held, at: held[at // 300][at % 300]),
     "episodes": (
         lambda records: [SimpleNamespace(steps=group) for group in in_groups(records)],
@@ -223,6 +243,30 @@ def test_a_watched_container_behaves_as_a_plain_one_and_tells_of_each_entry_it_g
         watched = use(held)
     assert (type(held), type(watched), watched) == (kind, type(plain), plain)
     assert lookups.EVERY_KEY in heard or set(heard) == set(range(len(numbers)))
+
+
+@pytest.mark.parametrize("kind", lookups._KINDS[:4])
+def test_a_watched_subclass_keeps_its_type_and_its_copies_do_too(kind):
+    subclass = type("Own", (kind,), {})
+    held, heard = subclass([(1, 2), (3, 4)]), []
+    with lookups.watching():
+        lookups.watch(held, heard.append)
+        assert held[1] in (2, (3, 4))
+        assert heard == [1]
+        copies = [copy.copy(held), copy.deepcopy(held), subclass(held)]
+    assert [(type(one), one) for one in copies] == 3 * [(subclass, held)]
+
+
+def test_loading_that_assigns_to_another_object_in_each_batch_does_not_restart_workers_for_each():
+    def read(own, index):
+        own.rows[index].parsed = [index]
+        return index
+
+    dataset = Reading(read, length=80, rows=[SimpleNamespace() for _ in range(80)])
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(dataset, None))) == list(range(80))
+    assert [one.parsed for one in dataset.rows] == [[at] for at in range(80)]
+    assert outcome.kinds == ["loading_writes"]
 
 
 def test_a_draw_from_a_watched_list_takes_one_entry():

@@ -3,6 +3,7 @@
 import enum
 import marshal
 import operator
+import sys
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ import torch
 from autotune.dataset.contents import SCALARS, attributes_of, slots_of
 from autotune.dataset.generators import generator_in
 from autotune.dataset.raw import bytes_at, extent, is_array
-from autotune.guess.state import lookups, natives
+from autotune.guess.state import lookups, natives, tables
 from autotune.units import MB
 
 _MOST_OBJECTS, _MOST_PARTS = 500, 4096
@@ -59,7 +60,7 @@ def _enter(value: Any, held: list[Any], waiting: list[Any], inside: Inside | Non
     """Return what stands for this object and its scalars, and put its other members in line."""
     if _SCALARS.issuperset(map(type, held)):
         return marshal.dumps(held, _NO_REFERENCES)
-    if inside and lookups.can_be_watched(value) and len(value) > _LEAST_NESTED:
+    if inside and lookups.is_plain(value) and len(value) > _LEAST_NESTED:
         inside.large.append(value)
         return marshal.dumps(len(value))
     waiting += [one for one in held[:_MOST_PARTS] if type(one) not in _SCALARS]
@@ -79,8 +80,15 @@ def _members_if_plain(value: Any) -> list[Any] | None:
     if _has_only_attributes[kind]:
         attributes = object.__getattribute__(value, "__dict__")
         return [*(names := sorted(attributes)), *map(attributes.get, names)]
-    if lookups.can_be_watched(value):
+    if lookups.is_plain(value):
         return [*value, *value.values()] if isinstance(value, dict) else [*value]
+    if tables.is_table(value):
+        return tables.content(value)
+    if is_array(value) and value.dtype == object:
+        return [*value.flat]
+    if (pillow := sys.modules.get("PIL.Image")) and issubclass(kind, pillow.Image):
+        pixels = [natives.checksum_of_pixels(one) for one in vars(value).values() if natives.is_pixels(one)]
+        return [value.mode, *value.size, *pixels, value.info]
     return None
 
 
@@ -145,7 +153,7 @@ def members_of(value: Any) -> list[Any]:
 
 
 def _is_closed(value: Any) -> bool:
-    """Whether objects of its type are not entered. Those of pandas and Pillow fill caches as they are read."""
+    """Whether objects of its type are not entered. Tables and images are compared by their content alone."""
     if natives.is_constant(value) or callable(value) or isinstance(value, torch.utils.data.Dataset | torch.Tensor):
         return True
     return type(value).__module__.startswith(("pandas", "PIL")) and not isinstance(value, dict | list | tuple)

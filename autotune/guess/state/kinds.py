@@ -3,6 +3,7 @@
 import abc
 import functools
 import gc
+import math
 import os
 import sys
 import threading
@@ -16,11 +17,12 @@ from torch.utils.data import Dataset, IterableDataset
 
 from autotune.dataset.contents import is_library
 from autotune.dataset.raw import extent, is_array
-from autotune.guess.state import natives, parts
+from autotune.guess.state import natives, parts, tables
 from autotune.guess.state.parts import Namespace
 
 # Costs are in units of one pointer compared, some 40 ns.
 COST_OF_AN_OBJECT, COST_OF_NUMBERS, _BYTES_A_UNIT = 3, 60, 400
+_COST_OF_AN_IMAGE, _PIXELS_A_UNIT = 250, 20
 _PROBED = 8
 WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, functools.partialmethod)
 _EMPTY_BASES = (object, abc.ABC, typing.Generic, Iterable, Iterator, Dataset, IterableDataset)
@@ -32,6 +34,10 @@ def cost_of(value: Any, depth: int = 0) -> float:
         return 0
     if isinstance(value, torch.Tensor) or is_array(value):
         return COST_OF_NUMBERS + len(extent(value)) / _BYTES_A_UNIT
+    if natives.is_pixels(value):
+        return _COST_OF_AN_IMAGE + math.prod(value.size) / _PIXELS_A_UNIT
+    if tables.is_table(value):
+        return sum(COST_OF_AN_OBJECT + cost_of(one, depth + 1) for one in tables.referents(value))
     held = [one for one in gc.get_referents(value) if not isinstance(one, type)]
     probed = held[:_PROBED]
     inner = sum(cost_of(one, depth + 1) for one in probed) * len(held) / max(1, len(probed))

@@ -1,6 +1,7 @@
 """In a worker: seeing which entries loading takes from a list, a tuple, a deque or a dict.
 
 Python has no hook for that, so the container is an instance of a subclass while a batch loads. It keeps its identity.
+A subclass of the user's gets such a subclass for its base instead.
 """
 
 import contextlib
@@ -23,22 +24,37 @@ _OF_A_DICT_WITHOUT_ENTRIES = ("__iter__", "__reversed__", "__contains__", "__mis
 _TYPE_OFFSET = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
 
 _listeners: dict[int, list[Listener]] = {}  # by the container's id
-_watched: list[Any] = []
+_watched: dict[int, Any] = {}  # the plain ones, by id
 _lock = threading.RLock()  # loading may have threads of its own
 _is_quiet = False
 
 
-def can_be_watched(value: Any) -> bool:
-    return type(value) in _KINDS or id(value) in _listeners
+def is_plain(value: Any) -> bool:
+    """Whether it is one of Python's own containers, watched or not."""
+    return type(value) in _KINDS or id(value) in _watched
 
 
 def watch(container: Any, listener: Listener) -> None:
     """Until the end of `watching`."""
-    if id(container) not in _listeners:
-        _watched.append(container)
-        kind: type = type(container)
+    kind: type = type(container)
+    if kind in _KINDS:
+        _watched[id(container)] = container
         _set_type(container, _subclass_of(kind))
+    elif not is_plain(container):
+        _rebase(kind)
     _listeners.setdefault(id(container), []).append(listener)
+
+
+@functools.cache
+def _rebase(kind: type) -> None:
+    """Its own methods then tell of what they take through `super()`. A native class is left as it is."""
+    for one in kind.__mro__[:-1]:
+        if one in _KINDS or one.__module__ == __name__:
+            return
+        bases = tuple(_base_for(base) if base in _KINDS else base for base in one.__bases__)
+        if bases != one.__bases__:
+            with contextlib.suppress(TypeError):
+                type.__setattr__(one, "__bases__", bases)
 
 
 @contextlib.contextmanager
@@ -47,7 +63,7 @@ def watching() -> Iterator[None]:
         yield
     finally:
         with _lock:
-            for container in _watched:
+            for container in _watched.values():
                 _set_type(container, type(container).__base__)
             _watched.clear()
             _listeners.clear()
@@ -64,6 +80,20 @@ def _set_type(value: Any, kind: Any) -> None:
 
 @functools.cache
 def _subclass_of(kind: Any) -> type:
+    methods = _telling_methods(kind)
+    # Copies and pickles are of the plain type.
+    methods["__new__"] = lambda _subclass, *arguments, **options: kind(*arguments, **options)
+    methods["__reduce_ex__"] = _telling(functools.partial(_reduced, kind))
+    methods["__class__"] = property(lambda _self: kind)
+    return type(kind.__name__, (kind,), methods)
+
+
+@functools.cache
+def _base_for(kind: Any) -> type:
+    return type(kind.__name__, (kind,), _telling_methods(kind))
+
+
+def _telling_methods(kind: Any) -> dict[str, Any]:
     by_key: tuple[str, ...] = _OF_ANY_BY_KEY
     left_alone: tuple[str, ...] = _OF_ANY_WITHOUT_ENTRIES
     methods: dict[str, Any] = {"__radd__": _telling(lambda _self, _other: NotImplemented)}
@@ -74,11 +104,7 @@ def _subclass_of(kind: Any) -> type:
         method = getattr(kind, name)
         if getattr(method, "__objclass__", object) is not object and callable(method) and name not in left_alone:
             methods[name] = _telling(method, is_by_key=name in by_key)
-    # Copies and pickles are of the plain type.
-    methods["__new__"] = lambda _subclass, *arguments, **options: kind(*arguments, **options)
-    methods["__reduce_ex__"] = _telling(functools.partial(_reduced, kind))
-    methods["__class__"] = property(lambda _self: kind)
-    return type(kind.__name__, (kind,), {**methods, "__slots__": (), "__hash__": kind.__hash__})
+    return {**methods, "__slots__": (), "__module__": __name__, "__hash__": kind.__hash__}
 
 
 def _telling(method: Any, *, is_by_key: bool = False) -> Any:

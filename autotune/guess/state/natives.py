@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import contextvars
 import ctypes
 import datetime
@@ -19,7 +20,8 @@ import threading
 import types
 import typing
 import weakref
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
@@ -27,6 +29,7 @@ import torch
 
 from autotune.dataset.contents import SCALARS, Opaque
 from autotune.dataset.raw import is_array
+from autotune.guess.state import tables
 
 _CONSTANTS = (
     *(*SCALARS, complex, range, slice, PurePath, enum.Enum, re.Pattern, struct.Struct, decimal.Decimal),
@@ -86,8 +89,8 @@ def _has_native_methods(kind: type) -> bool:
 def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
     """Return how to list what this object holds, if it keeps that elsewhere than in attributes."""
     kind = type(value)
-    if (pandas := sys.modules.get("pandas")) and issubclass(kind, pandas.DataFrame | pandas.Series):
-        return _columns
+    if tables.is_table(value):
+        return tables.referents
     if kind is contextvars.ContextVar:
         return lambda variable: [variable.get(None)]
     if issubclass(kind, weakref.ref):
@@ -102,25 +105,6 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
     return None
 
 
-def _columns(table: Any) -> list[Any]:
-    """The rest of a table is pandas' own caches."""
-    manager = table._mgr
-    return [manager, *manager.axes, *(block.values for block in manager.blocks)]
-
-
-def keys_of(value: Any, count: int) -> Sequence[int | str]:
-    """Return a key for each of its referents. A table's blocks go by their first columns, if that tells them apart."""
-    if not ((pandas := sys.modules.get("pandas")) and issubclass(type(value), pandas.DataFrame)):
-        return range(count)
-    columns, names = value._mgr.axes[0], []
-    for block in value._mgr.blocks:
-        places = block.mgr_locs.as_array
-        names.append(", ".join(str(columns[at]) for at in places[:3]) + ", ..." * (len(places) > 3))
-    if len(set(names)) < len(names):
-        return range(count)
-    return [*range(count - len(names)), *names]
-
-
 def reader_of(value: Any) -> Callable[[Any], Any] | None:
     """Return how to read state that no pointer shows."""
     kind = type(value)
@@ -132,6 +116,8 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
         return list
     if kind is types.GeneratorType:
         return _position
+    if is_pixels(value):
+        return checksum_of_pixels
     if kind.__module__ == "_multiprocessing":
         return lambda semaphore: semaphore._get_value()
     if kind.__module__ == "sqlite3":
@@ -141,6 +127,20 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
     if kind.__module__ in ("builtins", "itertools", "collections") and hasattr(kind, "__next__"):
         return lambda one: ctypes.string_at(id(one) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
     return None
+
+
+def is_pixels(value: Any) -> bool:
+    """Whether it is what a Pillow image keeps its pixels in."""
+    return type(value).__name__ == "ImagingCore"
+
+
+def checksum_of_pixels(pixels: Any) -> int:
+    image = sys.modules["PIL.Image"].Image()._new(pixels)
+    as_stored = "RGBX" if pixels.mode == "RGB" else pixels.mode  # rows are then copied, which is twice as fast
+    checksum = zlib.crc32(image.tobytes("raw", as_stored))
+    with contextlib.suppress(ValueError):  # it has no palette
+        checksum = zlib.crc32(pixels.getpalette(), checksum)
+    return checksum
 
 
 def _memory_file(file: io.StringIO | io.BytesIO) -> Any:

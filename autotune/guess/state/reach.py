@@ -18,7 +18,7 @@ import torch
 from autotune.dataset.contents import MEMO, SCALARS, entries_of, is_installed, is_library, slots_of
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
-from autotune.guess.state import kinds, natives, parts
+from autotune.guess.state import kinds, natives, parts, tables
 from autotune.guess.state.code import NO_MODULE, Recording
 from autotune.guess.state.names import NOT_FOR_LOADING, Names
 from autotune.guess.state.opaque import Native
@@ -177,10 +177,10 @@ class Reach:
         if list_referents := natives.referents_of(value):
             self._walk.add(parts.Referents(path, value, list_referents))
             held = list_referents(value)
-            self._enter(place, held, len(held), zip(natives.keys_of(value, len(held)), held, strict=False))
+            self._enter(place, held, len(held), zip(tables.keys_of(value, len(held)), held, strict=False))
             if is_library(kind.__module__):
                 return
-        if issubclass(kind, logging.Logger):
+        if issubclass(kind, logging.Logger) or natives.is_pixels(value):
             return
         if natives.is_buffer(value):
             self._walk.add(parts.Numbers(path, value, natives.span_of_buffer))

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from autotune.guess.state import lookups, parts
 from autotune.guess.state.fingerprint import Inside, fingerprint
 from autotune.guess.state.reach import Reach
 
+_CONTAINERS = (list, dict, tuple, deque)
 _IN_TURN, _FEW = 8, 32
 # The trainer would need a tenth of a second or more to check these.
 _MOST_OBJECTS = 50_000
@@ -37,7 +39,7 @@ class Records:
         self._reach = reach
         self._containers = dict(reach.very_large)
         watched = [*self._containers.values(), *(part.holder for part in reach.of_type(parts.Container))]
-        self._watched_anyway = {id(one) for one in watched if lookups.can_be_watched(one)}
+        self._watched_anyway = {id(one) for one in watched if lookups.is_plain(one)}
         self._keys: dict[str, list[Any]] = {}
         self._lists_of_keys: list[Any] | None = None
         self._holders = {id(part.holder) for part in reach.parts.values() if part.holder is not None}
@@ -64,11 +66,11 @@ class Records:
     def _begin(self, keys: set[Any], number: int) -> None:
         """A memo may hold entries too, so those at the batch's indices count as taken."""
         for path, container in self._containers.items():
-            if lookups.can_be_watched(container):
+            if isinstance(container, _CONTAINERS):
                 self._watch((path,), container)
-                self._note_all((path,), container, keys)
-            else:
-                self._note_all((path,), container, keys | self._in_turn(path, container, number))
+            self._note_all((path,), container, keys)
+            if not lookups.is_plain(container):  # native code may take its entries unseen
+                self._note_all((path,), container, self._in_turn(path, container, number))
 
     def note_result(self, record: Record, result: Any) -> None:
         """During a load: what a `functools` cache has given, which counts as an entry unless the walk has seen it."""
@@ -110,7 +112,7 @@ class Records:
         return _entry(self._containers.get(record[0], part and part.holder), record[1])
 
     def _watch(self, place: Record, container: Any) -> None:
-        lookups.watch(container, partial(self._on_lookup, place, container, len(container)))
+        lookups.watch(container, partial(self._on_lookup, place, container, _size(container)))
 
     def _on_lookup(self, place: Record, container: Any, size: int, key: Any) -> None:
         """`size` leaves out what this load has appended."""
@@ -118,7 +120,7 @@ class Records:
             return
         if key is lookups.EVERY_KEY:
             self._noted.add(place)
-            self._note_all(place, container, list(container) if isinstance(container, dict) else range(size))
+            self._note_all(place, container, list(dict.keys(container)) if isinstance(container, dict) else range(size))
             return
         with contextlib.suppress(TypeError, IndexError):  # the lookup itself will raise it
             self._note_all(place, container, _keys_meant(container, key, size))
@@ -170,7 +172,7 @@ class Records:
 def _keys_meant(container: Any, key: Any, size: int) -> Iterable[Any]:
     if isinstance(container, dict):
         return [key]
-    places = range(len(container))
+    places = range(_size(container))
     if isinstance(key, slice):
         return (at for at in places[key] if at < size)
     return [at for at in [places[operator.index(key)]] if at < size]
@@ -193,13 +195,13 @@ def _lists_keys(value: Any) -> bool:
     return is_vector and len(value) > _FEW and bool(keys_in(value[0]))
 
 
-def _size(container: Any) -> int:
+def _own_kind(container: Any) -> Any:
     """A dataset may be a subclass of list or dict, and its own methods must not run for us."""
-    if isinstance(container, list):
-        return list.__len__(container)
-    if isinstance(container, dict):
-        return dict.__len__(container)
-    return len(container)
+    return next((kind for kind in _CONTAINERS if isinstance(container, kind)), type(container))
+
+
+def _size(container: Any) -> int:
+    return int(_own_kind(container).__len__(container))
 
 
 def _entry(container: Any, key: Any) -> Any:
@@ -207,6 +209,6 @@ def _entry(container: Any, key: Any) -> Any:
         return dict.get(container, key, MISSING)
     if type(key) is not int or not hasattr(container, "__len__") or not 0 <= key < _size(container):
         return MISSING
-    if isinstance(container, list):
-        return list.__getitem__(container, key)
-    return container[key]
+    if type(container) is list:
+        return container[key]
+    return _own_kind(container).__getitem__(container, key)

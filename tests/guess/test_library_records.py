@@ -1,0 +1,104 @@
+"""Pillow images and pandas tables that a dataset keeps in memory, and that the loop or loading edits in place."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from autotune import wrap
+from autotune.guess.state.fingerprint import fingerprint
+from tests.guess.forcing import forced, workers
+from tests.guess.reading import Reading
+
+
+def set_cell(table):
+    table.loc[1, "label"] = 7
+
+
+def set_column(table):
+    table["label"] = [0, 7]
+
+
+def set_item(series):
+    series.iloc[1] = 7
+
+
+def set_tag(table):
+    table["tags"][1].append(7)
+
+
+def table():
+    return pd.DataFrame({"name": ["a", "b"], "label": [0, 0], "tags": [[0], [0]]})
+
+
+def set_name(table):
+    table.loc[len(table) - 2, "name"] = "z"
+
+
+def set_kind(table):
+    table.loc[1, "kind"] = "z"
+
+
+def categories():
+    return pd.DataFrame({"kind": pd.Categorical(["a", "a"], ["a", "z"]), "count": pd.array([1, None], "Int64")})
+
+
+def set_object(array):
+    array[1] = [7]
+
+
+# How to make one, read it and edit it.
+KINDS = {
+    "pixel": (lambda: Image.new("L", (8, 8)), lambda one: one.getpixel((3, 3)), lambda one: one.putpixel((3, 3), 7)),
+    "paste": (
+        lambda: Image.new("RGB", (8, 8)),
+        lambda one: int(np.array(one).max()),
+        lambda one: one.paste(7, (0, 0, 2, 2)),
+    ),
+    "cell": (table, lambda one: int(one["label"].sum()), set_cell),
+    "column": (table, lambda one: int(one.iloc[1]["label"]), set_column),
+    "list in a cell": (table, lambda one: one["tags"][1][-1], set_tag),
+    "text": (table, lambda one: 7 * ("z" in set(one["name"])), set_name),
+    "category": (categories, lambda one: 7 * (one["kind"][1] == "z"), set_kind),
+    "object array": (lambda: np.array([None, [0]], object), lambda one: one[1][0], set_object),
+    "series": (lambda: pd.Series([0, 0]), lambda one: int(one.loc[1]), set_item),
+}
+
+
+@pytest.mark.parametrize("size", [40, 1500])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_loops_edit_is_in_the_next_batch_that_reads_it(kind, size):
+    make, read, edit = KINDS[kind]
+    dataset, seen = Reading(lambda own, index: read(own.held[index]), held=[make() for _ in range(size)]), []
+    with forced(workers(2)) as outcome:
+        for index, label in enumerate(wrap(DataLoader(dataset, None))):
+            seen.append(label)
+            if index == 19:
+                edit(dataset.held[20])
+    assert seen == [7 * (index == 20) for index in range(40)]
+    assert outcome.guessed > 30
+
+
+@pytest.mark.parametrize("size", [40, 1500])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_late_edit_by_loading_is_not_lost(kind, size):
+    make, read, edit = KINDS[kind]
+
+    def load(own, index):
+        if index == 25:
+            edit(own.held[index])
+        return index
+
+    dataset = Reading(load, held=[make() for _ in range(size)])
+    with forced(workers(2)):
+        assert list(wrap(DataLoader(dataset, None))) == list(range(40))
+    assert [index for index in range(40) if read(dataset.held[index])] == [25]
+
+
+def test_one_edited_text_in_a_long_table_is_seen_and_reading_it_is_no_edit():
+    long = pd.DataFrame({"name": ["a"] * 400_001, "label": 0})
+    before = fingerprint(long)
+    assert (long.iloc[5]["name"], len(long.to_numpy()), fingerprint(long)) == ("a", len(long), before)
+    set_name(long)
+    assert fingerprint(long) != before
