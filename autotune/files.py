@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves either the old content or the new."""
+"""Reading a small file of the user's, and writing one so that a crash leaves either the old content or the new."""
 
 import contextlib
 import os
@@ -7,6 +7,21 @@ import uuid
 from pathlib import Path
 
 from autotune.errors import AutotuneError
+from autotune.units import MB
+
+
+def read_small_file(path: Path, what: str, most_megabytes: int, *, if_missing: str) -> bytes:
+    """Return its content, or raise AutotuneError with a message that is to follow its name."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_megabytes * MB + 1)
+    except FileNotFoundError:
+        raise AutotuneError(f"no such file. {if_missing}") from None
+    except OSError as error:
+        raise AutotuneError(f"cannot read it ({error.strerror}). Name {what} that you may read.") from None
+    if len(content) > most_megabytes * MB:
+        raise AutotuneError(f"it is over {most_megabytes} MB, too large for {what}. Check the path.")
+    return content
 
 
 def write_atomically(path: Path, content: bytes) -> None:

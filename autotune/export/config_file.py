@@ -2,16 +2,14 @@
 
 import codecs
 import os
-import stat
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import AutotuneError
 from autotune.export.formats.document import Document
-from autotune.files import write_atomically
-from autotune.units import MB
+from autotune.files import read_small_file, write_atomically
 
-_MOST_BYTES = 5 * MB
+_MOST_MEGABYTES = 5
 _FORMATS = {".yaml": "YAML", ".yml": "YAML", ".json": "JSON", ".jsonc": "JSON", ".toml": "TOML"}
 _MARKS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))
 
@@ -51,18 +49,10 @@ class ConfigFile:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise AutotuneError("it is not a regular file. Name the trainer's config file.")
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except FileNotFoundError:
-        raise AutotuneError("no such file. Check the path; export edits a config that exists.") from None
-    except OSError as error:
-        raise AutotuneError(f"cannot read it ({error.strerror}). Check its path and permissions.") from None
-    if len(content) > _MOST_BYTES:
-        raise AutotuneError("it is over 5 MB, too large for a training config. Check the path.")
-    return content
+    if os.path.exists(path) and not path.is_file():
+        raise AutotuneError("it is not a regular file. Name the trainer's config file.")
+    advice = "Check the path; export edits a config that exists."
+    return read_small_file(path, "a training config", _MOST_MEGABYTES, if_missing=advice)
 
 
 def _decode(content: bytes) -> tuple[bytes, str, str]:

@@ -275,31 +275,14 @@ class CheckedFeed(Delivery):
                 raise Miss(failure_of(guess))
             if finding := self._checker.why_draws_differ(guess):
                 raise Miss(finding)
-        observation = own.last_observation if isinstance(own, InTrainer) else None
-        if observation:
-            written = {change.slot for change in observation.changes}
-        else:
-            written = set()
-        rehearsal.learn_what_is_local(guesses[0], guesses[1], written, evidence)
+        rehearsal.learn_what_is_local(own, *guesses)
         for guess in guesses:
             self._learn_from(guess)
         if self._knowledge() != self._known:  # a worker would now watch more, so this has shown too little
             if not misses.may_learn_more(evidence) and (writes := guesses[0].report.writes):
                 raise Miss(Finding("loading_writes", path=writes[0].path), is_final=True)
             return
-        if isinstance(own, InTrainer) and (finding := rehearsal.why_too_dear(real, guesses[0])):
-            raise Miss(finding)
-        if isinstance(own, InOwnWorkers) and own.plan.original.pin_memory:  # which may change a batch's containers
-            for guess in guesses:
-                guess.batch = own.finisher.finish(guess.batch, own.plan.original)
-                own.finisher.hand_to_trainer(guess.batch)
-        if finding := rehearsal.why_differs(
-            real, guesses[0], guesses[1], evidence, has_entropy=guessers.baseline.reach.has_entropy
-        ):
-            raise Miss(finding)
-        evidence.rehearsed.add(guesses[0].is_capped)
-        for guess in guesses:
-            stock.note(evidence, stock.against_guess(guess.report, guess.drew, guessers.baseline.reach))
+        rehearsal.conclude(own, real, guesses, guessers.baseline.reach)
 
     def _learn_from(self, guess: Loaded) -> None:
         if guess.report:

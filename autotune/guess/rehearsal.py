@@ -5,7 +5,12 @@ That shows state which no check can read: a position in a file, a native generat
 
 from autotune.dataset.digest import digest
 from autotune.findings.finding import Finding
+from autotune.guess import stock
 from autotune.guess.evidence import Evidence, Slot
+from autotune.guess.misses import Miss
+from autotune.guess.own import InTrainer
+from autotune.guess.own_workers import InOwnWorkers
+from autotune.guess.state.reach import Reach
 from autotune.loading.counters import Loaded
 from autotune.loading.rounding import fields_within_rounding
 
@@ -13,7 +18,23 @@ from autotune.loading.rounding import fields_within_rounding
 _SECONDS_AN_OBJECT, _GRANTED_SECONDS = 5e-6, 0.015
 
 
-def why_too_dear(real: Loaded, guess: Loaded) -> Finding | None:
+def conclude(own: InTrainer | InOwnWorkers, real: Loaded, guesses: list[Loaded], reach: Reach) -> None:
+    """Note that workers may guess from now on, or raise Miss."""
+    (first, again), evidence = guesses, own.evidence
+    if isinstance(own, InTrainer) and (finding := _why_too_dear(real, first)):
+        raise Miss(finding)
+    if isinstance(own, InOwnWorkers) and own.plan.original.pin_memory:  # which may change a batch's containers
+        for guess in guesses:
+            guess.batch = own.finisher.finish(guess.batch, own.plan.original)
+            own.finisher.hand_to_trainer(guess.batch)
+    if finding := _why_differs(real, first, again, evidence, has_entropy=reach.has_entropy):
+        raise Miss(finding)
+    evidence.rehearsed.add(first.is_capped)
+    for guess in guesses:
+        stock.note(evidence, stock.against_guess(guess.report, guess.drew, reach))
+
+
+def _why_too_dear(real: Loaded, guess: Loaded) -> Finding | None:
     """A trial would only show, at some cost, that checking such a guess takes about as long as loading it."""
     report = guess.report
     if report.objects_in_records * _SECONDS_AN_OBJECT > max(_GRANTED_SECONDS, real.seconds / 3):
@@ -21,7 +42,9 @@ def why_too_dear(real: Loaded, guess: Loaded) -> Finding | None:
     return None
 
 
-def why_differs(real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, *, has_entropy: bool) -> Finding | None:
+def _why_differs(
+    real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, *, has_entropy: bool
+) -> Finding | None:
     expected, guessed = digest(real.batch), digest(first.batch)
     off, unsteady = _differing(guessed, expected), _differing(guessed, digest(again.batch))
     if has_entropy:  # these vary in the plain run too
@@ -39,8 +62,11 @@ def why_differs(real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, 
     return None
 
 
-def learn_what_is_local(first: Loaded, again: Loaded, really_written: set[Slot], evidence: Evidence) -> None:
+def learn_what_is_local(own: InTrainer | InOwnWorkers, first: Loaded, again: Loaded) -> None:
     """An attribute that only a new process assigns, and only once, is that process's own affair."""
+    evidence, really_written = own.evidence, set()
+    if isinstance(own, InTrainer) and own.last_observation:
+        really_written = {change.slot for change in own.last_observation.changes}
     assigned = {write.slot for write in first.report.writes if write.is_of_an_attribute}
     evidence.local |= assigned - _written(again) - really_written - set(evidence.first_uses)
 

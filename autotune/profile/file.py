@@ -8,19 +8,19 @@ from typing import Any
 import yaml
 
 from autotune.errors import AutotuneError
-from autotune.files import write_atomically
+from autotune.files import read_small_file, write_atomically
 from autotune.profile.migration import migrate
 from autotune.profile.model import Profile
 from autotune.profile.validation import SECTIONS, check_document
-from autotune.units import MB
 
-_MOST_BYTES = 1 * MB
+_MOST_MEGABYTES = 1
 # A searched profile has under a thousand values, nested four deep.
 _MOST_VALUES = 50_000
 _MOST_DEPTH = 32
 _CHARACTERS_A_VALUE = 64  # a long text counts as several
 _MOST_DIGITS = 400  # beyond any float, and short of what Python refuses to print
 _TOO_DEEP = "it is nested too deeply for a profile. Check the path."
+_IF_MISSING = "Check the path, or make a profile with `autotune search`."
 _HEADER = "# Written by autotune. `autotune show FILE` explains it.\n"
 
 
@@ -29,7 +29,9 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
     if not isinstance(path, str | os.PathLike):
         raise AutotuneError(f"Expected a profile or the path of one, not {type(path).__name__}.")
     try:
-        document = _parse(_read(Path(path).expanduser()))
+        document = _parse(
+            read_small_file(Path(path).expanduser(), "a profile", _MOST_MEGABYTES, if_missing=_IF_MISSING)
+        )
         check_document(document)
     except AutotuneError as error:
         raise AutotuneError(f"{os.fspath(path)}: {error}") from None
@@ -49,19 +51,6 @@ def invalid_yaml(error: yaml.MarkedYAMLError) -> AutotuneError:
     """Return the error for a file whose YAML does not parse."""
     where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
     return AutotuneError(f"invalid YAML{where}: {error.problem}. Correct it; indent with spaces.")
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except FileNotFoundError:
-        raise AutotuneError("no such file. Check the path, or make a profile with `autotune search`.") from None
-    except OSError as error:
-        raise AutotuneError(f"cannot read it ({error.strerror}). Name a profile's YAML file.") from None
-    if len(content) > _MOST_BYTES:
-        raise AutotuneError("it is over 1 MB, far too large for a profile. Check the path.")
-    return content
 
 
 def _parse(content: bytes) -> Any:
