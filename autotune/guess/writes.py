@@ -78,7 +78,7 @@ class Sorter:
             return "real"
         if isinstance(part, parts.Numbers):
             is_shared = any(part.span.start in span for span in self._shared)
-            if is_shared or not isinstance(part.watch, Copy):
+            if is_shared or part.has_pointers or not isinstance(part.watch, Copy):
                 return "real"
             return "in turn"
         if change.new is MISSING:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from autotune import wrap
 from autotune.guess.state.fingerprint import fingerprint
@@ -44,6 +44,13 @@ def categories():
     return pd.DataFrame({"kind": pd.Categorical(["a", "a"], ["a", "z"]), "count": pd.array([1, None], "Int64")})
 
 
+def paletted():
+    image = Image.new("P", (4, 4))
+    image.putpalette([0, 0, 0])
+    image.load()
+    return image
+
+
 def set_object(array):
     array[1] = [7]
 
@@ -62,6 +69,12 @@ KINDS = {
     "text": (table, lambda one: 7 * ("z" in set(one["name"])), set_name),
     "category": (categories, lambda one: 7 * (one["kind"][1] == "z"), set_kind),
     "object array": (lambda: np.array([None, [0]], object), lambda one: one[1][0], set_object),
+    "attrs": (table, lambda one: one.attrs.get("scale", 0), lambda one: one.attrs.update(scale=7)),
+    "palette": (
+        paletted,
+        lambda one: one.convert("RGB").getpixel((0, 0))[0],
+        lambda one: one.putpalette([7, 7, 7]),
+    ),
     "series": (lambda: pd.Series([0, 0]), lambda one: int(one.loc[1]), set_item),
 }
 
@@ -102,3 +115,38 @@ def test_one_edited_text_in_a_long_table_is_seen_and_reading_it_is_no_edit():
     assert (long.iloc[5]["name"], len(long.to_numpy()), fingerprint(long)) == ("a", len(long), before)
     set_name(long)
     assert fingerprint(long) != before
+
+
+def test_images_whose_palettes_pillow_applies_on_first_use_are_loaded_ahead():
+    images = [Image.new("P", (4, 4)) for _ in range(1500)]
+    for image in images:
+        image.putpalette([1, 2, 3])
+    dataset = Reading(lambda own, index: own.held[index].convert("RGB").getpixel((0, 0))[1], held=images)
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(dataset, None))) == 40 * [2]
+    assert outcome.guessed > 30
+
+
+@pytest.mark.parametrize("columns", [["notes"], ["first", "notes"]], ids=len)
+def test_an_edit_of_an_object_far_down_a_long_table_is_read(columns):
+    long = pd.DataFrame({name: [{"weight": 0} for _ in range(6000)] for name in columns})
+    dataset, seen = Reading(lambda own, index: own.long.iloc[index]["notes"]["weight"], length=6000, long=long), []
+    with forced(workers(2)) as outcome:
+        for index, weight in enumerate(wrap(DataLoader(Subset(dataset, list(range(4000, 4040))), None))):
+            seen.append(weight)
+            if index == 19:
+                long["notes"][4020]["weight"] = 7
+    assert seen == [7 * (index == 20) for index in range(40)]
+    assert outcome.guessed > 30
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_objects_that_loading_puts_into_an_array_are_the_trainers_too(count):
+    def read(own, index):
+        own.memo[index] = [index] * 50
+        return index
+
+    dataset = Reading(read, memo=np.empty(40, object))
+    with forced(workers(count)):
+        assert list(wrap(DataLoader(dataset, None))) == list(range(40))
+    assert list(dataset.memo) == [[index] * 50 for index in range(40)]

@@ -88,7 +88,7 @@ def _members_if_plain(value: Any) -> list[Any] | None:
         return [*value.flat]
     if (pillow := sys.modules.get("PIL.Image")) and issubclass(kind, pillow.Image):
         pixels = [natives.checksum_of_pixels(one) for one in vars(value).values() if natives.is_pixels(one)]
-        return [value.mode, *value.size, *pixels, value.info]
+        return [value.mode, *value.size, *pixels, value.palette and bytes(value.palette.palette), value.info]
     return None
 
 

@@ -2,7 +2,6 @@
 
 import array
 import collections
-import contextlib
 import contextvars
 import ctypes
 import datetime
@@ -137,10 +136,7 @@ def is_pixels(value: Any) -> bool:
 def checksum_of_pixels(pixels: Any) -> int:
     image = sys.modules["PIL.Image"].Image()._new(pixels)
     as_stored = "RGBX" if pixels.mode == "RGB" else pixels.mode  # rows are then copied, which is twice as fast
-    checksum = zlib.crc32(image.tobytes("raw", as_stored))
-    with contextlib.suppress(ValueError):  # it has no palette
-        checksum = zlib.crc32(pixels.getpalette(), checksum)
-    return checksum
+    return zlib.crc32(image.tobytes("raw", as_stored))
 
 
 def _memory_file(file: io.StringIO | io.BytesIO) -> Any:

@@ -9,9 +9,11 @@ from itertools import compress, count
 from types import FunctionType
 from typing import Any
 
+import torch
+
 from autotune import patches
 from autotune.dataset.contents import MISSING, SCALARS, kept_by
-from autotune.dataset.raw import extent
+from autotune.dataset.raw import extent, is_array
 from autotune.guess.state.memory import Checksum, Copy, Pages, table_of
 
 # From this size, a container's table of pointers is compared before its entries are.
@@ -327,6 +329,18 @@ class Numbers(Part):
     def mark(self) -> None:
         self._layout = self._read_layout()
         self.watch = self.way(self.span) if self.way else None
+        if is_array(self.holder) and self.holder.dtype == object:
+            self._objects = self.holder.copy()  # or a new object could come to lie at a freed one's address
+
+    @property
+    def has_pointers(self) -> bool:
+        """Whether its bytes may be addresses, which mean nothing in another process."""
+        if is_array(self.holder):
+            return bool(self.holder.dtype.hasobject)
+        if isinstance(self.holder, torch.Tensor):
+            return False
+        with memoryview(self.holder) as view:
+            return view.format[-1] in "OPzZ}" or "&" in view.format
 
     def _read_layout(self) -> Any:
         """While this stays the same, the memory is where it was."""

@@ -177,6 +177,8 @@ class Reach:
         if list_referents := natives.referents_of(value):
             self._walk.add(parts.Referents(path, value, list_referents))
             held = list_referents(value)
+            if tables.is_table(value):
+                held = list(map(tables.by_row, held))
             self._enter(place, held, len(held), zip(tables.keys_of(value, len(held)), held, strict=False))
             if is_library(kind.__module__):
                 return

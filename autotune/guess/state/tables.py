@@ -18,7 +18,21 @@ def is_table(value: Any) -> bool:
 def referents(table: Any) -> list[Any]:
     """Return the objects of which an edit changes or replaces one."""
     columns = [block.values for block in table._mgr.blocks]
-    return [*table._mgr.axes, *(one._ndarray for one in columns if hasattr(one, "_ndarray")), *columns]
+    beneath = [one._ndarray for one in columns if hasattr(one, "_ndarray")]
+    return [*table._mgr.axes, *_notes(table), *beneath, *columns]
+
+
+def _notes(table: Any) -> list[Any]:
+    """Return its `attrs`, its name and the attributes that the script gave it."""
+    own = [one for name, one in vars(table).items() if name in ("_attrs", "_name") or not name.startswith("_")]
+    return [one for one in own if not type(one).__module__.startswith("pandas")]
+
+
+def by_row(referent: Any) -> Any:
+    """A block has a row for each column, and a sample's index must lead to its objects."""
+    if is_array(referent) and referent.dtype == object:
+        return referent.T
+    return referent
 
 
 def keys_of(value: Any, count: int) -> Sequence[int | str]:
@@ -36,7 +50,7 @@ def keys_of(value: Any, count: int) -> Sequence[int | str]:
 
 def content(table: Any) -> list[Any]:
     """Return its labels and values, as scalars and NumPy arrays."""
-    held: list[Any] = []
+    held = _notes(table)
     for axis in table._mgr.axes:
         if isinstance(axis, sys.modules["pandas"].RangeIndex):
             held += [axis.start, axis.stop, axis.step]
