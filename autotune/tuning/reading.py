@@ -84,6 +84,7 @@ class Window:
     seconds: float = 0  # the skipped batches too
     waited: float = 0  # of those seconds
     taken: int = 0
+    epoch_starts: int = 0
     _steps: list[float] = field(default_factory=list)
     _loads: list[float] = field(default_factory=list)
     _first_waits: list[float] = field(default_factory=list)
@@ -103,6 +104,7 @@ class Window:
         self.seconds += wait + step
         self.waited += wait
         self.taken += 1
+        self.epoch_starts += is_first
         if self.taken <= self.skip:
             if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * load:
                 self.skip = self.taken

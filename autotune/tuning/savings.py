@@ -1,6 +1,7 @@
 """What tuning has saved: the job as it ran, against an estimate of the same batches under the user's settings."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 from autotune.tuning.reading import Reading, Window
@@ -12,6 +13,8 @@ _LEAST_BATCHES, _LEAST_SHARE = 20, 0.03
 _LEAST_UNCHECKED_SHARE = 0.15
 # Steps and loads that differ by less than these shares cost the same.
 _SAME_STEP, _SAME_LOAD = 0.03, 0.15
+# A shift is noticed within this many readings.
+_READINGS_OF_A_SHIFT = 3
 
 
 @dataclass
@@ -58,11 +61,33 @@ class _Phase:
         cheaper = max(0, plain.load_cpu - tuned.load_cpu) + max(0, plain.load_waiting - tuned.load_waiting)
         return max(0, plain.wait - cheaper / max(1, own.settings.num_workers))
 
+    def plain_period(self) -> float:
+        """Return what one of its batches would have taken under the user's settings, with their step."""
+        if self.own is None:
+            return math.inf
+        if not self.tuned.batches:
+            return self.own.period
+        return self.own.step + self.plain_wait(self.tuned) / self.tuned.batches
+
     def slower_steps(self, tuned: Tally) -> float:
         """Return what the steps lost, which may be our workers' doing."""
         if self.own is None:
             return 0
         return max(0, tuned.step - tuned.batches * self.own.step)
+
+
+@dataclass
+class _Lead:
+    """The waiting that earlier phases saved, and how many batches that put the job ahead of its plain run."""
+
+    seconds: float = 0
+    batches: float = 0
+
+    def lost(self, plain_period: float) -> float:
+        """Where costs fall with time, the plain run would have made those batches up at the later cost."""
+        if not self.batches:
+            return 0
+        return max(0, self.seconds - self.batches * plain_period)
 
 
 class Savings:
@@ -74,6 +99,8 @@ class Savings:
         self._own = own
         self._phase = _Phase()
         self._earlier_waiting = self._earlier_seconds = 0.0
+        self._lead = _Lead()
+        self._epoch_starts: deque[int] = deque(maxlen=_READINGS_OF_A_SHIFT)
         self._was_checked = self._was_tuned = False
 
     @property
@@ -95,14 +122,21 @@ class Savings:
             phase.tuned.add(phase.comparable(reading), window.taken, window.waited)
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
-        waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait
+        self._epoch_starts.append(window.epoch_starts * bool(self._epoch_starts))  # not the first epoch's
+        waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait - self._lead.lost(phase.plain_period())
         self.waiting_seconds = self._earlier_waiting + waiting
         self.seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
 
     def start_phase(self) -> None:
-        """The job's own costs have shifted."""
-        self._earlier_waiting, self._earlier_seconds = self.waiting_seconds, self.seconds
-        self._phase = _Phase(self._phase.own)
+        """The job's own costs have shifted. With a new epoch, they would have at the same batch of the plain run."""
+        phase = self._phase
+        waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait
+        self._earlier_waiting += waiting
+        self._earlier_seconds += waiting - phase.slower_steps(phase.tuned)
+        if waiting > 0 and sum(self._epoch_starts) != 1:
+            self._lead.seconds += waiting
+            self._lead.batches += waiting / phase.plain_period()
+        self._phase = _Phase(phase.own)
 
     def plain_period(self, reading: Reading) -> float:
         """Return what a batch of that reading would have taken under the user's settings."""

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from autotune.tuning.controller import Remembered
 from autotune.tuning.policy import Allowed, Room, propose
 from autotune.tuning.reading import Reading, Window
+from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
 from tests.tuning.simulated_job import Costs, Rank, simulate
 
@@ -170,6 +171,16 @@ def test_storage_that_warms_up_while_workers_crowd_the_cores_is_not_credited_to_
     assert savings.seconds + took < 1.15 * (true + took)
 
 
+@pytest.mark.parametrize(
+    "reading_at",
+    [lambda now: 0.1 * (now < 5), lambda now: 0.1 * max(0, 1 - now / 8), lambda now: 0.2 if now < 8 else 0.06],
+    ids=["at once", "gradually", "in part"],
+)
+def test_storage_that_gets_faster_with_time_would_have_for_the_plain_run_too(reading_at):
+    savings, true, took = saved_and_true(lambda now: Costs(reading=reading_at(now)), 20)
+    assert savings.seconds + took == pytest.approx(true + took, rel=0.15)
+
+
 def test_a_change_is_undone_once_it_only_slows_the_step():
     def costs_at(now):
         return Costs(cpu=0.1 if now < 10 else 0.004, step_cost_of_workers=0.01)
@@ -264,3 +275,18 @@ def test_workers_for_large_batches_are_not_started_for_a_wait_that_ends_by_itsel
 
     (rank,), _ = simulate(costs_at, 3, room={"batch_bytes": 50e6})
     assert (len(rank.tried) > 1) == is_tried
+
+
+@pytest.mark.parametrize(("is_a_new_epoch", "saved"), [(True, 10), (False, 10 * 0.02 / 0.12)])
+def test_what_a_cold_first_epoch_saved_stays_saved(is_a_new_epoch, saved):
+    savings = Savings(Settings())
+
+    def add(settings, batches, wait, load, epoch_starts=0):
+        window = Window(settings, 0, 0, taken=batches, waited=batches * wait, epoch_starts=epoch_starts)
+        savings.add(window, Reading(settings, step=0.02, wait=wait, load=load), is_crowded=False)
+
+    add(Settings(), 5, 0.1, 0.1, epoch_starts=1)
+    add(workers(6), 100, 0, 0.1, epoch_starts=is_a_new_epoch)
+    savings.start_phase()
+    add(workers(6), 100, 0, 0)
+    assert savings.seconds == pytest.approx(saved)
