@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean, stdev
 
 from autotune.tuning.policy import Allowed, Room, cores_are_full, propose, untried_caps
 from autotune.tuning.reading import Reading, Window, is_obvious
-from autotune.tuning.savings import Savings, Tally
+from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
 
 _TRIAL_SECONDS, _SECONDS_WITH_OUTLIERS, _QUIET_SECONDS = 0.5, 1.5, 3.0
@@ -62,7 +62,6 @@ class Controller:
         self.earliest: Reading | None = None
         self.first: Reading | None = None  # the last before any change, since a cold start would flatter a gain
         self.latest: Reading | None = None  # under the settings that are kept
-        self.recent = Tally()  # the same, since the last change or shift
         self.savings = Savings(own)
         self.is_settled = False
         self.has_changed = False  # a trial has won
@@ -88,7 +87,7 @@ class Controller:
         self._trial, self._usual, self._remembered = None, None, None
         self._history.clear()
         if settings != self.kept:
-            self.kept, self.latest, self.recent = settings, None, Tally()
+            self.kept, self.latest = settings, None
         self._switch(settings, math.inf)
 
     def note_flux(self, *, is_over: bool) -> None:
@@ -111,7 +110,6 @@ class Controller:
         if self._trial is None:
             if self._has_shifted(reading):  # this window may hold some of both
                 self.savings.start_phase()
-                self.recent = Tally()
                 self.window = Window(self.kept, 0, _TRIAL_SECONDS)
                 return None
             self._keep(reading)
@@ -137,7 +135,6 @@ class Controller:
                 return None
             change, self.has_changed = Change(before, reading), True
             self.kept, self._usual, self._lost = reading.settings, None, 0
-            self.recent = Tally()
             self._keep(reading)
         if is_in_flux or self._may_only_be_cold(reading, room):
             self._trial, self._history, self.is_settled = None, {}, False
@@ -169,7 +166,6 @@ class Controller:
         if self.first is None or (self.first is self.latest and reading.settings == self.first.settings):
             self.first = reading
         self.latest, self._usual = reading, self._usual or reading
-        self.recent.add(reading, reading.batches, reading.batches * reading.wait)
         self._history.pop(reading.settings, None)
         self._history[reading.settings] = reading
 

@@ -42,6 +42,7 @@ class _Phase:
     own: Reading | None = None  # the latest under the user's settings
     checks: int = 0  # such readings that came after a change
     tuned: Tally = field(default_factory=Tally)
+    longest_period: float = 0  # of `plain_period`, since its last readings may hold batches of the next phase
 
     def comparable(self, reading: Reading) -> Reading:
         """Loading with native threads capped says nothing of what it would cost without."""
@@ -123,6 +124,7 @@ class Savings:
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
         self._epoch_starts.append(window.epoch_starts * bool(self._epoch_starts))  # not the first epoch's
+        phase.longest_period = max(phase.longest_period, phase.plain_period())
         waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait - self._lead.lost(phase.plain_period())
         self.waiting_seconds = self._earlier_waiting + waiting
         self.seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
@@ -135,7 +137,7 @@ class Savings:
         self._earlier_seconds += waiting - phase.slower_steps(phase.tuned)
         if waiting > 0 and sum(self._epoch_starts) != 1:
             self._lead.seconds += waiting
-            self._lead.batches += waiting / phase.plain_period()
+            self._lead.batches += waiting / phase.longest_period
         self._phase = _Phase(phase.own)
 
     def plain_period(self, reading: Reading) -> float:

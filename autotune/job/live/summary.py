@@ -26,7 +26,7 @@ class _Account:
     @classmethod
     def of(cls, tuner: LiveTuner, *, has_device: bool) -> "_Account":
         controller, stopwatch = tuner.controller, tuner.stopwatch
-        savings, recent = controller.savings_so_far(), controller.recent
+        savings = controller.savings_so_far()
         saved, saved_wait = savings.seconds, max(0, savings.waiting_seconds)
         if not (savings.is_borne_out and controller.has_changed):
             saved = min(0, saved)
@@ -44,8 +44,8 @@ class _Account:
             most = max(0, plain_wait - uncached_wait)
             by_cache = min(most, tuner.spared_seconds / readers)
         present_wait = stopwatch.idle_seconds
-        if recent.batches and (controller.kept != tuner.own or by_cache):
-            present_wait = recent.wait / recent.batches * stopwatch.batches
+        if controller.kept != tuner.own or by_cache:
+            present_wait = tuner.present_wait * stopwatch.batches
         return cls(tuner, uncached_wait + by_cache, present_wait, saved, by_cache)
 
 
@@ -115,10 +115,10 @@ def _time_spent(total: float, start_up: float, timeline: Timeline, tuners: list[
 
 
 def _waits(tuner: LiveTuner) -> str:
-    latest, recent, stopwatch = tuner.controller.latest, tuner.controller.recent, tuner.stopwatch
+    latest, stopwatch = tuner.controller.latest, tuner.stopwatch
     line = f"{format_duration(stopwatch.idle_seconds)} waiting for {tuner.name}"
     if stopwatch.is_in_background:
         line += ", in a thread that may run beside the steps"
-    if latest is None or latest.settings == tuner.own or not recent.batches:
+    if latest is None or latest.settings == tuner.own:
         return f"{line}: {format_period(stopwatch.idle_seconds / stopwatch.batches)} a batch"
-    return f"{line}: now {format_period(recent.wait / recent.batches)} a batch, with {latest.settings.describe()}"
+    return f"{line}: now {format_period(tuner.present_wait)} a batch, with {latest.settings.describe()}"

@@ -85,7 +85,7 @@ class Stopwatch:
     """One loader's. When a step ends on the host, `receiver()` says who gets its lap once the device has caught up."""
 
     def __init__(self, timeline: Timeline, receiver: Callable[[], Callable[[Lap], None]]) -> None:
-        self.batches = 0
+        self.batches = self.epochs = 0
         self.wait_seconds = 0.0
         self.hidden_seconds = 0.0  # of those, while the device was busy
         self.mean_step = 0.0  # by the device's clock
@@ -173,3 +173,4 @@ class Stopwatch:
         if last_was_whole and self.position > 1:
             self._delivery = None
         self.position = 0
+        self.epochs += 1

@@ -21,6 +21,7 @@ from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.habits import Habits
 from autotune.job.live.history import History
+from autotune.job.live.lately import Lately
 from autotune.job.live.options import Options
 from autotune.job.live.pinning_watch import PinningWatch
 from autotune.job.live.timeline import Lap, Stopwatch, Timeline
@@ -75,6 +76,7 @@ class LiveTuner(Tuner):
         self.last_load, self.last_surveying = (0.0, 0.0, 0.0), 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._receiver)
+        self.lately = Lately(self.stopwatch)
         self.spared_seconds = 0.0  # of loading, by the cache
         self.source: Callable[[], Any] = lambda: None  # the dataset that was last used
         earlier = None
@@ -176,6 +178,7 @@ class LiveTuner(Tuner):
         )
         has_cause = reading.is_starved or reading.has_busy_pools or allowed.pinning or not window.settings.stock
         may_move = has_cause and not self.only_timed
+        kept = controller.kept
         change = controller.conclude(reading, allowed, self.room() if may_move else _NO_ROOM)
         if not self._allowed(known).permits(controller.settings):
             if self._allowed(known).permits(controller.kept):
@@ -183,6 +186,7 @@ class LiveTuner(Tuner):
             else:
                 controller.impose(self.own)
         self._allow_for_warm_up(window.settings)
+        self.lately.note(is_a_change=controller.kept != kept)
         if self._options.out and self.is_on_first_rank and self.history.note(reading, controller.kept):
             self.on_news()
         may_train = self.trains or torch.is_grad_enabled()
@@ -249,6 +253,15 @@ class LiveTuner(Tuner):
             self._saved = controller.kept
             has_deadlocked = hold is not None and hold.kind == "fork_deadlocks"
             remembered.remember(self._file, Remembered(controller.kept, reading.period), has_deadlocked=has_deadlocked)
+
+    @property
+    def present_wait(self) -> float:
+        """For one batch."""
+        if (wait := self.lately.wait()) is not None:
+            return wait
+        if latest := self.controller.latest:
+            return latest.wait
+        return self.stopwatch.idle_seconds / max(1, self.stopwatch.batches)
 
     def room(self) -> Room:
         return self._footprint.room(self.known.evidence.batch_bytes, forks=self.forks)
