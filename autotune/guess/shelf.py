@@ -4,15 +4,18 @@ A worker of the user's that has loaded a batch may differ from a new one in ways
 restarted each epoch, stand-ins do all the loading, and the user's own wait unused in case a guess is wrong.
 """
 
+import io
 import os
 import threading
 from dataclasses import dataclass
+from typing import Any
 
+from autotune.dataset.raw import is_array
 from autotune.guess.checking import Checker
 from autotune.guess.guessers import Guessers
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
-from autotune.guess.state import parts
+from autotune.guess.state import natives, parts
 from autotune.guess.state.baseline import Baseline
 from autotune.guess.state.opaque import Native
 from autotune.loading.indices import is_harmless_to_copy
@@ -51,7 +54,12 @@ def _shows_every_change(baseline: Baseline, checker: Checker) -> bool:
     reach = baseline.reach
     # Clearing a memo that only the workers have filled leaves no sign in the trainer.
     may_have_filled_a_memo = checker.has_changed_the_guessers and any(reach.of_type(parts.Memo))
-    return not (reach.very_large or any(reach.of_type(Native)) or may_have_filled_a_memo)
+    has_natives = any(reach.of_type(Native)) or any(map(_hides_its_state, reach.handles.values()))
+    return not (reach.very_large or has_natives or may_have_filled_a_memo)
+
+
+def _hides_its_state(handle: Any) -> bool:
+    return not (isinstance(handle, (io.IOBase, *natives.LOCKS)) or is_array(handle) or natives.reader_of(handle))
 
 
 class Shelf:

@@ -1,8 +1,11 @@
-"""Pillow images and pandas tables that a dataset keeps in memory, and that the loop or loading edits in place."""
+"""Objects of common libraries that a dataset keeps in memory, and that the loop or loading edits in place."""
+
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Subset
 
@@ -51,6 +54,20 @@ def paletted():
     return image
 
 
+def set_mask(array):
+    array[1] = np.ma.masked
+
+
+def set_field(row):
+    row["label"] = 7
+
+
+def scaled():
+    tensor = torch.zeros(2)
+    tensor.scale = 0
+    return tensor
+
+
 def set_object(array):
     array[1] = [7]
 
@@ -75,15 +92,33 @@ KINDS = {
         lambda one: one.convert("RGB").getpixel((0, 0))[0],
         lambda one: one.putpalette([7, 7, 7]),
     ),
+    "mask": (lambda: np.ma.array([0, 0], fill_value=7), lambda one: int(one.filled()[1]), set_mask),
+    "fill value": (
+        lambda: np.ma.array([0, 0], mask=True, fill_value=0),
+        lambda one: int(one.filled()[1]),
+        lambda one: one.set_fill_value(7),
+    ),
+    "tensor's attribute": (scaled, lambda one: one.scale, lambda one: setattr(one, "scale", 7)),
+    "structured row": (lambda: np.zeros(2, [("label", int)])[1], lambda one: int(one["label"]), set_field),
+    "XML": (
+        lambda: ElementTree.fromstring("<a><b label='0'/></a>"),
+        lambda one: int(one.find("b").get("label")),
+        lambda one: one[0].set("label", "7"),
+    ),
     "series": (lambda: pd.Series([0, 0]), lambda one: int(one.loc[1]), set_item),
 }
 
 
-@pytest.mark.parametrize("size", [40, 1500])
+def many(make, size):
+    """Only the first 40 are read, so the others may be one object."""
+    return [make() for _ in range(40)] + (size - 40) * [make()]
+
+
+@pytest.mark.parametrize("size", [40, 9000])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_loops_edit_is_in_the_next_batch_that_reads_it(kind, size):
     make, read, edit = KINDS[kind]
-    dataset, seen = Reading(lambda own, index: read(own.held[index]), held=[make() for _ in range(size)]), []
+    dataset, seen = Reading(lambda own, index: read(own.held[index]), held=many(make, size)), []
     with forced(workers(2)) as outcome:
         for index, label in enumerate(wrap(DataLoader(dataset, None))):
             seen.append(label)
@@ -93,7 +128,7 @@ def test_the_loops_edit_is_in_the_next_batch_that_reads_it(kind, size):
     assert outcome.guessed > 30
 
 
-@pytest.mark.parametrize("size", [40, 1500])
+@pytest.mark.parametrize("size", [40, 9000])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_late_edit_by_loading_is_not_lost(kind, size):
     make, read, edit = KINDS[kind]
@@ -103,7 +138,7 @@ def test_a_late_edit_by_loading_is_not_lost(kind, size):
             edit(own.held[index])
         return index
 
-    dataset = Reading(load, held=[make() for _ in range(size)])
+    dataset = Reading(load, held=many(make, size))
     with forced(workers(2)):
         assert list(wrap(DataLoader(dataset, None))) == list(range(40))
     assert [index for index in range(40) if read(dataset.held[index])] == [25]
@@ -150,3 +185,17 @@ def test_objects_that_loading_puts_into_an_array_are_the_trainers_too(count):
     with forced(workers(count)):
         assert list(wrap(DataLoader(dataset, None))) == list(range(40))
     assert list(dataset.memo) == [[index] * 50 for index in range(40)]
+
+
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="it came with NumPy 2")
+@pytest.mark.parametrize("size", [40, 9000])
+def test_a_long_text_that_numpy_rewrites_where_it_lies_is_read(size):
+    texts = np.array(size * [40 * "a"], np.dtypes.StringDType())
+    dataset, seen = Reading(lambda own, index: own.texts[index][0], texts=texts), []
+    with forced(workers(2)) as outcome:
+        for index, letter in enumerate(wrap(DataLoader(dataset, None))):
+            seen.append(letter)
+            if index == 19:
+                texts[20] = 40 * "b"
+    assert "".join(seen) == 20 * "a" + "b" + 19 * "a"
+    assert outcome.guessed > 30

@@ -49,11 +49,20 @@ def fingerprint(value: Any, inside: Inside | None = None, left_out: Collection[i
             continue
         held = _members_if_plain(one)
         if held is None and (content := _content(one)) is not None:
+            if id(one) not in seen and (notes := _attributes_of_numbers(one)):
+                waiting.append(notes)
             seen[id(one)], total = one, zlib.crc32(content, total)
         elif id(one) not in seen and len(seen) < _MOST_OBJECTS:
             seen[id(one)] = one
             total = zlib.crc32(_enter(one, members_of(one) if held is None else held, waiting, inside), total)
     return total
+
+
+def _attributes_of_numbers(value: Any) -> dict[str, Any] | None:
+    """Return those of a tensor or of an array's subclass, such as a mask."""
+    if isinstance(value, torch.Tensor) or (is_array(value) and type(value).__name__ != "memmap"):
+        return getattr(value, "__dict__", None)
+    return None
 
 
 def _enter(value: Any, held: list[Any], waiting: list[Any], inside: Inside | None) -> bytes:
@@ -84,8 +93,12 @@ def _members_if_plain(value: Any) -> list[Any] | None:
         return [*value, *value.values()] if isinstance(value, dict) else [*value]
     if tables.is_table(value):
         return tables.content(value)
-    if is_array(value) and value.dtype == object:
+    if is_array(value) and value.dtype.kind in "OT":
         return [*value.flat]
+    if natives.is_row(value):
+        return [value.item()]
+    if kind.__module__ == "xml.etree.ElementTree" and (list_referents := natives.referents_of(value)):
+        return list_referents(value)
     if (pillow := sys.modules.get("PIL.Image")) and issubclass(kind, pillow.Image):
         pixels = [natives.checksum_of_pixels(one) for one in vars(value).values() if natives.is_pixels(one)]
         return [value.mode, *value.size, *pixels, value.palette and bytes(value.palette.palette), value.info]

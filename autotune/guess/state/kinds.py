@@ -43,6 +43,8 @@ def cost_of(value: Any, depth: int = 0) -> float:
     inner = sum(cost_of(one, depth + 1) for one in probed) * len(held) / max(1, len(probed))
     if isinstance(value, tuple | frozenset):
         return inner
+    if natives.referents_of(value):  # it is compared alone, as an array is
+        inner += COST_OF_NUMBERS
     return COST_OF_AN_OBJECT + min(len(held), parts.LARGE) + inner
 
 

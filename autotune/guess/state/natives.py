@@ -21,6 +21,7 @@ import typing
 import weakref
 import zlib
 from collections.abc import Callable
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -65,8 +66,19 @@ def is_constant(value: Any) -> bool:
     if kind.__module__ == "_cffi_backend" and kind.__name__ == "_CDataBase":
         return bool(sys.modules["_cffi_backend"].typeof(value).kind == "function")
     if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.generic | numpy.dtype | numpy.ufunc):
-        return True
+        return not is_row(value)
     return bool((pandas := sys.modules.get("pandas")) and issubclass(kind, getattr(pandas, "Index", ())))
+
+
+def is_row(value: Any) -> bool:
+    """Whether it is one row of a structured array, which is a view, unlike NumPy's other scalars."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(type(value), numpy.void)
+
+
+def is_array_of_texts(value: Any) -> bool:
+    """Whether it has NumPy's StringDType, whose longer texts lie outside the array's memory."""
+    return is_array(value) and value.dtype.kind == "T"
 
 
 def is_native(kind: Any) -> bool:
@@ -90,6 +102,10 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
     kind = type(value)
     if tables.is_table(value):
         return tables.referents
+    if (xml := sys.modules.get("xml.etree.ElementTree")) and issubclass(kind, xml.Element):
+        return lambda node: [node.tag, node.text, node.tail, *chain(*node.items()), *node]
+    if is_row(value):
+        return _fields
     if kind is contextvars.ContextVar:
         return lambda variable: [variable.get(None)]
     if issubclass(kind, weakref.ref):
@@ -102,6 +118,11 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
     if is_iterator or kind.__module__ == "_queue":
         return gc.get_referents
     return None
+
+
+def _fields(row: Any) -> list[Any]:
+    objects = [row[name] for name in row.dtype.names or () if row.dtype[name].kind == "O"]
+    return [row.tobytes(), *objects]
 
 
 def reader_of(value: Any) -> Callable[[Any], Any] | None:

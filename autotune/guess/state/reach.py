@@ -29,6 +29,7 @@ from autotune.guess.state.walk import Place, Walk
 # So is each further one beyond the second.
 _MOST_COST_OF_ONE, _MOST_COST = 25_000, 50_000
 _ALWAYS_ENTERED, _PROBED = 16, 64
+_MOST_TEXTS = 5000  # NumPy takes 50 ns to hand one over
 # Into a package's functions that were not seen to run, calls are followed this far.
 _MOST_HOPS = 2
 # A package's globals can lead to thousands of objects of its own classes, such as a parser's states. The nearest count.
@@ -168,6 +169,14 @@ class Reach:
             self._walk.cost += kinds.COST_OF_NUMBERS
         if is_array(value) and value.dtype == object and value.ndim:
             self._enter(place, value.flat, value.size, enumerate(value.flat))
+        if natives.is_array_of_texts(value) and value.size > _MOST_TEXTS:
+            self.very_large[path] = value
+        elif natives.is_array_of_texts(value):
+            self._walk.add(parts.Reading(path, value, lambda texts: texts.tolist()))
+        if type(value).__name__ != "memmap" and type(namespace := getattr(value, "__dict__", None)) is dict:
+            is_whole = is_array(value)  # NumPy's own code reads a mask
+            self._names.attributes(Namespace(path, value, namespace), place.is_librarys, is_whole=is_whole)
+            self._walk.waiting.append(Place(type(value).__name__, type(value)))
 
     def _object(self, place: Place) -> None:
         path, value = place.path, place.value

@@ -12,7 +12,7 @@ import torch
 from autotune.dataset.contents import MISSING, SCALARS
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.raw import is_array
-from autotune.guess.state import lookups, parts
+from autotune.guess.state import lookups, natives, parts
 from autotune.guess.state.fingerprint import Inside, fingerprint
 from autotune.guess.state.reach import Reach
 
@@ -131,11 +131,11 @@ class Records:
                 self.too_many = place[0]
                 return
             if (record := (*place, key)) not in self._noted:
-                self._note(record, _entry(container, key))
+                self._note(record, container, _entry(container, key))
 
-    def _note(self, record: Record, entry: Any) -> None:
+    def _note(self, record: Record, container: Any, entry: Any) -> None:
         self._noted.add(record)
-        is_in_the_baseline = len(record) == 2 and type(entry) in SCALARS
+        is_in_the_baseline = len(record) == 2 and type(entry) in SCALARS and not natives.is_array_of_texts(container)
         if not (entry is MISSING or is_in_the_baseline):
             self._take(record, entry)
 
