@@ -22,8 +22,8 @@ _LEAST_PAIRS, _MOST_PAIRS, _ERRORS_OF_A_GAIN = 3, 5, 4.2
 _SHIFT = 1.35
 # What trials that lost may cost: this much at the start, and this share of the job.
 _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
-# Stand-ins that stay need two rehearsals and three starts, so they are tried once restarts have cost as much.
-_RESTARTS_A_TRIAL_COSTS = 4
+# Stand-ins that stay need three starts and two rehearsals, each of two loads.
+_RESTARTS_A_TRIAL_COSTS, _LOADS_A_TRIAL_COSTS = 4, 4
 _MUCH_WAITING = 0.2
 # Rehearsing and starting workers touches a batch's pages about ten times, most of them for the first time.
 _START_SECONDS_PER_BYTE = 10e-9
@@ -277,7 +277,7 @@ class Controller:
         has_much_to_gain |= reading.is_starved and bool(untried_caps(list(self._history.values()), allowed))
         if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
             return None
-        if self._batches < _RESTARTS_A_TRIAL_COSTS * allowed.epoch_batches and not self.kept.persistent_workers:
+        if not (self.kept.persistent_workers or self._have_restarts_cost_a_trial(reading, allowed)):
             allowed = replace(allowed, may_persist=False)
         trial = propose(list(self._history.values()), allowed, room)
         if trial is None or allowed.forks:
@@ -291,6 +291,11 @@ class Controller:
         if affordable >= self.kept.processes + room.cores and fewer not in self._history:
             return fewer
         return None
+
+    def _have_restarts_cost_a_trial(self, reading: Reading, allowed: Allowed) -> bool:
+        restart = max(1, self.kept.processes) * allowed.start_seconds
+        cost = _RESTARTS_A_TRIAL_COSTS * restart + _LOADS_A_TRIAL_COSTS * reading.load_cpu
+        return self._batches / allowed.epoch_batches * restart >= cost
 
     def _switch(self, settings: Settings, epoch_batches: float) -> None:
         if settings == self.settings:

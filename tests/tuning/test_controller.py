@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.tuning.controller import Remembered
+from autotune.tuning.controller import Controller, Remembered
 from autotune.tuning.policy import Allowed, Room, propose
 from autotune.tuning.reading import Reading, Window
 from autotune.tuning.savings import Savings
@@ -290,3 +290,13 @@ def test_what_a_cold_first_epoch_saved_stays_saved(is_a_new_epoch, saved):
     savings.start_phase()
     add(workers(6), 100, 0, 0)
     assert savings.seconds == pytest.approx(saved)
+
+
+@pytest.mark.parametrize(("load", "epochs", "is_tried"), [(0.01, 5, True), (0.3, 5, False), (0.3, 20, True)])
+def test_stand_ins_that_stay_are_tried_once_restarts_have_cost_as_much_as_their_rehearsals(load, epochs, is_tried):
+    own = Settings(num_workers=4, prefetch_factor=2)
+    controller = Controller(own)
+    controller.window.taken = 6 * epochs
+    reading = Reading(own, step=0.02, wait=0.05, load=load, load_cpu=load)
+    controller.conclude(reading, Allowed(own=own, may_persist=True, epoch_batches=6, start_seconds=0.03), Room(cores=2))
+    assert controller.settings.persistent_workers == is_tried
