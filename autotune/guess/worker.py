@@ -123,7 +123,12 @@ class Guesser(Keepable):
         self._kept = contextlib.ExitStack()  # for good: the trainer's handles must not be closed here
         self._kept.enter_context(first_uses_undone(reach, self.first_uses))
         forbidden = set() if self.may_use_weights else weights.weights_in(reach)
-        unwatched = {*forbidden, *reach.of_type(parts.Memo), *reach.of_type(Native), *reach.librarys_own()}
+        unwatched = {*forbidden, *reach.of_type(parts.Memo), *reach.librarys_own()}
+        for native in reach.of_type(Native):
+            if self.stands_in_for_trainer and native.is_a_value:
+                native.watch_properties_alone()
+            else:
+                unwatched.add(native)
         self._watches: dict[Slot, tuple[parts.Namespace, AttributeWatch]] = {}
         for path, key in self.assigned - self.local:
             part = reach.parts.get(path)

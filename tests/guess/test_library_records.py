@@ -199,3 +199,24 @@ def test_a_long_text_that_numpy_rewrites_where_it_lies_is_read(size):
                 texts[20] = 40 * "b"
     assert "".join(seen) == 20 * "a" + "b" + 19 * "a"
     assert outcome.guessed > 30
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda one: one.add_tokens(["new"]), lambda one: one.enable_truncation(1)], ids=["token", "truncation"]
+)
+def test_a_tokenizer_that_loading_sets_up_anew_late_is_the_trainers(edit):
+    tokenizers = pytest.importorskip("tokenizers")
+
+    def run(tune):
+        def read(own, index):
+            if index == 25:
+                edit(own.tokenizer)
+            return own.tokenizer.encode("old new").ids
+
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "old": 1}, "?"))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        return list(tune(DataLoader(Reading(read, tokenizer=tokenizer), None))), tokenizer.to_str()
+
+    with forced(workers(2)) as outcome:
+        assert run(wrap) == run(iter)
+    assert outcome.guessed > 30

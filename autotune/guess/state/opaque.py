@@ -22,6 +22,17 @@ class Native(Part):
     """Its own bytes and its plain properties are compared on each look, and its pickle as often as that is cheap."""
 
     goes_by_its_pickle = True  # or, for now, by the rest alone
+    _goes_by_properties_alone = False
+
+    @property
+    def is_a_value(self) -> bool:
+        """Whether it can be pickled, unlike a handle, whose properties move as it is read."""
+        return "__getstate__" in vars(type(self.holder)) or "__reduce__" in vars(type(self.holder))
+
+    def watch_properties_alone(self) -> None:
+        """In a worker, where use may change its bytes, and a pickle after each batch would take too long."""
+        self._goes_by_properties_alone = True
+        self.mark()
 
     def mark(self) -> None:
         self._names = [name for name in _properties(type(self.holder)) if self._is_plain_and_steady(name)]
@@ -45,15 +56,16 @@ class Native(Part):
         return is_plain and time.thread_time() - began < _CHEAP_SECONDS and value == _get(self.holder, name)
 
     def _read_surface(self) -> tuple[bytes, list[Any]]:
+        properties = [_get(self.holder, one) for one in self._names]
+        if self._goes_by_properties_alone:
+            return b"", properties
         size = type(self.holder).__basicsize__ - object.__basicsize__
-        return ctypes.string_at(id(self.holder) + object.__basicsize__, size), [
-            _get(self.holder, one) for one in self._names
-        ]
+        return ctypes.string_at(id(self.holder) + object.__basicsize__, size), properties
 
     def _pickle(self) -> int | None:
         """Only by its own methods for that. Pickle's older ways can crash on a native type."""
-        kind, began, checksum = type(self.holder), time.thread_time(), None
-        if "__getstate__" in vars(kind) or "__reduce__" in vars(kind):
+        began, checksum = time.thread_time(), None
+        if self.is_a_value and not self._goes_by_properties_alone:
             with contextlib.suppress(Exception):  # whatever its own pickling raises
                 checksum = zlib.crc32(pickle.dumps(self.holder, protocol=5))
         if (seconds := time.thread_time() - began) > _CHEAP_SECONDS:
