@@ -25,7 +25,7 @@ _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
 # Stand-ins that stay need three starts and two rehearsals, each of two loads.
 _RESTARTS_A_TRIAL_COSTS, _LOADS_A_TRIAL_COSTS = 4, 4
 _MUCH_WAITING = 0.2
-# Rehearsing and starting workers touches a batch's pages about ten times, most of them for the first time.
+# Rehearsing and starting workers takes about half a second with batches of 50 MB.
 _START_SECONDS_PER_BYTE = 10e-9
 # A cold heap can make a job wait this share of its first batches.
 _COLD_WAITING = 0.6

@@ -220,3 +220,15 @@ def test_a_tokenizer_that_loading_sets_up_anew_late_is_the_trainers(edit):
     with forced(workers(2)) as outcome:
         assert run(wrap) == run(iter)
     assert outcome.guessed > 30
+
+
+def test_a_class_that_only_has_the_name_of_pillows_pixels_is_watched_like_any_other():
+    record = type("ImagingCore", (), {})()
+    record.label = 0
+    dataset, seen = Reading(lambda own, index: own.record.label, record=record), []
+    with forced(workers(2)):
+        for index, label in enumerate(wrap(DataLoader(dataset, None))):
+            seen.append(label)
+            if index == 19:
+                record.label = 7
+    assert seen == 20 * [0] + 20 * [7]

@@ -151,12 +151,12 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
 
 def is_pixels(value: Any) -> bool:
     """Whether it is what a Pillow image keeps its pixels in."""
-    return type(value).__name__ == "ImagingCore"
+    return type(value).__name__ == "ImagingCore" and is_native(type(value))
 
 
 def checksum_of_pixels(pixels: Any) -> int:
     image = sys.modules["PIL.Image"].Image()._new(pixels)
-    as_stored = "RGBX" if pixels.mode == "RGB" else pixels.mode  # rows are then copied, which is twice as fast
+    as_stored = "RGBX" if pixels.mode == "RGB" else pixels.mode  # as Pillow stores it, so nothing is repacked
     return zlib.crc32(image.tobytes("raw", as_stored))
 
 

@@ -29,7 +29,7 @@ from autotune.guess.state.walk import Place, Walk
 # So is each further one beyond the second.
 _MOST_COST_OF_ONE, _MOST_COST = 25_000, 50_000
 _ALWAYS_ENTERED, _PROBED = 16, 64
-_MOST_TEXTS = 5000  # NumPy takes 50 ns to hand one over
+_MOST_TEXTS = 5000  # a longer array of them is checked by the entries that a batch takes
 # Into a package's functions that were not seen to run, calls are followed this far.
 _MOST_HOPS = 2
 # A package's globals can lead to thousands of objects of its own classes, such as a parser's states. The nearest count.
@@ -169,13 +169,22 @@ class Reach:
             self._walk.cost += kinds.COST_OF_NUMBERS
         if is_array(value) and value.dtype == object and value.ndim:
             self._enter(place, value.flat, value.size, enumerate(value.flat))
-        if natives.is_array_of_texts(value) and value.size > _MOST_TEXTS:
-            self.very_large[path] = value
-        elif natives.is_array_of_texts(value):
-            self._walk.add(parts.Reading(path, value, lambda texts: texts.tolist()))
-        if type(value).__name__ != "memmap" and type(namespace := getattr(value, "__dict__", None)) is dict:
+        if natives.is_array_of_texts(value):
+            self._texts(place)
+        if type(value).__name__ != "memmap":
+            self._attributes_of_numbers(place)
+
+    def _texts(self, place: Place) -> None:
+        if place.value.size > _MOST_TEXTS:
+            self.very_large[place.path] = place.value
+        else:
+            self._walk.add(parts.Reading(place.path, place.value, lambda texts: texts.tolist()))
+
+    def _attributes_of_numbers(self, place: Place) -> None:
+        value = place.value
+        if type(namespace := getattr(value, "__dict__", None)) is dict:
             is_whole = is_array(value)  # NumPy's own code reads a mask
-            self._names.attributes(Namespace(path, value, namespace), place.is_librarys, is_whole=is_whole)
+            self._names.attributes(Namespace(place.path, value, namespace), place.is_librarys, is_whole=is_whole)
             self._walk.waiting.append(Place(type(value).__name__, type(value)))
 
     def _object(self, place: Place) -> None:
