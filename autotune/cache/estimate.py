@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 # What a hit costs, as measured on one machine: a look-up and unpickling, and two copies.
 _HIT_SECONDS, _HIT_BYTES_A_SECOND = 50e-6, 2e9
@@ -27,6 +28,13 @@ def hit_seconds(entries: int, size_bytes: float) -> float:
     return entries * _HIT_SECONDS + size_bytes / _HIT_BYTES_A_SECOND
 
 
+class PlainCost(NamedTuple):
+    """The seconds that a sample takes without the cache."""
+
+    anywhere: float
+    refaults: float  # on top, in the trainer
+
+
 @dataclass
 class Survey:
     """What a cache did for one batch, or for all that were added to it. Its seconds are a thread's on a core."""
@@ -41,6 +49,7 @@ class Survey:
     plain: list[float] = field(default_factory=list)
     served: list[float] = field(default_factory=list)
     served_samples: int = 0
+    refaults: list[float] = field(default_factory=list)  # what `plain` leaves out, where the trainer loaded
     # Of all batches that had a hit. The seconds are without `own_seconds`.
     helped_samples: int = 0
     helped_seconds: float = 0
@@ -58,6 +67,11 @@ class Survey:
         elif self.is_typical and not self.kept_bytes:
             self.served, self.served_samples = [seconds / samples], samples
 
+    def set_refaults_apart(self, share: float) -> None:
+        """That share of its batch's time went on page faults that a pooled worker would not have."""
+        self.refaults = [share * seconds for seconds in self.plain]
+        self.plain = [(1 - share) * seconds for seconds in self.plain]
+
     def add(self, other: "Survey") -> None:
         self.samples += other.samples
         self.hits += other.hits
@@ -66,6 +80,7 @@ class Survey:
         self.own_seconds += other.own_seconds
         self.plain = (self.plain + other.plain)[-_LATEST_BATCHES:]
         self.served = (self.served + other.served)[-_LATEST_BATCHES:]
+        self.refaults = (self.refaults + other.refaults)[-_LATEST_BATCHES:]
         self.served_samples += other.served_samples
         self.helped_samples += other.helped_samples
         self.helped_seconds += other.helped_seconds
@@ -75,7 +90,11 @@ class Survey:
         if self.entries is not None:
             self.entries += other.entries or []
 
-    def before_and_after(self, least_batches: int, known_before: float | None = None) -> tuple[float, float] | None:
+    @property
+    def plain_cost(self) -> PlainCost:
+        return PlainCost(statistics.median(self.plain), statistics.median(self.refaults or [0]))
+
+    def before_and_after(self, least_batches: int, known_before: PlainCost | None = None) -> tuple[float, float] | None:
         """Return the seconds that a sample takes without the cache and with it, once both have been measured.
 
         With what an earlier process measured, one batch will do, and the lower figure counts.
@@ -83,12 +102,12 @@ class Survey:
         if len(self.served) < least_batches:
             return None
         if len(self.plain) >= least_batches:
-            return statistics.median(self.plain), statistics.median(self.served)
+            return sum(self.plain_cost), statistics.median(self.served)
         if known_before and self.plain:
-            return min(known_before, *self.plain), statistics.median(self.served)
+            return min(known_before.anywhere, *self.plain) + known_before.refaults, statistics.median(self.served)
         return None
 
-    def spared_seconds(self, least_batches: int, known_before: float | None) -> float:
+    def spared_seconds(self, least_batches: int, known_before: PlainCost | None) -> float:
         """Return the loading that the cache has saved, less its own cost. A difference that may be chance is none."""
         if (costs := self.before_and_after(least_batches, known_before)) is None:
             return 0

@@ -9,7 +9,7 @@ from autotune.dataset.fetching import Ticket
 from autotune.guess.evidence import Evidence
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
-from autotune.loading.counters import Loaded, raise_error_of
+from autotune.loading.counters import Cost, Loaded, raise_error_of
 from autotune.loading.indices import END
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
@@ -27,7 +27,7 @@ class Delivery:
         self.plan = plan
         self.state = state
         self.settings = plan.settings
-        self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
+        self.last_load = Cost()
         self.last_surveying = 0.0  # of those seconds
         self._evidence = evidence
         way = InOwnWorkers if plan.real.processes else InTrainer
@@ -86,7 +86,7 @@ class Delivery:
         self._evidence.batches += 1
         self._evidence.slowest_load_seconds = max(self._evidence.slowest_load_seconds, loaded.seconds)
         self.state.count(loaded, self.settings)
-        self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
+        self.last_load = loaded.cost
         self.last_surveying = loaded.survey.own_seconds if loaded.survey else 0
 
     def _end(self) -> NoReturn:

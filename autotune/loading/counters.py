@@ -5,17 +5,28 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch._utils import ExceptionWrapper
 
 from autotune.cache.estimate import Survey, take_left
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.findings.finding import Finding
+from autotune.loading.refaults import read_usage, refault_seconds
 from autotune.profiler.stack_samples import Samples
 
 # Reading every thread's clock takes some microseconds, which would show against faster batches.
 _LEAST_SECONDS_FOR_ALL_CLOCKS = 0.002
+_LEAST_SECONDS_FOR_FAULTS = 0.01
+
+
+class Cost(NamedTuple):
+    """What loading one batch took, wherever that ran."""
+
+    seconds: float = 0
+    cpu_seconds: float = 0
+    native_seconds: float = 0  # of a worker's native threads
+    refault_seconds: float = 0  # of the trainer's CPU time
 
 
 @dataclass
@@ -28,6 +39,7 @@ class Loaded:
     seconds: float = 0  # in a worker, these two include the hand-over
     cpu_seconds: float = 0  # with that of native threads, except where the step runs beside it in one process
     native_seconds: float = 0  # a worker's other threads, on a core since its last batch
+    refault_seconds: float = 0  # the part of the trainer's CPU time that a pooled worker would not spend
     is_capped: bool = False  # its native threads
     full_collections: int = 0  # of garbage, in a worker since its last batch
     fetch_seconds: float = 0  # in the dataset and the collate function
@@ -43,6 +55,10 @@ class Loaded:
     finding: Finding | None = None  # why its batch cannot be trusted
     owed_finish: "Callable[[Loaded], Loaded] | None" = None  # pinning or copying, left to the trainer
     report: Any = None  # of a guess: what it assumed, and what it would have done
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(self.seconds, self.cpu_seconds, self.native_seconds, self.refault_seconds)
 
 
 def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) -> Loaded:
@@ -91,8 +107,15 @@ def load_alone(so_far: "Counters", fetch: Fetch, number: int, ticket: Ticket, is
     """In the thread that trains. While it waits for native threads that are on a core, it is computing."""
     if so_far.load_seconds < _LEAST_SECONDS_FOR_ALL_CLOCKS * so_far.batches:
         return load(fetch, number, ticket, is_sampled)
+    usage = None
+    if so_far.load_seconds >= _LEAST_SECONDS_FOR_FAULTS * so_far.batches:
+        usage = read_usage()
     began = _cpu_seconds_without_other_python_threads()
     loaded = load(fetch, number, ticket, is_sampled)
+    if usage:
+        loaded.refault_seconds = min(loaded.cpu_seconds, refault_seconds(usage, read_usage()))
+        if loaded.survey:
+            loaded.survey.set_refaults_apart(loaded.refault_seconds / max(loaded.cpu_seconds, 1e-9))
     if began is not None and (ended := _cpu_seconds_without_other_python_threads()) is not None:
         loaded.cpu_seconds = max(loaded.cpu_seconds, min(loaded.seconds, ended - began))
     return loaded

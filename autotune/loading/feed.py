@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from autotune.dataset.changes import Snapshot
 from autotune.findings.finding import Finding
 from autotune.handover.packing import copied, points_into
-from autotune.loading.counters import Loaded, last_line_of, raise_error_of
+from autotune.loading.counters import Cost, Loaded, last_line_of, raise_error_of
 from autotune.loading.finishing import Finisher
 from autotune.loading.indices import END, Indices
 from autotune.loading.plan import Plan
@@ -43,7 +43,7 @@ class Feed:
         self.plan = plan
         self.state = state or LoaderState()
         self.settings = plan.settings
-        self.last_load = 0.0, 0.0, 0.0  # the seconds, those on a core, and those of a worker's native threads
+        self.last_load = Cost()
         self._pid = os.getpid()
         self._sources = Sources(recipe, plan, self.state)
         self._finisher = Finisher(plan)
@@ -118,7 +118,7 @@ class Feed:
             loaded = self._next()
         self._sources.note_delivery(loaded.drew)
         self.state.count(loaded, self.settings)
-        self.last_load = loaded.seconds, loaded.cpu_seconds, loaded.native_seconds
+        self.last_load = loaded.cost
         if loaded.error is not None:
             raise_error_of(loaded)
         if self._has_yet_to_see_a_batch:

@@ -44,6 +44,7 @@ class Reading:
     # Among several ranks, a step also holds the wait for the slowest. The quicker steps show it without that.
     step_alone: float | None = None
     native_cpu: float = 0  # of threads that libraries run inside the workers
+    refault_cpu: float = 0  # of `load_cpu`, what a pooled worker would not spend
 
     @property
     def has_busy_pools(self) -> bool:
@@ -93,12 +94,20 @@ class Window:
     _wait_sum: float = 0
     _cpu_sum: float = 0
     _native_sum: float = 0
+    _refault_sum: float = 0
     _round_began: tuple[int, float] = (0, 0)
     _round_sum: float = 0
     _round_squares: float = 0
 
     def add(
-        self, wait: float, step: float, load: float, load_cpu: float, is_first: bool, native_cpu: float = 0
+        self,
+        wait: float,
+        step: float,
+        load: float,
+        load_cpu: float,
+        is_first: bool,
+        native_cpu: float = 0,
+        refault_cpu: float = 0,
     ) -> bool:
         """One batch and the step that followed it. True once there are enough."""
         self.seconds += wait + step
@@ -114,6 +123,7 @@ class Window:
         self._step_sum += step
         self._cpu_sum += load_cpu
         self._native_sum += native_cpu
+        self._refault_sum += refault_cpu
         if is_first:
             self._first_waits.append(wait)
         else:
@@ -186,6 +196,7 @@ class Window:
             load_cpu=load_cpu,
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),
             native_cpu=self._native_sum / count,
+            refault_cpu=self._refault_sum / count,
             batches=count,
             slowest_load=max(self._loads),
             other_cpu=max(0, other_cores * (step + wait) - (0 if self.settings.processes else load_cpu)),

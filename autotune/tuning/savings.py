@@ -45,10 +45,14 @@ class _Phase:
     longest_period: float = 0  # of `plain_period`, since its last readings may hold batches of the next phase
 
     def comparable(self, reading: Reading) -> Reading:
-        """Loading with native threads capped says nothing of what it would cost without."""
-        if self.own is None or reading.settings.cap_native_threads == self.own.settings.cap_native_threads:
+        """Return it with the load that the user's settings would have had, where ours make loading cheaper."""
+        if (own := self.own) is None:
             return reading
-        return replace(reading, load=self.own.load, load_cpu=self.own.load_cpu)
+        if reading.settings.cap_native_threads != own.settings.cap_native_threads:
+            return replace(reading, load=own.load, load_cpu=own.load_cpu)
+        if reading.settings.family == "pooled":
+            return replace(reading, load=reading.load + own.refault_cpu, load_cpu=reading.load_cpu + own.refault_cpu)
+        return reading
 
     def plain_wait(self, tuned: Tally) -> float:
         """Return how long those batches would have been waited for under the user's settings.

@@ -15,6 +15,7 @@ from autotune import wrap
 from autotune.cache.estimate import Survey
 from autotune.findings.finding import Finding
 from autotune.job.live import caching, job
+from autotune.loading.counters import Cost
 from autotune.tuning.reading import Reading
 from tests.cache.fixtures import no_checks_and_no_clock, own_place, settle  # noqa: F401
 from tests.guess.forcing import forced, workers
@@ -324,7 +325,7 @@ def test_only_a_job_that_more_workers_cannot_feed_needs_it(folder, monkeypatch, 
     monkeypatch.setattr(caching, "usable_cores", lambda: 2)
     train(lambda: wrap(DataLoader(Crops(folder), 8)), 1)
     tuner = the_loader().tuner
-    tuner.last_load, tuner.controller.latest = (0.08, load_cpu, 0), None
+    tuner.last_load, tuner.controller.latest = Cost(0.08, load_cpu), None
     tuner.stopwatch.mean_step, tuner.stopwatch.wait_seconds = step, wait * tuner.stopwatch.batches
     tuner.controller.is_settled = False
     assert the_loader().is_short_of_cores == is_short

@@ -23,6 +23,7 @@ from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.guessing import StageEvidence, StageFeed
 from autotune.guess.stream.stage import Stage
 from autotune.handover.stacking import collate_in_this_thread
+from autotune.loading.counters import Cost
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
@@ -58,7 +59,7 @@ class StreamFeed:
     ) -> None:
         self.state = state
         self.settings = self._wanted = plan.settings
-        self.last_load = 0.0, 0.0, 0.0
+        self.last_load = Cost()
         self._host, self._next_data = weakref.ref(host), type(host)._next_data
         self._plan, self._evidence, self._guarded = plan, evidence, guarded
         self._batch_size = recipe.batch_size or 1
@@ -252,7 +253,7 @@ class StreamFeed:
         if survey := take_left():
             self.state.count_survey(survey)
             self.last_surveying = survey.own_seconds
-        self.last_load = seconds, cpu_seconds, 0.0
+        self.last_load = Cost(seconds, cpu_seconds)
         if feed and feed.guessed_seconds:
-            self.last_load = feed.guessed_seconds, feed.guessed_cpu_seconds, 0.0
+            self.last_load = Cost(feed.guessed_seconds, feed.guessed_cpu_seconds)
             feed.guessed_seconds = feed.guessed_cpu_seconds = 0.0

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from autotune.cache import place
 from autotune.cache.caches import Cache, open_cache
-from autotune.cache.estimate import Survey, hit_seconds
+from autotune.cache.estimate import PlainCost, Survey, hit_seconds
 from autotune.cache.notice import new_notice
 from autotune.cache.parts import Terms
 from autotune.cache.samples import why_samples_vary
@@ -61,7 +61,7 @@ class _Loader:
     batches: int = 0  # when it was last minded
     timed_at: int = 0  # when a batch was last loaded without it, for comparison
     is_needed: bool = False
-    known_cost: float | None = None  # of a sample without the cache, once that has paid here or in an earlier process
+    known_cost: PlainCost | None = None  # once the cache has paid here or in an earlier process
     is_given_up: bool = False
     has_spoken: bool = False
 
@@ -75,8 +75,8 @@ class _Loader:
         return f"{self.tuner.name} {self.tuner.described.get('dataset')}".encode(errors="replace")
 
     def recall(self, store: Store) -> None:
-        if type(cost := store.get(self.key)[0]) is float:
-            self.known_cost, self.is_needed = cost, True
+        if type(cost := store.get(self.key)[0]) is tuple:
+            self.known_cost, self.is_needed = PlainCost(*cost), True
 
     def catch_up(self) -> None:
         state, survey = self.tuner.known.state, self.survey
@@ -101,8 +101,9 @@ class _Loader:
     def is_short_of_cores(self) -> bool:
         """Whether the job waits, and more workers could not end that."""
         stopwatch, controller = self.tuner.stopwatch, self.tuner.controller
-        step, (load, load_cpu, _) = stopwatch.mean_step, self.tuner.last_load
-        latest = controller.latest or Reading(self.tuner.own, step, wait=load, load=load, load_cpu=load_cpu)
+        step, cost = stopwatch.mean_step, self.tuner.last_load
+        last = Reading(self.tuner.own, step, wait=cost.seconds, load=cost.seconds, load_cpu=cost.cpu_seconds)
+        latest = controller.latest or last
         has_waited = stopwatch.idle_seconds > _STARVED_SHARE * step * stopwatch.batches
         if stopwatch.batches < PROBATION_BATCHES or latest.load_cpu < _LEAST_LOAD_SECONDS:
             return False
@@ -292,8 +293,8 @@ class Caches:
         if store := self._shared_store():
             loader.cache.patch()  # here, or each worker that is forked would have to
         if store and not loader.known_cost and loader.pays:
-            loader.known_cost = statistics.median(loader.survey.plain)
-            store.put(loader.key, pack_exactly(loader.known_cost))
+            loader.known_cost = loader.survey.plain_cost
+            store.put(loader.key, pack_exactly(tuple(loader.known_cost)))
         return Terms(store, is_on_trial=not loader.samples_come_again)
 
     def lines(self, tuners: list[LiveTuner]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -28,6 +28,7 @@ from autotune.job.live.timeline import Lap, Stopwatch, Timeline
 from autotune.job.tuner import Knowledge, Tuner
 from autotune.job.watching import say, say_from_any_rank
 from autotune.loading import pinning
+from autotune.loading.counters import Cost
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
@@ -49,14 +50,6 @@ _EPOCHS_BEFORE_WORKERS_STAY = 2
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
 
 
-class Cost(NamedTuple):
-    """What loading one batch took, wherever that ran."""
-
-    seconds: float = 0
-    cpu_seconds: float = 0
-    native_seconds: float = 0  # of a worker's native threads
-
-
 class LiveTuner(Tuner):
     """The chooser that times the job, and follows the controller."""
 
@@ -73,7 +66,7 @@ class LiveTuner(Tuner):
         self.habits, self.history = Habits(name), History(own)
         self.start_method = "fork"
         self.length: int | None = None
-        self.last_load, self.last_surveying = (0.0, 0.0, 0.0), 0.0
+        self.last_load, self.last_surveying = Cost(), 0.0
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._receiver)
         self.lately = Lately(self.stopwatch)
@@ -138,7 +131,7 @@ class LiveTuner(Tuner):
 
     def _receiver(self) -> Callable[[Lap], None]:
         """Return what takes the lap of the batch that was last delivered."""
-        cost, settings = Cost(*self.last_load), self.controller.settings
+        cost, settings = self.last_load, self.controller.settings
         if settings.processes:
             self._own_worker_cpu += cost.cpu_seconds
             self._timeline.worker_cpu_seconds += cost.cpu_seconds
@@ -155,7 +148,9 @@ class LiveTuner(Tuner):
         # Or getting rid of our own delay would count as a gain.
         wait = max(0, lap.wait - our_seconds / max(1, controller.settings.num_workers))
         load, load_cpu = cost.seconds - our_seconds, max(0, cost.cpu_seconds - our_seconds)
-        if controller.window.add(wait, lap.step, load, load_cpu, lap.is_first, cost.native_seconds):
+        if controller.window.add(
+            wait, lap.step, load, load_cpu, lap.is_first, cost.native_seconds, cost.refault_seconds
+        ):
             self.guarded(self._conclude)
 
     def judge_last_trial(self) -> None:

@@ -85,12 +85,12 @@ class Candidate:
                 began = time.perf_counter()
                 feed.start_epoch()
                 shape = survey.widened(BatchShape(), feed.take())
-                self._costs = {"batch_bytes": shape.size_bytes, "load_seconds": feed.last_load[0]}
-                self._costs["start_seconds"] = time.perf_counter() - began - feed.last_load[0]
+                self._costs = {"batch_bytes": shape.size_bytes, "load_seconds": feed.last_load.seconds}
+                self._costs["start_seconds"] = time.perf_counter() - began - feed.last_load.seconds
                 self._costs["epoch_batches"] = batches_per_epoch(loader)
                 while not self.feeds_the_steps:
                     shape = survey.widened(shape, feed.take())
-                    self._costs |= {"batch_bytes": shape.size_bytes, "load_seconds": feed.last_load[0]}
+                    self._costs |= {"batch_bytes": shape.size_bytes, "load_seconds": feed.last_load.seconds}
 
     def described(self) -> OtherLoader:
         persisting = sum(getattr(loader, "_iterator", None) is not None for loader in self.copies)

@@ -1,0 +1,55 @@
+import mmap
+import sys
+from functools import partial
+
+import pytest
+
+from autotune.cache import estimate
+from autotune.cache.estimate import PlainCost, Survey
+from autotune.loading import counters
+from autotune.loading.refaults import read_usage
+from autotune.tuning.reading import Window
+from autotune.tuning.savings import Savings
+from autotune.tuning.settings import Settings
+
+
+def touch(kept, _ticket):
+    block = mmap.mmap(-1, 40_000_000)
+    block.madvise(mmap.MADV_NOHUGEPAGE)
+    block[:: mmap.PAGESIZE] = bytes(len(block[:: mmap.PAGESIZE]))
+    if kept is not None:
+        kept.append(block)
+    estimate.leave(Survey(plain=[1.0]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do workers keep their heap")
+@pytest.mark.parametrize("is_given_back", [True, False])
+def test_only_faults_on_memory_that_was_given_back_count(monkeypatch, is_given_back):
+    kernel_clock = iter([0, 0.0001])
+    monkeypatch.setattr(counters, "read_usage", lambda: read_usage()._replace(kernel_seconds=next(kernel_clock)))
+    loaded = counters.load_alone(counters.Counters(), partial(touch, None if is_given_back else []), 1, None, False)
+    assert loaded.cost.refault_seconds == 0.0001 * is_given_back
+    assert (loaded.survey.plain_cost.refaults > 0) == is_given_back
+    assert sum(loaded.survey.plain_cost) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("refaults", "plain_load"), [(0.08, 0.23), (0, 0.15)])
+def test_loading_that_is_cheaper_in_a_worker_is_a_gain_only_as_far_as_refaults_explain_it(refaults, plain_load):
+    own, pooled = Window(Settings(), 0, 0), Window(Settings(stock=False).updated(num_workers=2), 0, 0)
+    savings = Savings(Settings())
+    for _ in range(50):
+        own.add(0.23, 0.03, 0.23, 0.23, False, refault_cpu=refaults)
+        pooled.add(0.045, 0.03, 0.15, 0.15, False)
+    for window in (own, pooled):
+        savings.add(window, window.reading(float("inf"), 0, 0), is_crowded=False)
+    assert savings.seconds == pytest.approx(50 * (plain_load - 0.045))
+
+
+def test_a_sample_costs_the_plain_run_its_refaults_wherever_it_was_timed():
+    in_trainer, in_worker, total = Survey(plain=[0.24]), Survey(plain=[0.16]), Survey(served=[0.01] * 3)
+    in_trainer.set_refaults_apart(1 / 3)
+    for one in (in_trainer, in_worker, in_worker, in_worker):
+        total.add(one)
+    assert total.before_and_after(3) == pytest.approx((0.24, 0.01))
+    later_trial = Survey(plain=[0.15], served=[0.01] * 3)
+    assert later_trial.before_and_after(3, PlainCost(0.16, 0.08)) == pytest.approx((0.23, 0.01))
