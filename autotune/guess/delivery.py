@@ -79,7 +79,7 @@ class Delivery:
         self._count(loaded)
         if loaded.error is not None:
             raise_error_of(loaded)
-        self._own.finisher.hand_to_trainer(loaded.batch)
+        self._own.finisher.hand_to_trainer(loaded.batch, self.settings)
         return loaded.batch
 
     def _count(self, loaded: Loaded) -> None:

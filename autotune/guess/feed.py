@@ -252,7 +252,7 @@ class CheckedFeed(Delivery):
         with self._minding_misses():
             if is_begun and real.error is None:
                 if isinstance(own, InOwnWorkers):  # its copy to a device may still be under way
-                    own.finisher.hand_to_trainer(real.batch)
+                    own.finisher.hand_to_trainer(real.batch, own.plan.original)
                 self._judge_rehearsal(real)
             self._stop_guessing()
         return real

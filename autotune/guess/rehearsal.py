@@ -26,7 +26,7 @@ def conclude(own: InTrainer | InOwnWorkers, real: Loaded, guesses: list[Loaded],
     if isinstance(own, InOwnWorkers) and own.plan.original.pin_memory:  # which may change a batch's containers
         for guess in guesses:
             guess.batch = own.finisher.finish(guess.batch, own.plan.original)
-            own.finisher.hand_to_trainer(guess.batch)
+            own.finisher.hand_to_trainer(guess.batch, own.plan.original)
     if finding := _why_differs(real, first, again, evidence, has_entropy=reach.has_entropy):
         raise Miss(finding)
     evidence.rehearsed.add(first.is_capped)

@@ -124,7 +124,7 @@ class Feed:
         if self._has_yet_to_see_a_batch:
             self._copy_if_it_points_back(loaded)
             self._advance(0)
-        self._finisher.hand_to_trainer(loaded.batch)
+        self._finisher.hand_to_trainer(loaded.batch, self.settings)
         return loaded.batch
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch_does
 
-from autotune.loading import captures, pinning
+from autotune.loading import captures, pinned_blocks, pinning
 from autotune.loading.device import DeviceCopier
 from autotune.loading.plan import Plan
 from autotune.tuning.settings import Settings
@@ -46,9 +46,11 @@ class Finisher:
             return pin_as_torch_does(batch)
         return pinning.pin(batch)
 
-    def hand_to_trainer(self, batch: Any) -> None:
+    def hand_to_trainer(self, batch: Any, settings: Settings) -> None:
         if self._copier:
             self._copier.hand_to_trainer(batch)
+        elif self._pins(settings) and not self._pins_like_torch:
+            pinned_blocks.shared.lend(batch)
 
     def _pins(self, settings: Settings) -> bool:
         return settings.pin_memory and self._can_pin

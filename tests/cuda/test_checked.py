@@ -129,3 +129,14 @@ def test_a_non_blocking_copy_does_not_read_an_edit_that_follows_it(edits):
             if edits:
                 batch.add_(100)
     assert (torch.stack(copies).tolist(), were_pinned) == (list(range(40)), not edits)
+
+
+def test_a_non_blocking_copy_of_a_numpy_slice_reads_its_own_batch():
+    torch.zeros(1, device="cuda")
+    copies, were_pinned = [], False
+    with forced(workers(2, pin_memory=True)):
+        for batch in wrap(DataLoader(Numbers(40), collate_fn=wide)):
+            torch.cuda._sleep(40_000_000)
+            copies.append(torch.from_numpy(batch.numpy()[1000:]).to("cuda", non_blocking=True).max())
+            were_pinned |= batch.is_pinned()
+    assert (torch.stack(copies).tolist(), were_pinned) == (list(range(40)), True)

@@ -2,6 +2,7 @@
 
 import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from torch.utils.data import DataLoader
 from autotune import wrap
 from autotune.guess import shipping
 from autotune.guess.batch_edits import BatchEdits
-from autotune.loading import captures, pinning
+from autotune.loading import accelerator, captures, pinned_blocks, pinning
 from autotune.loading.assignment import OnDevice
+from benchmarks.simulated_gpu import SimulatedGpu
 from tests.datasets import assert_same
 from tests.guess.forcing import QUEUE, forced, workers
 from tests.guess.reading import Reading
@@ -201,3 +203,23 @@ def test_batches_that_we_copy_to_the_device_may_be_pinned_whatever_the_loop_does
         for batch in wrap(DataLoader(Reading(), collate_fn=apart), device="meta"):
             EDITS["in place"](batch)
     assert pinned
+
+
+@pytest.mark.usefixtures("pinned")
+@pytest.mark.parametrize("delay", [0, 3])
+def test_a_batch_that_we_pinned_outlasts_the_work_that_was_queued_while_the_loop_held_it(monkeypatch, delay):
+    clock = types.SimpleNamespace(now=0)
+    gpu = SimulatedGpu(lambda: clock.now)
+    monkeypatch.setattr(accelerator, "timed_device", lambda: accelerator.Device(gpu, 0))
+    monkeypatch.setattr(pinned_blocks, "shared", pinned_blocks.PinnedBlocks())
+    blocks, waiting = [], []
+    with forced(workers(2, pin_memory=True)):
+        for step, batch in enumerate(wrap(DataLoader(Reading(), collate_fn=apart))):
+            blocks.append(weakref.ref(batch["inputs"].untyped_storage()))
+            waiting = [*waiting, batch["inputs"].numpy()][-1 - delay :]
+            gpu.launch(1)  # reads `waiting[0]`, and ends at `step + 1`
+            if step == 30:
+                assert all(block() for block in blocks[10:])
+                clock.now = 20.5
+    assert all(block() for block in blocks[20 - delay :])
+    assert not any(block() for block in blocks[:15])
