@@ -32,7 +32,7 @@ class PlainCost(NamedTuple):
     """The seconds that a sample takes without the cache."""
 
     anywhere: float
-    refaults: float  # on top, in the trainer
+    refaults: float  # on top, outside pooled workers
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Survey:
     plain: list[float] = field(default_factory=list)
     served: list[float] = field(default_factory=list)
     served_samples: int = 0
-    refaults: list[float] = field(default_factory=list)  # what `plain` leaves out, where the trainer loaded
+    refaults: list[float] = field(default_factory=list)  # what `plain` leaves out, outside pooled workers
     # Of all batches that had a hit. The seconds are without `own_seconds`.
     helped_samples: int = 0
     helped_seconds: float = 0

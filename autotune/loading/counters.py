@@ -26,7 +26,7 @@ class Cost(NamedTuple):
     seconds: float = 0
     cpu_seconds: float = 0
     native_seconds: float = 0  # of a worker's native threads
-    refault_seconds: float = 0  # of the trainer's CPU time
+    refault_seconds: float = 0  # of the CPU time
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Loaded:
     seconds: float = 0  # in a worker, these two include the hand-over
     cpu_seconds: float = 0  # with that of native threads, except where the step runs beside it in one process
     native_seconds: float = 0  # a worker's other threads, on a core since its last batch
-    refault_seconds: float = 0  # the part of the trainer's CPU time that a pooled worker would not spend
+    refault_seconds: float = 0  # the part of the CPU time that a pooled worker would not spend
     is_capped: bool = False  # its native threads
     full_collections: int = 0  # of garbage, in a worker since its last batch
     fetch_seconds: float = 0  # in the dataset and the collate function
@@ -55,6 +55,11 @@ class Loaded:
     finding: Finding | None = None  # why its batch cannot be trusted
     owed_finish: "Callable[[Loaded], Loaded] | None" = None  # pinning or copying, left to the trainer
     report: Any = None  # of a guess: what it assumed, and what it would have done
+
+    def note_refaults(self, seconds: float) -> None:
+        self.refault_seconds = min(self.cpu_seconds, seconds)
+        if self.survey:
+            self.survey.set_refaults_apart(self.refault_seconds / max(self.cpu_seconds, 1e-9))
 
     @property
     def cost(self) -> Cost:
@@ -113,9 +118,7 @@ def load_alone(so_far: "Counters", fetch: Fetch, number: int, ticket: Ticket, is
     began = _cpu_seconds_without_other_python_threads()
     loaded = load(fetch, number, ticket, is_sampled)
     if usage:
-        loaded.refault_seconds = min(loaded.cpu_seconds, refault_seconds(usage, read_usage()))
-        if loaded.survey:
-            loaded.survey.set_refaults_apart(loaded.refault_seconds / max(loaded.cpu_seconds, 1e-9))
+        loaded.note_refaults(refault_seconds(usage, read_usage()))
     if began is not None and (ended := _cpu_seconds_without_other_python_threads()) is not None:
         loaded.cpu_seconds = max(loaded.cpu_seconds, min(loaded.seconds, ended - began))
     return loaded

@@ -1,4 +1,4 @@
-"""What loading pays for memory that glibc gives back to the kernel, and then needs again. Our workers keep theirs."""
+"""What loading pays for memory that glibc gives back to the kernel, and needs again. Pooled workers keep theirs."""
 
 import mmap
 import sys
@@ -11,19 +11,22 @@ _LEAST_PAGES = 4_000_000 // mmap.PAGESIZE
 
 
 class Usage(NamedTuple):
-    """This thread's page faults and kernel time so far, and the pages that its process holds."""
+    """The page faults and kernel time so far, and the pages that the process holds."""
 
     faults: int = 0
     kernel_seconds: float = 0
     resident_pages: int = 0
 
 
-def read_usage() -> Usage:
+def read_usage(*, of_all_threads: bool = False) -> Usage:
     if sys.platform != "linux":
         return Usage()
     import resource
 
-    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    if of_all_threads:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+    else:
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
     try:
         return Usage(usage.ru_minflt, usage.ru_stime, int(Path("/proc/self/statm").read_bytes().split()[1]))
     except OSError:

@@ -30,6 +30,7 @@ from autotune.handover.stacking import can_stack, stack
 from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded, other_python_threads_cpu_seconds
 from autotune.loading.native_threads import ThreadCap
+from autotune.loading.refaults import read_usage, refault_seconds
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _PARENT_CHECK_SECONDS = 1.0
@@ -87,8 +88,11 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
             if failure:
                 line.send(Loaded(order.number, error=failure))
                 continue
+            usage = None
             if line.is_pooled:
                 _keep_freed_memory()
+            else:
+                usage = read_usage(of_all_threads=True)
             cap.set(order.caps_threads)
             ticket, block = pickle.loads(order.ticket), None
             loaded = assignment.load(fetch, order.number, ticket, order.order, order.is_sampled)
@@ -103,6 +107,8 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
                 if must_copy:
                     loaded.batch = copied(loaded.batch)
             loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
+            if usage:
+                loaded.note_refaults(refault_seconds(usage, read_usage(of_all_threads=True)))
             waste.charge(loaded)
             loaded.is_capped = order.caps_threads
             line.send(loaded, block)

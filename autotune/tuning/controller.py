@@ -106,12 +106,12 @@ class Controller:
         if reading.settings == self._own:
             self._own_until = self._seconds
         self._is_crowded = reading.is_starved and cores_are_full(reading, room.cores)
-        self.savings.add(window, reading, is_crowded=self._is_crowded)
+        has_shifted = self._trial is None and self._has_shifted(reading)
+        self.savings.add(window, reading, is_crowded=self._is_crowded, has_shifted=has_shifted)
+        if has_shifted:  # this window may hold some of both
+            self.window = Window(self.kept, 0, _TRIAL_SECONDS)
+            return None
         if self._trial is None:
-            if self._has_shifted(reading):  # this window may hold some of both
-                self.savings.start_phase()
-                self.window = Window(self.kept, 0, _TRIAL_SECONDS)
-                return None
             self._keep(reading)
         elif reading.settings == self.kept:
             self._keep(reading)

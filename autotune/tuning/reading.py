@@ -184,7 +184,8 @@ class Window:
         if firsts:
             first_wait = statistics.fmean(firsts)
         else:
-            first_wait = max(wait, load) + likely_first_wait
+            # The other workers' first batches come with it, and are not waited for.
+            first_wait = max(wait, load - max(0, self.settings.num_workers - 1) * wait) + likely_first_wait
         share = 1 / epoch_batches
         load_cpu = self._cpu_sum / count
         real = [one for one in steps if one > step / 50] or [0]  # the others lie between accumulated batches

@@ -113,8 +113,11 @@ class Savings:
         """How often the user's settings have been timed again since the job's costs last shifted."""
         return self._phase.checks
 
-    def add(self, window: Window, reading: Reading, *, is_crowded: bool) -> None:
-        """`is_crowded` says that the cores were full."""
+    def add(self, window: Window, reading: Reading, *, is_crowded: bool, has_shifted: bool = False) -> None:
+        """`is_crowded` says that the cores were full, and `has_shifted` that the job's own costs have changed."""
+        self._epoch_starts.append(window.epoch_starts * bool(self._epoch_starts))  # not the first epoch's
+        if has_shifted:
+            self._start_phase()
         phase = self._phase
         if is_crowded and reading.settings.processes and not self._own.processes:
             # Our workers wait for a core, and the plain run would not.
@@ -127,14 +130,13 @@ class Savings:
             phase.tuned.add(phase.comparable(reading), window.taken, window.waited)
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
-        self._epoch_starts.append(window.epoch_starts * bool(self._epoch_starts))  # not the first epoch's
         phase.longest_period = max(phase.longest_period, phase.plain_period())
         waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait - self._lead.lost(phase.plain_period())
         self.waiting_seconds = self._earlier_waiting + waiting
         self.seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
 
-    def start_phase(self) -> None:
-        """The job's own costs have shifted. With a new epoch, they would have at the same batch of the plain run."""
+    def _start_phase(self) -> None:
+        """Costs that shift with a new epoch would have done so at the same batch of the plain run."""
         phase = self._phase
         waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait
         self._earlier_waiting += waiting

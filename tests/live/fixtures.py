@@ -33,7 +33,7 @@ def clock(monkeypatch):
     clock = types.SimpleNamespace(load=0.024, step=0.01, native=0, delivery=0, restart=0)
     on_lap = tuner.LiveTuner._on_lap
 
-    def simulated(self, switches, _cost, _our_seconds, lap):
+    def simulated(self, switches, _cost, _our_delay, lap):
         settings = self.controller.settings
         native = clock.native if settings.processes and not settings.cap_native_threads else 0
         load = clock.load + native

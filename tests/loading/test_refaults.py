@@ -1,16 +1,22 @@
+import itertools
 import mmap
 import sys
 from functools import partial
 
 import pytest
+from torch.utils.data import DataLoader
 
+from autotune import wrap
 from autotune.cache import estimate
 from autotune.cache.estimate import PlainCost, Survey
-from autotune.loading import counters
+from autotune.job.live import job
+from autotune.loading import counters, worker
 from autotune.loading.refaults import read_usage
 from autotune.tuning.reading import Window
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
+from tests.guess.forcing import forced
+from tests.live.fixtures import new_job  # noqa: F401
 
 
 def touch(kept, _ticket):
@@ -53,3 +59,19 @@ def test_a_sample_costs_the_plain_run_its_refaults_wherever_it_was_timed():
     assert total.before_and_after(3) == pytest.approx((0.24, 0.01))
     later_trial = Survey(plain=[0.15], served=[0.01] * 3)
     assert later_trial.before_and_after(3, PlainCost(0.16, 0.08)) == pytest.approx((0.23, 0.01))
+
+
+def churn(samples):
+    touch(None, None)
+    return samples
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do workers keep their heap")
+def test_the_users_own_workers_tell_their_refaults_too(new_job, monkeypatch):  # noqa: F811
+    clock = itertools.count(0, 0.0001)
+    monkeypatch.setattr(worker, "read_usage", lambda **how: read_usage(**how)._replace(kernel_seconds=next(clock)))
+    new_job()
+    with forced(None):
+        list(wrap(DataLoader(range(8), collate_fn=churn, num_workers=1)))
+    (tuner,) = job.current()._tuners.values()
+    assert tuner.last_load.refault_seconds == pytest.approx(0.0001)

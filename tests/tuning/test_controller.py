@@ -281,14 +281,13 @@ def test_workers_for_large_batches_are_not_started_for_a_wait_that_ends_by_itsel
 def test_what_a_cold_first_epoch_saved_stays_saved(is_a_new_epoch, saved):
     savings = Savings(Settings())
 
-    def add(settings, batches, wait, load, epoch_starts=0):
+    def add(settings, batches, wait, load, epoch_starts=0, **options):
         window = Window(settings, 0, 0, taken=batches, waited=batches * wait, epoch_starts=epoch_starts)
-        savings.add(window, Reading(settings, step=0.02, wait=wait, load=load), is_crowded=False)
+        savings.add(window, Reading(settings, step=0.02, wait=wait, load=load), is_crowded=False, **options)
 
     add(Settings(), 5, 0.1, 0.1, epoch_starts=1)
     add(workers(6), 100, 0, 0.1, epoch_starts=is_a_new_epoch)
-    savings.start_phase()
-    add(workers(6), 100, 0, 0)
+    add(workers(6), 100, 0, 0, has_shifted=True)
     assert savings.seconds == pytest.approx(saved)
 
 
@@ -300,3 +299,25 @@ def test_stand_ins_that_stay_are_tried_once_restarts_have_cost_as_much_as_their_
     reading = Reading(own, step=0.02, wait=0.05, load=load, load_cpu=load)
     controller.conclude(reading, Allowed(own=own, may_persist=True, epoch_batches=6, start_seconds=0.03), Room(cores=2))
     assert controller.settings.persistent_workers == is_tried
+
+
+def test_steps_that_begin_after_skipped_batches_are_not_charged_to_the_workers():
+    controller, nothing = Controller(Settings()), Allowed(own=Settings(), most_workers=0, queue=False)
+
+    def run(settings, batches, wait, step):
+        controller.window = Window(settings, 0, 0, taken=batches, waited=batches * wait)
+        controller.conclude(Reading(settings, step, wait, load=0.007, load_cpu=0.007), nothing, Room(cores=2))
+
+    run(Settings(), 10, 0.007, 0)
+    controller.impose(workers(2))
+    run(workers(2), 1000, 0.004, 0)
+    run(workers(2), 100, 0, 0.025)
+    run(Settings(), 10, 0.007, 0.025)
+    assert controller.savings.seconds == pytest.approx(1000 * 0.003 + 100 * 0.007)
+
+
+def test_an_epochs_first_wait_brings_a_batch_from_every_worker():
+    window = Window(workers(4), 0, 0)
+    for wait in [0.28, 0, 0, 0] * 3:
+        window.add(wait, 0.03, 0.4, 0.2, False)
+    assert 20 * window.reading(20, 0, 0).period == pytest.approx(5 * 0.4 + 4 * 0.03)

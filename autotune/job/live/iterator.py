@@ -65,6 +65,7 @@ class TunedIterator(CheckedIterator):
                 feed.retune(tuner.held_at or wanted)
             else:
                 tuner.held_at = None
+            tuner.last_deciding = time.perf_counter() - asked
             if _is_profiling():  # only then is torch's label worth its 20 microseconds
                 with torch.autograd.profiler.record_function(self._profile_name):
                     batch = feed.take()

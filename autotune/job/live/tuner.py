@@ -47,6 +47,8 @@ _LARGE_BATCH_BYTES = 4 * MB
 _SECONDS_BEFORE_A_CLAIM = 30
 # One to rehearse in, and one that starts them.
 _EPOCHS_BEFORE_WORKERS_STAY = 2
+# Where page faults took this share of loading, a worker that begins to keep its heap needs some batches to fill it.
+_MANY_REFAULTS, _BATCHES_TO_FILL_A_HEAP = 0.1, 2
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
 
 
@@ -67,6 +69,7 @@ class LiveTuner(Tuner):
         self.start_method = "fork"
         self.length: int | None = None
         self.last_load, self.last_surveying = Cost(), 0.0
+        self.last_deciding = 0.0  # the part of the last wait that went on tuning
         self.worker_starts, self.start_seconds = 0, 0.0
         self.stopwatch = Stopwatch(timeline, self._receiver)
         self.lately = Lately(self.stopwatch)
@@ -137,19 +140,23 @@ class LiveTuner(Tuner):
             self._timeline.worker_cpu_seconds += cost.cpu_seconds
         if self.has_failed or self.held_at:
             return _ignore
-        return partial(self._on_lap, self.controller.switches, cost, self.last_surveying)
+        # Our own time is left out, or getting rid of it would count as a gain.
+        ours = self.last_surveying
+        cost = cost._replace(seconds=cost.seconds - ours, cpu_seconds=max(0, cost.cpu_seconds - ours))
+        delay = ours / max(1, settings.num_workers)
+        if settings == self.own and not settings.processes:
+            delay += self.last_deciding
+        return partial(self._on_lap, self.controller.switches, cost, delay)
 
-    def _on_lap(self, switches: int, cost: Cost, our_seconds: float, lap: Lap) -> None:
+    def _on_lap(self, switches: int, cost: Cost, our_delay: float, lap: Lap) -> None:
         controller = self.controller
         note = partial(self.habits.note, trains=self.trains)
         self.guarded(note, lap.step, lap.is_first, self.stopwatch, self.known.state)
         if switches != controller.switches:  # the device was still on batches of the settings before
             return
-        # Or getting rid of our own delay would count as a gain.
-        wait = max(0, lap.wait - our_seconds / max(1, controller.settings.num_workers))
-        load, load_cpu = cost.seconds - our_seconds, max(0, cost.cpu_seconds - our_seconds)
+        wait = max(0, lap.wait - our_delay)
         if controller.window.add(
-            wait, lap.step, load, load_cpu, lap.is_first, cost.native_seconds, cost.refault_seconds
+            wait, lap.step, cost.seconds, cost.cpu_seconds, lap.is_first, cost.native_seconds, cost.refault_seconds
         ):
             self.guarded(self._conclude)
 
@@ -180,7 +187,7 @@ class LiveTuner(Tuner):
                 controller.impose(controller.kept)
             else:
                 controller.impose(self.own)
-        self._allow_for_warm_up(window.settings)
+        self._allow_for_warm_up(reading)
         self.lately.note(is_a_change=controller.kept != kept)
         if self._options.out and self.is_on_first_rank and self.history.note(reading, controller.kept):
             self.on_news()
@@ -212,9 +219,15 @@ class LiveTuner(Tuner):
             self._has_claimed = True
             say(f"tuning {self.name} has saved about {format_duration(savings.seconds)} so far")
 
-    def _allow_for_warm_up(self, earlier: Settings) -> None:
+    def _allow_for_warm_up(self, before: Reading) -> None:
         """A rehearsal, and the batches that fill a new worker's heap and buffers, say nothing of a setting."""
-        settings, evidence = self.controller.settings, self.known.evidence
+        settings, earlier, evidence = self.controller.settings, before.settings, self.known.evidence
+        if (
+            earlier.uses_torchs_hand_over
+            and not settings.stock
+            and before.refault_cpu > _MANY_REFAULTS * before.load_cpu
+        ):
+            self.controller.window.skip += _BATCHES_TO_FILL_A_HEAP * settings.processes
         if self.stands_in(settings) and not self.stands_in(earlier):
             self.controller.window.skip += _EPOCHS_BEFORE_WORKERS_STAY * (self.length or 0)
         if settings.processes > earlier.processes:
