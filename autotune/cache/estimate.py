@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+from autotune.tuning.reading import likely_refaults
+
 # What a hit costs, as measured on one machine: a look-up and unpickling, and two copies.
 _HIT_SECONDS, _HIT_BYTES_A_SECOND = 50e-6, 2e9
 _LATEST_BATCHES = 64
@@ -92,7 +94,8 @@ class Survey:
 
     @property
     def plain_cost(self) -> PlainCost:
-        return PlainCost(statistics.median(self.plain), statistics.median(self.refaults or [0]))
+        refaults = likely_refaults(statistics.fmean(self.refaults or [0]), len(self.refaults))
+        return PlainCost(statistics.median(self.plain), refaults)
 
     def before_and_after(self, least_batches: int, known_before: PlainCost | None = None) -> tuple[float, float] | None:
         """Return the seconds that a sample takes without the cache and with it, once both have been measured.

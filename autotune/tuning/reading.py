@@ -22,6 +22,11 @@ _OBVIOUS_SHARE, _OBVIOUS_ERRORS = 0.25, 4
 _PAUSE_SECONDS, _PAUSE_RATIO = 0.25, 4
 
 
+def likely_refaults(mean_seconds: float, batches: int) -> float:
+    """Refaults come and go with the heap's layout, so a few batches are believed only in part: two, by half."""
+    return mean_seconds * batches / (batches + 2)
+
+
 def is_obvious(period: float, other: float, error: float) -> bool:
     """Whether a short look is enough to tell the two periods apart."""
     return abs(period - other) > max(_OBVIOUS_SHARE * other, _OBVIOUS_ERRORS * error)

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from autotune.tuning.reading import Reading, Window
+from autotune.tuning.reading import Reading, Window, likely_refaults
 from autotune.tuning.settings import Settings
 
 # A gain needs this many batches behind it, and this share of their time.
@@ -51,7 +51,8 @@ class _Phase:
         if reading.settings.cap_native_threads != own.settings.cap_native_threads:
             return replace(reading, load=own.load, load_cpu=own.load_cpu)
         if reading.settings.family == "pooled":
-            return replace(reading, load=reading.load + own.refault_cpu, load_cpu=reading.load_cpu + own.refault_cpu)
+            spared = likely_refaults(own.refault_cpu, own.batches)
+            return replace(reading, load=reading.load + spared, load_cpu=reading.load_cpu + spared)
         return reading
 
     def plain_wait(self, tuned: Tally) -> float:

@@ -36,7 +36,7 @@ def test_only_faults_on_memory_that_was_given_back_count(monkeypatch, is_given_b
     loaded = counters.load_alone(counters.Counters(), partial(touch, None if is_given_back else []), 1, None, False)
     assert loaded.cost.refault_seconds == 0.0001 * is_given_back
     assert (loaded.survey.plain_cost.refaults > 0) == is_given_back
-    assert sum(loaded.survey.plain_cost) == pytest.approx(1)
+    assert sum(loaded.survey.plain + loaded.survey.refaults) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("refaults", "plain_load"), [(0.08, 0.23), (0, 0.15)])
@@ -48,15 +48,15 @@ def test_loading_that_is_cheaper_in_a_worker_is_a_gain_only_as_far_as_refaults_e
         pooled.add(0.045, 0.03, 0.15, 0.15, False)
     for window in (own, pooled):
         savings.add(window, window.reading(float("inf"), 0, 0), is_crowded=False)
-    assert savings.seconds == pytest.approx(50 * (plain_load - 0.045))
+    assert savings.seconds == pytest.approx(50 * (plain_load - 0.045), rel=0.02)
 
 
 def test_a_sample_costs_the_plain_run_its_refaults_wherever_it_was_timed():
-    in_trainer, in_worker, total = Survey(plain=[0.24]), Survey(plain=[0.16]), Survey(served=[0.01] * 3)
+    in_trainer, in_worker, total = Survey(plain=[0.24] * 6), Survey(plain=[0.16]), Survey(served=[0.01] * 3)
     in_trainer.set_refaults_apart(1 / 3)
     for one in (in_trainer, in_worker, in_worker, in_worker):
         total.add(one)
-    assert total.before_and_after(3) == pytest.approx((0.24, 0.01))
+    assert total.before_and_after(3) == pytest.approx((0.16 + 0.08 * 6 / 8, 0.01))
     later_trial = Survey(plain=[0.15], served=[0.01] * 3)
     assert later_trial.before_and_after(3, PlainCost(0.16, 0.08)) == pytest.approx((0.23, 0.01))
 

@@ -33,14 +33,14 @@ class _Account:
         if not controller.has_changed:  # trials that lost have saved nothing
             saved_wait = 0
         uncached_wait, by_cache = stopwatch.idle_seconds + saved_wait, 0.0
-        if tuner.spared_seconds and controller.earliest:
+        if tuner.spared_seconds and (earliest := controller.earliest):
             readers = max(1, min(tuner.own.num_workers, tuner.room().cores))
             # The least that it can be, since the earliest reading may already have hits.
             plain_wait = (tuner.known.state.counters.load_cpu_seconds + tuner.spared_seconds) / readers
             if tuner.own.processes or has_device:  # then steps hide loading
                 plain_wait -= stopwatch.mean_step * stopwatch.batches
             if not tuner.own.processes:  # workers deliver in bursts
-                plain_wait = max(plain_wait, controller.earliest.wait * stopwatch.batches)
+                plain_wait = max(plain_wait, (earliest.wait - earliest.refault_cpu) * stopwatch.batches)
             most = max(0, plain_wait - uncached_wait)
             by_cache = min(most, tuner.spared_seconds / readers)
         present_wait = stopwatch.idle_seconds
