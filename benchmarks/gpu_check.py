@@ -107,8 +107,8 @@ def run_python(arguments: Sequence[str], seconds: float) -> tuple[int, str]:
         options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         try:
             done = subprocess.run([sys.executable, "-m", *arguments], timeout=seconds, **options)
-        except subprocess.TimeoutExpired:
-            return 1, f"No answer within {seconds:g} s.\n"
+        except subprocess.TimeoutExpired as late:
+            return 1, f"{(late.stdout or b'').decode(errors='replace')}\nNo answer within {seconds:g} s.\n"
     return done.returncode, done.stdout
 
 
