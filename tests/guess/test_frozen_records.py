@@ -1,0 +1,69 @@
+"""A batch may hold the dataset's own record only if nothing could tell that from a copy."""
+
+import functools
+from dataclasses import dataclass
+
+import pytest
+from torch.utils.data import DataLoader
+
+from autotune import wrap
+from tests.guess.forcing import forced, workers
+from tests.guess.reading import Reading
+
+
+@dataclass(frozen=True)
+class Frozen:
+    label: object
+
+
+@dataclass(frozen=True, slots=True)
+class FrozenSlots:
+    label: object
+
+
+@dataclass(slots=True)
+class Slots:
+    label: object
+
+
+@dataclass(frozen=True, eq=False)
+class ByIdentity:
+    label: object
+
+
+class Subclass(Frozen):
+    """It takes attributes of its own."""
+
+
+@dataclass(frozen=True)
+class Remembering(Frozen):
+    @functools.cached_property
+    def visits(self):
+        return []
+
+
+def run(make, count=40):
+    records = [make(index) for index in range(count)]
+    with forced(workers(2)) as outcome:
+        dataset = Reading(lambda self, index: self.records[index], records=records)
+        batches = list(wrap(DataLoader(dataset, None)))
+    assert batches == records[:40]
+    return outcome, all(batch is record for batch, record in zip(batches, records, strict=False))
+
+
+@pytest.mark.parametrize("count", [40, 50_000])
+@pytest.mark.parametrize("kind", [Frozen, FrozenSlots])
+def test_frozen_records_keep_their_workers(kind, count):
+    outcome, _ = run(lambda index: kind((index, Frozen("a"))), count)
+    assert outcome.guessed > 30
+
+
+@pytest.mark.parametrize("make", [Slots, ByIdentity, Subclass, Remembering, lambda index: Frozen([index])])
+def test_other_records_arrive_themselves(make):
+    outcome, are_the_datasets = run(make)
+    assert (are_the_datasets, outcome.kinds[0]) == (True, "batch_is_the_datasets")
+
+
+def test_the_cause_names_the_record_and_not_one_of_its_slots():
+    outcome, _ = run(Slots)
+    assert "] itself" in outcome.findings[0].cause
