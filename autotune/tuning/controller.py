@@ -2,11 +2,13 @@
 
 import copy
 import math
+from collections import deque
 from dataclasses import dataclass, replace
 from statistics import fmean, geometric_mean, stdev
 
-from autotune.tuning.policy import Allowed, Room, cores_are_full, propose, untried_caps
+from autotune.tuning.policy import Allowed, Room, cores_are_full, is_wait_hidden, propose, untried_caps
 from autotune.tuning.reading import Reading, Window, is_obvious
+from autotune.tuning.rhythm import MOST_BURST, Rhythm, rhythm_of
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
 
@@ -77,6 +79,8 @@ class Controller:
         self._was_off = self._is_crowded = self._is_in_flux = False
         self._trial: Settings | None = None
         self._pairs: list[float] = []
+        self._gaps: deque[float] = deque(maxlen=3 * MOST_BURST)
+        self._rhythm = Rhythm()
         self._seconds = self._waited = self._lost = self._quiet_until = 0.0
         self._retry_gap = self._retry_at = _FIRST_RETRY_SECONDS
 
@@ -90,6 +94,12 @@ class Controller:
             self.kept, self.latest = settings, None
         self._switch(settings, math.inf)
 
+    def note_epoch_length(self, batches: int) -> None:
+        """Its epochs have turned out to be cut short. A trial of more workers than that is not worth its end."""
+        if self.settings == self._trial and self.settings.processes > max(batches, self.kept.processes):
+            self.impose(self.kept)
+            self.window.hurried_seconds = Window.hurried_seconds
+
     def note_flux(self, *, is_over: bool) -> None:
         """Loading is getting cheaper. No trial starts from the open window, which is cut short once that is over."""
         if not is_over:
@@ -100,6 +110,11 @@ class Controller:
     def conclude(self, reading: Reading, allowed: Allowed, room: Room) -> Change | None:
         window, change = self.window, None
         is_in_flux, self._is_in_flux = self._is_in_flux, False
+        if self._finds_bursts(window):
+            self.savings = Savings(self._own)
+            self.impose(self.kept)
+            return None
+        allowed = replace(allowed, burst=self._rhythm.burst)
         self._seconds += window.seconds
         self._batches += window.taken
         self._waited += window.taken * reading.wait
@@ -109,7 +124,7 @@ class Controller:
         has_shifted = self._trial is None and self._has_shifted(reading)
         self.savings.add(window, reading, is_crowded=self._is_crowded, has_shifted=has_shifted)
         if has_shifted:  # this window may hold some of both
-            self.window = Window(self.kept, 0, _TRIAL_SECONDS)
+            self.window = Window(self.kept, 0, _TRIAL_SECONDS, rhythm=self._rhythm)
             return None
         if self._trial is None:
             self._keep(reading)
@@ -146,6 +161,13 @@ class Controller:
             self._trial = self._own
         self._switch(self._trial or self.kept, allowed.epoch_batches)
         return change
+
+    def _finds_bursts(self, window: Window) -> bool:
+        """Note the rhythm. True if readings were taken without knowing of it, and so may have missed the steps."""
+        self._gaps.extend(window.gaps)
+        self._rhythm = rhythm_of(self._gaps, has_peers=self.has_peers)
+        is_news = self._rhythm.burst > 1 and window.rhythm.burst == 1
+        return is_news and (self._batches > 0 or window.last_pause is not None)
 
     def _may_only_be_cold(self, reading: Reading, room: Room) -> bool:
         """A modest wait for large batches is sat out until it has cost half of what the first workers would."""
@@ -198,8 +220,9 @@ class Controller:
         """None asks for another pair."""
         ratio, noise = before.period / after.period, math.hypot(before.error, after.error) / after.period
         self._pairs.append(ratio)
-        is_leaner = after.settings.processes < before.settings.processes and not before.is_starved
-        if is_leaner and not after.is_starved and ratio > _AS_FAST - noise:
+        is_leaner = after.settings.processes < before.settings.processes and not before.lacks_workers
+        is_as_fed = not after.is_starved or (before.is_starved and after.wait < 1.5 * before.wait)
+        if is_leaner and is_as_fed and ratio > _AS_FAST - noise:
             return True
         if after.settings == self._own and not self.has_peers:
             return self._is_refuted()
@@ -256,7 +279,7 @@ class Controller:
         seconds = _CHECK_SECONDS
         if is_obvious(plain, reading.period, reading.load_deviation / math.sqrt(_CHECK_BATCHES)):
             seconds = _OBVIOUS_CHECK_SECONDS
-        seconds = max(seconds, _CHECK_BATCHES * max(1, self._own.num_workers) * plain)
+        seconds = max(seconds, _CHECK_BATCHES * max(allowed.burst, self._own.num_workers) * plain)
         cost = seconds * (1 - reading.period / plain) + self.kept.processes * allowed.start_seconds + reading.load
         share = _CHECK_SHARE
         if plain < _DOUBTFUL_GAIN * reading.period and not self.savings.confirms(reading):
@@ -275,6 +298,8 @@ class Controller:
         is_too_dear = len(self._history) > 2 and self._lost > _FREE_SECONDS + self._trials_share * self._seconds
         has_much_to_gain = reading.wait > _MUCH_WAITING * reading.period and not cores_are_full(reading, room.cores)
         has_much_to_gain |= reading.is_starved and bool(untried_caps(list(self._history.values()), allowed))
+        if not self.has_peers and is_wait_hidden(list(self._history.values()), room.cores):
+            return None
         if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
             return None
         if not (self.kept.persistent_workers or self._have_restarts_cost_a_trial(reading, allowed)):
@@ -305,6 +330,7 @@ class Controller:
         else:
             stale = self.settings.batches_ahead + max(1, settings.num_workers)
         window = Window(settings, int(min(stale, epoch_batches)), _TRIAL_SECONDS, hurried_seconds=math.inf)
+        window.rhythm = self._rhythm
         window.may_skip_less = settings.num_workers > self.settings.num_workers
         if self.latest and self.is_settled and self._trial is None and not stale:
             window.least_seconds, window.hurried_seconds = _QUIET_SECONDS, _TRIAL_SECONDS

@@ -40,6 +40,7 @@ class Allowed:
     pinning: bool = False
     capping: bool = False  # of native threads
     epoch_batches: float = math.inf
+    burst: int = 1  # batches that the loop fetches for one step
     start_seconds: float = 0.04  # for one worker, and for stopping it
     forks: bool = True
     workers_stay: bool = False  # those that we add, from one epoch to the next
@@ -139,6 +140,13 @@ def cores_are_full(reading: Reading, cores: float) -> bool:
     return reading.load_cpu + reading.other_cpu > _FULL_SHARE * cores * reading.period
 
 
+def is_wait_hidden(history: Sequence[Reading], cores: float) -> bool:
+    """Whether a trial ended much waiting, with cores to spare, and yet the job ran no faster."""
+    now = history[-1]
+    fed = [one for one in history if one.wait < now.wait / 4 and not cores_are_full(one, cores)]
+    return now.wait > now.step and any(_WORTH_TRYING < one.period / now.period < 1.15 for one in fed)
+
+
 class _Ideas:
     """The most promising first."""
 
@@ -183,6 +191,8 @@ class _Ideas:
         if now.is_starved or self._is_full:
             yield from self._caps
             yield from self._more_when_capped()
+        if now.is_starved and not now.lacks_workers:
+            yield from self._leaner()
         # Loading can also hide in the step, by taking its core or the GIL.
         slows_the_step = present != self._allowed.own and now.step > 1.1 * self._step + LEAST_CURABLE_SECONDS
         if now.is_starved or (slows_the_step and now.step_alone is None):
@@ -204,6 +214,7 @@ class _Ideas:
         now, present, allowed = self._now, self._now.settings, self._allowed
         queue = Settings(collation_queue_size=_QUEUE_SIZE, pin_memory=present.pin_memory, stock=False)
         queue_may_pay = max(self._step, self._load) < _WORTH_TRYING * now.period and allowed.epoch_batches > 1
+        queue_may_pay &= allowed.burst <= _QUEUE_SIZE
         restarts_are_dear = allowed.restart_seconds(present) > _DEAR_RESTART_SHARE * allowed.epoch_batches * now.period
         # A new worker's first batch computes twice as long, as it touches every page for the first time.
         restart_wait = (allowed.restart_seconds(present) + now.load_cpu) / allowed.epoch_batches
@@ -302,6 +313,8 @@ class _Ideas:
         needed = min(needed, allowed.epoch_batches / count)  # nothing is loaded ahead of the next epoch
         while allowed.prefetch and self._has_outliers and prefetch < needed:
             prefetch *= 2
+        if allowed.prefetch:
+            prefetch = max(prefetch, min(_DEEPEST_PREFETCH, math.ceil(allowed.burst / max(1, count))))
         persists = allowed.own.persistent_workers or (allowed.may_persist and present.persistent_workers)
         return present.updated(
             num_workers=count,

@@ -4,6 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
+from autotune.tuning.rhythm import MOST_BURST, Rhythm
 from autotune.tuning.settings import Settings
 
 # Handing a batch over from a thread or a process costs the trainer about this much, so a shorter wait has no cure.
@@ -20,6 +21,9 @@ _ROUGH_ERROR = 0.15
 _OBVIOUS_SHARE, _OBVIOUS_ERRORS = 0.25, 4
 # A save or a compilation: one gap this long, and this many times the next longest.
 _PAUSE_SECONDS, _PAUSE_RATIO = 0.25, 4
+_LEAST_BATCHES_BETWEEN_PAUSES = 16
+# While all gaps are shorter than the first, a step may be yet to come. It is waited for as long as the second.
+_LEAST_STEP_SECONDS, _SECONDS_FOR_A_STEP = 0.0005, 1.0
 
 
 def likely_refaults(mean_seconds: float, batches: int) -> float:
@@ -74,6 +78,12 @@ class Reading:
         unseen = max(0, self.supply - self.wait - (self.step if self.step_alone is None else self.step_alone))
         return self.wait + unseen > max(_STARVED_SHARE * self.period, LEAST_CURABLE_SECONDS)
 
+    @property
+    def lacks_workers(self) -> bool:
+        """Not if they idle most of the time: a short wait is then the hand-over."""
+        are_idle = self.supply < self.step / 2 and self.wait < self.step / 10 and not self.has_outliers
+        return self.is_starved and not (are_idle and self.step_alone is None)
+
 
 @dataclass
 class Window:
@@ -87,6 +97,9 @@ class Window:
     hurried_seconds: float = 0.1  # the least, if the matter is obvious
     may_skip_less: bool = False  # where that would take long
     is_cut_short: bool = False
+    rhythm: Rhythm = field(default_factory=Rhythm)
+    gaps: list[float] = field(default_factory=list)  # after every batch, as they were
+    last_pause: int | None = None  # the batch after which one was left out
     seconds: float = 0  # the skipped batches too
     waited: float = 0  # of those seconds
     taken: int = 0
@@ -96,6 +109,7 @@ class Window:
     _first_waits: list[float] = field(default_factory=list)
     _rounds: list[float] = field(default_factory=list)
     _step_sum: float = 0
+    _longest_step: float = 0
     _wait_sum: float = 0
     _cpu_sum: float = 0
     _native_sum: float = 0
@@ -119,10 +133,16 @@ class Window:
         self.waited += wait
         self.taken += 1
         self.epoch_starts += is_first
+        self.gaps.append(step)
         if self.taken <= self.skip:
             if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * load:
                 self.skip = self.taken
+            if self.taken == self.skip and self._is_within_a_burst():
+                self.skip += 1
             return False
+        if self._is_a_pause(step):
+            step, self.last_pause = self._usual_step, self.taken
+        self._longest_step = max(self._longest_step, step)
         self._steps.append(step)
         self._loads.append(load)
         self._step_sum += step
@@ -138,6 +158,9 @@ class Window:
         is_smooth = total - self._round_began[1] > _LONGEST_SECONDS / _LEAST_ROUNDS and self._wait_sum < total / 10
         if (size < self.settings.num_workers and not is_smooth) or 10 * step * count < self._step_sum:
             return False
+        may_await_a_step = count < MOST_BURST and self.seconds < _SECONDS_FOR_A_STEP
+        if self._is_within_a_burst() or (self._longest_step < _LEAST_STEP_SECONDS and may_await_a_step):
+            return False
         self._rounds.append(period := (total - self._round_began[1]) / size)
         self._round_began = count, total
         self._round_sum += period
@@ -146,6 +169,23 @@ class Window:
         if self.is_cut_short:
             return True
         return seconds >= min(self.hurried_seconds, self.least_seconds) and self._is_enough(seconds, seconds / count)
+
+    def _is_within_a_burst(self) -> bool:
+        burst, least_step = self.rhythm.burst, self.rhythm.least_step
+        return self.gaps[-1] < least_step and (self.taken < 2 * burst or max(self.gaps[-2 * burst :]) >= least_step)
+
+    def _is_a_pause(self, step: float) -> bool:
+        """Two settings cannot be compared by windows of which only one met a checkpoint."""
+        if step < _PAUSE_SECONDS or self.rhythm.burst > 1:
+            return False
+        is_rare = self.last_pause is None or self.taken - self.last_pause >= _LEAST_BATCHES_BETWEEN_PAUSES
+        return is_rare and _LEAST_STEP_SECONDS < max(self._longest_step, self._usual_step) < step / _PAUSE_RATIO
+
+    @property
+    def _usual_step(self) -> float:
+        if self._steps:
+            return self._step_sum / len(self._steps)
+        return self.rhythm.usual_gap
 
     def _is_enough(self, seconds: float, period: float) -> bool:
         rounds = len(self._rounds)
@@ -181,7 +221,7 @@ class Window:
     ) -> Reading:
         """`likely_first_wait` is what an epoch's start adds to one load, for a window that met none."""
         steps, count, firsts = sorted(self._steps), len(self._steps), self._first_waits
-        if count > 2 and steps[-1] > max(_PAUSE_SECONDS, _PAUSE_RATIO * steps[-2]):
+        if count > 2 and self.rhythm.burst == 1 and steps[-1] > max(_PAUSE_SECONDS, _PAUSE_RATIO * steps[-2]):
             steps.pop()
         step, load = statistics.fmean(steps), statistics.fmean(self._loads)
         later = max(1, count - len(firsts))

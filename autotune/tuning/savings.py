@@ -40,6 +40,7 @@ class _Phase:
     """A stretch in which the job's own costs stayed the same."""
 
     own: Reading | None = None  # the latest under the user's settings
+    is_own_stale: bool = False  # from an earlier phase
     checks: int = 0  # such readings that came after a change
     tuned: Tally = field(default_factory=Tally)
     longest_period: float = 0  # of `plain_period`, since its last readings may hold batches of the next phase
@@ -74,6 +75,15 @@ class _Phase:
         if not self.tuned.batches:
             return self.own.period
         return self.own.step + self.plain_wait(self.tuned) / self.tuned.batches
+
+    def hidden_wait(self) -> float:
+        """Return the plain wait that this phase's longer steps would have covered."""
+        if not (self.is_own_stale and (own := self.own)):
+            return 0
+        loads_beside_the_step = own.settings.batches_ahead or own.wait < own.load - own.step / 2
+        if not loads_beside_the_step:
+            return 0
+        return min(self.slower_steps(self.tuned), self.plain_wait(self.tuned))
 
     def slower_steps(self, tuned: Tally) -> float:
         """Return what the steps lost, which may be our workers' doing."""
@@ -124,7 +134,7 @@ class Savings:
             # Our workers wait for a core, and the plain run would not.
             reading = replace(reading, load=min(reading.load, reading.load_cpu))
         if reading.settings == self._own:
-            phase.own = reading
+            phase.own, phase.is_own_stale = reading, False
             phase.checks += self._was_tuned
             self._was_checked |= self._was_tuned and self.tuned.batches >= _LEAST_BATCHES
         else:
@@ -133,19 +143,19 @@ class Savings:
         self._was_tuned = reading.settings != self._own
         phase.longest_period = max(phase.longest_period, phase.plain_period())
         waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait - self._lead.lost(phase.plain_period())
-        self.waiting_seconds = self._earlier_waiting + waiting
+        self.waiting_seconds = self._earlier_waiting + waiting - phase.hidden_wait()
         self.seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
 
     def _start_phase(self) -> None:
         """Costs that shift with a new epoch would have done so at the same batch of the plain run."""
         phase = self._phase
         waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait
-        self._earlier_waiting += waiting
+        self._earlier_waiting += waiting - phase.hidden_wait()
         self._earlier_seconds += waiting - phase.slower_steps(phase.tuned)
         if waiting > 0 and sum(self._epoch_starts) != 1:
             self._lead.seconds += waiting
             self._lead.batches += waiting / phase.longest_period
-        self._phase = _Phase(phase.own)
+        self._phase = _Phase(phase.own, is_own_stale=True)
 
     def plain_period(self, reading: Reading) -> float:
         """Return what a batch of that reading would have taken under the user's settings."""

@@ -1,7 +1,9 @@
 """Around `iter()` and `next()` of the iterators that torch or a library makes, which the job times or supplies."""
 
+import contextlib
 import re
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -41,6 +43,8 @@ def _timed_iter(current: Current, torchs_way: Any, loader: DataLoader[Any]) -> A
         with job.caches.while_only_timed(tuner, loader):
             iterator = torchs_way(loader)
         getattr(iterator, "__dict__", {})[_TUNER] = tuner
+        with contextlib.suppress(TypeError):
+            tuner.loader, tuner.iterator = weakref.ref(loader), weakref.ref(iterator)
         return iterator
     finally:
         job.starting.tuner = None

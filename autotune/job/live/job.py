@@ -135,6 +135,7 @@ class Job:
             about = summarize(loader)
         identity = (origin and origin.key, *about.values(), astuple(own), why and why.kind)
         kind = (*identity[:1], about["dataset"], about["batch_size"], *identity[-2:])  # whatever its length
+        identity = self._apart_from_twins(identity, loader)
         if (tuner := self._tuners.get(identity) or self._tuner_at_another_length(kind, loader.dataset)) is None:
             if len(self._tuners) >= _MOST_TUNERS:
                 say(f"the job has over {_MOST_TUNERS} different loaders, and further ones are left as they are")
@@ -160,6 +161,14 @@ class Job:
         with contextlib.suppress(TypeError):
             tuner.source = weakref.ref(loader.dataset)
         return tuner
+
+    def _apart_from_twins(self, identity: tuple[object, ...], loader: Any) -> tuple[object, ...]:
+        """One line may make several loaders that look alike. Those that are read side by side get a number."""
+        identities = [identity, *((*identity, number) for number in range(2, _MOST_LENGTHS + 1))]
+        tuners = [(one, self._tuners.get(one)) for one in identities]
+        own = [one for one, tuner in tuners if tuner and tuner.loader() is loader]
+        free = [one for one, tuner in tuners if not (tuner and tuner.is_taken(loader))]
+        return [*own, *free, identity][0]
 
     def _tuner_at_another_length(self, kind: tuple[object, ...], dataset: Any) -> LiveTuner | None:
         """A dataset that grows is still the same one, also where the loop builds it anew each time."""

@@ -49,6 +49,17 @@ class _Account:
         return cls(tuner, uncached_wait + by_cache, present_wait, saved, by_cache)
 
 
+def _counted_twice(accounts: list[_Account]) -> float:
+    """Return the plain waiting that loaders in turn would have shared: those with workers load side by side."""
+    together = [
+        one for one in accounts if any(one.tuner.stopwatch.alternates_with(other.tuner.stopwatch) for other in accounts)
+    ]
+    in_trainer = sum(one.plain_wait for one in together if not one.tuner.own.num_workers)
+    waited = sum(one.tuner.stopwatch.idle_seconds for one in together)
+    least = max(in_trainer, waited, *(one.plain_wait for one in together))
+    return sum(one.plain_wait for one in together) - least
+
+
 def summary(options: Options, now: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
     """Return the report, with the verdict first."""
     total = max(now - options.began, 1e-9)
@@ -73,7 +84,9 @@ def _verdict(timeline: Timeline, accounts: list[_Account]) -> str:
         *(one.tuner.stopwatch.mean_step * one.tuner.stopwatch.batches for one in in_turn),
         1e-9,
     )
-    plain, present = sum(one.plain_wait for one in in_turn), sum(one.present_wait for one in in_turn)
+    steps += timeline.between_epochs_seconds
+    plain = sum(one.plain_wait for one in in_turn) - _counted_twice(in_turn)
+    present = sum(one.present_wait for one in in_turn)
     who = "GPU" if timeline.device.has_run else "job"
     if not any(one.saved_by_cache or one.tuner.controller.kept != one.tuner.own for one in in_turn):
         waited = sum(one.tuner.stopwatch.idle_seconds for one in in_turn)
@@ -88,7 +101,7 @@ def _step_seconds(timeline: Timeline, tuners: list[LiveTuner]) -> float:
 
 def _gain(total: float, accounts: list[_Account], own_start_seconds: float) -> list[str]:
     by_cache = sum(one.saved_by_cache for one in accounts)
-    gross = by_cache + sum(one.saved for one in accounts)
+    gross = by_cache + sum(one.saved for one in accounts) - _counted_twice(accounts)
     saved = gross - own_start_seconds
     if saved > _LEAST_SAVED_SHARE * total:
         cause = ""

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,6 +26,9 @@ class Timeline:
     step_seconds: float = 0
     worker_cpu_seconds: float = 0
     stepping_since: float | None = None
+    between_epochs_seconds: float = 0
+    ended_at: float | None = None  # when the loop last went on without a batch
+    last_to_deliver: "Stopwatch | None" = None
     step_watch: StepWatch = field(default_factory=StepWatch)
     device: DeviceClock = field(default_factory=DeviceClock)
     # A loader that a dataset uses is part of that dataset.
@@ -95,6 +98,7 @@ class Stopwatch:
         self._timeline = timeline
         self._receiver = receiver
         self._laps = 0
+        self._turns: Counter[Stopwatch] = Counter()  # how often it has delivered right after each other loader
         self._asked = NO_STAMP
         self._waits: list[_Wait] = []  # in iter(), and at the last epoch's end
         self._unread: deque[_Wait] = deque()
@@ -106,6 +110,15 @@ class Stopwatch:
         """How long the device has waited for this loader."""
         return max(0, self.wait_seconds - self.hidden_seconds)
 
+    @property
+    def takes_turns(self) -> bool:
+        return any(map(self.alternates_with, self._turns))
+
+    def alternates_with(self, other: "Stopwatch") -> bool:
+        """As under `zip`. The workers of each then go on while the job waits for the other."""
+        turns = max(self._turns[other], other._turns[self])
+        return turns > min(self.batches, other.batches) / 2
+
     def ask(self, *, is_measured: bool = True) -> float:
         """The loop has come for a batch or an iterator."""
         now, timeline, thread = time.perf_counter(), self._timeline, threading.get_ident()
@@ -115,6 +128,9 @@ class Stopwatch:
             timeline.stepping_since = None
         elif timeline.first_asked is None:
             timeline.first_asked = time.time()
+        elif timeline.ended_at is not None:
+            timeline.between_epochs_seconds += now - timeline.ended_at
+        timeline.ended_at = None
         self._asked = NO_STAMP
         if (is_measured or self._delivery) and thread == _MAIN_THREAD.ident:
             self._asked = timeline.device.stamp()
@@ -157,7 +173,12 @@ class Stopwatch:
         while self._unread and self._unread[0].left.is_read:
             self.hidden_seconds -= self._unread.popleft().seconds
         if not has_batch:
+            timeline.ended_at = now
             return
+        if (last := timeline.last_to_deliver) is not self:
+            timeline.last_to_deliver = self
+            if last is not None:
+                self._turns[last] += 1
         waits, self._waits = self._waits, []
         self.batches += 1
         self.position += 1

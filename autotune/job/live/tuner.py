@@ -75,6 +75,8 @@ class LiveTuner(Tuner):
         self.lately = Lately(self.stopwatch)
         self.spared_seconds = 0.0  # of loading, by the cache
         self.source: Callable[[], Any] = lambda: None  # the dataset that was last used
+        self.loader: Callable[[], Any] = lambda: None
+        self.iterator: Callable[[], Any] = lambda: None  # that loader's
         earlier = None
         if not options.fresh:
             earlier = remembered.recall(file, own)
@@ -100,6 +102,11 @@ class LiveTuner(Tuner):
     def forks(self) -> bool:
         return self.start_method == "fork"
 
+    def is_taken(self, loader: Any) -> bool:
+        """Whether another loader than this one is in the middle of an epoch under it."""
+        is_under_way = self.iterator() is not None and self.stopwatch.position < (self.length or math.inf)
+        return is_under_way and self.loader() is not loader
+
     def start_epoch(self) -> None:
         position = self.stopwatch.position
         is_whole = self.length is not None and position >= self.length
@@ -107,6 +114,8 @@ class LiveTuner(Tuner):
             self._short_epochs = []
         else:
             self._short_epochs = [*self._short_epochs[-1:], position]
+        if len(self._short_epochs) == 2:
+            self.controller.note_epoch_length(max(self._short_epochs))
         self.stopwatch.start_epoch(last_was_whole=is_whole)
 
     def shelf_for(self, loader: DataLoader[Any]) -> Shelf:
@@ -212,6 +221,7 @@ class LiveTuner(Tuner):
         took = savings.tuned.wait + savings.tuned.step
         if (
             self.controller.has_changed
+            and not self.stopwatch.takes_turns
             and savings.is_borne_out
             and took > _SECONDS_BEFORE_A_CLAIM
             and not self._has_claimed
