@@ -336,6 +336,9 @@ def test_a_starved_job_whose_samples_never_vary_is_told_of_the_flag_and_a_fed_on
     tuner = the_loader().tuner
     tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, load=0.08)
     assert "--cache would keep whole samples" in last_words()
+    tuner.stopwatch.is_in_background = True
+    assert last_words() == ""
+    tuner.stopwatch.is_in_background = False
     tuner.controller.latest = Reading(tuner.own, step=0.5, load=0.08)
     assert last_words() == ""
 

@@ -316,6 +316,8 @@ def _prospect(loader: _Loader) -> str | None:
     latest, samples = tuner.controller.latest, tuner.described.get("samples")
     if not (latest and latest.is_starved and latest.load and samples and loader.could_keep_samples):
         return None
+    if tuner.stopwatch.is_in_background:  # the job may not wait for it at all
+        return None
     if tuner.known.state.drawn_from or evidence.has_changed or evidence.last_miss or not evidence.batch_bytes:
         return None
     held = {hold.finding.kind for hold in evidence.holds.values() if hold.finding}
