@@ -79,6 +79,8 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     if kind in ABOUT_THE_COUNT:
         return None
     is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)
+    # If two first guesses in a row hold such an object, all do, and each further start costs a walk of the dataset.
+    is_for_good |= kind == "batch_is_the_datasets" and attempt.delivered <= 0 and evidence.strikes > 0
     if not (miss.is_final or is_for_good):
         if attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:
             evidence.lessons = 0

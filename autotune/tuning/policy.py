@@ -224,7 +224,8 @@ class _Ideas:
             yield self._workers(present.num_workers).updated(persistent_workers=True)
         if present.stock and present.processes >= self._room.cores and now.load_cpu > now.load / 2:
             yield present.updated(stock=False)  # no more would get a core, and pooling restarts nothing
-        if queue_may_pay and (self._load <= self._step or restarts_are_dear):
+        # The queue is too short to cover for a slow batch.
+        if queue_may_pay and ((self._load <= self._step and not self._has_outliers) or restarts_are_dear):
             yield queue
         # Storage that answers many readers more slowly has its best throughput with fewer.
         crowding, below = 1.0, [one for one in self._history if one.settings.num_workers < present.num_workers]

@@ -7,6 +7,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from autotune import wrap
+from autotune.job.live import job
 from tests.guess.forcing import forced, workers
 from tests.guess.reading import Reading
 
@@ -62,6 +63,14 @@ def test_frozen_records_keep_their_workers(kind, count):
 def test_other_records_arrive_themselves(make):
     outcome, are_the_datasets = run(make)
     assert (are_the_datasets, outcome.kinds[0]) == (True, "batch_is_the_datasets")
+
+
+def test_a_loader_whose_every_batch_holds_a_record_is_not_tried_again_and_again():
+    dataset = Reading(lambda self, index: self.records[index], 900, records=[Slots(index) for index in range(900)])
+    with forced(workers(2)):
+        list(wrap(DataLoader(dataset, None)))
+    (tuner,) = job.current()._tuners.values()
+    assert tuner.worker_starts == 2
 
 
 def test_the_cause_names_the_record_and_not_one_of_its_slots():

@@ -65,6 +65,11 @@ def test_a_wait_that_only_moves_into_the_step_ends_the_trials(step_when_fed, cpu
     assert is_wait_hidden([trial, Reading(Settings(), 0.008, wait=0.022, load=0.022)], cores=2) == is_hidden
 
 
+def test_rare_slow_batches_get_workers_and_no_trial_of_the_queue():
+    now = Reading(Settings(), 0.02, wait=0.011, load=0.016, load_deviation=0.08, slowest_load=0.4, batches=100)
+    assert propose([now], Allowed(own=Settings()), Room(cores=2)).prefetch_factor >= 8
+
+
 def test_idle_workers_go_though_the_hand_over_is_still_waited_for():
     now = Reading(replace(workers(6), stock=False), 0.045, wait=0.0015, load=0.042)
     assert propose([now], Allowed(own=Settings()), Room(cores=2)).processes == 2
