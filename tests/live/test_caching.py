@@ -293,6 +293,14 @@ def test_samples_that_load_faster_than_a_hit_are_not_kept_even_if_asked(new_job,
     assert (the_loader().survey.hits, last_words()) == (0, "")
 
 
+@pytest.mark.usefixtures("costs")
+def test_a_streams_own_settings_are_timed_again_without_the_cost_of_filling_the_cache(folder):
+    with forced({0: None, 1: workers(1), 3: None}):
+        batches = iter(wrap(DataLoader(CropStream(folder), None)))
+        misses = [loader.survey.misses for _ in batches for loader in job.current().caches._loaders.values()]
+    assert misses[16] == 0 < misses[-1]
+
+
 def test_hits_that_do_not_pay_end_it(folder, costs):
     costs["served"] = costs["plain"]
     loader = wrap(DataLoader(Crops(folder), 2))

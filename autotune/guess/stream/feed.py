@@ -36,6 +36,7 @@ _SEARCH_SECONDS, _LEAST_SEARCHED, _MOST_SEARCHED = 0.3, 3, 1000
 _MOST_STAGES = 3
 # No other stage would do better.
 _OF_THE_SOURCE = ("stream_unforeseen", "stream_fails_ahead", "own_error")
+_BATCHES_TO_TIME_AGAIN = 16
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Stages:
     ruled_out: dict[CodeType, Finding] = field(default_factory=dict)
     seconds: float = 0  # of the batches that were loaded as in the plain run, but for each epoch's first
     batches: int = 0
+    uncached_until: int = 0  # the loader's count of batches
 
 
 class StreamFeed:
@@ -90,7 +92,6 @@ class StreamFeed:
 
     def take_unmeasured(self) -> Any:
         self._evidence.batches += 1
-        self._wants_workers = False
         return self._plain()
 
     def take(self) -> Any:
@@ -122,20 +123,24 @@ class StreamFeed:
             return self._next_data(self._host())
 
     def _cached(self) -> contextlib.AbstractContextManager[None]:
-        """A stage's workers never read the cache, so filling it beside them is all cost."""
-        cache = self._plan.cache
-        if not isinstance(cache, Cache) or (self._wants_workers and not cache.terms.is_asked_for):
+        """A stage's workers never read the cache, so filling it beside them is all cost.
+
+        It stays off for a while after them, or the user's settings would be timed with that cost.
+        """
+        cache, is_off = self._plan.cache, self._evidence.batches < self._stages.uncached_until
+        if not isinstance(cache, Cache) or (is_off and not cache.terms.is_asked_for):
             return contextlib.nullcontext()
         return cache.serving(self._batch_size)
 
     def _take(self, settings: Settings) -> Any:
         """An epoch's first batch opens files, fills buffers and seeds shuffles, which no copy could foresee."""
         self._number += 1
-        is_wanted = self._wants_workers = settings.processes > 0 and "workers" not in self._evidence.limits
+        is_wanted = settings.processes > 0 and "workers" not in self._evidence.limits
         if self._feed:
             self._guarded(self._feed.retune, settings if is_wanted else Settings())
         if not is_wanted:
             return self._timed(self._plain)
+        self._stages.uncached_until = self._evidence.batches + _BATCHES_TO_TIME_AGAIN
         if self._feed is None and (stage := self._stages.recall()):
             self._guarded(self._adopt, stage, settings)
         if self._number == 1:
