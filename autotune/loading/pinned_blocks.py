@@ -4,6 +4,7 @@ Torch does so only for copies from the tensor itself or its views. It misses tho
 NumPy or DLPack, which the plain run, with pageable memory, has finished by the time that `to` returns.
 """
 
+import contextlib
 import threading
 from collections import deque
 from typing import Any
@@ -34,12 +35,15 @@ class PinnedBlocks:
             blocks = [one.untyped_storage() for one in tensors_in(batch) if is_dense(one)]
         with self._lock, captures.unless_capturing() as is_clear:
             if is_clear and not device.is_capturing:
-                self._free(device)
+                with contextlib.suppress(Exception):  # the blocks then stay, and the job goes on
+                    self._free(device)
             self._lent.append(blocks)
 
     def _free(self, device: accelerator.Device) -> None:
         while self._dropped and self._dropped[0][0].query():
             self._dropped.popleft()
+        event = device.module.Event()
+        event.record(device.module.current_stream(device.number))
         dropped = []
         for blocks in filter(None, self._lent):
             held = []
@@ -49,10 +53,7 @@ class PinnedBlocks:
                 else:
                     dropped.append(block)
             blocks[:] = held
-        if dropped:
-            event = device.module.Event()
-            event.record(device.module.current_stream(device.number))
-            self._dropped.append((event, dropped))
+        self._dropped.append((event, dropped))
 
 
 # One for the process, since a copy can outlast its epoch and its loader.

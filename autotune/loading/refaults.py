@@ -34,7 +34,7 @@ def read_usage(*, of_all_threads: bool = False) -> Usage:
 
 
 def refault_seconds(before: Usage, after: Usage) -> float:
-    """Usage that left the process larger filled a cold heap, and will not come again. The others will."""
+    """Faults that left the process larger filled a cold heap, and will not come again. The others will."""
     pages = after.faults - before.faults - max(0, after.resident_pages - before.resident_pages)
     if pages < _LEAST_PAGES or not before.faults:
         return 0

@@ -223,3 +223,12 @@ def test_a_batch_that_we_pinned_outlasts_the_work_that_was_queued_while_the_loop
                 clock.now = 20.5
     assert all(block() for block in blocks[20 - delay :])
     assert not any(block() for block in blocks[:15])
+
+
+@pytest.mark.usefixtures("pinned")
+def test_an_error_in_following_pinned_batches_does_not_reach_the_job(monkeypatch):
+    monkeypatch.setattr(accelerator, "timed_device", lambda: accelerator.Device(SimulatedGpu(), 0))
+    monkeypatch.setattr(pinned_blocks, "shared", pinned_blocks.PinnedBlocks())
+    monkeypatch.setattr(torch._C, "_storage_Use_Count", None)
+    with forced(workers(2, pin_memory=True)):
+        assert list(wrap(DataLoader(Reading()))) == list(range(40))

@@ -1,4 +1,4 @@
-"""A batch may hold the dataset's own record only if nothing could tell that from a copy."""
+"""A batch that holds the dataset's own record must not get a copy, even of a frozen one."""
 
 import functools
 from dataclasses import dataclass
@@ -52,11 +52,13 @@ def run(make, count=40):
     return outcome, all(batch is record for batch, record in zip(batches, records, strict=False))
 
 
-@pytest.mark.parametrize("count", [40, 50_000])
 @pytest.mark.parametrize("kind", [Frozen, FrozenSlots])
-def test_frozen_records_keep_their_workers(kind, count):
-    outcome, _ = run(lambda index: kind((index, Frozen("a"))), count)
-    assert outcome.guessed > 30
+def test_an_edit_of_a_frozen_record_reaches_the_dataset(kind):
+    dataset = Reading(lambda self, index: self.records[index], records=[kind(index) for index in range(40)])
+    with forced(workers(2)):
+        for record in wrap(DataLoader(dataset, None)):
+            object.__setattr__(record, "label", -1)
+    assert dataset.records == [kind(-1)] * 40
 
 
 @pytest.mark.parametrize("make", [Slots, ByIdentity, Subclass, Remembering, lambda index: Frozen([index])])

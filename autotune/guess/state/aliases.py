@@ -1,7 +1,6 @@
 """Whether a value holds objects or memory that something else keeps too. A copy of it would lose that tie."""
 
 import bisect
-import functools
 import io
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -46,8 +45,6 @@ class Owned:
     def shared_with(self, value: Any) -> str | None:
         """Return the path of what `value` shares."""
         for part in mutable_parts(value):
-            if _is_frozen(type(part)):
-                continue
             if id(part) in self._paths:
                 return self._paths[id(part)]
             if id(part) in self._added_paths:
@@ -61,14 +58,6 @@ class Owned:
         if at and self._furthest[at - 1][0] > span.start:
             return self._furthest[at - 1][1]
         return next((path for one, path in self._added_spans if one.start < span.stop and span.start < one.stop), None)
-
-
-def _is_frozen(kind: type) -> bool:
-    """Whether it is a dataclass that, like a tuple, takes no edits and is compared by its fields."""
-    options = vars(kind).get("__dataclass_params__")
-    if not (options and options.frozen and options.eq) or issubclass(kind, (dict, list, set, torch.Tensor)):
-        return False
-    return not any(isinstance(one, functools.cached_property) for base in kind.__mro__ for one in vars(base).values())
 
 
 def mutable_parts(value: Any) -> Iterator[Any]:

@@ -321,6 +321,7 @@ def _prospect(loader: _Loader) -> str | None:
     if tuner.known.state.drawn_from or evidence.has_changed or evidence.last_miss or not evidence.batch_bytes:
         return None
     held = {hold.finding.kind for hold in evidence.holds.values() if hold.finding}
+    # Such loads are not kept.
     if why_wrong_on_stock(evidence) or evidence.assigned or held & {"loading_has_effect", "batch_is_the_datasets"}:
         return None
     share = 1 - hit_seconds(loader.batch_size, evidence.batch_bytes) / latest.load

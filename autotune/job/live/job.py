@@ -165,10 +165,13 @@ class Job:
     def _apart_from_twins(self, identity: tuple[object, ...], loader: Any) -> tuple[object, ...]:
         """One line may make several loaders that look alike. Those that are read side by side get a number."""
         identities = [identity, *((*identity, number) for number in range(2, _MOST_LENGTHS + 1))]
-        tuners = [(one, self._tuners.get(one)) for one in identities]
-        own = [one for one, tuner in tuners if tuner and tuner.loader() is loader]
-        free = [one for one, tuner in tuners if not (tuner and tuner.is_taken(loader))]
-        return [*own, *free, identity][0]
+        for one in identities:
+            if one in self._tuners and self._tuners[one].loader() is loader:
+                return one
+        for one in identities:
+            if one not in self._tuners or not self._tuners[one].is_taken(loader):
+                return one
+        return identity
 
     def _tuner_at_another_length(self, kind: tuple[object, ...], dataset: Any) -> LiveTuner | None:
         """A dataset that grows is still the same one, also where the loop builds it anew each time."""
