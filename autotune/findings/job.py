@@ -205,6 +205,10 @@ KINDS = {
         "Free RAM, or raise --ram-budget or `ulimit -n`.",
     ),
     "cores_are_full": Kind("loading and training keep the cores busy", "Load with less work, or use more cores."),
+    "storage_is_saturated": Kind(
+        "more workers delivered no more, with cores to spare, so they take turns at the storage or at a lock",
+        "Copy the data to a faster disk, read less of it, or hold the lock for less time.",
+    ),
     "workers_still_starting": Kind(
         "the workers that were to be tried had not finished their imports", "A longer job will try them."
     ),

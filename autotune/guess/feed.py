@@ -162,13 +162,23 @@ class CheckedFeed(Delivery):
         guess = None
         with self._minding_misses():
             guess = self._checked_guess(ticket)
+        if guess and guess.finding:
+            return self._real_after_failure(ticket, guess)
         if guess:
             self._checker.replay_output(guess)
             return guess
         return self._real(ticket, is_observed=True)
 
+    def _real_after_failure(self, ticket: Ticket, guess: Loaded) -> Loaded:
+        """If the plain run fails too, the workers were right, and go on for a loop that catches the error."""
+        real = self._real(ticket, is_observed=False)
+        if real.error is None:
+            with self._minding_misses():
+                raise Miss(guess.finding)
+        return real
+
     def _checked_guess(self, ticket: Ticket) -> Loaded | None:
-        """None if the user's own workers already have this batch."""
+        """None if the user's own workers already have this batch. One that has failed cleanly keeps its finding."""
         own, settings = self._own, self.settings
         if self._guessers is None:
             self._resume_guessing()
@@ -182,6 +192,8 @@ class CheckedFeed(Delivery):
             return None
         guess = self._guessers.pop()
         self._learn_from(guess)
+        if isinstance(own, InTrainer) and guess.report and guess.report.has_failed_cleanly:
+            return guess
         if finding := self._checker.why_wrong(guess, ticket, is_in_turn=self._guessers.most_workers <= 1):
             raise Miss(finding)
         self._checker.accept(guess)
@@ -198,8 +210,9 @@ class CheckedFeed(Delivery):
     def _go_on_with(self, kept: Kept) -> None:
         own, self._checker, self._kept = self._own, kept.checker, None
         self._checker.go_on_with(own)
-        self._guessers, self._known = Guessers(own, kept.baseline, max(0, own.number), self._standby), self._knowledge()
-        self._guessers.take_over(kept.workers)
+        self._guessers = Guessers(own, kept.guessers.baseline, max(0, own.number), self._standby)
+        self._guessers.take_over(kept.guessers)
+        self._known = self._knowledge()
 
     def _start_guessing(self) -> None:
         own = self._own
@@ -332,17 +345,17 @@ class CheckedFeed(Delivery):
     def _stop_guessing(self, *, may_keep: bool = False) -> None:
         guessers, self._guessers = self._guessers, None
         if guessers:
-            if may_keep:
-                self._own.guarded(self._shelve, guessers)
-            guessers.close()
+            if not (may_keep and self._own.guarded(self._shelve, guessers)):
+                guessers.close()
             del self._checker
             if self._own.number - guessers.first >= misses.LEAST_USEFUL_BATCHES + guessers.most_workers:
                 self._evidence.strikes, self._evidence.last_miss = 0, None
 
-    def _shelve(self, guessers: Guessers) -> None:
+    def _shelve(self, guessers: Guessers) -> bool:
         may_stay = isinstance(self._own, InTrainer) or self._keeps_stand_ins(self.settings)
         if self.shelf and may_stay and self.settings.processes and self._knowledge() == self._known:
-            self.shelf.offer(guessers, self._own, self._checker)
+            return self.shelf.offer(guessers, self._own, self._checker)
+        return False
 
     def _stop_working_ahead(self) -> None:
         self._stop_guessing(may_keep=True)

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import time
 import weakref
 from dataclasses import replace
 from functools import partial
@@ -68,6 +69,7 @@ class Guessers:
         self._threads: tuple[int, ThreadPool] | None = None
         self._has_ended = False
         self._most_ahead = math.inf
+        self._busy_until = 0.0  # about when the workers will have loaded all that they were asked for
         _all_guessers.add(self)
 
     def top_up(self, settings: Settings, ticket: Ticket) -> None:
@@ -97,6 +99,7 @@ class Guessers:
         loaded = self._queue.pop()
         if workers := self._workers:
             workers.waits_for_storage = loaded.cpu_seconds < _LEAST_COMPUTING_SHARE * loaded.seconds
+            self._busy_until = time.perf_counter() + loaded.seconds * len(self._queue.coming) / len(workers.active)
             self._most_ahead += 1
             if workers.waits_for_storage or self._most_ahead >= len(workers.active):
                 self._most_ahead = math.inf
@@ -231,23 +234,33 @@ class Guessers:
             "stands_in_for_trainer": True,
         }
 
-    def take_over(self, workers: Workers) -> None:
-        """Go on with those of an earlier epoch. If all began at once, they would take the first batch's core."""
+    def take_over(self, earlier: "Guessers") -> None:
+        """Go on with an earlier epoch's workers. If all began at once, they would take the first batch's core."""
+        workers, earlier._workers = earlier._workers, None
+        assert workers is not None
+        earlier.close()
         if len(workers.active) > usable_cores() and not workers.waits_for_storage:
             self._most_ahead = math.ceil(usable_cores()) - 1
         self._workers, self.most_workers = workers, len(workers.active)
         workers.next_epoch()
 
     @property
-    def are_idle(self) -> bool:
-        """Whether there are workers, and they have delivered all that they were asked for."""
-        # Where one has left, the last that remains has not seen every batch.
-        return not (self._queue.coming or not self._workers or len(self._workers.active) == 1 < self.most_workers)
+    def may_stay(self) -> bool:
+        """Whether there are workers for a later epoch. A lone one must have seen every batch."""
+        return self._workers is not None and (len(self._workers.active) > 1 or self.most_workers == 1)
 
-    def release_workers(self) -> Workers:
-        workers, self._workers = self._workers, None
-        assert workers is not None
-        return workers
+    def drop_leftovers(self) -> bool:
+        """Discard the guesses that a `break` left undelivered. Return whether the workers are as fit as new ones."""
+        assert self._workers is not None
+        workers, counters = self._workers.active, self._own.state.counters
+        restart_seconds = len(workers) * counters.start_seconds / max(1, counters.worker_starts)
+        if self._busy_until - time.perf_counter() > restart_seconds:
+            return False
+        while self._queue.coming:
+            guess = self._queue.pop()
+            if guess.finding or guess.error or guess.report.has_changed_the_worker:
+                return False
+        return all(one.process.is_alive() for one in workers)
 
     def close(self) -> None:
         running = self._queue.cancel()

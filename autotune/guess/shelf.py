@@ -19,7 +19,6 @@ from autotune.guess.state import natives, parts
 from autotune.guess.state.baseline import Baseline
 from autotune.guess.state.opaque import Native
 from autotune.loading.indices import is_harmless_to_copy
-from autotune.loading.processes import Workers
 
 # After a longer pause, a new start costs little in comparison. And the script may be waiting for all its children.
 _KEPT_SECONDS = 5.0
@@ -27,25 +26,25 @@ _KEPT_SECONDS = 5.0
 
 @dataclass
 class Kept:
-    """Idle workers, with what they were started from."""
+    """An earlier epoch's guessers, with what they were started from."""
 
-    workers: Workers
+    guessers: Guessers
     own: InTrainer | InOwnWorkers
-    baseline: Baseline
     checker: Checker
 
     def fits(self, own: InTrainer | InOwnWorkers) -> bool:
         """Whether workers that started now would be the same."""
         is_same_loader = own.recipe.is_same(self.own.recipe) and own.plan.cache is self.own.plan.cache
-        is_alive = all(one.process.is_alive() for one in self.workers.active)
-        if not (is_same_loader and is_alive and is_harmless_to_copy(own.recipe.tickets)) or self.checker.why_stale():
+        if not (is_same_loader and is_harmless_to_copy(own.recipe.tickets)) or self.checker.why_stale():
+            return False
+        if not self.guessers.drop_leftovers():
             return False
         if isinstance(self.own, InOwnWorkers):
             return not own.recipe.worker_init_fn and self.own.is_as_at_its_start
         return own.indices.is_harmless
 
     def close(self) -> None:
-        self.workers.close(lambda: None)
+        self.guessers.close()
         self.own.close()
 
 
@@ -71,18 +70,19 @@ class Shelf:
         self._is_closed = False
         self._pid = os.getpid()
 
-    def offer(self, guessers: Guessers, own: InTrainer | InOwnWorkers, checker: Checker) -> None:
-        """Keep their workers, if they are idle and a later epoch could use them."""
+    def offer(self, guessers: Guessers, own: InTrainer | InOwnWorkers, checker: Checker) -> bool:
+        """Keep them if a later epoch could use them, and return whether they were taken."""
         baseline = guessers.baseline
         is_like_new = isinstance(own, InTrainer) or not (checker.has_changed_the_guessers or baseline.reach.handles)
         if not (is_like_new and own.indices.is_harmless and _shows_every_change(baseline, checker)):
             self.is_of_use = False
-            return
-        if own.method != "fork" or not guessers.are_idle:
-            return
+            return False
+        if own.method != "fork" or not guessers.may_stay:
+            return False
         kept_own = own if isinstance(own, InTrainer) else own.set_aside_unused()
         if kept_own:
-            self._put(Kept(guessers.release_workers(), kept_own, baseline, checker))
+            self._put(Kept(guessers, kept_own, checker))
+        return kept_own is not None
 
     def _put(self, kept: Kept) -> None:
         self.clear()

@@ -181,7 +181,9 @@ class Guesser(Keepable):
         )
         report.records, report.objects_in_records = self._records.taken, self._records.object_count
         loaded.report, report.codes = report, recording.packed()
-        loaded.finding = self._objection = self._note_effects(loaded, report, ticket)
+        loaded.finding = self._note_effects(loaded, report, ticket)
+        if not report.has_failed_cleanly:
+            self._objection = loaded.finding
         if loaded.finding:
             loaded.batch = loaded.error = None
         return loaded
@@ -201,8 +203,13 @@ class Guesser(Keepable):
             return Finding("loading_has_effect", what=what)
         if weights.Forbidden.was_used:
             return Finding("uses_weights")
-        if loaded.error is not None:
-            return Finding("fails_elsewhere", error=f"{type(loaded.error).__name__}: {loaded.error}"[:200])
+        finding = self._note_state(loaded, report, ticket)
+        if loaded.error is None:
+            return finding
+        report.has_failed_cleanly = not (finding or report.has_changed_the_worker)
+        return Finding("fails_elsewhere", error=f"{type(loaded.error).__name__}: {loaded.error}"[:200])
+
+    def _note_state(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
         if native := self._natives.drawn_from():
             return Finding("draws_natively", generator=native)
         if self._records.too_many:

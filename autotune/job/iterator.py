@@ -84,8 +84,13 @@ class CheckedIterator(LoaderIterator):
 
     def __init__(self, loader: DataLoader[Any], feed: CheckedFeed, tuner: Tuner) -> None:
         self._feed, self._tuner, self._known = feed, tuner, tuner.known
-        self._shutdown_workers = weakref.finalize(self, feed.close)
+        feed.shelf = tuner.shelf_for(loader)
+        self._shutdown_workers = weakref.finalize(self, self._closer())
         super().__init__(loader)
+
+    def _closer(self) -> Callable[[], None]:
+        """Return what ends the feed once this iterator is gone."""
+        return self._feed.close
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         super()._reset(loader)

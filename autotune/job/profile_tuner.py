@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader
 
 from autotune.findings.finding import Finding
 from autotune.guess.feed import CheckedFeed
+from autotune.guess.shelf import Shelf
 from autotune.job.tuner import Knowledge, Tuner
 from autotune.loading.indices import is_harmless_to_copy
 from autotune.loading.plan import Plan
@@ -29,6 +33,12 @@ class ProfileTuner(Tuner):
         # With the user's own count, the draws can stay the plain run's.
         known.evidence.is_exact |= wanted.num_workers == plan.original.processes and not wanted.threads
         return CheckedFeed(recipe, self.plan, known.state, known.evidence, self.guarded)
+
+    def shelf_for(self, loader: DataLoader[Any]) -> Shelf | None:
+        """A profile's workers replace the user's own, so there are no stand-ins to keep."""
+        if self.own.processes:
+            return None
+        return super().shelf_for(loader)
 
     def settings_for(self, known: Knowledge) -> Settings:
         wanted, real, limits = self.plan.settings, self.plan.real, known.evidence.limits

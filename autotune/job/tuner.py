@@ -7,9 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
+from autotune.dataset.subsets import unwrapped
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import Evidence
 from autotune.guess.misses import ABOUT_THE_COUNT
+from autotune.guess.shelf import Shelf
 from autotune.job.record import Once
 from autotune.loading.state import LoaderState
 from autotune.profiler.line_profile import LineProfile
@@ -54,14 +58,27 @@ class Tuner:
         self.has_failed = False
         self.known = Knowledge(LoaderState(), Evidence())  # of the dataset that was last used
         self._lines = lines
-        self._known: dict[int, Knowledge] = {}
+        self._known: dict[tuple[object, ...], Knowledge] = {}
         self._caps: list[Cap] = []
         self._told: set[str] = set()
         self._tell = Once(say, name)
+        self._shelf = Shelf(is_of_use=False)
+        self._shelf_owner: Callable[[], object] | None = None
 
     def settings_for(self, known: Knowledge) -> Settings:
         """Return the settings that the next batch should load with."""
         raise NotImplementedError
+
+    def shelf_for(self, loader: DataLoader[Any]) -> Shelf | None:
+        """Return where its workers wait between epochs. They end with the loader."""
+        if self._shelf_owner is None or self._shelf_owner() is not loader:
+            self._shelf.clear()
+            # A loader that has been made anew once will be again.
+            may_stay = not (self.own.persistent_workers or (self.own.processes and loader.worker_init_fn))
+            self._shelf = Shelf(is_of_use=may_stay and self._shelf_owner is None)
+            self._shelf_owner = weakref.ref(loader)
+            weakref.finalize(loader, self._shelf.close)
+        return self._shelf
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Whatever goes wrong here ends the tuning, never the job."""
@@ -76,21 +93,26 @@ class Tuner:
         self.tell_of_setback(Finding("own_error", error=f"{type(error).__name__}: {error}"))
 
     def learn(self, dataset: Any) -> Knowledge:
-        """A loader that is made anew may come with a dataset that nothing has been seen of."""
-        if (known := self._known.get(id(dataset))) is None:
+        """A loader that is made anew may come with a dataset that nothing has been seen of.
+
+        A new subset of a known one is like an old subset whose indices were changed, and needs no new probation.
+        """
+        source, subsets = unwrapped(dataset)
+        key = id(source), *subsets
+        if (known := self._known.get(key)) is None:
             earlier = self.known.evidence
             holds = {aspect: hold for aspect, hold in earlier.holds.items() if hold.until_batch == math.inf}
             evidence = Evidence(holds=holds, standby=earlier.standby)
             state = LoaderState(on_setback=_weakly(self._on_setback), lines=self._lines)
             known = Knowledge(state, evidence)
-            if hasattr(type(dataset), "__weakref__"):
-                self._known[id(dataset)] = known
-                weakref.finalize(dataset, _weakly(self._forget), id(dataset)).atexit = False
+            if hasattr(type(source), "__weakref__"):
+                self._known[key] = known
+                weakref.finalize(source, _weakly(self._forget), key).atexit = False
         self.known = known
         return known
 
-    def _forget(self, dataset_id: int) -> None:
-        self._known.pop(dataset_id, None)
+    def _forget(self, key: tuple[object, ...]) -> None:
+        self._known.pop(key, None)
 
     @property
     def cap(self) -> Cap | None:

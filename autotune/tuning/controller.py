@@ -84,6 +84,11 @@ class Controller:
         self._seconds = self._waited = self._lost = self._quiet_until = 0.0
         self._retry_gap = self._retry_at = _FIRST_RETRY_SECONDS
 
+    @property
+    def history(self) -> list[Reading]:
+        """The latest reading of each setting since the job's costs last shifted. The newest is last."""
+        return list(self._history.values())
+
     def impose(self, settings: Settings) -> None:
         """Go to these settings, whatever was measured."""
         self.switches += 1
@@ -220,7 +225,8 @@ class Controller:
         """None asks for another pair."""
         ratio, noise = before.period / after.period, math.hypot(before.error, after.error) / after.period
         self._pairs.append(ratio)
-        is_leaner = after.settings.processes < before.settings.processes and not before.lacks_workers
+        has_enough = not before.lacks_workers or _AS_FAST * after.supply < before.supply
+        is_leaner = after.settings.processes < before.settings.processes and has_enough
         is_as_fed = not after.is_starved or (before.is_starved and after.wait < 1.5 * before.wait)
         if is_leaner and is_as_fed and ratio > _AS_FAST - noise:
             return True
@@ -297,14 +303,14 @@ class Controller:
                 self._quiet_until = self._retry_at
         is_too_dear = len(self._history) > 2 and self._lost > _FREE_SECONDS + self._trials_share * self._seconds
         has_much_to_gain = reading.wait > _MUCH_WAITING * reading.period and not cores_are_full(reading, room.cores)
-        has_much_to_gain |= reading.is_starved and bool(untried_caps(list(self._history.values()), allowed))
-        if not self.has_peers and is_wait_hidden(list(self._history.values()), room.cores):
+        has_much_to_gain |= reading.is_starved and bool(untried_caps(self.history, allowed))
+        if not self.has_peers and is_wait_hidden(self.history, room.cores):
             return None
         if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
             return None
         if not (self.kept.persistent_workers or self._have_restarts_cost_a_trial(reading, allowed)):
             allowed = replace(allowed, may_persist=False)
-        trial = propose(list(self._history.values()), allowed, room)
+        trial = propose(self.history, allowed, room)
         if trial is None or allowed.forks:
             return trial
         # The job may end at any moment, so it spends no more on starting workers than it has already lost.

@@ -1,5 +1,6 @@
 """What to try next on a loader, given what it has done so far."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -147,6 +148,17 @@ def is_wait_hidden(history: Sequence[Reading], cores: float) -> bool:
     return now.wait > now.step and any(_WORTH_TRYING < one.period / now.period < 1.15 for one in fed)
 
 
+def is_storage_saturated(history: Sequence[Reading], cores: float) -> bool:
+    """Whether half as many workers again, which mostly waited, delivered no more."""
+    waiting = [one for one in history if one.load_cpu < one.load / 2 and not cores_are_full(one, cores)]
+    if history[-1] not in waiting or history[-1].has_outliers:
+        return False
+    return any(
+        more.settings.processes >= 1.5 * max(1, fewer.settings.processes) and more.supply > 0.9 * fewer.supply
+        for fewer, more in itertools.permutations(waiting, 2)
+    )
+
+
 class _Ideas:
     """The most promising first."""
 
@@ -256,7 +268,7 @@ class _Ideas:
         now, present = self._now, self._now.settings
         yield (same := self._workers(present.num_workers, present.worker_kind))
         has_slack = now.load < _FULL_SHARE * present.num_workers * now.period and not self._is_full
-        if has_slack and present.batches_ahead < self._allowed.epoch_batches:
+        if has_slack and present.batches_ahead < self._allowed.epoch_batches and not now.waits_only_at_starts:
             if present.processes and self._allowed.unpacking and now.wait < now.step:  # that may be the wait
                 yield same.updated(collation_queue_size=_QUEUE_SIZE)
             yield same.updated(prefetch_factor=min(_DEEPEST_PREFETCH, 4 * (present.prefetch_factor or 1)))

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autotune.tuning.rhythm import MOST_BURST, Rhythm
 from autotune.tuning.settings import Settings
@@ -54,6 +54,7 @@ class Reading:
     step_alone: float | None = None
     native_cpu: float = 0  # of threads that libraries run inside the workers
     refault_cpu: float = 0  # of `load_cpu`, what a pooled worker would not spend
+    start_wait: float = 0  # of `wait`, the share of an epoch's first batch
 
     @property
     def has_busy_pools(self) -> bool:
@@ -77,6 +78,10 @@ class Reading:
     def is_starved(self) -> bool:
         unseen = max(0, self.supply - self.wait - (self.step if self.step_alone is None else self.step_alone))
         return self.wait + unseen > max(_STARVED_SHARE * self.period, LEAST_CURABLE_SECONDS)
+
+    @property
+    def waits_only_at_starts(self) -> bool:
+        return self.is_starved and not replace(self, wait=self.wait - self.start_wait).is_starved
 
     @property
     def lacks_workers(self) -> bool:
@@ -238,6 +243,7 @@ class Window:
             self.settings,
             step=step,
             wait=wait * (1 - share) + first_wait * share,
+            start_wait=first_wait * share,
             load=load,
             load_cpu=load_cpu,
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),

@@ -1,9 +1,12 @@
 """Workers that we added stay from one epoch to the next, where new ones would be the same."""
 
+import dataclasses
 import functools
+import itertools
 import multiprocessing
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ import soundfile
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from autotune import wrap
+from autotune import Profile, wrap
 from autotune.guess import guessers, shelf
 from autotune.job.live import job
 from tests.guess import parts
@@ -48,6 +51,62 @@ def test_the_same_workers_serve_every_epoch_and_end_with_the_loader(stops_at_len
     assert samples[1] != samples[2]
     assert (pids[0] == pids[2], len(pids[0]), outcome.guessed > 110) == (True, 2, True)
     assert not children() & pids[0]
+
+
+def test_a_profiles_workers_stay_too():
+    samples, pids = epochs(wrap(DataLoader(Reading(), None), Profile(loader={"num_workers": 2})), 3)
+    assert (samples, pids[0] == pids[2], len(pids[0])) == ([list(range(40))] * 3, True, 2)
+
+
+class TestEpochsThatTheLoopCutsShort:
+    @staticmethod
+    def passes(loader):
+        earlier, samples, pids = children(), [], []
+        for _ in range(4):
+            samples.append(list(itertools.islice(loader, 15)))
+            pids.append(children() - earlier)
+        return samples, pids
+
+    def test_workers_stay_and_their_undelivered_batches_are_dropped(self):
+        torch.manual_seed(0)
+        plain, _ = self.passes(DataLoader(Reading(), None, shuffle=True))
+        torch.manual_seed(0)
+        with forced(workers(2)) as outcome:
+            samples, pids = self.passes(wrap(DataLoader(Reading(), None, shuffle=True)))
+        assert (samples, outcome.kinds, pids[0] == pids[3], len(pids[0])) == (plain, [], True, 2)
+
+    @pytest.mark.parametrize("count", [1, 2])
+    def test_a_worker_does_not_remember_a_batch_that_was_never_delivered(self, count):
+        def read(self, index):
+            is_known = index in self.seen
+            self.seen[index] = True
+            return index, is_known
+
+        runs = []
+        for change in (lambda loader: loader, wrap):
+            torch.manual_seed(0)
+            with forced(workers(count)):
+                dataset = Reading(read, seen={})
+                runs.append((self.passes(change(DataLoader(dataset, None, shuffle=True)))[0], dataset.seen))
+        assert runs[0] == runs[1]
+
+    def test_workers_that_would_be_busy_for_longer_than_a_start_takes_are_replaced(self, monkeypatch):
+        pop = guessers.Prefetcher.pop
+        monkeypatch.setattr(guessers.Prefetcher, "pop", lambda self: dataclasses.replace(pop(self), seconds=600))
+        with forced(workers(2)):
+            _, pids = self.passes(wrap(DataLoader(Reading(), None)))
+        assert not pids[2] & pids[3]
+
+    def test_stopping_workers_counts_as_waiting(self, monkeypatch):
+        delays, now, close = [], time.perf_counter, guessers.Guessers.close
+        monkeypatch.setattr(time, "perf_counter", lambda: now() + sum(delays))
+        with forced(workers(2)):
+            batches = iter(wrap(DataLoader(Reading(), None)))  # the loader goes, and so no worker may stay
+            list(itertools.islice(batches, 15))
+            monkeypatch.setattr(guessers.Guessers, "close", lambda self: (delays.append(600), close(self)))
+            del batches
+        (tuner,) = job.current()._tuners.values()
+        assert (tuner.stopwatch.idle_seconds > 600, job.current().timeline.step_seconds < 600) == (True, True)
 
 
 def test_a_change_between_epochs_gets_new_workers_and_is_no_miss():

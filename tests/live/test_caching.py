@@ -429,3 +429,10 @@ def test_validation_is_kept_from_its_first_pass_where_the_job_trains(folder, cos
     _, validation = job.current().caches._loaders.values()
     validation.catch_up()
     assert (validation.tuner.trains, validation.survey.misses) == (False, FILES)
+
+
+def test_a_job_that_makes_a_new_dataset_for_each_epoch_is_not_promised_its_samples():
+    train(lambda: wrap(DataLoader(torch.zeros(FILES, 1000), 2)), 2)
+    tuner = the_loader().tuner
+    tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, load=0.08)
+    assert "--cache" not in last_words()

@@ -20,6 +20,7 @@ class Costs:
     reading: float = 0
     cpu: float = 0
     best_readers: float = math.inf
+    channels: float = math.inf  # further readers queue
     outliers: float = 0
     hidden: bool = False  # the device runs behind the host, and cannot be asked
     drift: float = 0  # of the step, from second to second
@@ -36,7 +37,7 @@ class Rank:
         self.changes, self.tried = [], {own}
 
     def load(self, costs, workers, dice):
-        reading = costs.reading * max(1, workers / costs.best_readers) ** 2
+        reading = costs.reading * max(1, workers / costs.best_readers) ** 2 * max(1, workers / costs.channels)
         runnable = workers * costs.cpu / (costs.cpu + reading or 1)
         size = dice.lognormvariate(0, 0.1) * (10 if dice.random() < costs.outliers else 1)
         settings = self.controller.settings

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.tuning.controller import Controller, Remembered
-from autotune.tuning.policy import Allowed, Room, propose
+from autotune.tuning.policy import Allowed, Room, is_storage_saturated, propose
 from autotune.tuning.reading import Reading, Window
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
@@ -321,3 +321,24 @@ def test_an_epochs_first_wait_brings_a_batch_from_every_worker():
     for wait in [0.28, 0, 0, 0] * 3:
         window.add(wait, 0.03, 0.4, 0.2, False)
     assert 20 * window.reading(20, 0, 0).period == pytest.approx(5 * 0.4 + 4 * 0.03)
+
+
+@pytest.mark.parametrize(("start_wait", "is_tried"), [(0.002, False), (0, True)])
+def test_a_wait_for_an_epochs_first_batch_is_not_met_with_more_prefetch(start_wait, is_tried):
+    own = workers(4)
+    stock = Reading(own, step=0.02, wait=0.002, start_wait=start_wait, load=0.022, load_cpu=0.002, batches=50)
+    history = [replace(stock, settings=own.updated(stock=False)), stock]
+    trial = propose(history, Allowed(own=own, least_workers=4, worker_step=4, epoch_batches=50), Room(cores=2))
+    assert (trial is not None) == is_tried
+
+
+def test_of_workers_that_take_turns_at_the_storage_few_are_kept_and_the_cause_is_known():
+    (rank,), _ = simulate(Costs(reading=0.1, channels=2), 60, cores=16)
+    assert rank.controller.kept.processes <= 3
+    assert is_storage_saturated(rank.controller.history, 16)
+
+
+@pytest.mark.parametrize("kind", ["storage", "decoding", "outliers"])
+def test_storage_is_not_blamed_where_it_keeps_up(kind):
+    (rank,), _ = simulate(KINDS[kind], 30, allowed={"most_workers": 4})
+    assert not is_storage_saturated(rank.controller.history, 2)

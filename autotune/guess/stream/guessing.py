@@ -167,7 +167,7 @@ class StageFeed(CheckedFeed):
         guess = guessers.pop()
         self._learn_from(guess)
         finding = checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1)
-        if finding and finding.kind == "fails_elsewhere" and guess.report:
+        if finding and finding.kind == "fails_elsewhere" and guess.report and guess.report.has_failed_cleanly:
             self._failed = finding
             return None
         if finding:

@@ -101,9 +101,7 @@ class StageGuesser(Guesser):
             self._objection = call
             return Loaded(number, finding=call)
         loaded = super().load(partial(self._run, call), number, call.ticket, Order(is_repeat=order.is_repeat), False)
-        if loaded.finding and loaded.finding.kind == "fails_elsewhere":  # a stream may catch that, and go on
-            self._objection = None
-        elif not loaded.finding and (finding := self._why_not_repeatable(call, loaded)):
+        if not loaded.finding and (finding := self._why_not_repeatable(call, loaded)):
             loaded.batch, loaded.finding, self._objection = None, finding, finding
         return loaded
 

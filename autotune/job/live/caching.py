@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +55,7 @@ class _Loader:
     tuner: LiveTuner
     cache: Cache
     cores: float
+    first_dataset: Callable[[], Any]
     could_keep_samples: bool = False
     survey: Survey = field(default_factory=Survey)
     epochs: int = 0
@@ -218,13 +219,15 @@ class Caches:
         if self._is_off:
             return None
         if (loader := self._loaders.get(tuner)) is None:
-            loader = self._loaders[tuner] = _Loader(tuner, self._new_cache(tuner, dataset), usable_cores())
+            loader = _Loader(tuner, self._new_cache(tuner, dataset), usable_cores(), tuner.source)
+            self._loaders[tuner] = loader
             loader.could_keep_samples = tuner.length is not None and not why_samples_vary(dataset)
             # Validation decodes as training does, with less of a step to hide behind.
             loader.is_needed = any(one.is_needed and not one.is_given_up for one in self._loaders.values())
             if not self._options.cache and place.may_be_filled() and (store := self._shared_store()):
                 loader.recall(store)
         loader.epochs += 1
+        loader.could_keep_samples &= loader.first_dataset() is dataset  # another's would be dropped
         loader.cache.follow(dataset)
         self._mind(loader)
         return loader.cache

@@ -1,8 +1,11 @@
 """What `iter()` returns for a loader that is being tuned."""
 
+import math
+import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +33,10 @@ class TunedIterator(CheckedIterator):
     ) -> None:
         self._mind_limits = mind_limits
         self._starts = feed.state.counters.worker_starts, feed.state.counters.start_seconds
-        feed.shelf = tuner.shelf_for(loader)
         super().__init__(loader, feed, tuner)
+
+    def _closer(self) -> Callable[[], None]:
+        return partial(_close, self._feed, self._tuner, os.getpid())
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._unmeasured = 0
@@ -93,3 +98,11 @@ class TunedIterator(CheckedIterator):
         self._tuner.worker_starts += starts - self._starts[0]
         self._tuner.start_seconds += seconds - self._starts[1]
         self._starts = starts, seconds
+
+
+def _close(feed: CheckedFeed, tuner: LiveTuner, pid: int) -> None:
+    """After a `break`, workers are stopped outside `next()`, and the loop waits for that too."""
+    is_cut_short = feed.settings.processes > 0 and tuner.stopwatch.position < (tuner.length or math.inf)
+    if is_cut_short and pid == os.getpid():
+        tuner.guarded(tuner.stopwatch.wait_for, feed.close)
+    feed.close()

@@ -2,7 +2,7 @@
 
 from autotune.findings.finding import Finding
 from autotune.job.live.tuner import LiveTuner
-from autotune.tuning.policy import cores_are_full
+from autotune.tuning.policy import cores_are_full, is_storage_saturated
 
 
 def why_it_waits(tuner: LiveTuner) -> Finding | None:
@@ -19,6 +19,8 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
         return Finding("workers_still_starting")
     if latest and latest.load and cores_are_full(latest, tuner.room().cores):
         return evidence.last_miss or Finding("cores_are_full")
+    if (history := tuner.controller.history) and is_storage_saturated(history, tuner.room().cores):
+        return Finding("storage_is_saturated")
     kept = tuner.controller.kept
     one_more = kept.updated(num_workers=kept.num_workers + max(1, tuner.own.processes), worker_kind="process")
     if not tuner.room().fits(one_more, kept):

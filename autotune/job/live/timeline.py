@@ -189,6 +189,18 @@ class Stopwatch:
         if self.watches_the_step and not self.is_in_background:
             timeline.step_watch.begin()
 
+    def wait_for(self, action: Callable[[], None]) -> None:
+        """Do it, and count it as waiting if it holds up the loop."""
+        thread = threading.get_ident()
+        if thread != _MAIN_THREAD.ident or thread in self._timeline.threads_inside:
+            action()
+            return
+        asked = self.ask()
+        try:
+            action()
+        finally:
+            self.leave(asked, has_batch=False)
+
     def start_epoch(self, *, last_was_whole: bool) -> None:
         """Call before `ask`. Trainers stop at `len()`, so what followed the last batch was more than its step."""
         if last_was_whole and self.position > 1:

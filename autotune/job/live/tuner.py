@@ -2,7 +2,6 @@
 
 import math
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from autotune.findings.finding import Finding
 from autotune.guess.batch_edits import BatchEdits
 from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
-from autotune.guess.shelf import Shelf
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.habits import Habits
@@ -92,8 +89,6 @@ class LiveTuner(Tuner):
         self._pinning = PinningWatch(options.pin_memory)
         self._edits = BatchEdits()
         self._has_claimed = False
-        self._shelf = Shelf(is_of_use=False)
-        self._shelf_owner: Callable[[], object] | None = None
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
@@ -117,17 +112,6 @@ class LiveTuner(Tuner):
         if len(self._short_epochs) == 2:
             self.controller.note_epoch_length(max(self._short_epochs))
         self.stopwatch.start_epoch(last_was_whole=is_whole)
-
-    def shelf_for(self, loader: DataLoader[Any]) -> Shelf:
-        """Return where its workers wait between epochs. They end with the loader."""
-        if self._shelf_owner is None or self._shelf_owner() is not loader:
-            self._shelf.clear()
-            # A loader that has been made anew once will be again.
-            may_stay = not (self.own.persistent_workers or (self.own.processes and loader.worker_init_fn))
-            self._shelf = Shelf(is_of_use=may_stay and self._shelf_owner is None)
-            self._shelf_owner = weakref.ref(loader)
-            weakref.finalize(loader, self._shelf.close)
-        return self._shelf
 
     def settings_for(self, known: Knowledge) -> Settings:
         """Return the settings that the next batch should load with."""

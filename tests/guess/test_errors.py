@@ -1,0 +1,74 @@
+"""Loops that catch a batch's error and go on."""
+
+import os
+import random
+
+import pytest
+from torch.utils.data import DataLoader
+
+from autotune import wrap
+from autotune.job.live import job
+from tests.guess.forcing import forced, workers
+from tests.guess.reading import Reading
+
+
+def survived(loader):
+    """Return the samples, with each error's text in its place."""
+    batches, seen = iter(loader), []
+    for _ in range(len(loader)):
+        try:
+            seen.append(next(batches))
+        except OSError as error:
+            seen.append(str(error))
+    return seen
+
+
+def is_corrupt(index):
+    return index > 4 and index % 4 == 0
+
+
+def corrupt(_, index):
+    if is_corrupt(index):
+        raise OSError(f"bad {index}")
+    return index
+
+
+def test_the_same_workers_go_on_after_an_error_that_the_plain_run_has_too():
+    with forced(workers(2)) as outcome:
+        assert survived(wrap(DataLoader(Reading(corrupt), None))) == survived(DataLoader(Reading(corrupt), None))
+    (tuner,) = job.current()._tuners.values()
+    assert (outcome.kinds, tuner.worker_starts) == ([], 1 + 2)  # one rehearses
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_what_loading_wrote_before_it_failed_is_written_once_and_later_batches_see_it(count):
+    def read(self, index):
+        self.bad += [index] * is_corrupt(index)
+        return corrupt(self, index), len(self.bad)
+
+    plain, tuned = Reading(read, bad=[]), Reading(read, bad=[])
+    with forced(workers(count)):
+        assert survived(wrap(DataLoader(tuned, None))) == survived(DataLoader(plain, None))
+    assert tuned.bad == plain.bad
+
+
+def test_a_batch_that_fails_only_in_a_worker_is_delivered():
+    def read(self, index):
+        if index > 9 and os.getpid() != self.pid:
+            raise OSError("another process")
+        return index
+
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(Reading(read, pid=os.getpid()), None))) == list(range(40))
+    assert outcome.kinds == ["fails_elsewhere"]
+
+
+def test_draws_around_errors_do_not_depend_on_the_workers(new_job):
+    def run(settings):
+        new_job()
+        random.seed(0)
+        with forced(settings):
+            seen = survived(wrap(DataLoader(Reading(lambda self, at: (random.random(), corrupt(self, at))), None)))
+        return seen, random.random()
+
+    assert run(workers(3)) == run(workers(1)) == run(None)
