@@ -178,7 +178,7 @@ class CheckedFeed(Delivery):
         return real
 
     def _checked_guess(self, ticket: Ticket) -> Loaded | None:
-        """None if the user's own workers already have this batch. One that has failed cleanly keeps its finding."""
+        """None if the user's own workers already have this batch."""
         own, settings = self._own, self.settings
         if self._guessers is None:
             self._resume_guessing()
@@ -190,13 +190,19 @@ class CheckedFeed(Delivery):
         self._guessers.top_up(settings, ticket)
         if own.number < self._guessers.first:
             return None
-        guess = self._guessers.pop()
+        return self._checked_next(self._guessers, ticket)
+
+    def _checked_next(self, guessers: Guessers, ticket: Ticket) -> Loaded:
+        """Accept their next guess, or raise Miss. One that has failed cleanly is returned with its finding."""
+        guess = guessers.pop()
         self._learn_from(guess)
-        if isinstance(own, InTrainer) and guess.report and guess.report.has_failed_cleanly:
+        finding = self._checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1)
+        if finding is None:
+            self._checker.accept(guess)
             return guess
-        if finding := self._checker.why_wrong(guess, ticket, is_in_turn=self._guessers.most_workers <= 1):
+        has_failed_cleanly = finding is guess.finding and guess.report and guess.report.has_failed_cleanly
+        if not (has_failed_cleanly and isinstance(self._own, InTrainer)):
             raise Miss(finding)
-        self._checker.accept(guess)
         return guess
 
     def _resume_guessing(self) -> None:

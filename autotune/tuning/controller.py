@@ -4,22 +4,15 @@ import copy
 import math
 from collections import deque
 from dataclasses import dataclass, replace
-from statistics import fmean, geometric_mean, stdev
 
 from autotune.tuning.policy import Allowed, Room, cores_are_full, is_wait_hidden, propose, untried_caps
 from autotune.tuning.reading import Reading, Window, is_obvious
 from autotune.tuning.rhythm import MOST_BURST, Rhythm, rhythm_of
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
+from autotune.tuning.trial import Trial, Verdict
 
 _TRIAL_SECONDS, _SECONDS_WITH_OUTLIERS, _QUIET_SECONDS = 0.5, 1.5, 3.0
-# Below the first ratio a trial has lost, and only from the second can it win.
-_NO_GAIN, _LEAST_GAIN = 1.02, 1.03
-_AS_FAST = 0.985
-# Of the wait that a trial saved, this much may turn up in the step before alternating pairs are needed.
-_STEADY_SHARE = 0.25
-# By Student's t, three pairs reach this by chance about one time in 40, and five one time in 140.
-_LEAST_PAIRS, _MOST_PAIRS, _ERRORS_OF_A_GAIN = 3, 5, 4.2
 # The job has changed once two readings in a row are this far off, or one is twice as far.
 _SHIFT = 1.35
 # What trials that lost may cost: this much at the start, and this share of the job.
@@ -77,8 +70,7 @@ class Controller:
         self._history: dict[Settings, Reading] = {}
         self._usual: Reading | None = None
         self._was_off = self._is_crowded = self._is_in_flux = False
-        self._trial: Settings | None = None
-        self._pairs: list[float] = []
+        self._trial: Trial | None = None
         self._gaps: deque[float] = deque(maxlen=3 * MOST_BURST)
         self._rhythm = Rhythm()
         self._seconds = self._waited = self._lost = self._quiet_until = 0.0
@@ -101,7 +93,7 @@ class Controller:
 
     def note_epoch_length(self, batches: int) -> None:
         """Its epochs have turned out to be cut short. A trial of more workers than that is not worth its end."""
-        if self.settings == self._trial and self.settings.processes > max(batches, self.kept.processes):
+        if self._is_on_trial(self.settings) and self.settings.processes > max(batches, self.kept.processes):
             self.impose(self.kept)
             self.window.hurried_seconds = Window.hurried_seconds
 
@@ -113,7 +105,7 @@ class Controller:
             self.window.is_cut_short = True
 
     def conclude(self, reading: Reading, allowed: Allowed, room: Room) -> Change | None:
-        window, change = self.window, None
+        window = self.window
         is_in_flux, self._is_in_flux = self._is_in_flux, False
         if self._finds_bursts(window):
             self.savings = Savings(self._own)
@@ -131,41 +123,58 @@ class Controller:
         if has_shifted:  # this window may hold some of both
             self.window = Window(self.kept, 0, _TRIAL_SECONDS, rhythm=self._rhythm)
             return None
+        change = None
         if self._trial is None:
             self._keep(reading)
         elif reading.settings == self.kept:
             self._keep(reading)
-            # Pairs take long, and this reading may have shown something better to try.
-            others = [one for one in self._history.values() if one.settings != self._trial]
-            is_still_best = self._remembered or self._trial in (self._own, propose(others, allowed, room))
-            if not (self._pairs and is_still_best):
-                self._history.pop(self._trial, None)
-            elif allowed.permits(self._trial):
-                self._switch(self._trial, allowed.epoch_batches)
+            if self._wants_another_pair(self._trial, allowed, room):
+                self._switch(self._trial.settings, allowed.epoch_batches)
                 return None
-        else:
-            assert self.latest is not None
-            before = self.latest
-            if not (has_won := self._judge(before, reading)):
-                self._lost += max(0, window.seconds - window.taken * before.period)
-                self._history[reading.settings] = reading
-                if has_won is not None:
-                    self._trial = self._remembered = None
-                self._switch(self.kept, allowed.epoch_batches)
-                return None
-            change, self.has_changed = Change(before, reading), True
-            self.kept, self._usual, self._lost = reading.settings, None, 0
-            self._keep(reading)
+        elif (change := self._judge(self._trial, reading)) is None:
+            self._switch(self.kept, allowed.epoch_batches)
+            return None
         if is_in_flux or self._may_only_be_cold(reading, room):
             self._trial, self._history, self.is_settled = None, {}, False
             self._switch(self.kept, allowed.epoch_batches)
-            return change
-        self._trial, self._pairs = self._next_trial(reading, allowed, room), []
-        self.is_settled = self._trial is None
-        if self.is_settled and self._is_check_due(reading, allowed):
-            self._trial = self._own
-        self._switch(self._trial or self.kept, allowed.epoch_batches)
+        else:
+            self._go_on(reading, allowed, room)
         return change
+
+    def _wants_another_pair(self, trial: Trial, allowed: Allowed, room: Room) -> bool:
+        """Pairs take long, and the last reading may have shown something better to try."""
+        others = [one for one in self.history if one.settings != trial.settings]
+        is_still_best = self._remembered or trial.settings in (self._own, propose(others, allowed, room))
+        if trial.gains and is_still_best:
+            return allowed.permits(trial.settings)
+        self._history.pop(trial.settings, None)
+        return False
+
+    def _judge(self, trial: Trial, reading: Reading) -> Change | None:
+        """Keep the trial's settings, if they have won."""
+        before = self.latest
+        assert before is not None
+        verdict = trial.judge(before, reading)
+        if verdict is Verdict.WON:
+            self.kept, self._usual, self._lost, self.has_changed = reading.settings, None, 0, True
+            self._keep(reading)
+            return Change(before, reading)
+        self._lost += max(0, self.window.seconds - self.window.taken * before.period)
+        self._history[reading.settings] = reading
+        if verdict is Verdict.LOST:
+            self._trial = self._remembered = None
+        return None
+
+    def _go_on(self, reading: Reading, allowed: Allowed, room: Room) -> None:
+        """With the next trial, a check of the user's settings, or those that are kept."""
+        settings = self._next_trial(reading, allowed, room)
+        self.is_settled = settings is None
+        if self.is_settled and self._is_check_due(reading, allowed):
+            settings = self._own
+        self._trial = None
+        if settings:
+            self._trial = Trial(settings, is_the_users=settings == self._own, has_peers=self.has_peers)
+        self._switch(settings or self.kept, allowed.epoch_batches)
 
     def _finds_bursts(self, window: Window) -> bool:
         """Note the rhythm. True if readings were taken without knowing of it, and so may have missed the steps."""
@@ -221,61 +230,6 @@ class Controller:
             self._retry_at = self._seconds + self._retry_gap
         return has_shifted
 
-    def _judge(self, before: Reading, after: Reading) -> bool | None:
-        """None asks for another pair."""
-        ratio, noise = before.period / after.period, math.hypot(before.error, after.error) / after.period
-        self._pairs.append(ratio)
-        has_enough = not before.lacks_workers or _AS_FAST * after.supply < before.supply
-        is_leaner = after.settings.processes < before.settings.processes and has_enough
-        is_as_fed = not after.is_starved or (before.is_starved and after.wait < 1.5 * before.wait)
-        if is_leaner and is_as_fed and ratio > _AS_FAST - noise:
-            return True
-        if after.settings == self._own and not self.has_peers:
-            return self._is_refuted()
-        if after.settings.num_workers > before.settings.num_workers > 0 and after.supply > 1.1 * before.supply:
-            return False  # together they deliver less
-        # The job gets faster only once every rank has moved, so each must go by what it can deliver.
-        if (
-            self.has_peers
-            and before.is_starved
-            and after.supply < 0.85 * before.supply
-            and ratio > _AS_FAST - 2 * noise
-        ):
-            return True
-        # A step that stayed the same shows that the machine did too, so one pair will do.
-        saved, added = before.period - before.step - after.period + after.step, after.step - before.step
-        if not before.settings.batches_ahead:  # loading that has warmed up since is not the trial's doing
-            saved -= max(0, before.load - after.load)
-        # However much the earlier wait varied, none is less.
-        if after.wait > 0.1 * after.period:
-            doubt = noise
-        else:
-            doubt = after.error / after.period
-        if added < _STEADY_SHARE * saved and saved - max(0, added) > max(_LEAST_GAIN - 1, 2 * doubt) * after.period:
-            return True
-        if after.has_outliers and not before.has_outliers and len(self._pairs) == 1:
-            self._pairs.clear()  # the earlier reading was lucky
-            return None
-        logs = [math.log(one) for one in self._pairs]
-        if fmean(logs) < math.log(_NO_GAIN) or ratio < _AS_FAST:
-            return False
-        if len(logs) < _LEAST_PAIRS:
-            return None
-        error = max(noise, stdev(logs)) / math.sqrt(len(logs))
-        if fmean(logs) > max(math.log(_LEAST_GAIN), _ERRORS_OF_A_GAIN * error):
-            return True
-        if len(logs) < _MOST_PAIRS:
-            return None
-        return False
-
-    def _is_refuted(self) -> bool | None:
-        """A change is undone if the user's settings are no slower over two pairs."""
-        if geometric_mean(self._pairs) < _AS_FAST:
-            return False
-        if len(self._pairs) < 2:
-            return None
-        return True
-
     def _is_check_due(self, reading: Reading, allowed: Allowed) -> bool:
         """Among several ranks, one that went back would hold up all the others."""
         since = self._seconds - self._own_until
@@ -328,6 +282,9 @@ class Controller:
         cost = _RESTARTS_A_TRIAL_COSTS * restart + _LOADS_A_TRIAL_COSTS * reading.load_cpu
         return self._batches / allowed.epoch_batches * restart >= cost
 
+    def _is_on_trial(self, settings: Settings) -> bool:
+        return self._trial is not None and settings == self._trial.settings
+
     def _switch(self, settings: Settings, epoch_batches: float) -> None:
         if settings == self.settings:
             stale = 0
@@ -343,10 +300,10 @@ class Controller:
             window.against = self.latest.period
         elif any(one.has_outliers for one in self._history.values()):
             window.least_seconds = _SECONDS_WITH_OUTLIERS
-        elif self.latest and settings == self._trial == self._own:
+        elif self.latest and self._is_on_trial(settings) and settings == self._own:
             window.least_seconds, window.hurried_seconds = _CHECK_SECONDS, _OBVIOUS_CHECK_SECONDS
             window.against = self.latest.period
-        elif self.latest and settings == self._trial and not self._pairs:
+        elif self.latest and self._trial and self._is_on_trial(settings) and not self._trial.gains:
             window.hurried_seconds, window.against = Window.hurried_seconds, self.latest.period
             if not self.has_peers:  # or a gain shows only once all have moved
                 window.to_beat = self.latest.period

@@ -30,7 +30,7 @@ def pinned(monkeypatch):
 
     monkeypatch.setattr(pinning, "can_pin", lambda: True)
     monkeypatch.setattr(pinning, "training_cuda_device", lambda: 0)
-    monkeypatch.setattr("autotune.job.live.tuner._LEAST_PINNED_BYTES", 0)
+    monkeypatch.setattr("autotune.job.live.pinning_watch._LEAST_PINNED_BYTES", 0)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
     return threads
 

@@ -19,6 +19,7 @@ from autotune.job.live.timeline import Stopwatch, Timeline
 from autotune.loading import accelerator
 from autotune.tuning.reading import Window
 from autotune.tuning.settings import Settings
+from autotune.tuning.trial import Trial
 from benchmarks.plan import QUEUES
 from benchmarks.simulated_gpu import SimulatedEvent, SimulatedGpu
 
@@ -170,7 +171,7 @@ def test_a_trial_that_is_still_open_when_the_job_ends_is_judged(gpu, new_job, mo
     (tuner,) = job.current()._tuners.values()
     controller, trial = tuner.controller, Settings(num_workers=2, stock=False).updated(prefetch_factor=2)
     monkeypatch.setattr("autotune.tuning.policy.Allowed.permits", lambda *_: True)
-    controller._trial = trial
+    controller._trial = Trial(trial)
     controller._switch(trial, math.inf)
     for _ in range(100):
         controller.window.add(0, STEP, 0.1, 0, False)

@@ -145,16 +145,12 @@ class StageFeed(CheckedFeed):
         return super()._wants_guesses() and "workers" not in self._evidence.limits
 
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
-        self._failed: Finding | None = None
         loaded = super()._guessed_or_real(ticket)
         if self._is_guessed:
             self._due.made = loaded
-        if self._failed and loaded.error is None:
-            self._on_miss(Miss(self._failed))
         return loaded
 
     def _checked_guess(self, ticket: Ticket) -> Loaded | None:
-        """None if the call failed there. It should fail here too, and the stream may then go on."""
         guessers, checker = self._guessers, self._checker
         assert isinstance(guessers, StageGuessers)
         if finding := checker.why_stale():
@@ -164,16 +160,8 @@ class StageFeed(CheckedFeed):
             raise Miss(None)
         if guessers.is_running_low:
             guessers.send_ahead(self.settings, self._calls_a_batch)
-        guess = guessers.pop()
-        self._learn_from(guess)
-        finding = checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1)
-        if finding and finding.kind == "fails_elsewhere" and guess.report and guess.report.has_failed_cleanly:
-            self._failed = finding
-            return None
-        if finding:
-            raise Miss(finding)
-        checker.accept(guess)
-        self._is_guessed = True
+        guess = self._checked_next(guessers, ticket)
+        self._is_guessed = guess.finding is None
         return guess
 
     def _start_guessing(self) -> None:

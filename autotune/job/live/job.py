@@ -150,7 +150,7 @@ class Job:
             if namesakes := sum(one.name.partition(" (no. ")[0] == name for one in self._tuners.values()):
                 name += f" (no. {namesakes + 1})"
             tuner = self._tuners[identity] = LiveTuner(name, own, self.options, self.timeline, self._footprint, file)
-            tuner.only_timed, tuner.on_news = why, self._write_profile
+            tuner.only_timed, tuner.write_profile = why, self._write_profile
             tuner.described = dict(about)
             if origin:
                 tuner.described |= {"loader": str(origin), "loader_id": origins.id_of(origin)}
@@ -272,7 +272,7 @@ class Job:
                 tuner.judge_last_trial()
                 tuner.save()
                 if tuner.known.is_seeded:
-                    tuner.say_it_is_seeded()
+                    tuner.news.of_seeding()
             self._write_profile()
             say("\n".join([summary(self.options, time.time(), self.timeline, tuners), *self.caches.lines(tuners)]))
             if self.options.out and any(one.controller.first for one in tuners):

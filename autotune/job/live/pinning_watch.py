@@ -1,12 +1,20 @@
-"""The Windows and WSL rule: pinned memory can push a full card's tensors into system RAM, which slows the steps."""
+"""When a loader may pin: not if the loop edits its batches, nor under the Windows and WSL rule.
+
+There, pinned memory can push a full card's tensors into system RAM, which slows the steps.
+"""
 
 import math
+from typing import Any
 
 from autotune.findings.finding import Finding
+from autotune.guess.batch_edits import BatchEdits
+from autotune.guess.evidence import Evidence
 from autotune.loading import pinning
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import LEAST_FREE_VRAM_SHARE
+from autotune.units import MB
 
+_LEAST_PINNED_BYTES = 1 * MB
 _SUDDEN_SLOWDOWN = 3
 # Pinning is to blame if the steps get this much faster without it.
 _RECOVERY = 1.5
@@ -15,13 +23,34 @@ _RECOVERY = 1.5
 class PinningWatch:
     """Says whether one loader may pin. `choice` is the value of `--pin-memory`."""
 
-    def __init__(self, choice: str) -> None:
+    def __init__(self, choice: str, *, is_pinned_already: bool) -> None:
         self.may_pin = choice != "never"
         self._is_watching = choice == "auto"
+        self._is_pinned_already = is_pinned_already
+        self._edits = BatchEdits()
         self._least_step = math.inf
         self._slow_step: float | None = None  # while an unpinned trial runs
 
-    def objection(self) -> Finding | None:
+    def may_add(self, evidence: Evidence) -> bool:
+        return self._is_candidate(evidence) and self._edits.allow_pinning and not self._objection()
+
+    def _is_candidate(self, evidence: Evidence) -> bool:
+        is_large = evidence.batch_bytes >= _LEAST_PINNED_BYTES
+        return is_large and self.may_pin and pinning.training_cuda_device() is not None
+
+    def note(self, batch: Any, evidence: Evidence) -> None:
+        """Keep an eye on a batch that is delivered, if pinning may be added."""
+        if not self._is_pinned_already and "pinning" not in evidence.holds and self._is_candidate(evidence):
+            self._edits.note(batch)
+
+    def finds_first_edit(self) -> bool:
+        """Look at the batches that were noted."""
+        if self._edits.were_seen:
+            return False
+        self._edits.look()
+        return self._edits.were_seen
+
+    def _objection(self) -> Finding | None:
         """Return what speaks against pinning now."""
         if not (self._is_watching and pinning.vram_can_spill()):
             return None
@@ -39,7 +68,7 @@ class PinningWatch:
         is_pinning = self.may_pin and reading.settings.pin_memory and pinning.can_pin()
         if not (is_pinning and self._is_watching and pinning.vram_can_spill()):
             return None
-        finding = self.objection()
+        finding = self._objection()
         if not finding and step > _SUDDEN_SLOWDOWN * self._least_step:
             self._slow_step = step
         self.may_pin = not (finding or self._slow_step)

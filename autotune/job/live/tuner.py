@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from autotune.findings.finding import Finding
-from autotune.guess.batch_edits import BatchEdits
 from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
 from autotune.job.live import remembered
@@ -19,11 +18,12 @@ from autotune.job.live.footprint import Footprint
 from autotune.job.live.habits import Habits
 from autotune.job.live.history import History
 from autotune.job.live.lately import Lately
+from autotune.job.live.news import News
 from autotune.job.live.options import Options
 from autotune.job.live.pinning_watch import PinningWatch
 from autotune.job.live.timeline import Lap, Stopwatch, Timeline
 from autotune.job.tuner import Knowledge, Tuner
-from autotune.job.watching import say, say_from_any_rank
+from autotune.job.watching import say_from_any_rank
 from autotune.loading import pinning
 from autotune.loading.counters import Cost
 from autotune.loading.main_guard import unguarded_script
@@ -34,14 +34,11 @@ from autotune.tuning.controller import Change, Controller, Remembered
 from autotune.tuning.policy import Allowed, Room
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
-from autotune.units import MB, format_duration
+from autotune.units import MB
 
 # Starting and stopping one, until that has been measured.
 _FORK_SECONDS, _SPAWN_SECONDS = 0.04, 3.0
-_LEAST_PINNED_BYTES = 1 * MB
 _LARGE_BATCH_BYTES = 4 * MB
-# A shorter job hears of its gain in the closing report.
-_SECONDS_BEFORE_A_CLAIM = 30
 # One to rehearse in, and one that starts them.
 _EPOCHS_BEFORE_WORKERS_STAY = 2
 # Where page faults took this share of loading, a worker that begins to keep its heap needs some batches to fill it.
@@ -62,7 +59,7 @@ class LiveTuner(Tuner):
         self.only_timed: Finding | None = None  # why
         self.described: dict[str, Any] = {}
         self.trains = True
-        self.habits, self.history = Habits(name), History(own)
+        self.habits, self.history, self.news = Habits(name), History(own), News(name, own)
         self.start_method = "fork"
         self.length: int | None = None
         self.last_load, self.last_surveying = Cost(), 0.0
@@ -78,7 +75,7 @@ class LiveTuner(Tuner):
         if not options.fresh:
             earlier = remembered.recall(file, own)
         self.controller = Controller(own, earlier, ranks=_world_size())
-        self.on_news: Callable[[], None] = lambda: None
+        self.write_profile: Callable[[], None] = lambda: None
         self.held_at: Settings | None = None  # while workers get ready for the next settings
         self.is_on_first_rank = rank() == 0
         self._options, self._timeline, self._footprint, self._file = options, timeline, footprint, file
@@ -86,9 +83,7 @@ class LiveTuner(Tuner):
             self.known.evidence.hold(Finding("fork_deadlocks"), ["workers"])
         self.unguarded: Finding | None = None
         self._short_epochs: list[int] = []
-        self._pinning = PinningWatch(options.pin_memory)
-        self._edits = BatchEdits()
-        self._has_claimed = False
+        self._pinning = PinningWatch(options.pin_memory, is_pinned_already=own.pin_memory)
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
@@ -183,35 +178,27 @@ class LiveTuner(Tuner):
         self._allow_for_warm_up(reading)
         self.lately.note(is_a_change=controller.kept != kept)
         if self._options.out and self.is_on_first_rank and self.history.note(reading, controller.kept):
-            self.on_news()
+            self.write_profile()
         may_train = self.trains or torch.is_grad_enabled()
         self.stopwatch.watches_the_step = may_train and self.is_on_first_rank and self._is_fed
         if self.only_timed:
             return
         self._mind_vram(reading)
-        if change:
-            say(f"{self.name} {_wording(change, self.own)}")
-        self._claim_a_gain()
-        if known.is_seeded:
-            self.say_it_is_seeded()
-        if controller.kept.cap_native_threads and known.evidence.has_rounded:
-            say(f"{self.name} gives other last bits with native threads capped (--exact keeps the plain run's)")
+        self._announce(change)
         if (change or controller.is_settled) and controller.kept != self._saved:
             self.save()
-            self.on_news()
+            self.write_profile()
 
-    def _claim_a_gain(self) -> None:
-        savings = self.controller.savings
-        took = savings.tuned.wait + savings.tuned.step
-        if (
-            self.controller.has_changed
-            and not self.stopwatch.takes_turns
-            and savings.is_borne_out
-            and took > _SECONDS_BEFORE_A_CLAIM
-            and not self._has_claimed
-        ):
-            self._has_claimed = True
-            say(f"tuning {self.name} has saved about {format_duration(savings.seconds)} so far")
+    def _announce(self, change: Change | None) -> None:
+        controller = self.controller
+        if change:
+            self.news.of_change(change.after.settings)
+        if controller.has_changed and not self.stopwatch.takes_turns:
+            self.news.of_gain(controller.savings)
+        if self.known.is_seeded:
+            self.news.of_seeding()
+        if controller.kept.cap_native_threads and self.known.evidence.has_rounded:
+            self.news.of_rounding()
 
     def _allow_for_warm_up(self, before: Reading) -> None:
         """A rehearsal, and the batches that fill a new worker's heap and buffers, say nothing of a setting."""
@@ -241,12 +228,6 @@ class LiveTuner(Tuner):
             self.unguarded = Finding("script_would_run_again", script=script, method=self.start_method)
         else:
             self.unguarded = None
-
-    def say_it_is_seeded(self) -> None:
-        say(
-            f"{self.name} draws random numbers, so each batch gets a seed of its own: a seeded run repeats whatever "
-            "is tuned, but differs from the plain run (--exact keeps those draws)"
-        )
 
     def save(self) -> None:
         controller = self.controller
@@ -296,8 +277,6 @@ class LiveTuner(Tuner):
         start_seconds = _FORK_SECONDS if self.forks else _SPAWN_SECONDS
         if self.forks and self.worker_starts:
             start_seconds = self.start_seconds / self.worker_starts
-        is_large = evidence.batch_bytes >= _LEAST_PINNED_BYTES
-        is_worth_pinning = self._pinning.may_pin and is_large and "pinning" not in limits and self._edits.allow_pinning
         return Allowed(
             own=own,
             least_workers=own.processes,
@@ -308,7 +287,7 @@ class LiveTuner(Tuner):
             threads=self._options.threads and may_use_threads,
             prefetch=not (own.processes and is_held),
             hand_over=not set(limits) >= set(EVERYTHING),
-            pinning=is_worth_pinning and pinning.training_cuda_device() is not None and not self._pinning.objection(),
+            pinning="pinning" not in limits and self._pinning.may_add(evidence),
             capping=not (evidence.is_exact or "capping" in limits or is_held),
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
@@ -345,18 +324,11 @@ class LiveTuner(Tuner):
         self._tell(shortage, f"down to {fewer.describe()}")
 
     def note_batch(self, batch: Any) -> None:
-        """Keep an eye on a batch that is delivered, if pinning may be added."""
-        evidence = self.known.evidence
-        is_candidate = evidence.batch_bytes >= _LEAST_PINNED_BYTES and self._pinning.may_pin and not self.own.pin_memory
-        if is_candidate and "pinning" not in evidence.holds and pinning.training_cuda_device() is not None:
-            self._edits.note(batch)
+        self._pinning.note(batch, self.known.evidence)
 
     def mind_edits(self) -> None:
         """The loop has come for another batch."""
-        if self._edits.were_seen:
-            return
-        self._edits.look()
-        if self._edits.were_seen:
+        if self._pinning.finds_first_edit():
             self.known.evidence.hold(None, ["pinning"])
             if self.controller.settings.pin_memory:
                 self._tell(Finding("batch_is_edited"), "warning: no longer pinned")
@@ -392,10 +364,3 @@ def _world_size() -> int:
 
 def _ignore(_lap: Lap) -> None:
     pass
-
-
-def _wording(change: Change, own: Settings) -> str:
-    """A short trial is enough to choose by, but not to claim a gain."""
-    if change.after.settings == own:
-        return "goes back to your settings, which are no slower"
-    return f"now uses {change.after.settings.describe()}"
