@@ -126,19 +126,19 @@ KINDS = {
     "uses_weights": Kind("loading uses a model's weights, which change as it trains", "Raise num_workers yourself."),
     "too_large_to_watch": Kind(
         "{path} is too large to check for changes before each batch",
-        'Open a memory map with mode="r", or set num_workers yourself.',
+        'Open a memory map with mode="r", or raise num_workers yourself.',
     ),
     "keeps_a_reference": Kind(
         "loading stores in {path} a reference to an object of the dataset, which a worker cannot hand back",
-        "Store a copy or an index there, or set num_workers yourself.",
+        "Store a copy or an index there, or raise num_workers yourself.",
     ),
     "reads_too_many_entries": Kind(
         "one batch can reach more objects in {path} than are worth checking for changes",
-        "Set num_workers yourself, if nothing edits them within an epoch.",
+        "Raise num_workers yourself, if nothing edits them within an epoch.",
     ),
     "loading_has_effect": Kind(
         "loading {what}, which must happen once and in turn",
-        "Do that in the loop or beforehand, or set num_workers yourself if it may happen early and side by side.",
+        "Do that in the loop or beforehand, or raise num_workers yourself if it may happen early and side by side.",
     ),
     "loading_keeps_state": Kind(
         "loading reads {path} as earlier batches left it, so one process must load them all",
@@ -159,7 +159,7 @@ KINDS = {
     ),
     "fork_deadlocks": Kind(
         "a forked worker waits for a thread, pool or queue that only the trainer has",
-        "Open readers and pools on first use, not in __init__. If you already do, set num_workers yourself. "
+        "Open readers and pools on first use, not in __init__. If you already do, raise num_workers yourself. "
         + _SPAWNED,
     ),
     "sampler_unforeseen": Kind(
@@ -209,6 +209,10 @@ KINDS = {
         "more workers delivered no more, with cores to spare, so they take turns at the storage or at a lock",
         "Copy the data to a faster disk, read less of it, or hold the lock for less time.",
     ),
+    "epochs_are_short": Kind(
+        "its passes average {batches:.1f} batches, and nothing can be loaded ahead of a new iterator",
+        "Keep one iterator for many steps, with a sampler that runs on.",
+    ),
     "workers_still_starting": Kind(
         "the workers that were to be tried had not finished their imports", "A longer job will try them."
     ),
@@ -218,7 +222,7 @@ KINDS = {
     ),
     "draws_under_exact": Kind(
         "the dataset draws from {generator}, and other workers would draw differently",
-        "Set num_workers yourself, or run without --exact and without torch's deterministic mode.",
+        "Raise num_workers yourself, or run without --exact and without torch's deterministic mode.",
     ),
     # What could help a step that is the limit
     "float32_without_tf32": Kind(

@@ -115,7 +115,9 @@ class Checker:
             return failure_of(guess)
         if report is None or report.ticket != digest(ticket):
             return Finding("sampler_unforeseen")
-        if finding := guess.finding or self.why_draws_differ(guess):
+        if guess.finding and not self._may_go_on_after(report):
+            return guess.finding
+        if finding := self.why_draws_differ(guess):
             return finding
         if file := next((path for path, seen in report.files.items() if has_changed(path, seen)), None):
             return Finding("dataset_changed", path=file)
@@ -129,6 +131,10 @@ class Checker:
         if isinstance(self._own, InTrainer) and (edited := self._edited_record(report)):
             return Finding("dataset_changed", path=edited)
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
+
+    def _may_go_on_after(self, report: Report) -> bool:
+        """Whether a guess that failed can be made good by a real load, whose writes only the trainer would show."""
+        return report.has_only_failed and (isinstance(self._own, InTrainer) or not report.has_changed_the_worker)
 
     def _edited_record(self, report: Report) -> str | None:
         """Return the path of a container or a cache that would give this batch something else now."""
@@ -199,23 +205,29 @@ class Checker:
     def accept(self, guess: Loaded) -> None:
         """Do what loading this batch in the plain run would have done."""
         report: Report = guess.report
-        evidence = self._own.evidence
-        stock.note(evidence, stock.against_guess(report, guess.drew, self._reach))
+        if isinstance(self._own, InTrainer):
+            self._own.draws.move_on(guess.drew)
+            for write in report.writes:
+                if write.kind != "handle":
+                    writes.replay(write, self._reach.parts[write.slot[0]])
+            for call in report.memo_calls:
+                memo_calls.make(call, self._reach, call.result())
+        else:
+            self._own.copies.owe(self._own.worker_for(self._own.number), report.writes)
+        self.note_as_done(guess)
+
+    def note_as_done(self, guess: Loaded) -> None:
+        """What it wrote has now been written here too, and is no change that the guessers lack."""
+        report: Report = guess.report
+        stock.note(self._own.evidence, stock.against_guess(report, guess.drew, self._reach))
         self.has_changed_the_guessers |= bool(report.writes) or report.keeps_what_it_read
         self._assigned |= {write.slot for write in report.writes if write.kind == "scratch"}
         if report.keeps_what_it_read and len(self._held) < _MOST_HELD_FILES:
             self._held |= report.files
         if isinstance(self._own, InTrainer):
-            self._own.draws.move_on(guess.drew)
-            replayed = [(one, self._reach.parts[one.slot[0]]) for one in report.writes if one.kind != "handle"]
-            for write, part in replayed:
-                writes.replay(write, part)
-            for call in report.memo_calls:
-                memo_calls.make(call, self._reach, call.result())
-            memos = {self._reach.parts[call.path] for call in report.memo_calls}
-            self._baseline.accept({part for _, part in replayed} | memos)
-        else:
-            self._own.copies.owe(self._own.worker_for(self._own.number), report.writes)
+            paths = {write.slot[0] for write in report.writes if write.kind != "handle"}
+            paths |= {call.path for call in report.memo_calls}
+            self._baseline.accept({self._reach.parts[path] for path in paths})
 
     def replay_output(self, guess: Loaded) -> None:
         """The script's own handlers run here, so their errors are the script's."""

@@ -172,9 +172,10 @@ class CheckedFeed(Delivery):
     def _real_after_failure(self, ticket: Ticket, guess: Loaded) -> Loaded:
         """If the plain run fails too, the workers were right, and go on for a loop that catches the error."""
         real = self._real(ticket, is_observed=False)
-        if real.error is None:
-            with self._minding_misses():
+        with self._minding_misses():
+            if real.error is None:
                 raise Miss(guess.finding)
+            self._checker.note_as_done(guess)
         return real
 
     def _checked_guess(self, ticket: Ticket) -> Loaded | None:
@@ -193,16 +194,13 @@ class CheckedFeed(Delivery):
         return self._checked_next(self._guessers, ticket)
 
     def _checked_next(self, guessers: Guessers, ticket: Ticket) -> Loaded:
-        """Accept their next guess, or raise Miss. One that has failed cleanly is returned with its finding."""
+        """Accept their next guess, or raise Miss. One that has only failed is returned with its finding."""
         guess = guessers.pop()
         self._learn_from(guess)
-        finding = self._checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1)
-        if finding is None:
-            self._checker.accept(guess)
-            return guess
-        has_failed_cleanly = finding is guess.finding and guess.report and guess.report.has_failed_cleanly
-        if not (has_failed_cleanly and isinstance(self._own, InTrainer)):
+        if finding := self._checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1):
             raise Miss(finding)
+        if guess.finding is None:
+            self._checker.accept(guess)
         return guess
 
     def _resume_guessing(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from autotune import seccomp
 from autotune.dataset.fetching import Ticket
 from autotune.findings.finding import Finding
-from autotune.guess.misses import Miss
+from autotune.guess.misses import LEAST_USEFUL_BATCHES, Miss
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.report import Order
@@ -34,6 +34,8 @@ from autotune.tuning.settings import Settings
 # A monitor answers some 15,000 calls a second.
 _WORKERS_A_MONITOR = 8
 _LEAST_COMPUTING_SHARE = 0.25
+# Two show what one cannot: that a batch needs what another worker has written.
+_CAUTIOUS_WORKERS = 2
 # A worker that we added is hung after this long, or after so many times the slowest batch so far.
 _LEAST_PATIENCE_SECONDS, _PATIENCE_RATIO, _IMPORT_PATIENCE_SECONDS = 5.0, 20, 90.0
 
@@ -75,6 +77,7 @@ class Guessers:
     def top_up(self, settings: Settings, ticket: Ticket) -> None:
         """`ticket` is that of the batch which is due."""
         own = self._own
+        settings = self._cautious(settings)
         self._start_workers(settings.processes)
         ahead = min(settings.batches_ahead, self._most_ahead)
         while self._next <= own.number + ahead and not self._has_ended:
@@ -83,6 +86,15 @@ class Guessers:
         if own.finisher.works_apart(settings) or settings.collation_queue_size:
             depth = max(1, settings.collation_queue_size) + 1
             self._queue.advance(depth, partial(self._finished, settings), may_load=True)
+
+    def _cautious(self, settings: Settings) -> Settings:
+        """After a start that ended early, the next has few workers until it has lasted longer."""
+        own = self._own
+        is_in_doubt = own.evidence.strikes > 0 and own.number - self.first < LEAST_USEFUL_BATCHES
+        few = own.plan.real.processes or _CAUTIOUS_WORKERS
+        if is_in_doubt and settings.processes > few >= self.most_workers:
+            return settings.updated(num_workers=few)
+        return settings
 
     def guess_twice(self, settings: Settings, ticket: Ticket, *, is_recorded: bool) -> None:
         """Have one worker load the first batch, and the same again."""

@@ -81,6 +81,7 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)
     # If two first guesses in a row hold such an object, all do, and each further start costs a walk of the dataset.
     is_for_good |= kind == "batch_is_the_datasets" and attempt.delivered <= 0 and evidence.strikes > 0
+    aspects = _aspects_against(kind, attempt)
     if not (miss.is_final or is_for_good):
         if attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:
             evidence.lessons = 0
@@ -88,11 +89,17 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
         if attempt.has_learnt and may_learn_more(evidence):
             return 0
         evidence.strikes += 1
-        if evidence.strikes < _MOST_STRIKES:
+        if evidence.strikes < _MOST_STRIKES and not _was_held_for(kind, aspects, evidence):
             return 2 * (evidence.strikes - 1)
     evidence.strikes = 0
-    evidence.hold(miss.finding, _aspects_against(kind, attempt), for_good=is_for_good)
+    evidence.hold(miss.finding, aspects, for_good=is_for_good)
     return None
+
+
+def _was_held_for(kind: str, aspects: tuple[Aspect, ...], evidence: Evidence) -> bool:
+    """Then one wrong guess shows that the cause is still there."""
+    hold = evidence.holds.get(aspects[0])
+    return bool(hold and hold.finding and hold.finding.kind == kind)
 
 
 def may_learn_more(evidence: Evidence) -> bool:

@@ -45,7 +45,7 @@ class Report:
     memo_calls: list[SentCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
-    has_failed_cleanly: bool = False  # loading raised an error, and the worker is as it was
+    has_only_failed: bool = False  # loading raised an error, and nothing else stands against the guess
     may_be_pinned: bool = True
     codes: list[PackedCode] = field(default_factory=list)  # that ran, if the order asked for them
     written: Written | None = None  # by one of the user's own workers, likewise

@@ -70,6 +70,10 @@ class Shelf:
         self._is_closed = False
         self._pid = os.getpid()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._kept
+
     def offer(self, guessers: Guessers, own: InTrainer | InOwnWorkers, checker: Checker) -> bool:
         """Keep them if a later epoch could use them, and return whether they were taken."""
         baseline = guessers.baseline

@@ -182,7 +182,7 @@ class Guesser(Keepable):
         report.records, report.objects_in_records = self._records.taken, self._records.object_count
         loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._note_effects(loaded, report, ticket)
-        if not report.has_failed_cleanly:
+        if not report.has_only_failed:
             self._objection = loaded.finding
         if loaded.finding:
             loaded.batch = loaded.error = None
@@ -206,7 +206,7 @@ class Guesser(Keepable):
         finding = self._note_state(loaded, report, ticket)
         if loaded.error is None:
             return finding
-        report.has_failed_cleanly = not (finding or report.has_changed_the_worker)
+        report.has_only_failed = finding is None
         return Finding("fails_elsewhere", error=f"{type(loaded.error).__name__}: {loaded.error}"[:200])
 
     def _note_state(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:

@@ -115,16 +115,16 @@ def _origin_of(loader: DataLoader[Any]) -> Origin:
 def looks_like_training(loader: DataLoader[Any]) -> bool:
     """A guess, for a profile that names no loader of this script: it must be made before the first batch."""
     origin = origin_of(loader)
-    if origin and (said := origin.says_training()) is not None and (not said or _shuffles(loader)):
+    if origin and (said := origin.says_training()) is not None and (not said or shuffles(loader)):
         return said
     if not torch.is_grad_enabled():
         return False
-    if _shuffles(loader):
+    if shuffles(loader):
         return True
     rivals = [other for other in living() if other.dataset is not loader.dataset]
     if origin and origin.says_training():
-        return not any(_shuffles(other) and _says_training(other) for other in rivals)
-    return not any(_shuffles(other) or _says_training(other) for other in rivals)
+        return not any(shuffles(other) and _says_training(other) for other in rivals)
+    return not any(shuffles(other) or _says_training(other) for other in rivals)
 
 
 def _says_training(loader: DataLoader[Any]) -> bool:
@@ -132,7 +132,7 @@ def _says_training(loader: DataLoader[Any]) -> bool:
     return bool(origin and origin.says_training())
 
 
-def _shuffles(loader: DataLoader[Any]) -> bool:
+def shuffles(loader: DataLoader[Any]) -> bool:
     sampler: Any = loader._index_sampler
     for _ in range(4):
         if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):

@@ -56,6 +56,7 @@ class Tuner:
         self.name = name
         self.own = own
         self.has_failed = False
+        self.is_remade = False  # another loader object has taken the first one's place
         self.known = Knowledge(LoaderState(), Evidence())  # of the dataset that was last used
         self._lines = lines
         self._known: dict[tuple[object, ...], Knowledge] = {}
@@ -73,12 +74,15 @@ class Tuner:
         """Return where its workers wait between epochs. They end with the loader."""
         if self._shelf_owner is None or self._shelf_owner() is not loader:
             self._shelf.clear()
-            # A loader that has been made anew once will be again.
+            self.is_remade = self._shelf_owner is not None  # and will be again
             may_stay = not (self.own.persistent_workers or (self.own.processes and loader.worker_init_fn))
-            self._shelf = Shelf(is_of_use=may_stay and self._shelf_owner is None)
+            self._shelf = Shelf(is_of_use=may_stay and not self.is_remade)
             self._shelf_owner = weakref.ref(loader)
-            weakref.finalize(loader, self._shelf.close)
+            weakref.finalize(loader, self._closer_of(self._shelf))
         return self._shelf
+
+    def _closer_of(self, shelf: Shelf) -> Callable[[], None]:
+        return shelf.close
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Whatever goes wrong here ends the tuning, never the job."""
@@ -97,8 +101,7 @@ class Tuner:
 
         A new subset of a known one is like an old subset whose indices were changed, and needs no new probation.
         """
-        source, subsets = unwrapped(dataset)
-        key = id(source), *subsets
+        source, key = _source_and_key(dataset)
         if (known := self._known.get(key)) is None:
             earlier = self.known.evidence
             holds = {aspect: hold for aspect, hold in earlier.holds.items() if hold.until_batch == math.inf}
@@ -110,6 +113,9 @@ class Tuner:
                 weakref.finalize(source, _weakly(self._forget), key).atexit = False
         self.known = known
         return known
+
+    def knows(self, dataset: Any) -> bool:
+        return _source_and_key(dataset)[1] in self._known
 
     def _forget(self, key: tuple[object, ...]) -> None:
         self._known.pop(key, None)
@@ -144,6 +150,11 @@ class Tuner:
         if finding.kind not in self._told:  # a later try may name another file
             self._told.add(finding.kind)
             self._tell(finding, outcome)
+
+
+def _source_and_key(dataset: Any) -> tuple[Any, tuple[object, ...]]:
+    source, subsets = unwrapped(dataset)
+    return source, (id(source), *subsets)
 
 
 def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:

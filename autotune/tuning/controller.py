@@ -17,6 +17,8 @@ _TRIAL_SECONDS, _SECONDS_WITH_OUTLIERS, _QUIET_SECONDS = 0.5, 1.5, 3.0
 _SHIFT = 1.35
 # What trials that lost may cost: this much at the start, and this share of the job.
 _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
+# The share is this many times as large where there is much to gain.
+_MUCH_TO_GAIN_RATIO = 6
 # Stand-ins that stay need three starts and two rehearsals, each of two loads.
 _RESTARTS_A_TRIAL_COSTS, _LOADS_A_TRIAL_COSTS = 4, 4
 _MUCH_WAITING = 0.2
@@ -255,12 +257,16 @@ class Controller:
             self._remembered = None
             if settings == self.kept and reading.period < 1.1 * remembered.period:
                 self._quiet_until = self._retry_at
-        is_too_dear = len(self._history) > 2 and self._lost > _FREE_SECONDS + self._trials_share * self._seconds
         has_much_to_gain = reading.wait > _MUCH_WAITING * reading.period and not cores_are_full(reading, room.cores)
         has_much_to_gain |= reading.is_starved and bool(untried_caps(self.history, allowed))
         if not self.has_peers and is_wait_hidden(self.history, room.cores):
             return None
-        if not has_much_to_gain and (self._seconds < self._quiet_until or is_too_dear):
+        share = self._trials_share
+        if has_much_to_gain:
+            share = _MUCH_TO_GAIN_RATIO * _TRIALS_SHARE
+        elif self._seconds < self._quiet_until:
+            return None
+        if len(self._history) > 2 and self._lost > _FREE_SECONDS + share * self._seconds:
             return None
         if not (self.kept.persistent_workers or self._have_restarts_cost_a_trial(reading, allowed)):
             allowed = replace(allowed, may_persist=False)

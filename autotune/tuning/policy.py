@@ -151,7 +151,8 @@ def is_wait_hidden(history: Sequence[Reading], cores: float) -> bool:
 def is_storage_saturated(history: Sequence[Reading], cores: float) -> bool:
     """Whether half as many workers again, which mostly waited, delivered no more."""
     waiting = [one for one in history if one.load_cpu < one.load / 2 and not cores_are_full(one, cores)]
-    if history[-1] not in waiting or history[-1].has_outliers:
+    now = history[-1]
+    if now not in waiting or now.has_outliers or now.supply < _FULL_SHARE * now.period:
         return False
     return any(
         more.settings.processes >= 1.5 * max(1, fewer.settings.processes) and more.supply > 0.9 * fewer.supply
@@ -267,7 +268,7 @@ class _Ideas:
         """As many workers, better used."""
         now, present = self._now, self._now.settings
         yield (same := self._workers(present.num_workers, present.worker_kind))
-        has_slack = now.load < _FULL_SHARE * present.num_workers * now.period and not self._is_full
+        has_slack = now.supply < _FULL_SHARE * (now.period - now.start_wait) and not self._is_full
         if has_slack and present.batches_ahead < self._allowed.epoch_batches and not now.waits_only_at_starts:
             if present.processes and self._allowed.unpacking and now.wait < now.step:  # that may be the wait
                 yield same.updated(collation_queue_size=_QUEUE_SIZE)

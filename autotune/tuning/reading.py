@@ -19,6 +19,8 @@ _GOOD_ERROR, _LONGEST_SECONDS, _LEAST_ROUNDS = 0.025, 3.0, 3
 _ROUGH_ERROR = 0.15
 # Two rounds that differ from the comparison by this share, and by this many errors, settle the matter.
 _OBVIOUS_SHARE, _OBVIOUS_ERRORS = 0.25, 4
+# A trial that is that far behind, and has lost this much, ends however noisy it is.
+_MOST_LOST_SECONDS = 0.5
 # A save or a compilation: one gap this long, and this many times the next longest.
 _PAUSE_SECONDS, _PAUSE_RATIO = 0.25, 4
 _LEAST_BATCHES_BETWEEN_PAUSES = 16
@@ -194,6 +196,9 @@ class Window:
 
     def _is_enough(self, seconds: float, period: float) -> bool:
         rounds = len(self._rounds)
+        is_far_behind = rounds >= 2 and period > (1 + _OBVIOUS_SHARE) * self.to_beat
+        if is_far_behind and seconds * (1 - self.to_beat / period) > _MOST_LOST_SECONDS:
+            return True
         if rounds >= _LEAST_ROUNDS and seconds >= self.least_seconds:
             return seconds >= _LONGEST_SECONDS or self._error() <= _GOOD_ERROR * period or self._is_behind()
         if rounds < 2 or seconds < self.hurried_seconds:

@@ -52,6 +52,43 @@ def test_what_loading_wrote_before_it_failed_is_written_once_and_later_batches_s
     assert tuned.bad == plain.bad
 
 
+def test_a_list_of_bad_samples_is_kept_without_restarting_the_workers():
+    def read(self, index):
+        if is_corrupt(index):
+            self.bad.append(index)
+        return corrupt(self, index)
+
+    dataset = Reading(read, bad=[])
+    with forced(workers(2)):
+        survived(wrap(DataLoader(dataset, None)))
+    (tuner,) = job.current()._tuners.values()
+    assert (dataset.bad, tuner.worker_starts) == (list(range(8, 40, 4)), 1 + 2)
+
+
+class TestWithWorkersOfTheUsersOwn:
+    @staticmethod
+    def last_lines(loader):
+        return [one.splitlines()[-1] if isinstance(one, str) else one for one in survived(loader)]
+
+    def test_stand_ins_go_on_after_an_error(self):
+        with forced(workers(4)) as outcome:
+            tuned = self.last_lines(wrap(DataLoader(Reading(corrupt), None, num_workers=2)))
+        (tuner,) = job.current()._tuners.values()
+        assert tuned == self.last_lines(DataLoader(Reading(corrupt), None, num_workers=2))
+        assert (outcome.guessed > 15, tuner.worker_starts) == (True, 2 + 1 + 4)
+
+    def test_what_a_worker_wrote_before_it_failed_reaches_its_later_batches(self):
+        def read(self, index):
+            if index in (20, 29):
+                self.bad.append(index)
+                raise OSError("bad")
+            return len(self.bad)
+
+        with forced(workers(4)):
+            tuned = self.last_lines(wrap(DataLoader(Reading(read, bad=[]), None, num_workers=2)))
+        assert tuned == self.last_lines(DataLoader(Reading(read, bad=[]), None, num_workers=2))
+
+
 def test_a_batch_that_fails_only_in_a_worker_is_delivered():
     def read(self, index):
         if index > 9 and os.getpid() != self.pid:

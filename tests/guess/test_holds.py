@@ -321,3 +321,18 @@ def test_many_open_iterators_of_one_line_share_the_jobs_limit_on_workers(monkeyp
                 assert next(one) == index
                 most = max(most, len(multiprocessing.active_children()) - earlier)
     assert (most, outcome.kinds[0]) == (4, "no_room_for_workers")
+
+
+def test_a_dataset_that_several_workers_cannot_load_costs_few_starts_to_find_out_and_to_confirm():
+    def count(self, _):
+        self.counts[0] += 1
+        return self.counts[0]
+
+    loader = wrap(DataLoader(Reading(count, length=150, counts=[0]), None))
+    with forced(workers(8)) as outcome:
+        assert list(loader) == list(range(1, 151))
+        at_first = tuners()[0].worker_starts
+        assert list(loader) == list(range(151, 301))
+    assert outcome.kinds == ["loading_keeps_state"] * 2
+    # A rehearsal, all eight, two cautious starts, and the one worker that may stay. Later seven join it, and one start confirms.
+    assert (at_first, tuners()[0].worker_starts - at_first) == (1 + 8 + 2 + 2 + 1, 7 + 8 + 1)

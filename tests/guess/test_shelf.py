@@ -97,14 +97,17 @@ class TestEpochsThatTheLoopCutsShort:
             _, pids = self.passes(wrap(DataLoader(Reading(), None)))
         assert not pids[2] & pids[3]
 
-    def test_stopping_workers_counts_as_waiting(self, monkeypatch):
+    @pytest.mark.parametrize("dropped_last", [0, 1], ids=["the iterator goes last", "the loader goes last"])
+    def test_stopping_workers_counts_as_waiting(self, monkeypatch, dropped_last):
         delays, now, close = [], time.perf_counter, guessers.Guessers.close
         monkeypatch.setattr(time, "perf_counter", lambda: now() + sum(delays))
         with forced(workers(2)):
-            batches = iter(wrap(DataLoader(Reading(), None)))  # the loader goes, and so no worker may stay
-            list(itertools.islice(batches, 15))
+            held = [wrap(DataLoader(Reading(), None))]
+            held.insert(0, iter(held[0]))
+            list(itertools.islice(held[0], 15))
+            del held[1 - dropped_last]
             monkeypatch.setattr(guessers.Guessers, "close", lambda self: (delays.append(600), close(self)))
-            del batches
+            held.clear()
         (tuner,) = job.current()._tuners.values()
         assert (tuner.stopwatch.idle_seconds > 600, job.current().timeline.step_seconds < 600) == (True, True)
 

@@ -6,8 +6,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from autotune import wrap
+from autotune.job.live import job
+from autotune.job.live.obstacles import why_it_waits
 from tests.guess.forcing import forced, workers
 from tests.guess.reading import Reading
+from tests.live.fixtures import clock  # noqa: F401
 
 
 class Client(Dataset):
@@ -49,3 +52,26 @@ def test_a_change_to_the_dataset_between_rounds_is_seen():
         return Subset(data, rows)
 
     assert rounds(relabelled)[0] == [[label] * 10 for label in range(4)]
+
+
+def test_subsets_of_many_lengths_share_a_tuner_unless_they_live_side_by_side_or_serve_another_purpose(new_job):
+    data = Reading()
+
+    def count_tuners(lengths, shuffles, keep):
+        new_job()
+        for length, shuffle in zip(lengths, shuffles, strict=True):
+            loader = wrap(DataLoader(Subset(data, range(length)), None, shuffle=shuffle))
+            keep(loader)
+            list(loader)
+        return len(job.current()._tuners)
+
+    assert count_tuners([5, 6, 7], [True] * 3, id) == 1
+    assert count_tuners([5, 6, 7], [True] * 3, [].append) == 3
+    assert count_tuners([5, 6, 7], [True, False, True], id) == 2
+
+
+def test_a_loop_that_takes_few_batches_from_each_iterator_is_told_so(clock):
+    loader = wrap(DataLoader(Reading(), None))
+    assert [next(iter(loader)) for _ in range(30)] == [0] * 30
+    (tuner,) = job.current()._tuners.values()
+    assert why_it_waits(tuner).kind == "epochs_are_short"

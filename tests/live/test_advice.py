@@ -125,6 +125,14 @@ def test_persistence_is_advised_only_for_the_users_own_restarts(own, is_advised)
     assert any("persistent_workers=True" in line for line in advice([only], 2 * only.start_seconds)) == is_advised
 
 
+@pytest.mark.usefixtures("clock")
+def test_persistence_is_not_advised_for_a_loader_that_is_made_anew_for_each_pass():
+    for _ in range(4):
+        list(wrap(DataLoader(Numbers(12), num_workers=1)))
+    (only,) = tuners()
+    assert not any("persistent_workers=True" in line for line in advice([only], 2 * only.start_seconds))
+
+
 class Masked(Numbers):
     def __getitem__(self, index):
         return torch.rand(4)

@@ -342,3 +342,22 @@ def test_of_workers_that_take_turns_at_the_storage_few_are_kept_and_the_cause_is
 def test_storage_is_not_blamed_where_it_keeps_up(kind):
     (rank,), _ = simulate(KINDS[kind], 30, allowed={"most_workers": 4})
     assert not is_storage_saturated(rank.controller.history, 2)
+
+
+def test_storage_that_got_faster_is_not_taken_for_saturated():
+    earlier = Reading(workers(6), step=0.01, wait=0.002, load=0.05, load_cpu=0.005)
+    now = Reading(workers(3), step=0.01, wait=0.003, load=0.014, load_cpu=0.004)
+    assert not is_storage_saturated([earlier, now], 2)
+
+
+def test_a_noisy_trial_that_is_far_behind_ends_once_it_has_lost_half_a_second():
+    window, waits = Window(workers(1), 0, 0.5, against=0.03, to_beat=0.03), itertools.cycle([0.3, 0, 0, 0])
+    while not window.add(next(waits), 0.01, 0.03, 0, False):
+        pass
+    assert window.seconds - window.taken * 0.03 < 0.8
+
+
+def test_trials_that_keep_losing_cost_a_starved_job_a_few_percent():
+    costs = Costs(step=0.01, cpu=0.03, step_cost_of_workers=0.2)
+    _, ends = simulate(costs, 60, cores=16, allowed={"queue": False, "threads": False})
+    assert rate(ends) > 0.9 / (costs.step + costs.cpu)

@@ -70,7 +70,7 @@ def _wasteful_habits(tuner: LiveTuner, seconds: float) -> Iterator[Finding]:
     skipping, epochs, own = tuner.habits.skipping, tuner.habits.epochs, tuner.own
     if skipping.is_found and skipping.wait_seconds > _NOTABLE_SHARE * seconds:
         yield Finding("skips_batches", loader=tuner.name, count=skipping.count, share=skipping.wait_seconds / seconds)
-    if tuner.controller.kept.persistent_workers or epochs < _LEAST_EPOCHS or not tuner.worker_starts:
+    if tuner.controller.kept.persistent_workers or epochs < _LEAST_EPOCHS or not tuner.worker_starts or tuner.is_remade:
         return
     # Workers that we added are counted too, and so is the first start, which persistence would not spare.
     restarting = tuner.start_seconds * min(1, own.processes * (epochs - 1) / tuner.worker_starts)

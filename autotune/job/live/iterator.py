@@ -1,7 +1,6 @@
 """What `iter()` returns for a loader that is being tuned."""
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -36,7 +35,7 @@ class TunedIterator(CheckedIterator):
         super().__init__(loader, feed, tuner)
 
     def _closer(self) -> Callable[[], None]:
-        return partial(_close, self._feed, self._tuner, os.getpid())
+        return partial(_close, self._feed, self._tuner)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._unmeasured = 0
@@ -100,9 +99,8 @@ class TunedIterator(CheckedIterator):
         self._starts = starts, seconds
 
 
-def _close(feed: CheckedFeed, tuner: LiveTuner, pid: int) -> None:
+def _close(feed: CheckedFeed, tuner: LiveTuner) -> None:
     """After a `break`, workers are stopped outside `next()`, and the loop waits for that too."""
-    is_cut_short = feed.settings.processes > 0 and tuner.stopwatch.position < (tuner.length or math.inf)
-    if is_cut_short and pid == os.getpid():
+    if feed.settings.processes and tuner.stopwatch.position < (tuner.length or math.inf):
         tuner.guarded(tuner.stopwatch.wait_for, feed.close)
     feed.close()

@@ -135,8 +135,9 @@ class Job:
             about = summarize(loader)
         identity = (origin and origin.key, *about.values(), astuple(own), why and why.kind)
         kind = (*identity[:1], about["dataset"], about["batch_size"], *identity[-2:])  # whatever its length
+        kind += (is_known and origins.shuffles(loader),)
         identity = self._apart_from_twins(identity, loader)
-        if (tuner := self._tuners.get(identity) or self._tuner_at_another_length(kind, loader.dataset)) is None:
+        if (tuner := self._tuners.get(identity) or self._tuner_at_another_length(kind, loader)) is None:
             if len(self._tuners) >= _MOST_TUNERS:
                 say(f"the job has over {_MOST_TUNERS} different loaders, and further ones are left as they are")
                 return None
@@ -173,10 +174,10 @@ class Job:
                 return one
         return identity
 
-    def _tuner_at_another_length(self, kind: tuple[object, ...], dataset: Any) -> LiveTuner | None:
+    def _tuner_at_another_length(self, kind: tuple[object, ...], loader: Any) -> LiveTuner | None:
         """A dataset that grows is still the same one, also where the loop builds it anew each time."""
         tuners = self._kinds.get(kind, [])
-        same = next((one for one in tuners if one.source() is dataset), None)
+        same = next((one for one in tuners if _follows(one, loader)), None)
         if same or len(tuners) < _MOST_LENGTHS:
             return same
         return tuners[-1]
@@ -279,3 +280,12 @@ class Job:
                 say(f"wrote {self.options.out}")
             elif self.options.out:
                 say("the job was too short to measure: no profile")
+
+
+def _follows(tuner: LiveTuner, loader: Any) -> bool:
+    """Whether it has that tuner's dataset, or takes the place of its loader with another subset of that."""
+    if tuner.source() is loader.dataset:
+        return True
+    return (
+        tuner.loader() is None and tuner.knows(loader.dataset) and tuner.trains == origins.looks_like_training(loader)
+    )

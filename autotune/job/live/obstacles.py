@@ -4,6 +4,9 @@ from autotune.findings.finding import Finding
 from autotune.job.live.tuner import LiveTuner
 from autotune.tuning.policy import cores_are_full, is_storage_saturated
 
+# In so few batches, workers win back little more than their start and the first load take.
+_SHORT_EPOCH_BATCHES, _LEAST_EPOCHS = 12, 10
+
 
 def why_it_waits(tuner: LiveTuner) -> Finding | None:
     """Return the cause, as far as that is known."""
@@ -27,4 +30,7 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
         return Finding("no_room_for_workers")
     if not (tuner.forks or tuner.worker_starts):
         return Finding("workers_start_slowly", method=tuner.start_method)
+    stopwatch = tuner.stopwatch
+    if _LEAST_EPOCHS <= stopwatch.epochs and stopwatch.batches <= _SHORT_EPOCH_BATCHES * stopwatch.epochs:
+        return evidence.last_miss or Finding("epochs_are_short", batches=stopwatch.batches / stopwatch.epochs)
     return evidence.last_miss

@@ -1,6 +1,7 @@
 """Where the job's time goes: the waits for each loader, and what lies between them."""
 
 import math
+import os
 import threading
 import time
 from collections import Counter, deque
@@ -97,6 +98,7 @@ class Stopwatch:
         self.watches_the_step = False
         self._timeline = timeline
         self._receiver = receiver
+        self._pid = os.getpid()
         self._laps = 0
         self._turns: Counter[Stopwatch] = Counter()  # how often it has delivered right after each other loader
         self._asked = NO_STAMP
@@ -190,9 +192,10 @@ class Stopwatch:
             timeline.step_watch.begin()
 
     def wait_for(self, action: Callable[[], None]) -> None:
-        """Do it, and count it as waiting if it holds up the loop."""
+        """Do it, and count it as waiting if it holds up the loop: not at exit, in a fork or in another thread."""
         thread = threading.get_ident()
-        if thread != _MAIN_THREAD.ident or thread in self._timeline.threads_inside:
+        is_the_loops = thread == _MAIN_THREAD.ident and os.getpid() == self._pid and _MAIN_THREAD.is_alive()
+        if not is_the_loops or thread in self._timeline.threads_inside:
             action()
             return
         asked = self.ask()

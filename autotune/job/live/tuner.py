@@ -13,6 +13,7 @@ import torch
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
+from autotune.guess.shelf import Shelf
 from autotune.job.live import remembered
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.habits import Habits
@@ -107,6 +108,16 @@ class LiveTuner(Tuner):
         if len(self._short_epochs) == 2:
             self.controller.note_epoch_length(max(self._short_epochs))
         self.stopwatch.start_epoch(last_was_whole=is_whole)
+
+    def _closer_of(self, shelf: Shelf) -> Callable[[], None]:
+        """A loop that drops its loader waits for the workers to end."""
+
+        def close() -> None:
+            if not shelf.is_empty:
+                self.guarded(self.stopwatch.wait_for, shelf.close)
+            shelf.close()
+
+        return close
 
     def settings_for(self, known: Knowledge) -> Settings:
         """Return the settings that the next batch should load with."""
