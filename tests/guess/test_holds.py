@@ -334,5 +334,5 @@ def test_a_dataset_that_several_workers_cannot_load_costs_few_starts_to_find_out
         at_first = tuners()[0].worker_starts
         assert list(loader) == list(range(151, 301))
     assert outcome.kinds == ["loading_keeps_state"] * 2
-    # A rehearsal, all eight, two cautious starts, and the one worker that may stay. Later seven join it, and one start confirms.
+    # A rehearsal, all eight, two cautious starts, and one worker. Later seven join it, and one start confirms.
     assert (at_first, tuners()[0].worker_starts - at_first) == (1 + 8 + 2 + 2 + 1, 7 + 8 + 1)

@@ -70,7 +70,8 @@ def test_subsets_of_many_lengths_share_a_tuner_unless_they_live_side_by_side_or_
     assert count_tuners([5, 6, 7], [True, False, True], id) == 2
 
 
-def test_a_loop_that_takes_few_batches_from_each_iterator_is_told_so(clock):
+@pytest.mark.usefixtures("clock")
+def test_a_loop_that_takes_few_batches_from_each_iterator_is_told_so():
     loader = wrap(DataLoader(Reading(), None))
     assert [next(iter(loader)) for _ in range(30)] == [0] * 30
     (tuner,) = job.current()._tuners.values()

@@ -120,11 +120,12 @@ def test_brief_batches_that_go_unmeasured_keep_their_order_draws_and_errors(new_
 @pytest.mark.parametrize("step", [0.003, 0.01])
 def test_a_short_wait_that_no_trial_cured_is_seldom_measured_for_the_rest_of_the_epoch(clock, step):
     clock.load, clock.delivery, clock.step = 0.0012, 0.0015, step
+    earlier = set(multiprocessing.active_children())
     batches = iter(wrap(DataLoader(Slow(lambda _, index: index, 4000), None)))
     assert list(itertools.islice(batches, 3000)) == list(range(3000))
     counters = the_tuner().known.state.counters
     assert counters.worker_starts
-    for worker in multiprocessing.active_children():
+    for worker in set(multiprocessing.active_children()) - earlier:
         worker.join(30)
     measured = counters.batches
     assert list(batches) == list(range(3000, 4000))

@@ -23,7 +23,9 @@ def touch(kept, _ticket):
     block = mmap.mmap(-1, 40_000_000)
     block.madvise(mmap.MADV_NOHUGEPAGE)
     block[:: mmap.PAGESIZE] = bytes(len(block[:: mmap.PAGESIZE]))
-    if kept is not None:
+    if kept is None:
+        block.close()  # the profiler's thread may hold this frame a little longer
+    else:
         kept.append(block)
     estimate.leave(Survey(plain=[1.0]))
 

@@ -31,6 +31,6 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
     if not (tuner.forks or tuner.worker_starts):
         return Finding("workers_start_slowly", method=tuner.start_method)
     stopwatch = tuner.stopwatch
-    if _LEAST_EPOCHS <= stopwatch.epochs and stopwatch.batches <= _SHORT_EPOCH_BATCHES * stopwatch.epochs:
+    if stopwatch.epochs >= _LEAST_EPOCHS and stopwatch.batches <= _SHORT_EPOCH_BATCHES * stopwatch.epochs:
         return evidence.last_miss or Finding("epochs_are_short", batches=stopwatch.batches / stopwatch.epochs)
     return evidence.last_miss
