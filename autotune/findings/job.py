@@ -81,6 +81,10 @@ KINDS = {
         "loading writes to {path}, which depends on one process loading every batch in turn",
         "Make a sample depend on its index alone: count or record in the loop.",
     ),
+    "writes_and_fails": Kind(
+        "loading writes to {path} and then raises an error, after which added workers must start anew",
+        "Note bad samples in the loop, where you catch the error.",
+    ),
     "keeps_a_draw": Kind(
         "{path} may keep random results, which each worker would draw anew",
         "Seed a generator of its own from the arguments, or fill the cache before the loop.",

@@ -115,8 +115,11 @@ class Checker:
             return failure_of(guess)
         if report is None or report.ticket != digest(ticket):
             return Finding("sampler_unforeseen")
-        if guess.finding and not self._may_go_on_after(report):
+        if guess.finding and not report.has_only_failed:
             return guess.finding
+        # A real load makes a failed guess good, but what it writes in one of the user's workers cannot be followed.
+        if guess.finding and report.has_changed_the_worker and isinstance(self._own, InOwnWorkers):
+            return Finding("writes_and_fails", path=next((one.path for one in report.writes), "a cache"))
         if finding := self.why_draws_differ(guess):
             return finding
         if file := next((path for path, seen in report.files.items() if has_changed(path, seen)), None):
@@ -131,10 +134,6 @@ class Checker:
         if isinstance(self._own, InTrainer) and (edited := self._edited_record(report)):
             return Finding("dataset_changed", path=edited)
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
-
-    def _may_go_on_after(self, report: Report) -> bool:
-        """Whether a guess that failed can be made good by a real load, whose writes only the trainer would show."""
-        return report.has_only_failed and (isinstance(self._own, InTrainer) or not report.has_changed_the_worker)
 
     def _edited_record(self, report: Report) -> str | None:
         """Return the path of a container or a cache that would give this batch something else now."""

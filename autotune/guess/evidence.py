@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,8 @@ Slot = tuple[str, Any]  # a part's path, and a key in it
 PROBATION_BATCHES = 2
 # A hold that is not for good lasts until the loader has run as long again, and at least this long.
 _LEAST_HELD_BATCHES = 200
+# That many wrong guesses within that many batches are a cause of waiting, though they bring no hold.
+_FREQUENT_MISSES, _RECENT_BATCHES = 3, 100
 
 
 class Hold(NamedTuple):
@@ -61,6 +64,7 @@ class Evidence:
     has_rounded: bool = False
     has_changed: bool = False  # in the middle of an epoch
     last_miss: Finding | None = None
+    missed_at: deque[int] = field(default_factory=lambda: deque(maxlen=_FREQUENT_MISSES))
     against_stock: Finding | None = None  # the first sign that loading needs the checks to come out right
     holds: dict[Aspect, Hold] = field(default_factory=dict)
     standby: object = None  # keeps warm workers and threads alive between epochs
@@ -79,6 +83,25 @@ class Evidence:
     @property
     def limits(self) -> dict[Aspect, Finding | None]:
         return {aspect: hold.finding for aspect, hold in self.holds.items() if self.batches < hold.until_batch}
+
+    def note_miss(self, finding: Finding | None) -> None:
+        self.last_miss = finding or self.last_miss
+        self.missed_at.append(self.batches)
+
+    def has_missed_within(self, batches: int) -> bool:
+        return bool(self.missed_at) and self.missed_at[-1] >= self.batches - batches
+
+    def note_useful_start(self) -> None:
+        """The guessers have delivered enough to pay for it."""
+        self.strikes = 0
+        if len(self.missed_at) < _FREQUENT_MISSES or self.missed_at[0] < self.batches - _RECENT_BATCHES:
+            self.last_miss = None
+
+    def note_real_error(self) -> None:
+        """A guess that failed on this batch was not at fault."""
+        self.strikes = 0
+        if self.last_miss and self.last_miss.kind == "fails_elsewhere":
+            self.last_miss = None
 
     def hold(self, finding: Finding | None, aspects: Iterable[Aspect], *, for_good: bool = True) -> None:
         if for_good:

@@ -142,8 +142,8 @@ class CheckedFeed(Delivery):
             loaded = own.load(self.settings, own.number if self._wants_guesses() else math.inf)
         else:
             loaded = own.load(ticket, is_observed=is_observed, is_recorded=is_recorded)
-        if loaded.error is not None:  # a guess that failed on this batch was not at fault
-            self._evidence.strikes, self._evidence.last_miss = 0, None
+        if loaded.error is not None:
+            self._evidence.note_real_error()
         elif self._evidence.is_on_probation:
             own.guarded(look_at_batch, loaded.batch, self._evidence, self.plan.device)
         return loaded
@@ -353,7 +353,7 @@ class CheckedFeed(Delivery):
                 guessers.close()
             del self._checker
             if self._own.number - guessers.first >= misses.LEAST_USEFUL_BATCHES + guessers.most_workers:
-                self._evidence.strikes, self._evidence.last_miss = 0, None
+                self._evidence.note_useful_start()
 
     def _shelve(self, guessers: Guessers) -> bool:
         may_stay = isinstance(self._own, InTrainer) or self._keeps_stand_ins(self.settings)

@@ -75,7 +75,8 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     if kind == "uses_weights" and not attempt.has_own_workers:
         evidence.uses_weights = True
         return 0
-    evidence.last_miss = miss.finding or evidence.last_miss  # those above were lessons, and are no cause of a wait
+    # Those above were lessons, and are no cause of a wait. What stops a thread matters less than what stops workers.
+    evidence.note_miss(miss.finding if attempt.has_processes else evidence.last_miss or miss.finding)
     if kind in ABOUT_THE_COUNT:
         return None
     is_for_good = kind in _FOR_GOOD or (attempt.has_own_workers and kind in _FOR_GOOD_WITH_OWN_WORKERS)

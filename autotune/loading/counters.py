@@ -1,5 +1,6 @@
 """What loading has cost so far. They are always on, and cost a few microseconds a batch."""
 
+import operator
 import sys
 import threading
 import time
@@ -27,6 +28,9 @@ class Cost(NamedTuple):
     cpu_seconds: float = 0
     native_seconds: float = 0  # of a worker's native threads
     refault_seconds: float = 0  # of the CPU time
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*map(operator.add, self, other))
 
 
 @dataclass
@@ -77,7 +81,9 @@ def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) ->
     except Exception as error:
         # Not kept in a variable: the traceback holds this frame, and a cycle would keep workers alive.
         del loaded
-        return Loaded(number, error=error)
+        return Loaded(
+            number, error=error, seconds=time.perf_counter() - began, cpu_seconds=time.thread_time() - cpu_began
+        )
     loaded.seconds, loaded.cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
     loaded.fetch_seconds = loaded.seconds
     loaded.survey = take_left()

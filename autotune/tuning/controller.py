@@ -106,6 +106,11 @@ class Controller:
         elif self._is_in_flux and self._trial is None:
             self.window.is_cut_short = True
 
+    def note_miss(self) -> None:
+        """A guess was wrong during the open window. A short trial could win between two such restarts."""
+        if self._is_on_trial(self.settings):
+            self.window.least_seconds, self.window.hurried_seconds = _SECONDS_WITH_OUTLIERS, math.inf
+
     def conclude(self, reading: Reading, allowed: Allowed, room: Room) -> Change | None:
         window = self.window
         is_in_flux, self._is_in_flux = self._is_in_flux, False
@@ -159,6 +164,8 @@ class Controller:
         verdict = trial.judge(before, reading)
         if verdict is Verdict.WON:
             self.kept, self._usual, self._lost, self.has_changed = reading.settings, None, 0, True
+            if trial.is_the_users:  # all that came before was a trial that lost
+                self._lost = max(0, -self.savings.seconds)
             self._keep(reading)
             return Change(before, reading)
         self._lost += max(0, self.window.seconds - self.window.taken * before.period)
@@ -170,6 +177,8 @@ class Controller:
     def _go_on(self, reading: Reading, allowed: Allowed, room: Room) -> None:
         """With the next trial, a check of the user's settings, or those that are kept."""
         settings = self._next_trial(reading, allowed, room)
+        if self.savings.refutes(reading):
+            settings = self._own
         self.is_settled = settings is None
         if self.is_settled and self._is_check_due(reading, allowed):
             settings = self._own

@@ -13,6 +13,8 @@ _LEAST_BATCHES, _LEAST_SHARE = 20, 0.03
 _LEAST_UNCHECKED_SHARE = 0.15
 # Steps and loads that differ by less than these shares cost the same.
 _SAME_STEP, _SAME_LOAD = 0.03, 0.15
+# Of a plain batch's time. A setting that loses this much won its trial by luck.
+_REFUTING_SHARE = 0.1
 # A shift is noticed within this many readings.
 _READINGS_OF_A_SHIFT = 3
 
@@ -162,6 +164,13 @@ class Savings:
         one = Tally()
         one.add(self._phase.comparable(reading), 1, reading.wait)
         return reading.step - self._phase.slower_steps(one) + self._phase.plain_wait(one)
+
+    def refutes(self, reading: Reading) -> bool:
+        """Whether it waits clearly longer than the user's settings would, even if they had its dearer loading."""
+        if (own := self._phase.own) is None or reading.settings == self._own:
+            return False
+        plain_wait = own.wait + max(0, reading.load - own.load) / max(1, own.settings.num_workers)
+        return reading.wait - plain_wait > _REFUTING_SHARE * (reading.step + plain_wait)
 
     def confirms(self, reading: Reading) -> bool:
         """Whether the step and the load cost what they did under the user's settings, which were then not cold."""

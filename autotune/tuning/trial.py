@@ -86,7 +86,7 @@ class Trial:
         self.gains.append(pair.gain)
         if pair.fewer_workers_will_do:
             return Verdict.WON
-        if self.is_the_users and not self.has_peers:
+        if self.is_the_users and not self.has_peers and not pair.only_the_wait_has_fallen:
             return self._judge_going_back()
         if pair.more_workers_deliver_less:
             return Verdict.LOST

@@ -2,12 +2,14 @@
 
 import os
 import random
+import time
 
 import pytest
 from torch.utils.data import DataLoader
 
 from autotune import wrap
 from autotune.job.live import job
+from autotune.job.live.obstacles import why_it_waits
 from tests.guess.forcing import forced, workers
 from tests.guess.reading import Reading
 
@@ -109,3 +111,29 @@ def test_draws_around_errors_do_not_depend_on_the_workers(new_job):
         return seen, random.random()
 
     assert run(workers(3)) == run(workers(1)) == run(None)
+
+    def test_errors_that_keep_restarting_stand_ins_are_named_as_the_cause(self):
+        def read(self, index):
+            if index % 20 == 15:
+                self.bad.add(index)
+                raise OSError("bad")
+            return index
+
+        with forced(workers(4)):
+            survived(wrap(DataLoader(Reading(read, length=70, bad=set()), None, num_workers=2)))
+        (tuner,) = job.current()._tuners.values()
+        assert (why_it_waits(tuner).kind, why_it_waits(tuner).detail("path")) == ("writes_and_fails", "dataset.bad")
+
+
+def test_the_time_of_a_load_that_failed_counts_with_the_next_batch(monkeypatch):
+    delays, now = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + sum(delays))
+
+    def read(self, index):
+        delays.append(600 * is_corrupt(index))
+        return corrupt(self, index)
+
+    with forced(None):
+        survived(wrap(DataLoader(Reading(read, length=10), None)))
+    (tuner,) = job.current()._tuners.values()
+    assert 600 < tuner.last_load.seconds < 1200

@@ -125,6 +125,15 @@ def test_persistence_is_advised_only_for_the_users_own_restarts(own, is_advised)
     assert any("persistent_workers=True" in line for line in advice([only], 2 * only.start_seconds)) == is_advised
 
 
+def test_a_slow_start_inside_the_users_workers_counts_as_their_restart(clock):
+    clock.load, clock.step, clock.restart = 0.001, 0.01, 10
+    loader = wrap(DataLoader(Numbers(12), num_workers=1, worker_init_fn=abs))
+    for _ in range(4):
+        list(loader)
+    tuners()[0].stopwatch.wait_seconds = 40
+    assert any("anew in each epoch, which took 30%" in line for line in advice(tuners(), 100))
+
+
 @pytest.mark.usefixtures("clock")
 def test_persistence_is_not_advised_for_a_loader_that_is_made_anew_for_each_pass():
     for _ in range(4):

@@ -225,3 +225,14 @@ def test_show_and_export_open_every_profile_that_a_run_writes(
     config = out.with_name("config.json")
     config.write_text(json.dumps({"loader": {"num_workers": 3}}))
     assert "config.json" in said("export", out, "--into", config)
+
+
+def test_of_two_loaders_that_shuffle_the_profile_is_of_the_one_whose_loop_takes_longer(new_job, out):
+    new_job(out=str(out))
+    current = job.current()
+    for size, mean_step, waited in ((48, 0.1, 0.5), (80, 0.004, 2)):
+        tuner = current.tuner_of(wrap(DataLoader(Numbers(size), shuffle=True)))
+        tuner.controller.first = reading(NONE, 10)
+        vars(tuner.stopwatch).update(batches=50, mean_step=mean_step, wait_seconds=waited)
+    current._write_profile()
+    assert load_profile(out).workload["samples"] == 48

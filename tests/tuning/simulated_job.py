@@ -25,6 +25,7 @@ class Costs:
     hidden: bool = False  # the device runs behind the host, and cannot be asked
     drift: float = 0  # of the step, from second to second
     step_cost_of_workers: float = 0  # by taking its cores
+    stall: float = 0  # what workers' restarts add to each wait
     pool_gain: float = 0  # how much faster native threads make one lone worker; 0 without any
 
 
@@ -61,7 +62,7 @@ class Rank:
             self.free_at[self.turn] = max(now, self.free_at[self.turn]) + load
             self.coming.append((self.free_at[self.turn], load, cpu))
         ready, load, cpu = self.coming.popleft()
-        return max(ready, now) - began + RECEIVING * bool(settings.processes), load, cpu
+        return max(ready, now) - began + (RECEIVING + costs.stall) * bool(settings.processes), load, cpu
 
     def count(self, wait, step, load, cpu):
         controller = self.controller

@@ -361,3 +361,22 @@ def test_trials_that_keep_losing_cost_a_starved_job_a_few_percent():
     costs = Costs(step=0.01, cpu=0.03, step_cost_of_workers=0.2)
     _, ends = simulate(costs, 60, cores=16, allowed={"queue": False, "threads": False})
     assert rate(ends) > 0.9 / (costs.step + costs.cpu)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_workers_that_won_by_luck_and_then_keep_the_job_waiting_longer_are_soon_given_up(ranks):
+    (rank, *_), _ = simulate(lambda now: Costs(reading=0.04, stall=0.1 * (now > 2)), 20, ranks=ranks, cores=8)
+    assert rank.changes[0].after.settings.processes
+    assert not rank.controller.kept.processes
+
+
+@pytest.mark.parametrize("has_missed", [False, True])
+def test_a_trial_in_which_workers_had_to_restart_is_not_won_in_a_few_batches(has_missed):
+    rank = Rank(Settings(), 8, {}, {})
+    while not rank.controller.settings.processes:
+        rank.count(0.1, 0.02, 0.1, (0, 0))
+    if has_missed:
+        rank.controller.note_miss()
+    for _ in range(40):
+        rank.count(0, 0.02, 0.1, (0, 0))
+    assert bool(rank.changes) != has_missed

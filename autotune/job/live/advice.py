@@ -74,6 +74,8 @@ def _wasteful_habits(tuner: LiveTuner, seconds: float) -> Iterator[Finding]:
         return
     # Workers that we added are counted too, and so is the first start, which persistence would not spare.
     restarting = tuner.start_seconds * min(1, own.processes * (epochs - 1) / tuner.worker_starts)
+    if own.processes and not own.persistent_workers:  # the rest of a start, such as `worker_init_fn`, is theirs
+        restarting += max(0, tuner.habits.restart_seconds - tuner.start_seconds)
     if restarting > _NOTABLE_SHARE * seconds:
         yield Finding("restarts_workers", loader=tuner.name, share=restarting / seconds)
 

@@ -328,7 +328,8 @@ def _prospect(loader: _Loader) -> str | None:
     if why_wrong_on_stock(evidence) or evidence.assigned or held & {"loading_has_effect", "batch_is_the_datasets"}:
         return None
     share = 1 - hit_seconds(loader.batch_size, evidence.batch_bytes) / latest.load
-    gain = latest.period / max(latest.period - latest.wait, latest.period * (1 - share), 1e-9)
+    restarts = tuner.habits.restart_seconds / max(1, tuner.stopwatch.batches)  # which no cache spares
+    gain = latest.period / max(latest.period - latest.wait + restarts, latest.period * (1 - share), 1e-9)
     if gain < _LEAST_GAIN:
         return None
     return prospect(evidence.batch_bytes * samples // loader.batch_size, True, share, gain)

@@ -4,7 +4,7 @@ import torch
 
 from autotune.dataset.digest import digest
 from autotune.findings.finding import Finding
-from autotune.job.live.timeline import Stopwatch
+from autotune.job.live.timeline import Lap, Stopwatch
 from autotune.job.watching import say
 from autotune.loading.seeding import has_ranks, mixed, rank
 from autotune.loading.state import LoaderState
@@ -87,11 +87,14 @@ class Habits:
 
     def __init__(self, name: str) -> None:
         self.epochs = 0
+        self.restart_seconds = 0.0  # waited for the first batch of later epochs, beyond its loading
         self.skipping = Skipping()
         self.rank_draws = RankDraws(name)
 
-    def note(self, step: float, is_first: bool, stopwatch: Stopwatch, state: LoaderState, *, trains: bool) -> None:
-        self.epochs += is_first
-        self.skipping.note(step, stopwatch.batches, stopwatch.wait_seconds)
+    def note(self, lap: Lap, load_seconds: float, stopwatch: Stopwatch, state: LoaderState, *, trains: bool) -> None:
+        if lap.is_first and self.epochs:
+            self.restart_seconds += max(0, lap.wait - load_seconds)
+        self.epochs += lap.is_first
+        self.skipping.note(lap.step, stopwatch.batches, stopwatch.wait_seconds)
         if trains:  # a validation may well use the same masks everywhere
             self.rank_draws.note(state, stopwatch.batches)

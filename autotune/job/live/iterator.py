@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from autotune.guess.feed import CheckedFeed
 from autotune.job.iterator import CheckedIterator
 from autotune.job.live.tuner import LiveTuner
+from autotune.loading.counters import Cost
 from autotune.tuning.reading import LEAST_CURABLE_SECONDS
 
 _MAIN_THREAD = threading.main_thread()
@@ -39,6 +40,7 @@ class TunedIterator(CheckedIterator):
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._unmeasured = 0
+        self._failed_loads: Cost | None = None  # since the last batch, whose wait holds theirs
         super()._reset(loader, first_iter)
 
     def __next__(self) -> Any:
@@ -77,10 +79,15 @@ class TunedIterator(CheckedIterator):
                 batch = feed.take()
             self._num_yielded += 1
             tuner.last_load, tuner.last_surveying, has_batch = feed.last_load, feed.last_surveying, True
+            if self._failed_loads:
+                tuner.last_load, self._failed_loads = feed.last_load.plus(self._failed_loads), None
             tuner.guarded(tuner.note_batch, batch)
             if self._is_brief(asked) and feed.may_go_unmeasured:
                 self._unmeasured = _UNMEASURED_BATCHES
             return batch
+        except Exception:
+            self._failed_loads = feed.last_load.plus(self._failed_loads or Cost())
+            raise
         finally:
             if (counters := self._known.state.counters).start_seconds != self._starts[1]:
                 self._count_starts(counters.worker_starts, counters.start_seconds)

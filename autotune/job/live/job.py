@@ -258,7 +258,7 @@ class Job:
     def _write_profile(self) -> None:
         tuners = [one for one in self._tuners.values() if one.controller.first and one.is_on_first_rank]
         if self.options.out and tuners:
-            tuner = max(tuners, key=lambda one: (one.trains, one.stopwatch.wait_seconds))
+            tuner = max(tuners, key=lambda one: (one.trains, one.stopwatch.loop_seconds))
             try:
                 write_profile(self.options, tuner, self.caches.bytes_for(tuner))
             except AutotuneError as error:

@@ -141,8 +141,7 @@ def _why_inconclusive(tuner: LiveTuner) -> str | None:
 
 
 def _advice(tuner: LiveTuner, found: Settings) -> list[str]:
-    stopwatch = tuner.stopwatch
-    lines = advice([tuner], stopwatch.idle_seconds + stopwatch.mean_step * stopwatch.batches)
+    lines = advice([tuner], tuner.stopwatch.loop_seconds)
     if found.processes and not found.stock:
         counters = tuner.known.state.counters
         rate = counters.full_collections / max(1, counters.batches)

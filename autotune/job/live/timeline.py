@@ -113,6 +113,11 @@ class Stopwatch:
         return max(0, self.wait_seconds - self.hidden_seconds)
 
     @property
+    def loop_seconds(self) -> float:
+        """How long the loop over it has taken."""
+        return self.idle_seconds + self.mean_step * self.batches
+
+    @property
     def takes_turns(self) -> bool:
         return any(map(self.alternates_with, self._turns))
 

@@ -150,9 +150,12 @@ class LiveTuner(Tuner):
     def _on_lap(self, switches: int, cost: Cost, our_delay: float, lap: Lap) -> None:
         controller = self.controller
         note = partial(self.habits.note, trains=self.trains)
-        self.guarded(note, lap.step, lap.is_first, self.stopwatch, self.known.state)
+        self.guarded(note, lap, cost.seconds, self.stopwatch, self.known.state)
+        self.lately.note()
         if switches != controller.switches:  # the device was still on batches of the settings before
             return
+        if self.known.evidence.has_missed_within(controller.window.taken + 1):
+            controller.note_miss()
         wait = max(0, lap.wait - our_delay)
         if controller.window.add(
             wait, lap.step, cost.seconds, cost.cpu_seconds, lap.is_first, cost.native_seconds, cost.refault_seconds
