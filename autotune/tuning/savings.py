@@ -45,7 +45,19 @@ class _Phase:
     is_own_stale: bool = False  # from an earlier phase
     checks: int = 0  # such readings that came after a change
     tuned: Tally = field(default_factory=Tally)
+    doubted_wait: float = 0  # by which later readings of the user's settings would price earlier batches higher
     longest_period: float = 0  # of `plain_period`, since its last readings may hold batches of the next phase
+
+    def note_own(self, reading: Reading) -> None:
+        """A few slow batches now do not show that the plain run would have been as slow all along."""
+        was_fresh, before = self.own is not None and not self.is_own_stale, self.plain_wait(self.tuned)
+        self.own, self.is_own_stale = reading, False
+        if was_fresh:
+            self.doubted_wait = max(0, self.doubted_wait + self.plain_wait(self.tuned) - before)
+
+    @property
+    def saved_wait(self) -> float:
+        return self.plain_wait(self.tuned) - self.doubted_wait - self.tuned.wait
 
     def comparable(self, reading: Reading) -> Reading:
         """Return it with the load that the user's settings would have had, where ours make loading cheaper."""
@@ -136,7 +148,7 @@ class Savings:
             # Our workers wait for a core, and the plain run would not.
             reading = replace(reading, load=min(reading.load, reading.load_cpu))
         if reading.settings == self._own:
-            phase.own, phase.is_own_stale = reading, False
+            phase.note_own(reading)
             phase.checks += self._was_tuned
             self._was_checked |= self._was_tuned and self.tuned.batches >= _LEAST_BATCHES
         else:
@@ -144,14 +156,14 @@ class Savings:
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
         phase.longest_period = max(phase.longest_period, phase.plain_period())
-        waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait - self._lead.lost(phase.plain_period())
+        waiting = phase.saved_wait - self._lead.lost(phase.plain_period())
         self.waiting_seconds = self._earlier_waiting + waiting - phase.hidden_wait()
         self.seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
 
     def _start_phase(self) -> None:
         """Costs that shift with a new epoch would have done so at the same batch of the plain run."""
         phase = self._phase
-        waiting = phase.plain_wait(phase.tuned) - phase.tuned.wait
+        waiting = phase.saved_wait
         self._earlier_waiting += waiting - phase.hidden_wait()
         self._earlier_seconds += waiting - phase.slower_steps(phase.tuned)
         if waiting > 0 and sum(self._epoch_starts) != 1:

@@ -380,3 +380,12 @@ def test_a_trial_in_which_workers_had_to_restart_is_not_won_in_a_few_batches(has
     for _ in range(40):
         rank.count(0, 0.02, 0.1, (0, 0))
     assert bool(rank.changes) != has_missed
+
+
+@pytest.mark.parametrize(("load_at_the_check", "saved"), [(0.014, 1000 * 0.005), (0.008, 1000 * 0.003)])
+def test_timing_the_users_settings_again_can_lower_what_was_saved_before_but_not_raise_it(load_at_the_check, saved):
+    savings = Savings(Settings())
+    for one, batches, wait in ((Settings(), 50, 0.01), (workers(2), 1000, 0.005), (Settings(), 8, load_at_the_check)):
+        window = Window(one, 0, 0, taken=batches, waited=batches * wait)
+        savings.add(window, Reading(one, step=0.02, wait=wait, load=max(1, 3 * one.processes) * wait), is_crowded=False)
+    assert savings.seconds == pytest.approx(saved)

@@ -11,6 +11,8 @@ from autotune.units import count_of, format_duration, format_period
 _MOST_LOADERS = 2
 # Less than this share of the job is within what its timing varies by.
 _LEAST_SAVED_SHARE = 0.03
+# After the report, a Python that has imported torch takes about this long to exit, tuned or not.
+_EXIT_SECONDS = 0.6
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ def _gain(total: float, accounts: list[_Account], own_start_seconds: float) -> l
         cause = ""
         if by_cache:
             cause = f", {min(1, by_cache / gross):.0%} of it by the cache"
-        return [f"Tuning saved about {format_duration(saved)}{cause}: the job ran {1 + saved / total:.2f}x as fast."]
+        gain = 1 + saved / (total + _EXIT_SECONDS)
+        return [f"Tuning saved about {format_duration(saved)}{cause}: the job ran {gain:.2f}x as fast."]
     if any(one.tuner.controller.kept != one.tuner.own for one in accounts):
         return ["The job's timing does not bear out a gain."]
     return []
