@@ -16,8 +16,8 @@ Sight = tuple[Place | None, Work]
 
 # Shorter calls end before a thread could look at them, and cannot keep a trainer waiting.
 _LEAST_CALL_SECONDS = 0.0003
-# Starting the thread. A look also holds the loading up for about as long as it takes.
-_START_SECONDS, _COST_RATIO = 0.0001, 2
+# Starting and ending the thread. A look also holds the loading up for about as long as it takes.
+_START_SECONDS, _COST_RATIO = 0.0005, 2
 # The first looks may cost more, so that a short job gets an answer. After many, little is learnt.
 _FEW_LOOKS, _MANY_LOOKS, _PACE_RATIO = 100, 3000, 4
 # A line is named once it has been seen for about five looks.

@@ -215,6 +215,10 @@ class Caches:
             return 0
         return loader.cache.held_bytes
 
+    def is_wanted_for(self, tuner: LiveTuner) -> bool:
+        loader = self._loaders.get(tuner)
+        return loader is not None and not loader.is_given_up and (self._options.cache or loader.is_needed)
+
     def for_an_epoch(self, tuner: LiveTuner, dataset: Any) -> Cache | None:
         if self._is_off:
             return None

@@ -199,6 +199,10 @@ class Job:
         return None
 
     def iterator(self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None) -> TunedIterator | None:
+        if device is not None or self.caches.is_wanted_for(tuner):
+            tuner.fleeting.is_present = False
+        elif tuner.guarded(tuner.may_leave_to_torch, loader.dataset):
+            return None
         prepared = tuner.guarded(self._prepare, loader, tuner, device)
         return prepared and TunedIterator(loader, prepared, tuner, self._mind_limits)
 

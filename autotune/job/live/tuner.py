@@ -15,6 +15,7 @@ from autotune.guess.evidence import EVERYTHING
 from autotune.guess.guessers import GuessersStandby
 from autotune.guess.shelf import Shelf
 from autotune.job.live import remembered
+from autotune.job.live.fleeting import FleetingDatasets
 from autotune.job.live.footprint import Footprint
 from autotune.job.live.habits import Habits
 from autotune.job.live.history import History
@@ -61,6 +62,7 @@ class LiveTuner(Tuner):
         self.described: dict[str, Any] = {}
         self.trains = True
         self.habits, self.history, self.news = Habits(name), History(own), News(name, own)
+        self.fleeting = FleetingDatasets()
         self.start_method = "fork"
         self.length: int | None = None
         self.last_load, self.last_surveying = Cost(), 0.0
@@ -108,6 +110,15 @@ class LiveTuner(Tuner):
         if len(self._short_epochs) == 2:
             self.controller.note_epoch_length(max(self._short_epochs))
         self.stopwatch.start_epoch(last_was_whole=is_whole)
+
+    def may_leave_to_torch(self, dataset: Any) -> bool:
+        """Note that a pass over it begins. One that draws is never left, or its draws would depend on the timing."""
+        is_as_own = self.controller.settings == self.own == Settings() and not self.known.state.drawn_from
+        seconds = math.inf
+        if is_as_own and self.length and self.stopwatch.batches:
+            seconds = self.length * self.stopwatch.loop_seconds / self.stopwatch.batches
+        self.fleeting.note(dataset, is_known=self.knows(dataset), pass_seconds=seconds)
+        return self.fleeting.is_present
 
     def _closer_of(self, shelf: Shelf) -> Callable[[], None]:
         """A loop that drops its loader waits for the workers to end."""
@@ -276,7 +287,7 @@ class LiveTuner(Tuner):
 
     def _allowed(self, known: Knowledge) -> Allowed:
         own, evidence = self.own, known.evidence
-        limits = dict.fromkeys(EVERYTHING) if self.only_timed else evidence.limits
+        limits = dict.fromkeys(EVERYTHING) if self.only_timed or self.fleeting.is_present else evidence.limits
         most = self.most_added_workers(known)
         is_held = bool("workers" in limits or self.unguarded or known.why_draws_must_stay)
         draws = bool(known.state.drawn_from)
