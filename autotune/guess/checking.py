@@ -119,7 +119,7 @@ class Checker:
             return guess.finding
         # A real load makes a failed guess good, but what it writes in one of the user's workers cannot be followed.
         if guess.finding and report.has_changed_the_worker and isinstance(self._own, InOwnWorkers):
-            return Finding("writes_and_fails", path=next((one.path for one in report.writes), "a cache"))
+            return report.writing_failure
         if finding := self.why_draws_differ(guess):
             return finding
         if file := next((path for path, seen in report.files.items() if has_changed(path, seen)), None):

@@ -137,3 +137,27 @@ def test_the_time_of_a_load_that_failed_counts_with_the_next_batch(monkeypatch):
         survived(wrap(DataLoader(Reading(read, length=10), None)))
     (tuner,) = job.current()._tuners.values()
     assert 600 < tuner.last_load.seconds < 1200
+
+
+def test_a_worker_that_failed_otherwise_than_the_real_load_does_not_go_on_with_what_it_wrote():
+    def read(self, index):
+        if index == 20:
+            self.skipped += 1 if os.getpid() == self.pid else 5  # as with flaky storage
+            raise OSError(f"{self.skipped} failed")
+        return self.skipped
+
+    with forced(workers(1)):
+        seen = survived(wrap(DataLoader(Reading(read, skipped=0, pid=os.getpid()), None)))
+    assert seen == [0] * 20 + ["1 failed"] + [1] * 19
+
+
+def test_nor_with_what_it_added_to_a_list():
+    def read(self, index):
+        if index == 20:
+            self.bad.append(3 if os.getpid() == self.pid else 7)
+            raise OSError(f"file {self.bad[0]}")
+        return sum(self.bad)
+
+    with forced(workers(1)):
+        seen = survived(wrap(DataLoader(Reading(read, bad=[], pid=os.getpid()), None)))
+    assert seen == [0] * 20 + ["file 3"] + [3] * 19
