@@ -117,9 +117,8 @@ class Checker:
             return Finding("sampler_unforeseen")
         if guess.finding and not report.has_only_failed:
             return guess.finding
-        # A real load makes a failed guess good, but what it writes in one of the user's workers cannot be followed.
-        if guess.finding and report.has_changed_the_worker and isinstance(self._own, InOwnWorkers):
-            return report.writing_failure
+        if guess.finding and not self._may_go_on_after_failing(report):
+            return Finding("writes_and_fails", path=next((one.path for one in report.writes), "a cache"))
         if finding := self.why_draws_differ(guess):
             return finding
         if file := next((path for path, seen in report.files.items() if has_changed(path, seen)), None):
@@ -134,6 +133,12 @@ class Checker:
         if isinstance(self._own, InTrainer) and (edited := self._edited_record(report)):
             return Finding("dataset_changed", path=edited)
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
+
+    def _may_go_on_after_failing(self, report: Report) -> bool:
+        """The real load may fail at another sample and write something else, so later guesses must not read it."""
+        if isinstance(self._own, InOwnWorkers):  # what they write cannot be followed
+            return not report.has_changed_the_worker
+        return not report.memo_calls and all(one.kind in ("addition", "handle") for one in report.writes)
 
     def _edited_record(self, report: Report) -> str | None:
         """Return the path of a container or a cache that would give this batch something else now."""

@@ -20,7 +20,6 @@ from autotune.guess.misses import Miss
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
-from autotune.guess.report import failure_from
 from autotune.guess.sampler_watch import SamplerWatch
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.shelf import Kept, Shelf
@@ -176,8 +175,6 @@ class CheckedFeed(Delivery):
         with self._minding_misses():
             if real.error is None:
                 raise Miss(guess.finding)
-            if guess.report.has_changed_the_worker and failure_from(real.error) != guess.finding:
-                raise Miss(guess.report.writing_failure)  # it got to another point, and wrote something else
             self._checker.note_as_done(guess)
         return real
 

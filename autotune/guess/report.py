@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from autotune.cache.parts import Terms
 from autotune.dataset.digest import Digest
-from autotune.findings.finding import Finding
 from autotune.guess.copies import Written
 from autotune.guess.draws import Seeds
 from autotune.guess.evidence import Slot
@@ -15,10 +14,6 @@ from autotune.guess.state.code import PackedCode
 from autotune.guess.state.records import Record
 from autotune.guess.writes import Write
 from autotune.loading.seeding import EpochSeed
-
-
-def failure_from(error: BaseException) -> Finding:
-    return Finding("fails_elsewhere", error=f"{type(error).__name__}: {error}"[:200])
 
 
 @dataclass(frozen=True)
@@ -54,11 +49,6 @@ class Report:
     may_be_pinned: bool = True
     codes: list[PackedCode] = field(default_factory=list)  # that ran, if the order asked for them
     written: Written | None = None  # by one of the user's own workers, likewise
-
-    @property
-    def writing_failure(self) -> Finding:
-        """Why the guessers cannot go on, if its batch has failed after a write."""
-        return Finding("writes_and_fails", path=next((one.path for one in self.writes), "a cache"))
 
     @property
     def has_changed_the_worker(self) -> bool:

@@ -18,7 +18,7 @@ from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
 from autotune.guess.memo_calls import Sender
 from autotune.guess.own_worker import Keepable
-from autotune.guess.report import Order, Report, failure_from
+from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
 from autotune.guess.sandbox.judge import Rules
 from autotune.guess.sandbox.monitor import Address
@@ -207,7 +207,7 @@ class Guesser(Keepable):
         if loaded.error is None:
             return finding
         report.has_only_failed = finding is None
-        return failure_from(loaded.error)
+        return Finding("fails_elsewhere", error=f"{type(loaded.error).__name__}: {loaded.error}"[:200])
 
     def _note_state(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
         if native := self._natives.drawn_from():

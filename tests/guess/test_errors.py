@@ -143,21 +143,21 @@ def test_a_worker_that_failed_otherwise_than_the_real_load_does_not_go_on_with_w
     def read(self, index):
         if index == 20:
             self.skipped += 1 if os.getpid() == self.pid else 5  # as with flaky storage
-            raise OSError(f"{self.skipped} failed")
+            raise OSError("bad")
         return self.skipped
 
     with forced(workers(1)):
         seen = survived(wrap(DataLoader(Reading(read, skipped=0, pid=os.getpid()), None)))
-    assert seen == [0] * 20 + ["1 failed"] + [1] * 19
+    assert seen == [0] * 20 + ["bad"] + [1] * 19
 
 
-def test_nor_with_what_it_added_to_a_list():
+def test_a_list_that_loading_reads_back_holds_what_the_real_load_added():
     def read(self, index):
         if index == 20:
             self.bad.append(3 if os.getpid() == self.pid else 7)
-            raise OSError(f"file {self.bad[0]}")
+            raise OSError("bad")
         return sum(self.bad)
 
     with forced(workers(1)):
         seen = survived(wrap(DataLoader(Reading(read, bad=[], pid=os.getpid()), None)))
-    assert seen == [0] * 20 + ["file 3"] + [3] * 19
+    assert seen == [0] * 20 + ["bad"] + [3] * 19

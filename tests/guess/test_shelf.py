@@ -59,6 +59,13 @@ def test_a_profiles_workers_stay_too():
 
 
 class TestEpochsThatTheLoopCutsShort:
+    @pytest.fixture(autouse=True)
+    def load(self, monkeypatch):
+        """What each guess is said to have taken."""
+        load, pop = {"seconds": 0}, guessers.Prefetcher.pop
+        monkeypatch.setattr(guessers.Prefetcher, "pop", lambda self: dataclasses.replace(pop(self), **load))
+        return load
+
     @staticmethod
     def passes(loader):
         earlier, samples, pids = children(), [], []
@@ -90,9 +97,8 @@ class TestEpochsThatTheLoopCutsShort:
                 runs.append((self.passes(change(DataLoader(dataset, None, shuffle=True)))[0], dataset.seen))
         assert runs[0] == runs[1]
 
-    def test_workers_that_would_be_busy_for_longer_than_a_start_takes_are_replaced(self, monkeypatch):
-        pop = guessers.Prefetcher.pop
-        monkeypatch.setattr(guessers.Prefetcher, "pop", lambda self: dataclasses.replace(pop(self), seconds=600))
+    def test_workers_that_would_be_busy_for_longer_than_a_start_takes_are_replaced(self, load):
+        load["seconds"] = 600
         with forced(workers(2)):
             _, pids = self.passes(wrap(DataLoader(Reading(), None)))
         assert not pids[2] & pids[3]
