@@ -1,5 +1,6 @@
 """Seeing through a dataset that only picks samples from another, as torch's `Subset` does."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,16 +12,24 @@ from autotune.dataset.raw import is_array
 
 def unwrapped(dataset: Any) -> tuple[Any, tuple[type, ...]]:
     """Return the dataset that the samples come from, and the types of the subsets around it."""
+    subsets: list[Any] = []
+    while (inner := _picked_from(dataset)) is not None and not any(one is dataset for one in subsets):
+        subsets.append(dataset)
+        dataset = inner
+    return dataset, tuple(map(type, subsets))
+
+
+def _picked_from(dataset: Any) -> Any:
+    """Return the dataset that it holds, if all else that it holds are indices."""
     held = [value for value in attributes_of(dataset).values() if not _are_indices(value)]
-    if len(held) != 1 or not issubclass(type(held[0]), Dataset) or isinstance(dataset, IterableDataset):
-        return dataset, ()
-    inner, subsets = unwrapped(held[0])
-    return inner, (type(dataset), *subsets)
+    if len(held) != 1 or not issubclass(type(held[0]), Dataset) or issubclass(type(dataset), IterableDataset):
+        return None
+    return held[0]
 
 
 def _are_indices(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return all(hasattr(type(one), "__index__") for one in (*value[:1], *value[-1:]))
+        return all(issubclass(kind, Integral) for kind in set(map(type, value)))
     if type(value) is torch.Tensor:
         return value.ndim == 1 and value.dtype in (torch.int32, torch.int64)
     if is_array(value):

@@ -178,11 +178,13 @@ class Savings:
         return reading.step - self._phase.slower_steps(one) + self._phase.plain_wait(one)
 
     def refutes(self, reading: Reading) -> bool:
-        """Whether it waits clearly longer than the user's settings would, even if they had its dearer loading."""
+        """Whether it waits longer and is slower than the user's settings, even if they had its dearer loading."""
         if (own := self._phase.own) is None or reading.settings == self._own:
             return False
         plain_wait = own.wait + max(0, reading.load - own.load) / max(1, own.settings.num_workers)
-        return reading.wait - plain_wait > _REFUTING_SHARE * (reading.step + plain_wait)
+        faster_step = max(0, (own.step_alone or own.step) - (reading.step_alone or reading.step))
+        lost = reading.wait - plain_wait - faster_step
+        return lost > _REFUTING_SHARE * (reading.step + plain_wait)
 
     def confirms(self, reading: Reading) -> bool:
         """Whether the step and the load cost what they did under the user's settings, which were then not cold."""

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from autotune import wrap
+from autotune import Profile, wrap
 from autotune.job.live import job
 from autotune.job.live.obstacles import why_it_waits
 from tests.guess.forcing import forced, workers
@@ -76,3 +76,25 @@ def test_a_loop_that_takes_few_batches_from_each_iterator_is_told_so():
     assert [next(iter(loader)) for _ in range(30)] == [0] * 30
     (tuner,) = job.current()._tuners.values()
     assert why_it_waits(tuner).kind == "epochs_are_short"
+
+
+class Itself(Dataset):
+    def __init__(self):
+        self.source = self
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index
+
+
+@pytest.mark.parametrize("make", [Itself, lambda: Subset(Itself(), range(6))])
+def test_a_dataset_that_refers_to_itself_loads_under_a_profile(make):
+    assert list(wrap(DataLoader(make(), None), Profile(loader={"num_workers": 1}))) == list(range(6))
+
+
+def test_a_list_of_tensors_or_arrays_is_data_and_no_indices():
+    data = Reading()
+    assert rounds(lambda rows: Client(data, rows, labels=[torch.zeros(2)]))[1] == 4 * 3
+    assert rounds(lambda rows: Client(data, rows, labels=[np.zeros(2)]))[1] == 4 * 3

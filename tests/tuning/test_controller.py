@@ -389,3 +389,10 @@ def test_timing_the_users_settings_again_can_lower_what_was_saved_before_but_not
         window = Window(one, 0, 0, taken=batches, waited=batches * wait)
         savings.add(window, Reading(one, step=0.02, wait=wait, load=max(1, 3 * one.processes) * wait), is_crowded=False)
     assert savings.seconds == pytest.approx(saved)
+
+
+@pytest.mark.parametrize(("step", "is_refuted"), [(0.05, True), (0.02, False)])
+def test_a_longer_wait_refutes_a_setting_only_if_the_job_is_slower_for_it(step, is_refuted):
+    savings = Savings(Settings())
+    savings.add(Window(Settings(), 0, 0), Reading(Settings(), step=0.05, wait=0.01, load=0.04), is_crowded=False)
+    assert savings.refutes(Reading(workers(2), step=step, wait=0.025, load=0.04)) == is_refuted
