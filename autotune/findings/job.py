@@ -226,7 +226,7 @@ KINDS = {
     ),
     "draws_under_exact": Kind(
         "the dataset draws from {generator}, and other workers would draw differently",
-        "Raise num_workers yourself, or run without --exact and without torch's deterministic mode.",
+        "Raise num_workers yourself, or leave out --exact and torch's deterministic mode if you use them.",
     ),
     # What could help a step that is the limit
     "float32_without_tf32": Kind(

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from autotune import wrap
@@ -46,3 +47,16 @@ def test_passes_that_take_long_are_tuned(monkeypatch):
 
 def test_datasets_that_draw_keep_their_seeds():
     assert all(are_ours(Reading(lambda *_: random.random(), length=3) for _ in range(12)))
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: torch.rand(1).item()])
+def test_a_later_dataset_that_draws_gets_the_same_numbers_on_a_fast_machine_and_a_slow_one(monkeypatch, draw):
+    def numbers(most_pass_seconds):
+        monkeypatch.setattr(fleeting, "_MOST_PASS_SECONDS", most_pass_seconds)
+        random.seed(0)
+        torch.manual_seed(0)
+        datasets = [*(Reading(length=3) for _ in range(10)), *(Reading(lambda *_: draw(), length=3) for _ in range(3))]
+        with forced(None):
+            return [list(wrap(DataLoader(dataset, None))) for dataset in datasets]
+
+    assert numbers(600) == numbers(0)

@@ -199,9 +199,8 @@ class Job:
         return None
 
     def iterator(self, loader: DataLoader[Any], tuner: LiveTuner, device: torch.device | None) -> TunedIterator | None:
-        if device is not None or self.caches.is_wanted_for(tuner):
-            tuner.fleeting.is_present = False
-        elif tuner.guarded(tuner.may_leave_to_torch, loader.dataset):
+        is_needed = device is not None or self.caches.is_wanted_for(tuner)
+        if tuner.guarded(tuner.may_leave_to_torch, loader.dataset, is_needed):
             return None
         prepared = tuner.guarded(self._prepare, loader, tuner, device)
         return prepared and TunedIterator(loader, prepared, tuner, self._mind_limits)
@@ -222,7 +221,6 @@ class Job:
         recipe = Recipe.of_loader(loader)
         known = tuner.learn(loader.dataset)
         tuner.start_method = recipe.start_method("spawn" if known.evidence.fork_failure else None)
-        known.evidence.is_exact |= self.options.exact
         cache = self.caches.for_an_epoch(tuner, loader.dataset)
         plan = Plan(
             tuner.settings_for(known),

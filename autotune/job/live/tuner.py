@@ -111,14 +111,22 @@ class LiveTuner(Tuner):
             self.controller.note_epoch_length(max(self._short_epochs))
         self.stopwatch.start_epoch(last_was_whole=is_whole)
 
-    def may_leave_to_torch(self, dataset: Any) -> bool:
-        """Note that a pass over it begins. One that draws is never left, or its draws would depend on the timing."""
-        is_as_own = self.controller.settings == self.own == Settings() and not self.known.state.drawn_from
+    def may_leave_to_torch(self, dataset: Any, is_needed: bool) -> bool:
+        """Note that a pass over it begins. `is_needed` where our iterator has more to do than to load."""
+        if self.own != Settings():
+            return False
         seconds = math.inf
-        if is_as_own and self.length and self.stopwatch.batches:
+        if self.controller.settings == self.own and self.length and self.stopwatch.batches and not is_needed:
             seconds = self.length * self.stopwatch.loop_seconds / self.stopwatch.batches
-        self.fleeting.note(dataset, is_known=self.knows(dataset), pass_seconds=seconds)
+        last_drew = bool(self.known.state.drawn_from)
+        self.fleeting.note(dataset, is_known=self.knows(dataset), last_drew=last_drew, pass_seconds=seconds)
         return self.fleeting.is_present
+
+    def learn(self, dataset: Any) -> Knowledge:
+        is_new = not self.knows(dataset)
+        known = super().learn(dataset)
+        known.evidence.is_exact |= self._options.exact or (is_new and self.fleeting.keeps_plain_draws)
+        return known
 
     def _closer_of(self, shelf: Shelf) -> Callable[[], None]:
         """A loop that drops its loader waits for the workers to end."""
