@@ -1,1 +1,1 @@
-"""One measurement each. A part saves its results, and returns the saved ones when asked again."""
+"""The measurements. Each gives one row of a table for a workload."""

@@ -16,7 +16,7 @@ import pytest
 
 from autotune import load_profile
 from autotune.hook_environment import LIVE_VARIABLE, PROFILE_VARIABLE
-from benchmarks.parts.commands import SCRIPTS, script_command
+from tests.commands.scripts import SCRIPTS, script_command
 from tests.commands.support import processes_in, snapshot
 from tests.forked import client
 
