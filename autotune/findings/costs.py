@@ -64,6 +64,10 @@ KINDS = {
         "the first {count:,} batches of {loader} had no step, and waiting for them took {share:.0%} of the time",
         "To resume, skip their indices in the sampler, or use a StatefulDataLoader.",
     ),
+    "rank_waits_more": Kind(
+        "rank {rank} waited for {loader} {share:.0%} of the time around batch {batch}, and rank 0 only {own:.0%}",
+        "Ranks keep the slowest one's pace, so look at its storage, its cores and its part of the data.",
+    ),
     "ranks_draw_alike": Kind(
         "ranks 0 and {rank} load other samples in {loader}, but draw the same random numbers for them",
         "Unless you mean that, add the rank to the seed.",

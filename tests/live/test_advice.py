@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from itertools import count
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -22,6 +23,7 @@ from autotune.guess.state.reach import Reach
 from autotune.job.live import job, tuner
 from autotune.job.live.advice import advice
 from autotune.job.live.habits import Skipping
+from autotune.job.live.ranks import RankWaits
 from autotune.loading.counters import load
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
@@ -153,6 +155,15 @@ class SeededByIndex(Numbers):
         return torch.rand(4)
 
 
+def run_ranks(monkeypatch, number, function, *arguments):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=function, args=(rank, *arguments)) for rank in range(number)]
+    for action in ("start", "join"):
+        for rank in ranks:
+            getattr(rank, action)()
+
+
 def train_as_rank(rank, folder, dataset, seeds, shards, workers):
     dist.init_process_group("gloo", f"file://{folder / 'meet'}", rank=rank, world_size=2)
     torch.manual_seed(seeds[rank])
@@ -177,15 +188,35 @@ def train_as_rank(rank, folder, dataset, seeds, shards, workers):
 def test_ranks_that_draw_alike_for_other_samples_are_named(
     tmp_path, monkeypatch, dataset, seeds, shards, workers, is_said
 ):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    fork = multiprocessing.get_context("fork")
-    ranks = [
-        fork.Process(target=train_as_rank, args=(rank, tmp_path, dataset, seeds, shards, workers)) for rank in (0, 1)
-    ]
-    for action in ("start", "join"):
-        for rank in ranks:
-            getattr(rank, action)()
+    run_ranks(monkeypatch, 2, train_as_rank, tmp_path, dataset, seeds, shards, workers)
     assert ("Ranks 0 and 1 load other samples" in (tmp_path / "0.txt").read_text()) == is_said
+
+
+def wait_as_rank(rank, folder, waits):
+    dist.init_process_group("gloo", f"file://{folder / 'meet'}", rank=rank, world_size=len(waits))
+    compared, stopwatch = RankWaits("the loader"), SimpleNamespace(batches=0, idle_seconds=0, loop_seconds=0)
+    for wait in waits[rank]:
+        stopwatch.batches += 1
+        stopwatch.idle_seconds += wait
+        stopwatch.loop_seconds += 10
+        compared.note(stopwatch)
+        dist.barrier()
+    (folder / f"{rank}.txt").write_text(str(compared.finding))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+@pytest.mark.parametrize(
+    ("third", "said"),
+    [
+        ([7] * 70, "rank 2 waited for the loader 70% of the time around batch 50, and rank 0 only 10%"),
+        ([2] * 70, "None"),
+        ([7] * 35 + [1] * 35, "None"),
+    ],
+    ids=["slow", "much alike", "cured"],
+)
+def test_a_rank_that_waits_much_more_than_the_first_is_named(tmp_path, monkeypatch, third, said):
+    run_ranks(monkeypatch, 3, wait_as_rank, tmp_path, [[1] * 70, [0] * 70, third])
+    assert (tmp_path / "0.txt").read_text().startswith(said)
 
 
 def test_a_tables_memory_goes_by_its_columns():

@@ -18,6 +18,8 @@ def advice(tuners: Sequence[LiveTuner], seconds: float) -> list[str]:
     """Return at most four lines, the most valuable first. `seconds` have passed since the first loader was read."""
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
     lines = [_sentence(found) for one in tuners if (found := one.habits.rank_draws.finding)][:1]
+    slow_ranks = [_sentence(found) for one in tuners if (found := one.rank_waits.finding)]
+    lines += slow_ranks[:1]
     told: set[str] = set()  # loaders may share their code
     cached = {one.described.get("dataset") for one in tuners if one.lines.is_cached}
     for one in tuners:
@@ -26,7 +28,8 @@ def advice(tuners: Sequence[LiveTuner], seconds: float) -> list[str]:
         if one.stopwatch.idle_seconds > _NOTABLE_SHARE * seconds:
             lines += _about_waits(one, seconds, told, is_main=one is tuners[0], is_filling=is_filling)
     trainer = max(tuners, key=lambda one: (one.trains, one.stopwatch.batches))
-    lines += [f"The step is the limit, and {one} (Not measured.)" for one in trainer.step_findings()]
+    if not slow_ranks:
+        lines += [f"The step is the limit, and {one} (Not measured.)" for one in trainer.step_findings()]
     return lines[:_MOST_LINES]
 
 

@@ -1,12 +1,7 @@
 """What the loop does with a loader that costs time or variety, and that only its author can change."""
 
-import torch
-
-from autotune.dataset.digest import digest
-from autotune.findings.finding import Finding
+from autotune.job.live.ranks import RankDraws
 from autotune.job.live.timeline import Lap, Stopwatch
-from autotune.job.watching import say
-from autotune.loading.seeding import has_ranks, mixed, rank
 from autotune.loading.state import LoaderState
 
 # No training step is shorter than this. Fewer batches without one may be gathered for a single step.
@@ -41,45 +36,6 @@ class Skipping:
             return False
         step = (self._step_seconds - self._skipped_seconds) / later
         return step > _LEAST_STEP_RATIO * max(self._skipped_seconds / self._skipped_steps, _LEAST_STEP_SECONDS / 2)
-
-
-class RankDraws:
-    """Compares the first rank's first batch with the second's and the last's, through torch's store. Nobody waits."""
-
-    def __init__(self, name: str) -> None:
-        self.finding: Finding | None = None
-        self._name = name
-        self._others: set[int] | None = None
-        self._due = 0
-
-    def note(self, state: LoaderState, batches: int) -> None:
-        if not state.first_draws or batches < self._due or self._others == set() or not has_ranks():
-            return
-        self._due = 2 * batches
-        if self._others is None:
-            self._others = {1, torch.distributed.get_world_size() - 1} - {0, torch.distributed.get_world_size()}
-        ticket, states = state.first_draws
-        try:
-            self._compare(self._others, str(mixed(digest(ticket))), str(states))
-        except RuntimeError:  # the store has gone with its rank
-            self._others = set()
-
-    def _compare(self, others: set[int], ticket: str, states: str) -> None:
-        store = torch.distributed.distributed_c10d._get_default_store()
-        if rank() in others:
-            store.set(self._key(rank()), f"{states} {ticket}")
-        if rank():
-            others.clear()
-        for other in sorted(others):
-            if store.check([self._key(other)]):
-                others.remove(other)
-                their_states, _, their_ticket = store.get(self._key(other)).decode().partition(" ")
-                if their_states == states and their_ticket != ticket and not self.finding:
-                    self.finding = Finding("ranks_draw_alike", loader=self._name, rank=other)
-                    say(str(self.finding))
-
-    def _key(self, of_rank: int) -> str:
-        return f"autotune/draws/{self._name}/{of_rank}"
 
 
 class Habits:

@@ -23,6 +23,7 @@ from autotune.job.live.lately import Lately
 from autotune.job.live.news import News
 from autotune.job.live.options import Options
 from autotune.job.live.pinning_watch import PinningWatch
+from autotune.job.live.ranks import RankWaits
 from autotune.job.live.timeline import Lap, Stopwatch, Timeline
 from autotune.job.tuner import Knowledge, Tuner
 from autotune.job.watching import say_from_any_rank
@@ -62,6 +63,7 @@ class LiveTuner(Tuner):
         self.described: dict[str, Any] = {}
         self.trains = True
         self.habits, self.history, self.news = Habits(name), History(own), News(name, own)
+        self.rank_waits = RankWaits(name)
         self.fleeting = FleetingDatasets()
         self.start_method = "fork"
         self.length: int | None = None
@@ -156,6 +158,8 @@ class LiveTuner(Tuner):
         if settings.processes:
             self._own_worker_cpu += cost.cpu_seconds
             self._timeline.worker_cpu_seconds += cost.cpu_seconds
+        if self.trains and torch.is_grad_enabled():  # otherwise the first rank may have left, with the store
+            self.guarded(self.rank_waits.note, self.stopwatch)
         if self.has_failed or self.held_at:
             return _ignore
         # Our own time is left out, or getting rid of it would count as a gain.
