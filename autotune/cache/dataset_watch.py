@@ -35,7 +35,8 @@ class DatasetWatch(Opaque):
     """Compares a dataset with its snapshot.
 
     The process that made the cache, where the training loop runs, compares all of it: also before a fork or a pickle,
-    by which alone workers get a copy. Any other only glances at its copy, to see what it writes there itself.
+    by which alone workers get a copy. Any other only glances at its copy, to see what it writes there itself,
+    and what the loop writes to shared memory.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class DatasetWatch(Opaque):
         self._on_change = on_change
         self._is_over = is_over
         self._owner = os.getpid() if is_owner else None
+        self._looks = is_owner or setup is not None  # a search's trial does not
         self._closed: tuple[type, ...] = (Sampler,) if follows_shared_numbers else (Sampler, ctypes._SimpleCData)
         self._start_anew()
         if setup and not is_owner:  # as if it had been forked
@@ -101,7 +103,8 @@ class DatasetWatch(Opaque):
 
     def look(self, *, wholly: bool = False) -> None:
         """Compare all of the dataset, or as much as a small share of the time since the last look allows."""
-        if os.getpid() == self._owner and not self._is_over() and (writes := self._writes(wholly=wholly)):
+        has_arrived = self._pid == os.getpid()
+        if self._looks and has_arrived and not self._is_over() and (writes := self._writes(wholly=wholly)):
             self._on_change(Finding("cache_outdated", what=writes[0].path))
 
     @contextlib.contextmanager

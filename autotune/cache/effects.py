@@ -5,27 +5,37 @@ import cProfile
 import functools
 import logging
 import os
+import random
 import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
-from autotune.cache.files import READING_EVENTS
+from autotune.cache.files import READING_EVENTS, Stamps
+from autotune.patches import precede, surround_in_place
+from autotune.profiler.authors import Author, author_of
 
-COUNTER_BYTES = 256  # the counters themselves are read from a file
+_COUNTER_BYTES = 256  # the counters themselves are read from a file
+_MOST_READS_OF_A_FILE = 4  # by one decoder
 _SECONDS_A_CALL = 3e-7  # what following it costs
 _REACHES_OUT = ("os.", "subprocess.", "shutil.")
 _PRINTS = "prints, or adds to an open file"
+READS_UNSEEN = "reads files in a way that cannot be watched"
+_DRAWS_UNSEEDED = "uses a generator that has no fixed seed"
+_CLOCKS = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "getpid"}
+_NEW_GENERATORS = {"Random", "RandomState", "default_rng", "Generator"}
 # By what the profiler calls a native function. A buffer would hide these writes from the kernel's counters.
 _NATIVE_EFFECTS = {
     "<built-in method builtins.print>": _PRINTS,
     "<method 'writelines' of '_io._IOBase' objects>": _PRINTS,
+    "<method 'seed' of 'torch._C.Generator' objects>": _DRAWS_UNSEEDED,
     f"<built-in method {os.name}.urandom>": "takes random bytes from the system",
     **{f"<method '{name}' of '_csv.writer' objects>": _PRINTS for name in ("writerow", "writerows")},
     **{
@@ -46,6 +56,18 @@ class Conduct:
     read_bytes: int = 0
     seconds: float = 0  # that it would have taken unwatched
 
+    def effects_that_count(self, *, is_vouched_for: bool) -> list[str]:
+        """Whoever asks for a result to be kept gives up its effects, but not its draws."""
+        if _DRAWS_UNSEEDED in self.effects:
+            return [_DRAWS_UNSEEDED]
+        if is_vouched_for:
+            return []
+        return self.effects
+
+    def has_read_beyond(self, stamps: Stamps) -> bool:
+        seen_bytes = sum(stamp[2] for _, stamp in stamps if stamp)
+        return self.read_bytes > _COUNTER_BYTES + _MOST_READS_OF_A_FILE * seen_bytes
+
     @property
     def has_asked_where_it_runs(self) -> bool:
         return any(effect.startswith("depends on") for effect in self.effects)
@@ -55,7 +77,7 @@ class _Watched(threading.local):
     """Where this thread's effects are noted, while they are."""
 
     conduct: Conduct | None = None
-    stored_bytes = 0
+    stores_read_bytes = stores_written_bytes = 0
 
 
 _watched = _Watched()
@@ -93,9 +115,10 @@ def our_own() -> Iterator[None]:
         _watched.conduct = conduct
 
 
-def discount_written(size_bytes: int) -> None:
-    """The store wrote these."""
-    _watched.stored_bytes += size_bytes
+def discount(*, read_bytes: int = 0, written_bytes: int = 0) -> None:
+    """These were the store's doing."""
+    _watched.stores_read_bytes += read_bytes
+    _watched.stores_written_bytes += written_bytes
 
 
 def note_effect(what: str) -> None:
@@ -129,7 +152,16 @@ def _judge_calls(calls: list[Any], conduct: Conduct) -> None:
     for call in calls:
         if effect := telling.get(call.code) or _NATIVE_EFFECTS.get(call.code):
             conduct.effects.append(effect)
+        elif isinstance(call.code, CodeType) and _may_seed_by_the_clock(call.code):
+            conduct.effects.append(_DRAWS_UNSEEDED)
     conduct.seconds = max(0, conduct.seconds - _SECONDS_A_CALL * sum(call.callcount for call in calls))
+
+
+@functools.cache
+def _may_seed_by_the_clock(code: CodeType) -> bool:
+    """NumPy's generators are native, so their seeds and draws cannot be seen."""
+    names = set(code.co_names)
+    return bool(author_of(code.co_filename) is Author.USER and names & _CLOCKS and names & _NEW_GENERATORS)
 
 
 def _as_profiled(function: Any) -> object:
@@ -150,7 +182,18 @@ def _listen() -> None:
         elif event.startswith(_REACHES_OUT) and event not in READING_EVENTS:
             note_effect(f"calls {event}")
 
+    def on_seed(_generator: Any, a: Any = None, *_: Any, **__: Any) -> None:
+        if a is None:
+            note_effect(_DRAWS_UNSEEDED)
+
+    def draw_from_the_system(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        note_effect(_DRAWS_UNSEEDED)
+        return original(*arguments, **options)
+
     sys.addaudithook(on_event)
+    precede(random.Random, "seed", on_seed)
+    for name in ("random", "getrandbits"):  # NumPy holds the second, and seeds from it
+        surround_in_place(random.SystemRandom, name, draw_from_the_system)
 
 
 def _is_a_question(request: Any) -> bool:
@@ -160,6 +203,6 @@ def _is_a_question(request: Any) -> bool:
 def _bytes_read_and_written() -> tuple[int, int]:
     if sys.platform == "linux":
         with contextlib.suppress(OSError), open("/proc/thread-self/io", "rb", buffering=0) as counters:
-            read, written, *_ = map(int, re.findall(rb"\d+", counters.read(COUNTER_BYTES)))
-            return read, written - _watched.stored_bytes
+            read, written, *_ = map(int, re.findall(rb"\d+", counters.read(_COUNTER_BYTES)))
+            return read - _watched.stores_read_bytes, written - _watched.stores_written_bytes
     return 0, 0

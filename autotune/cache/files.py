@@ -7,6 +7,7 @@ import io
 import os
 import pathlib
 import re
+import stat
 import sys
 import threading
 import time
@@ -100,6 +101,14 @@ def note_read(path: Any) -> None:
     if not name.startswith(("/proc/", "/sys/", "/dev/u")) and not name.endswith((".py", ".pyc")):
         for stamps in recordings:
             stamps.append((name, stamp_of(name)))
+
+
+def is_file(path: str) -> bool:
+    """Unlike `os.path.isfile`, this does not count as a read."""
+    try:
+        return stat.S_ISREG(_stat(path).st_mode)
+    except (OSError, ValueError):
+        return False
 
 
 def announce_read(path: Any) -> None:

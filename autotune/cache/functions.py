@@ -10,7 +10,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -20,8 +20,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, default_collate
 
 from autotune.cache import place
-from autotune.cache.effects import COUNTER_BYTES, conduct_seen, logging_levels
+from autotune.cache.effects import READS_UNSEEN, conduct_seen, logging_levels
 from autotune.cache.estimate import Survey, hit_seconds
+from autotune.cache.file_arguments import FileArguments
 from autotune.cache.files import Stamps, announce_read, changed_file, files_read, may_change_unseen
 from autotune.cache.guest import on_import
 from autotune.cache.inputs import Inputs, Unknowable, is_users
@@ -49,7 +50,6 @@ _OPENERS = [
 ]
 # A first call may import, or open what later ones use.
 _MOST_STRIKES = 3
-_MOST_READS_OF_A_FILE = 4  # by one decoder
 
 
 @dataclass
@@ -61,6 +61,7 @@ class _Standing:
     strikes: int = 0  # calls in a row that could not be kept
     refusal: str | None = None
     key_seconds: float = math.inf  # the least so far, as any one may be interrupted
+    file_arguments: FileArguments = field(default_factory=FileArguments)
 
 
 class _Watching(threading.local):
@@ -231,7 +232,8 @@ def _observe(
     rng_states = marks(generators)
     _watching.is_on = True
     try:
-        with files_read() as noted, serving(None), conduct_seen(follows_calls=not standing.is_marked) as conduct:
+        watched = conduct_seen(follows_calls=not standing.is_marked)
+        with files_read() as noted, serving(None), watched as conduct, standing.file_arguments.noted(noted):
             results.append(made := make())
     finally:
         _watching.is_on = False
@@ -241,12 +243,12 @@ def _observe(
     stamps = list(dict.fromkeys(noted))
     if marks(generators) != rng_states:
         return made, stamps, "it draws random numbers"
-    if conduct.effects and not standing.is_marked:
-        return made, stamps, f"it {conduct.effects[0]}"
+    if effects := conduct.effects_that_count(is_vouched_for=standing.is_marked):
+        return made, stamps, f"it {effects[0]}"
     if conduct.has_asked_a_server and not standing.is_marked:
         return made, stamps, "it asks a server"
-    if conduct.read_bytes > COUNTER_BYTES + _MOST_READS_OF_A_FILE * sum(stamp[2] for _, stamp in stamps if stamp):
-        return made, stamps, "it reads files in a way that cannot be watched"
+    if conduct.has_read_beyond(stamps):
+        return made, stamps, f"it {READS_UNSEEN}"
     return made, stamps, _objection_to(made, make, inputs, standing)
 
 

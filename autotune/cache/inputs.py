@@ -28,7 +28,7 @@ class Unknowable(Exception):
 
 
 class Inputs:
-    """What one call can read, now. A package's own code and state count by its name and version."""
+    """What one call can read, now. A package counts by its name and version, and by the data of it that is named."""
 
     def __init__(self, function: FunctionType, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.names: set[str] = set()  # that the user's code uses
@@ -55,7 +55,7 @@ class Inputs:
         if isinstance(value, logging.Logger):
             return tuple, ([value.name, value.getEffectiveLevel()],)
         is_code = isinstance(value, FunctionType | ModuleType | property | staticmethod | classmethod)
-        if not is_code and is_installed(value.__module__ if isinstance(value, type) else kind.__module__):
+        if not is_code and is_installed(_module_of(value)):
             return reduce_for_key(packer, value)
         if id(value) in self._seen:
             return tuple, (["again", self._seen[id(value)][0]],)
@@ -109,6 +109,11 @@ def is_users(function: Any) -> bool:
     return isinstance(function, FunctionType) and author_of(_unpatched(function).__code__.co_filename) is Author.USER
 
 
+def _module_of(value: Any) -> str:
+    is_code = isinstance(value, type) or not isinstance(type(value).__module__, str)  # the second is Cython's
+    return str((value if is_code else type(value)).__module__)
+
+
 def _unpatched(function: FunctionType) -> FunctionType:
     while author_of(function.__code__.co_filename) is Author.AUTOTUNE:
         if not isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
@@ -132,11 +137,18 @@ def _is_data_or_method(name: str, value: Any) -> bool:
 
 
 def _named_in(value: Any, names: tuple[str, ...], outer: tuple[Any, ...] = ()) -> Any:
-    """Of one of the user's modules, return only what these names can reach."""
-    if not isinstance(value, ModuleType) or is_installed(value.__name__):
+    """Of a module, return only what these names can reach. Of a package's, that is its data, such as `sys.argv`."""
+    if not isinstance(value, ModuleType):
         return value
     held = {name: vars(value)[name] for name in names if name in vars(value)}
+    if is_installed(value.__name__):
+        held = {name: one for name, one in held.items() if _may_be_a_setting(one)} | {"__name__": value.__name__}
     return {name: _named_in(one, names, (*outer, value)) for name, one in held.items() if not _is_among(one, outer)}
+
+
+def _may_be_a_setting(value: Any) -> bool:
+    is_fixed = callable(value) or hasattr(type(value), "n_fields")  # as is `sys.version_info`
+    return not (is_fixed or value is os.environ or hasattr(type(value), "write"))
 
 
 def _is_among(value: Any, others: tuple[Any, ...]) -> bool:

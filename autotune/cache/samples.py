@@ -12,7 +12,8 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
 from autotune.cache.dataset_watch import MOST_SHARED_FILES, DatasetWatch
-from autotune.cache.effects import conduct_seen, logging_levels
+from autotune.cache.effects import READS_UNSEEN, conduct_seen, logging_levels
+from autotune.cache.file_arguments import FileArguments
 from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
 from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
 from autotune.cache.setup import Setup
@@ -70,6 +71,7 @@ class SampleCache(Opaque):
         self._doubts = self._strikes = 0
         self._generators: list[Generator] | None = None
         self._held_files: set[str] | None = None
+        self._file_arguments = FileArguments()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleCache, (self.dataset, self.store, True, self.has_parts, self.watch.setup)
@@ -193,10 +195,12 @@ class SampleCache(Opaque):
         first_uses, watched = self.watch.first_uses, conduct_seen(follows_calls=self.has_parts)
         set_up = self.watch.setup.by_loading
         with self.watch.loading(wholly=self._is_new), files_read() as stamps, serving(beneath_a_sample()):
-            with watched as conduct:
+            with watched as conduct, self._file_arguments.noted(stamps):
                 samples = self._load_for_real(indices, load)
             self._note_held_files()
-        effects = conduct.effects if self.has_parts else []
+        effects = conduct.effects_that_count(is_vouched_for=not self.has_parts)
+        if self.has_parts and conduct.has_read_beyond(stamps) and not conduct.has_asked_a_server:
+            effects = [*effects, READS_UNSEEN]
         self._strikes = self._strikes + 1 if effects else 0
         has_drawn = marks(self._generators) != rng_states
         if not _are_samples(samples, len(indices)):

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.cache import place
-from autotune.cache.effects import discount_written, our_own
+from autotune.cache.effects import discount, our_own
 from autotune.cache.files import installation
 from autotune.dataset.contents import MISSING, Opaque
 from autotune.handover.packing import ALIGNMENT, Packed, aligned, unpack
@@ -173,7 +173,8 @@ class Store(Opaque):
             entries, index = self._open()
             if not self.has_room(size) or self._entry(key, self._find(key)):
                 return 0
-            discount_written(written := _append(entries, [_HEAD.pack(key, _checksum(pieces), len(head)), *pieces]))
+            written = _append(entries, [_HEAD.pack(key, _checksum(pieces), len(head)), *pieces])
+            discount(written_bytes=written)
             if written == size:
                 _write(index, self._find(key).at, _SLOT.pack(key, entries.tell() - size, size))
                 return size
@@ -255,12 +256,14 @@ def _fresh_memory(size: int) -> memoryview:
 
 def _read(file: io.FileIO, at: int, size: int) -> bytes:
     file.seek(at)
-    return file.read(size)
+    data = file.read(size)
+    discount(read_bytes=len(data))
+    return data
 
 
 def _write(file: io.FileIO, at: int, data: bytes) -> None:
     file.seek(at)
-    discount_written(file.write(data))
+    discount(written_bytes=file.write(data))
 
 
 def _append(file: io.FileIO, pieces: Sequence[Any]) -> int:

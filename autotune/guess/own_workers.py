@@ -53,6 +53,8 @@ class InOwnWorkers(OwnWay):
         """`find_unused` gives an earlier epoch's, whose workers are as new ones would be."""
         if self._workers and self.persists:
             self._finish_what_was_read_ahead()
+            if self.plan.cache and self.plan.cache.samples:  # the loop may have written to shared memory
+                self.guarded(self.plan.cache.samples.begin_epoch)
             self._draw_seed_for_workers()
             self._workers.next_epoch()
         else:

@@ -8,12 +8,16 @@ import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import av
 import cv2
 import numpy as np
+import pyarrow
 import pytest
 import torch
+from PIL import Image
+from pyarrow import parquet
 from torch.utils.data import DataLoader, Dataset
 
 import autotune
@@ -100,6 +104,44 @@ def test_a_marked_function_that_draws_says_so_and_goes_on_drawing():
     noisy = autotune.cached(lambda _: random.random())
     with pytest.warns(UserWarning, match="does not keep .* draws random numbers"):
         assert len({noisy(0) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("generator", [random.Random, random.SystemRandom, np.random.default_rng])
+def test_a_marked_function_that_makes_an_unseeded_generator_goes_on_drawing(generator):
+    noisy = autotune.cached(lambda _: generator().random())
+    with pytest.warns(UserWarning, match="does not keep .* no fixed seed"):
+        assert len({noisy(0) for _ in range(4)}) == 4
+
+
+def test_a_marked_function_follows_the_data_that_it_names_in_a_package(monkeypatch):
+    @autotune.cached
+    def size():
+        is_new = sys.version_info > (3,) and np.float32(np.pi) > 3
+        return int(sys.argv[-1]) * Image.MAX_IMAGE_PIXELS * is_new, time.time_ns()
+
+    monkeypatch.setattr(sys, "argv", ["train.py", "32"])
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1)
+    assert size() == size()
+    sys.argv[1] = "64"
+    assert size()[0] == 64
+    Image.MAX_IMAGE_PIXELS = 2
+    assert size()[0] == 128
+
+
+@pytest.mark.parametrize("as_path", [str, Path, lambda path: [str(path)]])
+def test_a_small_file_that_native_code_reads_beside_a_large_one_is_followed(tmp_path, as_path):
+    @autotune.cached
+    def labelled(index):
+        label = parquet.read_table(as_path(tmp_path / f"{index}.parquet"))["label"][0].as_py()
+        return len((tmp_path / "picture").read_bytes()), label, time.time_ns()
+
+    (tmp_path / "picture").write_bytes(bytes(1_000_000))
+    for label in (1, 2):
+        for index in range(12):
+            parquet.write_table(pyarrow.table({"label": [label]}), tmp_path / f"{index}.parquet")
+        settle()
+        assert [labelled(index)[1] for index in range(12)] == [label] * 12
+        assert labelled(11) == labelled(11)
 
 
 @pytest.mark.parametrize("broken", ["get", "note"])
@@ -213,6 +255,19 @@ class Clips(Dataset):
     def unseeded(self, _):
         return np.random.default_rng().random()
 
+    def rarely_random(self, index):
+        return index + (random.Random().random() < 1e-9)
+
+    def rarely_random_in_torch(self, index):
+        (generator := torch.Generator()).seed()
+        return index + (torch.rand(1, generator=generator).item() < 1e-9)
+
+    def rarely_random_by_the_clock(self, index):
+        return index + (np.random.default_rng(time.time_ns()).random() < 1e-9)
+
+    def seeded_by_its_index(self, index):
+        return random.Random(index).random() + np.random.default_rng(index).random()
+
     def by_a_thread(self, _):
         time.sleep(0.002)
         with ThreadPoolExecutor(1) as pool:
@@ -241,7 +296,13 @@ def run_epochs(name, folder, *, is_cached, between=lambda epoch: None):
 
 @pytest.mark.parametrize(
     ("name", "kept"),
-    [("frames",) * 2, ("quiet",) * 2, ("silent_and_long",) * 2, ("by_a_function", "with_opencv")],
+    [
+        ("frames",) * 2,
+        ("quiet",) * 2,
+        ("silent_and_long",) * 2,
+        ("seeded_by_its_index",) * 2,
+        ("by_a_function", "with_opencv"),
+    ],
 )
 def test_the_outermost_pure_function_is_found_and_follows_a_file_that_native_code_reads(tmp_path, name, kept):
     def between(epoch):
@@ -267,7 +328,9 @@ IMPURE = {
     "ticking": "another result each time",
     "logged": "logs or warns",
     "written": "writes a file",
-    "unseeded": "random bytes",
+    **dict.fromkeys(
+        ["unseeded", "rarely_random", "rarely_random_in_torch", "rarely_random_by_the_clock"], "no fixed seed"
+    ),
     "own_row": "returns what the dataset holds",
 }
 if sys.platform == "linux" and os.path.exists("/proc/thread-self/io"):

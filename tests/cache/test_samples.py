@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import queue
+import random
 import sqlite3
 import threading
 import time
@@ -9,8 +10,10 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 from torch.utils.data import DataLoader, Subset
 
 from autotune import AutotuneError, cached, wrap
@@ -182,8 +185,16 @@ def database(folder):
     )
 
 
+def parquet_file(folder):
+    def write(chosen):
+        parquet.write_table(pyarrow.table({"chosen": [chosen]}), folder / "labels.parquet")
+
+    write(-1)
+    return lambda index: parquet.read_table(folder / "labels.parquet")["chosen"][0].as_py() == index, lambda: write(3)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("source", [file_that_appears, folder_that_fills, memory_map, database])
+@pytest.mark.parametrize("source", [file_that_appears, folder_that_fills, memory_map, database, parquet_file])
 @pytest.mark.filterwarnings("ignore:autotune has stopped caching")
 def test_one_label_that_changes_outside_the_dataset_arrives(source, workers, tmp_path):
     read, change = source(tmp_path)
@@ -194,6 +205,44 @@ def test_one_label_that_changes_outside_the_dataset_arrives(source, workers, tmp
     assert dataset._samples.store.held_bytes > 64 * len(dataset)
     change()
     assert sum(batch.sum() for batch in loader) == 1
+
+
+def shared_number():
+    label = multiprocessing.Value("i", 0)
+    return lambda _: label.value, lambda: setattr(label, "value", 1)
+
+
+def large_shared_tensor():
+    labels = torch.zeros(2_000_000).share_memory_()
+    return lambda _: labels[-2], lambda: labels[-2].fill_(1)
+
+
+@pytest.mark.parametrize("source", [shared_number, large_shared_tensor])
+@pytest.mark.filterwarnings("ignore:autotune has stopped caching")
+def test_a_setting_in_shared_memory_reaches_persistent_workers_in_the_next_epoch(source):
+    read, change = source()
+    loader = DataLoader(Labelled(read), 2, num_workers=2, persistent_workers=True)
+    loader = wrap(loader, pipeline(2, persistent_workers=True, cache_ram_gb=0.01))
+    assert [sum(batch.sum() for batch in loader) for _ in range(2)] == [0, 0]
+    change()
+    assert sum(batch.sum() for batch in loader) == len(loader.dataset)
+
+
+@pytest.mark.filterwarnings("ignore:autotune has stopped caching")
+def test_a_worker_sees_a_change_to_a_small_shared_tensor_by_itself():
+    label = torch.zeros(()).share_memory_()
+    dataset = cached(Labelled(lambda _: label), ram_gb=0.01)
+    loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=True)
+    assert [sum(batch.sum() for batch in loader) for _ in range(2)] == [0, 0]
+    label.fill_(1)
+    assert sum(batch.sum() for batch in loader) == len(dataset)
+
+
+def test_samples_that_rarely_vary_by_a_new_generator_are_not_kept():
+    dataset = cached(Labelled(lambda _: random.Random().random() < 1e-9), ram_gb=0.01)
+    with pytest.warns(UserWarning, match="no fixed seed"):
+        list(DataLoader(dataset))
+    assert dataset._samples.store.held_bytes == 0
 
 
 class Noting(Numbers):
