@@ -43,6 +43,12 @@ def surround_in_place(owner: Any, name: str, wrapper: Wrapper) -> None:
     function.__code__ = surrounded.__code__
 
 
+def restore_in_place(function: types.FunctionType) -> None:
+    """Undo `surround_in_place`."""
+    original = vars(function)["__wrapped__"]
+    function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+
+
 def precede(owner: Any, name: str, check: Callable[..., object]) -> None:
     """Call `check` with the same arguments before `owner.name`."""
 

@@ -24,7 +24,7 @@ from autotune.profiler.authors import Author, author_of
 
 _COUNTER_BYTES = 256  # the counters themselves are read from a file
 _MOST_READS_OF_A_FILE = 4  # by one decoder
-_SECONDS_A_CALL = 3e-7  # what following it costs
+SECONDS_A_CALL = 3e-7  # what following it costs
 _REACHES_OUT = ("os.", "subprocess.", "shutil.")
 _PRINTS = "prints, or adds to an open file"
 READS_UNSEEN = "reads files in a way that cannot be watched"
@@ -55,6 +55,8 @@ class Conduct:
     has_asked_a_server: bool = False
     read_bytes: int = 0
     seconds: float = 0  # that it would have taken unwatched
+    cpu_seconds: float = 0  # that it did take
+    followed_calls: int = 0
 
     def effects_that_count(self, *, is_vouched_for: bool) -> list[str]:
         """Whoever asks for a result to be kept gives up its effects, but not its draws."""
@@ -89,6 +91,7 @@ def conduct_seen(*, follows_calls: bool) -> Iterator[Conduct]:
     _listen()
     conduct, (read, written) = Conduct(), _bytes_read_and_written()
     outer, _watched.conduct = _watched.conduct, conduct
+    cpu_began = time.thread_time()
     began, profile = time.perf_counter(), _started_profile() if follows_calls else None
     try:
         yield conduct
@@ -96,7 +99,7 @@ def conduct_seen(*, follows_calls: bool) -> Iterator[Conduct]:
         if profile:
             profile.disable()
         _watched.conduct = outer
-    conduct.seconds = time.perf_counter() - began
+    conduct.seconds, conduct.cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
     if profile:
         _judge_calls(profile.getstats(), conduct)
     now_read, now_written = _bytes_read_and_written()
@@ -154,7 +157,8 @@ def _judge_calls(calls: list[Any], conduct: Conduct) -> None:
             conduct.effects.append(effect)
         elif isinstance(call.code, CodeType) and _may_seed_by_the_clock(call.code):
             conduct.effects.append(_DRAWS_UNSEEDED)
-    conduct.seconds = max(0, conduct.seconds - _SECONDS_A_CALL * sum(call.callcount for call in calls))
+    conduct.followed_calls = sum(call.callcount for call in calls)
+    conduct.seconds = max(0, conduct.seconds - SECONDS_A_CALL * conduct.followed_calls)
 
 
 @functools.cache

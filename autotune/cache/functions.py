@@ -27,14 +27,16 @@ from autotune.cache.files import Stamps, announce_read, changed_file, files_read
 from autotune.cache.guest import on_import
 from autotune.cache.inputs import Inputs, Unknowable, is_users
 from autotune.cache.parts import Parts, Terms, costs, current, forget_output, serving
+from autotune.cache.slowdown import Slowdown
 from autotune.cache.store import Store, shared_store
 from autotune.cache.values import key_of, pack_exactly
-from autotune.dataset.contents import MISSING, names_used, own_methods, walk
+from autotune.dataset.contents import MISSING, Opaque, names_used, own_methods, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import global_generators, marks, states_kept
 from autotune.dataset.raw import extent
-from autotune.patches import precede, surround, surround_in_place
+from autotune.dataset.summary import length_of
+from autotune.patches import precede, restore_in_place, surround, surround_in_place
 from autotune.stamps import stamp_of
 
 # These read through a map of their own, which nothing shows.
@@ -50,18 +52,25 @@ _OPENERS = [
 ]
 # A first call may import, or open what later ones use.
 _MOST_STRIKES = 3
+# A helper that a tokeniser calls for each letter would be several times as slow under our patch.
+_MOST_QUICK_CALLS, _QUICK_SECONDS = 64, hit_seconds(4, 0)
+_TOO_QUICK = "it is too quick to gain"
 
 
 @dataclass
-class _Standing:
+class _Standing(Opaque):
     """What this process has seen of one function."""
 
     is_marked: bool
+    samples: int = 0  # of its dataset
     has_repeated: bool = False
     strikes: int = 0  # calls in a row that could not be kept
+    quick_calls: int = 0  # in a row, of those that were only passed on
     refusal: str | None = None
+    unpatch: Callable[[], None] = lambda: None
     key_seconds: float = math.inf  # the least so far, as any one may be interrupted
     file_arguments: FileArguments = field(default_factory=FileArguments)
+    slowdown: Slowdown = field(default_factory=Slowdown)
 
 
 class _Watching(threading.local):
@@ -70,7 +79,6 @@ class _Watching(threading.local):
     is_on = False
 
 
-_standings: dict[object, _Standing] = {}
 _wrapped: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 _watching = _Watching()
 
@@ -80,13 +88,14 @@ def marked(function: FunctionType) -> Callable[..., Any]:
     if _node_store():  # now, so that it outlives the workers
         _patch_openers()
     _wrapped.add(function)
+    standing = _Standing(is_marked=True)
 
     @functools.wraps(function)
     def keeping(*arguments: Any, **options: Any) -> Any:
         parts = current()
         if parts is None and (store := _node_store()):
             parts = Parts(Terms(store, is_asked_for=True), Survey())
-        return _call(parts, _standings.setdefault(function, _Standing(is_marked=True)), function, arguments, options)
+        return _call(parts, standing, function, arguments, options)
 
     return keeping
 
@@ -121,10 +130,12 @@ def install(dataset: Any) -> None:
         function = vars(owner)[name] if name else owner
         if hasattr(function, "__wrapped__") or function in _wrapped or inspect.isgeneratorfunction(function):
             continue
+        wrapper = partial(_try, standing := _Standing(is_marked=False, samples=length_of(dataset) or 0))
         if function.__closure__:
-            surround(owner, name, _try)
+            surround(owner, name, wrapper)
         else:
-            surround_in_place(SimpleNamespace(**{function.__name__: function}), function.__name__, _try)
+            surround_in_place(SimpleNamespace(**{function.__name__: function}), function.__name__, wrapper)
+            standing.unpatch = partial(restore_in_place, function)
         _wrapped.add(inspect.unwrap(function))
 
 
@@ -142,10 +153,16 @@ def _patch_openers() -> None:
         on_import(module, partial(patch, kind, name))
 
 
-def _try(function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
-    if (parts := current()) is None or not parts.terms.is_asked_for:
-        return function(*arguments, **options)
-    return _call(parts, _standings.setdefault(function, _Standing(is_marked=False)), function, arguments, options)
+def _try(standing: _Standing, function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
+    if standing.refusal or standing.quick_calls >= _MOST_QUICK_CALLS:
+        standing.unpatch()
+    elif (parts := current()) and parts.terms.is_asked_for and not _watching.is_on:
+        return _call(parts, standing, function, arguments, options)
+    began = time.perf_counter()
+    made = function(*arguments, **options)
+    is_quick = time.perf_counter() - began < _QUICK_SECONDS
+    standing.quick_calls = standing.quick_calls + 1 if is_quick else 0
+    return made
 
 
 def _call(
@@ -197,9 +214,9 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
                 announce_read(path)
             parts.survey.functions[function.__name__] = None
             return parts.checked(kept, make, is_decoded=False), None
-    made, stamps, objection = _observe(make, inputs, standing, results)
+    made, stamps, objection = _observe(parts.survey, make, inputs, standing, results)
     if not (objection or standing.is_marked or costs[function].hits_pay):
-        objection = "it is too quick to gain"
+        objection = _TOO_QUICK
     if (
         objection
         or changed_file(stamps)
@@ -208,7 +225,9 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
         return made, objection
     if standing.is_marked:
         forget_output()
-    parts.has_new_source = bool(stamps) and parts.is_new(key_of(function.__name__, stamps) or b"")
+    # Without a file, an argument that may be the sample's index gets the benefit of the doubt.
+    source = stamps or [one for one in make.args if type(one) is int and 0 <= one < standing.samples][:1]
+    parts.has_new_source = bool(source) and parts.is_new(key_of(function.__name__, source) or b"")
     if standing.is_marked or parts.may_come_again(inputs.key):
         parts.note(inputs.key, [path for path, _ in stamps])
         parts.keep(_key_with(inputs, stamps), made, is_decoded=False)
@@ -226,7 +245,7 @@ def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
 
 
 def _observe(
-    make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any]
+    survey: Survey, make: "partial[Any]", inputs: Inputs, standing: _Standing, results: list[Any]
 ) -> tuple[Any, Stamps, str | None]:
     generators = global_generators()
     rng_states = marks(generators)
@@ -249,7 +268,11 @@ def _observe(
         return made, stamps, "it asks a server"
     if conduct.has_read_beyond(stamps):
         return made, stamps, f"it {READS_UNSEEN}"
-    return made, stamps, _objection_to(made, make, inputs, standing)
+    began = time.thread_time()
+    if not (objection := _objection_to(made, make, inputs, standing)):
+        survey.own_seconds += standing.slowdown.watching_seconds(conduct, make)
+    survey.own_seconds += time.thread_time() - began
+    return made, stamps, objection
 
 
 def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _Standing) -> str | None:

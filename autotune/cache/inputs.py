@@ -110,7 +110,7 @@ def is_users(function: Any) -> bool:
 
 
 def _module_of(value: Any) -> str:
-    is_code = isinstance(value, type) or not isinstance(type(value).__module__, str)  # the second is Cython's
+    is_code = isinstance(value, type) or inspect.ismethoddescriptor(value)  # as is a function of Cython's
     return str((value if is_code else type(value)).__module__)
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,6 +18,7 @@ from autotune.cache.file_arguments import FileArguments
 from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
 from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
 from autotune.cache.setup import Setup
+from autotune.cache.slowdown import Slowdown
 from autotune.cache.store import KEY_BYTES, Store
 from autotune.dataset.contents import MISSING, Opaque, walk
 from autotune.dataset.digest import digest
@@ -71,7 +73,7 @@ class SampleCache(Opaque):
         self._doubts = self._strikes = 0
         self._generators: list[Generator] | None = None
         self._held_files: set[str] | None = None
-        self._file_arguments = FileArguments()
+        self._file_arguments, self._slowdown = FileArguments(), Slowdown()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleCache, (self.dataset, self.store, True, self.has_parts, self.watch.setup)
@@ -217,6 +219,7 @@ class SampleCache(Opaque):
             pass  # it stays a real load
         elif self._has_room_for(indices) and self._do_repeat(samples, load, indices, has_drawn=has_drawn):
             self._keep(indices, samples, stamps)
+            self.own_seconds += self._slowdown.watching_seconds(conduct, partial(load, indices))
         return samples
 
     def _load_for_real(self, indices: list[Any], load: _Load) -> Any:

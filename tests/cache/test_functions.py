@@ -7,6 +7,7 @@ import pprint
 import random
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -357,6 +358,62 @@ def test_a_file_that_another_thread_reads_for_it_is_followed(tmp_path):
     expected = run_epochs("by_a_thread", tmp_path, is_cached=False, between=between)[0]
     batches, _, survey = run_epochs("by_a_thread", tmp_path, is_cached=True, between=between)
     assert (batches, survey.hits > 0) == (expected, True)
+
+
+def test_a_function_of_the_index_is_kept_in_the_first_epoch(tmp_path):
+    assert run_epochs("silent_and_long", tmp_path, is_cached=True)[2].hits == 12
+
+
+def is_followed():
+    if sys.version_info >= (3, 12):
+        return sys.monitoring.get_tool(sys.monitoring.PROFILER_ID)
+    return sys.getprofile()
+
+
+def is_odd(number):
+    return number % 2
+
+
+@pytest.mark.parametrize("keeps_samples", [True, False])
+def test_a_helper_that_is_called_for_each_letter_loses_its_patch(monkeypatch, keeps_samples):
+    class Letters(Dataset):
+        def __len__(self):
+            return 4
+
+        def count(self, index):
+            return sum(map(is_odd, range(100 + index)))
+
+        def __getitem__(self, index):
+            return self.count(index)
+
+    monkeypatch.setattr(functions, "_QUICK_SECONDS", 60)
+    monkeypatch.setitem(globals(), "is_odd", types.FunctionType(code := is_odd.__code__, globals()))
+    cache = open_cache(dataset := Letters(), 0.1, keeps_samples=keeps_samples, keeps_functions=True)
+    assert is_odd.__code__ is not code
+    fetch = through_cache(Fetching(dataset, True, list, False), cache).start()
+    assert [fetch([0, 1, 2, 3]) for _ in range(3)] == [[50, 50, 51, 51]] * 3
+    assert (is_odd.__code__, take_left().hits, cache.keeps_samples) == (code, 4, keeps_samples)
+
+
+@pytest.mark.parametrize("keeps_samples", [True, False])
+def test_the_cost_of_following_calls_is_not_taken_for_the_plain_runs(monkeypatch, keeps_samples):
+    class Tokens(Dataset):
+        def __len__(self):
+            return 4
+
+        def tokens(self, index):
+            time.spend()
+            return sum(abs(-number) for number in range(20_000)) + index
+
+        def __getitem__(self, index):
+            return self.tokens(index)
+
+    spent = []
+    monkeypatch.setattr(time, "spend", lambda: spent.append(0.03 if is_followed() else 0.01), raising=False)
+    monkeypatch.setattr(time, "thread_time", lambda: sum(spent))
+    cache = open_cache(dataset := Tokens(), 0.1, keeps_samples=keeps_samples, keeps_functions=True)
+    through_cache(Fetching(dataset, True, list, False), cache).start()([0, 1, 2, 3])
+    assert take_left().plain == [pytest.approx(0.01)]
 
 
 def test_one_slow_key_does_not_make_a_costly_function_too_quick(monkeypatch):

@@ -451,6 +451,7 @@ def test_of_a_chain_written_by_hand_only_the_resized_picture_is_kept(folder, mon
     def read(_):
         return observed(ImageOps.mirror(by_hand(folder / name)) if torch.rand(1) < 0.5 else by_hand(folder / name))
 
+    monkeypatch.setattr("autotune.cache.functions._call", lambda _parts, _standing, call, given, _: call(*given))
     loader = assert_like_uncached(Drawing(read))
     counting(monkeypatch, ImageFile.ImageFile, "load_prepare")
     assert count_in(lambda: list(loader)) == 0
