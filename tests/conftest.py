@@ -79,5 +79,11 @@ def own_standby():
             kind._current = None
 
 
+@pytest.fixture(autouse=True)
+def tests_are_no_training_loop(monkeypatch):
+    if assignments := sys.modules.get("autotune.search.checks.assignments"):
+        monkeypatch.setattr(assignments, "_users_files", list)
+
+
 # Workers that are not forked then start in milliseconds.
 multiprocessing.set_forkserver_preload(["torch", "numpy", "hypothesis", "pytest", "autotune.loading.worker"])

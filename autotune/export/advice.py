@@ -49,6 +49,8 @@ def caveats(profile: Profile, trainer: Trainer, values: Values, config: Config) 
 
 def disturbances(trainer: Trainer, before: Values | None, after: Values) -> Iterator[str]:
     """Yield how the change can alter a run. `before` is None where the current settings are unknown."""
+    if _persists(trainer, after) and not _persists(trainer, {**trainer.defaults, **(before or {})}):
+        yield "Persistent workers miss all that your loop changes in the dataset after the first epoch has begun."
     if before is None:
         yield f"Changing the worker count {_RESUME}"
         yield f"Switching persistent workers on or off {_SHUFFLE}"

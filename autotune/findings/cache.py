@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from autotune.findings.kind import MORE_RAM, Kind
+from autotune.findings.kind import MORE_RAM, Kind, unverified
 from autotune.units import format_period, format_size
 
 _CACHE_BENEATH = "Put autotune.cached(dataset, ram_gb=...) beneath the part that varies."
@@ -29,6 +29,11 @@ KINDS = {
     "cache_finds_nothing": _uncacheable("its samples vary, and it decodes no file in a way that can be kept"),
     "cache_sees_new_files": Kind(
         "the dataset cannot be cached: its files may still be changing", "Finish writing them first.", "cache"
+    ),
+    "quicker_without_cache": unverified(
+        "a sample takes {first:.4f} s at first and {again:.4f} s the second time, with no cache of ours",
+        "Search again after a whole epoch has run, or use `autotune run --cache`, which times the real job.",
+        "cache",
     ),
     "cache_disagrees": Kind(
         "decoding a file again gave another result, though the file looks the same", "Run with --no-cache.", "cache"

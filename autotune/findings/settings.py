@@ -70,7 +70,7 @@ KINDS = {
         "persistence",
     ),
     "loop_may_change_it": unverified(
-        "your loop may call {change} between epochs, which persistent workers never see",
+        "your loop may {change} between epochs, which persistent workers never see",
         "If it never does, set persistent_workers yourself; else keep that state in shared memory.",
         "persistence",
     ),

@@ -24,6 +24,27 @@ SAMPLES, FILE_BYTES = 60, 100_000
 BUSY = replace(REMOTE, reading=0, cpu=20 * REMOTE.step)
 
 
+class SavedOnFirstUse(Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        if not (path := self.folder / f"{index}.npy").exists():
+            time.sleep(0.02)
+            np.save(path, np.zeros(4))
+        time.sleep(0.001)
+        return np.load(path)
+
+
+def test_what_a_datasets_own_files_spare_is_not_credited_to_the_cache(tmp_path):
+    recipe = Recipe.of_loader(DataLoader(SavedOnFirstUse(tmp_path), 4))
+    checker = Checker(recipe, None, Pristine(recipe.fetching).restored, lambda: None)
+    assert checker.check(CACHE, Settings()).veto.kind == "quicker_without_cache"
+
+
 class Noisy(Dataset):
     def __init__(self, folder, files):
         self.paths = [folder / f"{index * files // SAMPLES}.npy" for index in range(SAMPLES)]

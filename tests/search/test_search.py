@@ -212,6 +212,17 @@ def test_the_evidence_holds_the_settings_that_were_timed():
     assert outcome.evidence.to_dict()["pipeline"]["settings"] == outcome.pipeline.section()
 
 
+@pytest.mark.parametrize("windows", [3, 5, 7])
+def test_a_veto_on_persistence_that_comes_late_still_gets_workers(windows):
+    class ChangingLate(SimulatedMeasure):
+        def time(self, window):
+            is_late = len(self.windows) >= windows
+            return replace(super().time(window), findings=(Finding("frozen_epoch", change="the size"),) * is_late)
+
+    outcome = search(ChangingLate(Costs(cores=8, step=0.01, reading=0.08, epoch_batches=300), 0))
+    assert (outcome.loader.num_workers >= 4, outcome.loader.persistent_workers) == (True, False)
+
+
 def test_a_veto_on_persistence_still_gets_workers():
     measure = SimulatedMeasure(replace(REMOTE, epoch_batches=300), 0)
     measure.veto_for = lambda settings: Finding("counts_its_epochs") if settings.persistent_workers else None

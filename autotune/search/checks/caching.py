@@ -15,6 +15,8 @@ from autotune.search.checks.rehearsal import Stage
 from autotune.tuning.measure import Check
 
 _TIMED_SAMPLES = 8
+# A trial of the cache loads its samples again, so it would be credited with whatever else makes that quicker.
+_OWN_CACHE_SHARE, _LEAST_SPARED_SECONDS = 0.4, 0.001
 _TRIAL_CACHE_GB = 16  # room for a few samples of any size
 # Enough to see how samples share files, if it can be had in about a second.
 _SURVEYED_SAMPLES, _SURVEY_SECONDS = 256, 1.0
@@ -32,11 +34,14 @@ def check_caching(stage: Stage) -> Check:
         warnings.simplefilter("ignore")
         indices, drawn = _some_indices(stage)
         cache, few = open_cache(dataset, _TRIAL_CACHE_GB), indices[:_TIMED_SAMPLES]
+        first = _seconds(stage, None, few)
         for _ in range(3):  # the first sample shows what can be kept, and some parts are kept once they repeat
             _seconds(stage, cache, few)
         cached, plain = _seconds(stage, cache, few), _seconds(stage, None, few)
         if not cache.held_bytes:
             return Check(cache.why_empty(dataset))
+        if plain < _OWN_CACHE_SHARE * first and first - plain > _LEAST_SPARED_SECONDS:
+            return Check(Finding("quicker_without_cache", first=first, again=plain))
         each = cache.held_bytes / len(set(map(repr, few)))
         if not cache.keeps_samples:
             each = _survey(stage, cache, indices).needed_bytes(drawn) / drawn

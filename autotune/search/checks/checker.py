@@ -9,6 +9,7 @@ from autotune.dataset import handles
 from autotune.findings.finding import Finding
 from autotune.loading.recipe import Recipe
 from autotune.search.checks import epochs
+from autotune.search.checks.assignments import later_assignment
 from autotune.search.checks.caching import check_caching
 from autotune.search.checks.growth import Growth, measure_growth
 from autotune.search.checks.indexed import IndexedCheck
@@ -73,7 +74,10 @@ class Checker:
 
     @cached_property
     def _growth(self) -> Growth | None:
-        return measure_growth(self._stage)
+        growth = measure_growth(self._stage)
+        if growth and growth.is_a_cache:  # one on a disk would serve a new worker from the start
+            return measure_growth(self._stage)
+        return growth
 
     def _against_growth(self, growth: Growth, settings: Settings, reference: Settings) -> Finding | None:
         if growth.is_a_cache and not reference.processes:
@@ -110,7 +114,9 @@ class Checker:
             with self._stage.untouched():
                 if not epochs.shares_its_epoch(self._fetching, self._data.own_counters):
                     change = epochs.epoch_setter(self._fetching) or "code that sets the dataset's epoch"
-                    return Finding("loop_may_change_it", change=change)
+                    return Finding("loop_may_change_it", change=f"call {change}")
+                if settings.persistent_workers and (assignment := later_assignment(self._fetching)):
+                    return Finding("loop_may_change_it", change=f"assign to {assignment}")
         runs_beside_trainer = settings.batches_ahead and not settings.processes
         if runs_beside_trainer and has_other_loaders and (files := handles.open_files(self._fetching)):
             return Finding("file_of_two_loaders", path=next(iter(files.values())))

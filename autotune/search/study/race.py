@@ -118,7 +118,7 @@ class Race:
         finalists = self._running[1:]
         rounds = len(self.periods[self._trials.baseline])
         for settings in finalists:
-            if self._is_futile(settings):
+            if self._is_futile(settings) or self._trials.vetting.objection(settings):
                 self._running.remove(settings)
         if rounds < LEAST_PAIRS:
             return

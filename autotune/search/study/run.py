@@ -46,7 +46,7 @@ class Search:
         self._trials: Trials | None = None
         self._race: Race | None = None
         self._cold_period: float | None = None
-        self._knew_of_outliers = self.was_interrupted = False
+        self._has_explored = self._knew_of_outliers = self.was_interrupted = False
 
     def run(self) -> Outcome:
         verdict: Verdict = "unconfirmed"
@@ -80,27 +80,37 @@ class Search:
         if trials.baseline_is_at_ceiling():
             return "at_ceiling"
         self._explore_and_race(trials)
-        has_new_outliers = trials.timer.rates.has_outliers and not self._knew_of_outliers
-        if self._race and has_new_outliers and self._fell_short(trials, self._race):
-            self._say("rare slow batches showed only now; searching again with longer trials")
+        if news := self._late_news(trials):
+            self._say(news)
             confirmed = self._race
             try:
                 self._explore_and_race(trials)
             finally:
-                if not self._race.is_finished:
+                if confirmed and not (self._race and self._race.is_finished):
                     self._race = confirmed
         return "no_gain"  # unless the race says otherwise
 
-    def _fell_short(self, trials: Trials, race: Race) -> bool:
-        has_time = self._options.budget_seconds is None or (
-            self._measure.deadline - self._measure.now() > 2 * race.least_seconds()
-        )
-        return has_time and min(map(trials.timer.standing, race.periods)) > trials.timer.rates.step * _SHORT_OF_CEILING
+    def _late_news(self, trials: Trials) -> str | None:
+        """Return what showed too late for the exploring, if there is time to search again."""
+        timer, race = trials.timer, self._race
+        needed_seconds = 2 * race.least_seconds() if race else 0
+        if self._options.budget_seconds and self._measure.deadline - self._measure.now() <= needed_seconds:
+            return None
+        has_new_outliers = timer.rates.has_outliers and not self._knew_of_outliers
+        if race and has_new_outliers and min(map(timer.standing, race.periods)) > timer.rates.step * _SHORT_OF_CEILING:
+            return "rare slow batches showed only now; searching again with longer trials"
+        fastest = min((one for one, readings in timer.readings.items() if readings and one.stock), key=timer.period)
+        veto = fastest != trials.baseline and trials.vetting.objection(fastest)
+        has_a_stand_in = any(one.num_workers > trials.baseline.num_workers for one in trials.timed("stock"))
+        if veto and veto.scope == "persistence" and not has_a_stand_in:
+            return "the loop changes the dataset between epochs; searching again without persistent workers"
+        return None
 
     def _explore_and_race(self, trials: Trials) -> None:
         self._began_exploring = self._measure.now()
-        if self._race:  # a second search has a budget of its own
+        if self._has_explored:  # a second search has a budget of its own
             self._began = self._began_exploring
+        self._has_explored = True
         self._until(trials, 1)
         while True:
             explorer = Explorer(trials, lambda: self._until(trials, _EXPLORING_SHARE))

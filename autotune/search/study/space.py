@@ -11,7 +11,7 @@ QUEUE_SIZES = (0, 2, 4)
 # Optuna may go this far beyond the count that the mean cost calls for. Slow batches can need twice as many.
 _BEYOND_ENOUGH, _BEYOND_FOR_OUTLIERS = 1.5, 2.5
 # Below this share of an epoch, restarting workers is no reason to change the user's persistence.
-_NEGLIGIBLE_RESTART_SHARE = 0.005
+_NEGLIGIBLE_RESTART_SHARE = 0.02
 
 
 class Space:
