@@ -1,5 +1,6 @@
 """How a search sizes a cache beneath augmentation, times it, and speaks of one that was not asked for."""
 
+import sys
 import time
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from autotune.cache.caches import open_cache, through_cache
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.search.checks.checker import Checker
+from autotune.search.checks.growth import measure_growth
+from autotune.search.checks.rehearsal import Stage
 from autotune.search.trial.cache_hits import CacheHits
 from autotune.search.trial.pristine import Pristine
 from autotune.tuning.settings import Settings
@@ -43,6 +46,20 @@ def test_what_a_datasets_own_files_spare_is_not_credited_to_the_cache(tmp_path):
     recipe = Recipe.of_loader(DataLoader(SavedOnFirstUse(tmp_path), 4))
     checker = Checker(recipe, None, Pristine(recipe.fetching).restored, lambda: None)
     assert checker.check(CACHE, Settings()).veto.kind == "quicker_without_cache"
+
+
+class NotedOnFirstUse(SavedOnFirstUse):
+    def __getitem__(self, index):
+        self.notes.append(bytes(500))
+        return super().__getitem__(index)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc says what is allocated")
+def test_a_datasets_own_files_are_not_taken_for_a_cache_in_each_workers_memory(tmp_path):
+    dataset = NotedOnFirstUse(tmp_path)
+    dataset.notes = []
+    recipe = Recipe.of_loader(DataLoader(dataset, 4, shuffle=True))
+    assert not measure_growth(Stage(recipe, None, Pristine(recipe.fetching).restored, lambda: None)).is_a_cache
 
 
 class Noisy(Dataset):

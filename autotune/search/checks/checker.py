@@ -74,10 +74,7 @@ class Checker:
 
     @cached_property
     def _growth(self) -> Growth | None:
-        growth = measure_growth(self._stage)
-        if growth and growth.is_a_cache:  # one on a disk would serve a new worker from the start
-            return measure_growth(self._stage)
-        return growth
+        return measure_growth(self._stage)
 
     def _against_growth(self, growth: Growth, settings: Settings, reference: Settings) -> Finding | None:
         if growth.is_a_cache and not reference.processes:

@@ -71,11 +71,17 @@ def measure_growth(stage: Stage) -> Growth | None:
     stretches = [first]
     if not stage.recipe.fetching.is_stream:
         stretches += [one for one in others for _ in range(2)]
-    try:
+
+    def in_a_new_worker() -> Growth:
         with stage.untouched(by_workers=True), stage.feed(_ONE_WORKER, _weighing, tickets=stretches) as feed:
             if stage.recipe.fetching.is_stream:
                 return _over_passes(feed, scale)
             return _over_stretches(feed, len(others), scale)
+
+    try:
+        if (growth := in_a_new_worker()).is_a_cache:  # one on a disk would serve the next worker from the start
+            return in_a_new_worker()
+        return growth
     except Exception:  # a collate function may insist on whole batches
         return None
 

@@ -29,6 +29,8 @@ from autotune.tuning.settings import Settings
 
 # The first step pays for lazy set-up; the second gives a first reading.
 _STEPS_BEFORE_GREETING = 2
+# A loader that has its answer already first goes through probation, a rehearsal and the start of its workers.
+_STEPS_BESIDE_AN_ANSWER = 10
 # Epochs that take longer than this to finish are cut after all.
 _LONGEST_FINISH_SECONDS = 20.0
 
@@ -48,6 +50,9 @@ class Meter:
         self._is_measuring = False
         self._keeps_epochs_whole = self._was_asked_for_whole_epochs = briefing.whole_epochs
         self._own, self._start_method = Settings.of_loader(loader), briefing.start_method
+        self._least_steps = _STEPS_BEFORE_GREETING
+        if briefing.settled and not briefing.hurries:
+            self._least_steps = _STEPS_BESIDE_AN_ANSWER
         self._script = self._run()
         self._mailbox = watchdog.launch_mailbox()
         self._files_at_rest = self._delivered_at_rest = 0
@@ -105,7 +110,7 @@ class Meter:
     def _pass_through(self) -> Generator[Any, None, tuple[float, float | None]]:
         """Yield batches until the loader is chosen. Return a first reading of a batch and of its copy to the device."""
         supply, arrivals, copy_seconds = self.supply, list[float](), None
-        while len(arrivals) < _STEPS_BEFORE_GREETING or not self._is_training():
+        while len(arrivals) < self._least_steps or not self._is_training():
             arrivals.append(supply.clock.now())
             batch = supply.take()
             if batch is END:
