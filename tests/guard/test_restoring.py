@@ -42,6 +42,18 @@ def test_logs_may_be_opened_truncated_replaced_and_rotated_while_training(projec
     """)
 
 
+def test_a_small_plot_may_be_redrawn_while_training_and_no_other_picture(project):
+    project.add({"out/samples.png": b"\x89PNG\0", "out/poster.png": bytes(1_000_001)})
+    assert project.launch("open('out/samples.png', 'wb')") == "overwrite out/samples.png"
+    assert project.launch("training_began(); open('out/poster.png', 'wb')") == "overwrite out/poster.png"
+    project.assert_runs_and_is_undone("""
+        from PIL import Image
+        training_began()
+        for size in (2, 3):
+            Image.new("RGB", (size, size)).save("out/samples.png")
+    """)
+
+
 def test_an_append_to_a_large_log_is_undone_without_a_copy(project):
     project.add({"out/run.jsonl": b"{}\n" * 500_000})
     before = project.snapshot()

@@ -13,7 +13,7 @@ Verb = Literal[
     "append to", "write to", "overwrite", "delete", "move", "make a hard link to", "change the attributes of"
 ]
 
-_SMALL_TEXT_BYTES = 1_000_000
+_SMALL_BYTES = 1_000_000
 # A launch that needs more backups than this is rewriting a dataset.
 _MOST_BACKUPS, _MOST_BACKUP_BYTES = 2000, 1_000_000_000
 # In one process. Fewer are an index or a lock file, made once.
@@ -118,12 +118,17 @@ class ScriptRules(Rules):
             return names.is_plainly_a_log(path) or self._is_programs_own(path)
         purpose = names.purpose_of_file(path, appending=verb == "append to")
         is_config = purpose is Purpose.TEXT and not self._is_training()
-        return purpose is Purpose.LOG or is_config or self._is_programs_own(path)
+        is_plot = purpose is Purpose.PICTURE and verb == "overwrite" and self._is_training()
+        return purpose is Purpose.LOG or is_config or is_plot or self._is_programs_own(path)
 
     def allows_backup(self, path: str, status: os.stat_result) -> bool:
         if not stat.S_ISREG(status.st_mode):
             return False
-        if names.is_plainly_a_log(path) or self._is_programs_own(path):
+        if (
+            names.is_plainly_a_log(path)
+            or self._is_programs_own(path)
+            or names.purpose_of_file(path) is Purpose.PICTURE
+        ):
             return True
         with open(path, "rb") as file:
             return b"\0" not in file.read(4096)
@@ -131,7 +136,7 @@ class ScriptRules(Rules):
     def claim_room_for_copy(self, path: str, size_bytes: int) -> bool:
         if names.is_plainly_a_log(path):
             return size_bytes <= LARGEST_COPY_BYTES
-        return size_bytes <= _SMALL_TEXT_BYTES
+        return size_bytes <= _SMALL_BYTES
 
     def _count_if_loading(self, path: str) -> None:
         if self._loading_writes < _MANY_LOADING_WRITES and is_loading():
