@@ -50,6 +50,10 @@ CALLS = [
     PureCall("torchaudio", "load", "uri", may_vary=True),
     PureCall("torchaudio.functional.functional", "resample", "waveform", may_vary=True),
     PureCall("numpy", "load", "file", mapping_option="mmap_mode"),
+    PureCall("numpy", "loadtxt", "fname"),
+    PureCall("numpy", "genfromtxt", "fname"),
+    PureCall("pandas", "read_csv", "filepath_or_buffer"),
+    PureCall("scipy.io", "loadmat", "file_name"),
     PureCall("torch.serialization", "load", "f", mapping_option="mmap"),
 ]
 
@@ -130,7 +134,7 @@ def _recall(parts: Parts, call: PureCall, source: Any, rest: Any, make: Any, *, 
     began = time.perf_counter()
     with serving(None):
         made = make()
-    leaves = tree_leaves(made)
+    leaves = _leaves_of(made)
     copying_seconds = hit_seconds(1, sum(len(extent(leaf)) for leaf in leaves))
     costs[call].add(time.perf_counter() - began, key_seconds + copying_seconds)
     parts.survey.own_seconds += key_seconds
@@ -163,6 +167,12 @@ def _content(source: Any) -> Any:
     if type(source) is io.BytesIO:
         return source.getvalue()
     return source
+
+
+def _leaves_of(result: Any) -> list[Any]:
+    if type(result) is getattr(sys.modules.get("pandas"), "DataFrame", None):
+        return [block.values for block in result._mgr.blocks]
+    return tree_leaves(result)
 
 
 def _are_numbers(leaves: list[Any]) -> bool:

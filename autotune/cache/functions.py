@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -121,6 +121,11 @@ def _candidates(dataset: Any) -> list[tuple[Any, str]]:
     found = [(kind, name) for kind, name in found if is_users(vars(kind)[name])]
     at_the_top = (one for one in reached if is_users(one) and "<" not in one.__qualname__)
     return found + [(one, "") for one in at_the_top if not one.__closure__]
+
+
+def candidate_codes(dataset: Any) -> list[CodeType]:
+    """Return the code of each function whose results `install` would try to keep."""
+    return [inspect.unwrap(vars(owner)[name] if name else owner).__code__ for owner, name in _candidates(dataset)]
 
 
 def install(dataset: Any) -> None:

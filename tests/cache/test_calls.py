@@ -9,7 +9,9 @@ import cv2
 import h5py
 import nibabel
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.io
 import soundfile
 import torch
 import zarr
@@ -42,6 +44,8 @@ def folder(tmp_path_factory):
     np.save(folder / "a.npy", np.asfortranarray(array := rng.random(SHAPE)))
     np.savez_compressed(folder / "a.npz", x=array, y=array.astype(">f4"))
     torch.save({"all": (tensor := torch.from_numpy(array)), "column": tensor[:, 2], "name": "a"}, folder / "a.pt")
+    np.savetxt(folder / "a.csv", array[0], delimiter=",")
+    scipy.io.savemat(folder / "a.mat", {"x": array})
     scan = nibabel.Nifti1Image((100 * array).astype("i2"), np.eye(4))
     scan.header.set_slope_inter(2, 1)
     nibabel.save(scan, folder / "a.nii.gz")
@@ -71,6 +75,8 @@ OTHERS = {
     "resize": [((9, 7),), ((8, 7),)],
     "read_image": [(), ("GRAY",)],
     "read": [(), (100, 50), (-1, 0, None, "int16")],
+    "loadtxt": [(float, "#", ","), ("f4", "#", ",")],
+    "genfromtxt": [(float, "#", ",")],
     "resample_poly": [(2, 3), (3, 2)],
     "resample": [(50,), (60,)],
     "torchaudio.load": [(), (100, 50)],
@@ -91,6 +97,9 @@ def outcome(function, make_source, others):
     seen = [type(result), position]
     for leaf in tree_leaves(result):
         seen.append(leaf is source)
+        if isinstance(leaf, pd.DataFrame):
+            seen += [leaf.to_csv(), str(leaf.dtypes), repr(leaf.index), leaf.to_numpy().strides]
+            leaf.iloc[:1] = 0
         if isinstance(leaf, np.ndarray | torch.Tensor):
             seen += [digest(leaf), leaf.strides if isinstance(leaf, np.ndarray) else leaf.stride()]
             leaf += 1

@@ -1,6 +1,7 @@
 """`autotune run` and its cache: with `--cache`, and with no option."""
 
 import os
+import random
 import sys
 import time
 
@@ -14,8 +15,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from autotune import wrap
 from autotune.cache.estimate import Survey
 from autotune.findings.finding import Finding
-from autotune.job.live import caching, job
+from autotune.job.live import cached_loader, caching, job
 from autotune.loading.counters import Cost
+from autotune.profiler.costly_lines import CostlyLine, Place
 from autotune.tuning.reading import Reading
 from tests.cache.fixtures import no_checks_and_no_clock, own_place, settle  # noqa: F401
 from tests.guess.forcing import forced, workers
@@ -83,7 +85,7 @@ def costs(monkeypatch):
 
     monkeypatch.setattr(Survey, "conclude", simulated)
     monkeypatch.setattr("autotune.cache.caches._LEAST_SURVEYED_SECONDS", -1)
-    monkeypatch.setattr(caching._Loader, "is_short_of_cores", property(lambda loader: loader.batches >= 2))
+    monkeypatch.setattr(cached_loader.CachedLoader, "is_short_of_cores", property(lambda loader: loader.batches >= 2))
     return costs
 
 
@@ -284,7 +286,7 @@ def test_batches_that_were_partly_served_count_for_what_they_saved():
 
 
 def test_samples_that_load_faster_than_a_hit_are_not_kept_even_if_asked(new_job, costs, capsys, monkeypatch):
-    monkeypatch.setattr(caching, "_WAITING_RATIO", float("inf"))
+    monkeypatch.setattr(cached_loader, "_WAITING_RATIO", float("inf"))
     costs["plain"] = 1e-6
     new_job(cache=True)
     loader = wrap(DataLoader(range(400), 20))
@@ -349,6 +351,31 @@ def test_a_starved_job_whose_samples_never_vary_is_told_of_the_flag_and_a_fed_on
     tuner.stopwatch.is_in_background = False
     tuner.controller.latest = Reading(tuner.own, step=0.5, load=0.08)
     assert last_words() == ""
+
+
+class Parsed(Dataset):
+    def __len__(self):
+        return FILES
+
+    def parse(self, index):
+        return index
+
+    def jitter(self):
+        return random.random()
+
+    def __getitem__(self, index):
+        return self.parse(index) + self.jitter()
+
+
+@pytest.mark.parametrize(("function", "is_named"), [("parse", True), ("jitter", False), ("__getitem__", False)])
+@pytest.mark.usefixtures("costs")
+def test_a_starved_job_that_draws_is_told_which_function_the_flag_would_keep(monkeypatch, function, is_named):
+    train(lambda: wrap(DataLoader(Parsed(), 2)), 2)
+    tuner = the_loader().tuner
+    tuner.controller.latest = Reading(tuner.own, step=0.02, wait=0.08, load=0.08)
+    place = Place(function, f"live/test_caching.py:{getattr(Parsed, function).__code__.co_firstlineno + 1}")
+    monkeypatch.setattr(tuner.lines, "costliest", lambda: [CostlyLine(place, 0.9, 0)])
+    assert (f"90% of the loading is in {function}(). If that draws nothing, --cache" in last_words()) == is_named
 
 
 class Tallying(Dataset):

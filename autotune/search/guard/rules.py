@@ -124,11 +124,8 @@ class ScriptRules(Rules):
     def allows_backup(self, path: str, status: os.stat_result) -> bool:
         if not stat.S_ISREG(status.st_mode):
             return False
-        if (
-            names.is_plainly_a_log(path)
-            or self._is_programs_own(path)
-            or names.purpose_of_file(path) is Purpose.PICTURE
-        ):
+        is_picture = names.purpose_of_file(path) is Purpose.PICTURE
+        if is_picture or names.is_plainly_a_log(path) or self._is_programs_own(path):
             return True
         with open(path, "rb") as file:
             return b"\0" not in file.read(4096)
