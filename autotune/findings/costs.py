@@ -25,6 +25,9 @@ KINDS = {
     "takes_pandas_rows": _in_loading(
         "indexes a table for each sample", "Take the columns out once, with to_numpy(), and index those."
     ),
+    "searches_a_table": _in_loading(
+        "searches a whole table for each sample", "Group its rows once, as by dict(tuple(table.groupby(key)))."
+    ),
     "parses_tables": _in_loading("parses text into tables", "Convert the files once, to NumPy's format or Parquet."),
     "copies_into_tensor": _in_loading(
         "copies data into a new tensor", "Keep it in NumPy arrays, which torch.from_numpy does not copy."

@@ -107,6 +107,9 @@ KINDS = {
         "If it splits itself between workers, raise num_workers for a new run; `autotune search` can check that.",
     ),
     "is_a_datapipe": Kind("it is a DataPipe", "Raise num_workers by hand; `autotune search` can find how far."),
+    "trial_is_open": Kind(
+        "the job ended during a trial of {settings}, which looked faster", "A longer job will confirm or refute that."
+    ),
     "only_watching": Kind("--watch changes nothing", "Drop --watch to have it tuned."),
     "has_a_profile": Kind("it follows a profile", "Leave the profile out of wrap() to have it tuned."),
     "batches_on_device": Kind("its batches are already on the {device} device", "Move them there in the step."),
@@ -146,7 +149,7 @@ KINDS = {
     ),
     "loading_keeps_state": Kind(
         "loading reads {path} as earlier batches left it, so one process must load them all",
-        "Make a sample depend on its index alone.",
+        "Make a sample depend on its index alone, and count in the loop.",
     ),
     "loading_is_collective": Kind(
         "loading calls a collective of torch.distributed, which all ranks must do in turn", "Call it in the loop."

@@ -2,7 +2,8 @@
 
 from autotune.findings.kind import Kind
 
-_SPLIT = "Or split it by get_worker_info() and set num_workers, which changes its order."
+_WORKERS = "num_workers, which changes its order, once it splits itself by worker (as webdataset and Hugging Face do)."
+_SPLIT = f"Or set {_WORKERS}"
 
 KINDS = {
     "stream_has_no_stage": Kind(
@@ -11,7 +12,7 @@ KINDS = {
     ),
     "stream_is_read_by_all": Kind(
         "it is a stream, so the trainer and each added worker read all of it, and share out only one function's calls",
-        "Split it by get_worker_info() or by shards, and set num_workers, which changes its order.",
+        f"Set {_WORKERS}",
     ),
     "stage_takes_no_data": Kind(
         "the stream's {stage} gets {what} in each call, so a call made ahead cannot be matched with the real one",

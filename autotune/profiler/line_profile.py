@@ -22,6 +22,7 @@ _START_SECONDS, _COST_RATIO = 0.0005, 2
 _FEW_LOOKS, _MANY_LOOKS, _PACE_RATIO = 100, 3000, 4
 # A line is named once it has been seen for about five looks.
 _LEAST_SEEN_SECONDS, _LEAST_SHARE, _MOST_LINES = 0.02, 0.1, 3
+_LEAST_REPRESENTED_SHARE = 0.4
 # Finding a cause may walk the user's source, so that is done for at most a hundred sites.
 _LEAST_EXAMINED_SHARE = 0.01
 
@@ -67,6 +68,7 @@ class Stage:
         self._last_sampled_call = 0
         self._looks = 0
         self._busy_seconds = 0.0
+        self._represented_seconds = 0.0  # had each sampled call been like those that it stands for
         self._looking_seconds = 0.0
         self._next_sample_at = 0.0
 
@@ -96,6 +98,7 @@ class Stage:
         self._last_sampled_call = self._calls
         self._sampled_calls += 1
         self._looking_seconds += samples.cpu_seconds
+        self._represented_seconds += stands_for * seconds
         self._looks += len(samples.looks)
         self._busy_seconds += stands_for * samples.busy_seconds
         for look in samples.looks:
@@ -108,7 +111,10 @@ class Stage:
                 tally.computing += weight
 
     def tallies(self, seconds: float) -> Iterator[tuple[Sight, Tally]]:
-        """Yield the tally of each thing seen, scaled to `seconds` in all."""
+        """Yield the tally of each thing seen, scaled to `seconds` in all, or less if costly calls were missed."""
+        represented = self._represented_seconds * self._calls / max(1, self._last_sampled_call)
+        if represented < _LEAST_REPRESENTED_SHARE * self.seconds:
+            seconds *= represented / self.seconds
         scale = seconds / (sum(tally.seconds for tally in self._tallies.values()) or 1)
         # A thread that looked busy may have been in line for a core, which is neither computing nor waiting.
         on_a_core = min(1, self._busy_seconds / (sum(tally.computing for tally in self._tallies.values()) or 1))

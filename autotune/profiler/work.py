@@ -21,6 +21,7 @@ _KINDS = {
     ),
     "decodes_audio": ("soundfile.",),
     "parses_tables": ("pandas.io.parsers.", "pandas.io.json."),
+    "searches_a_table": ("pandas.core.series._cmp_method", "pandas.core.frame._getitem_bool_array"),
     "takes_pandas_rows": ("pandas.core.indexing.__getitem__", "pandas.core.frame.iterrows"),
     "tokenises": ("transformers.tokenization_utils", "tiktoken.", "sentencepiece."),
     "decodes_pictures": ("PIL.ImageFile.load", "torchvision.io.image."),

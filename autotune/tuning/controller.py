@@ -21,7 +21,7 @@ _FREE_SECONDS, _TRIALS_SHARE = 0.5, 0.005
 _MUCH_TO_GAIN_RATIO = 6
 # Stand-ins that stay need three starts and two rehearsals, each of two loads.
 _RESTARTS_A_TRIAL_COSTS, _LOADS_A_TRIAL_COSTS = 4, 4
-_MUCH_WAITING = 0.2
+_MUCH_WAITING, _PROMISING_GAIN = 0.2, 1.2
 # Rehearsing and starting workers takes about half a second with batches of 50 MB.
 _START_SECONDS_PER_BYTE = 10e-9
 # A cold heap can make a job wait this share of its first batches.
@@ -82,6 +82,13 @@ class Controller:
     def history(self) -> list[Reading]:
         """The latest reading of each setting since the job's costs last shifted. The newest is last."""
         return list(self._history.values())
+
+    @property
+    def promising(self) -> Settings | None:
+        """The settings whose trial is still open, and has looked faster in every pair so far."""
+        if self._trial and min(self._trial.gains, default=0) > _PROMISING_GAIN:
+            return self._trial.settings
+        return None
 
     def impose(self, settings: Settings) -> None:
         """Go to these settings, whatever was measured."""

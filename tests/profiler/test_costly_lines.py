@@ -214,6 +214,14 @@ def test_sampling_keeps_to_its_share_of_the_job_and_leaves_quick_calls_alone(mon
     assert 0 == spent(0.0001) < spent(0.01) < 0.002
 
 
+def test_the_time_of_rare_calls_that_were_not_sampled_is_blamed_on_no_line():
+    stage = Stage(0.002)
+    for number in range(64):
+        is_costly = number % 16 == 3
+        stage.count(0.5 if is_costly else 0.002, None if is_costly else sampled("format", 0.002))
+    assert sum(tally.seconds for _, tally in stage.tallies(1)) == pytest.approx(0.06, abs=0.01)
+
+
 def test_a_line_says_what_is_known_of_it():
     words = [str(CostlyLine(Place("resize", "data.py:41"), 0.61, waiting)) for waiting in (None, 0.05, 0.4, 1)]
     endings = ["", " (computing)", " (60% computing, 40% waiting)", " (waiting)"]

@@ -82,6 +82,8 @@ def test_hdf5_is_judged_by_its_chunks_and_the_read(tmp_path, storage, index, exp
 def test_pandas_rows_and_a_child_program_are_named():
     table = pd.DataFrame({"label": range(200), "name": ["cat"] * 200})
     assert cures_of(lambda: [table.iloc[at] for at in range(200)])["takes_pandas_rows"].library == "pandas"
+    large = pd.DataFrame({"name": np.arange(100_000).astype(str).astype(object)})
+    assert "searches_a_table" in cures_of(lambda: large[large.name == "7"])
     assert list(cures_of(lambda: subprocess.run([sys.executable, "-Sc", ""], check=True))) == ["runs_a_program"]
 
 

@@ -121,6 +121,13 @@ class Discovery:
         return None
 
 
+def why_strays(stage: Stage) -> Finding:
+    """Only a function of the script's can be given other arguments."""
+    if _is_the_scripts(stage.code):
+        return Finding("stage_takes_no_data", stage=stage.name, what="a new object")
+    return Finding("stream_has_no_stage")
+
+
 def _is_the_scripts(code: CodeType) -> bool:
     return author_of(code.co_filename) is Author.USER
 

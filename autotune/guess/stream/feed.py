@@ -18,7 +18,7 @@ from autotune.findings.finding import Finding
 from autotune.guess.evidence import Evidence
 from autotune.guess.misses import ABOUT_THE_COUNT
 from autotune.guess.probation import look_at_batch
-from autotune.guess.stream.discovery import Discovery
+from autotune.guess.stream.discovery import Discovery, why_strays
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.guessing import StageEvidence, StageFeed
 from autotune.guess.stream.stage import Stage
@@ -217,7 +217,7 @@ class StreamFeed:
         if "workers" in evidence.limits:
             self._rule_out(feed.stage, evidence.limits["workers"] or Finding("stream_unforeseen"))
         elif feed.stage.strays > 1 and not feed.calls:
-            self._rule_out(feed.stage, Finding("stage_takes_no_data", stage=feed.stage.name, what="a new object"))
+            self._rule_out(feed.stage, why_strays(feed.stage))
         elif self._setbacks:
             finding = self._setbacks.pop()
             if not (finding and finding.kind in ABOUT_THE_COUNT):

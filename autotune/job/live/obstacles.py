@@ -14,6 +14,8 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
     limits = (tuner.only_timed, *evidence.limits.values(), tuner.unguarded, tuner.known.why_draws_must_stay)
     if limit := next(filter(None, limits), None):
         return limit
+    if settings := tuner.controller.promising:
+        return Finding("trial_is_open", settings=settings.describe())
     if latest and latest.has_busy_pools and evidence.is_exact:
         return Finding("cap_under_exact")
     if tuner.cap:
