@@ -177,6 +177,8 @@ class Cache(Opaque):
             kept_bytes = whole.kept_bytes
             with self._parts_beside_samples(store, survey):
                 yield
+            if whole.refusal and whole.refusal.kind == "cache_was_stale":  # so may its functions' results be
+                store.close()
             survey.hits, survey.kept_bytes = whole.hits - hits, whole.kept_bytes - kept_bytes
             if not survey.hits:
                 survey.own_seconds = whole.own_seconds - own_seconds

@@ -29,6 +29,7 @@ _REACHES_OUT = ("os.", "subprocess.", "shutil.")
 _PRINTS = "prints, or adds to an open file"
 READS_UNSEEN = "reads files in a way that cannot be watched"
 _DRAWS_UNSEEDED = "uses a generator that has no fixed seed"
+OPENCV_DRAWS = {"randu", "randn", "randShuffle"}  # its generator's state cannot be read
 _CLOCKS = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "getpid"}
 _NEW_GENERATORS = {"Random", "RandomState", "default_rng", "Generator"}
 # By what the profiler calls a native function. A buffer would hide these writes from the kernel's counters.
@@ -36,6 +37,7 @@ _NATIVE_EFFECTS = {
     "<built-in method builtins.print>": _PRINTS,
     "<method 'writelines' of '_io._IOBase' objects>": _PRINTS,
     "<method 'seed' of 'torch._C.Generator' objects>": _DRAWS_UNSEEDED,
+    **{f"<{name}>": _DRAWS_UNSEEDED for name in OPENCV_DRAWS},
     f"<built-in method {os.name}.urandom>": "takes random bytes from the system",
     **{f"<method '{name}' of '_csv.writer' objects>": _PRINTS for name in ("writerow", "writerows")},
     **{

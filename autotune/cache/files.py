@@ -84,11 +84,16 @@ def _listen() -> None:
             note_read(arguments[0])
         return _stat(*arguments, **options)
 
+    def noting_access(*arguments: Any, **options: Any) -> bool:
+        if arguments:
+            note_read(arguments[0])
+        return access(*arguments, **options)
+
     sys.addaudithook(on_event)
+    access, os.access = os.access, noting_access
     # `os.path.exists` raises no event. shutil looks the function up in these sets.
-    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        if _stat in able:
-            able.add(noting_stat)
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        able.update(new for old, new in ((_stat, noting_stat), (access, noting_access)) if old in able)
     os.stat = noting_stat
     if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's pathlib keeps its own reference
         accessor.stat = noting_stat

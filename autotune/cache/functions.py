@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, default_collate
 
 from autotune.cache import place
-from autotune.cache.effects import READS_UNSEEN, conduct_seen, logging_levels
+from autotune.cache.effects import OPENCV_DRAWS, READS_UNSEEN, conduct_seen, logging_levels
 from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.file_arguments import FileArguments
 from autotune.cache.files import Stamps, announce_read, changed_file, files_read, may_change_unseen
@@ -52,8 +52,11 @@ _OPENERS = [
 ]
 # A first call may import, or open what later ones use.
 _MOST_STRIKES = 3
+# Native code may draw unseen, as a tokenizer's dropout does, and only now and then change a result by that.
+_REPEATED_CALLS, _REPEATED_SECONDS = 8, 0.05
 # A helper that a tokeniser calls for each letter would be several times as slow under our patch.
 _MOST_QUICK_CALLS, _QUICK_SECONDS = 64, hit_seconds(4, 0)
+_VARIES = "it gives another result each time"
 _TOO_QUICK = "it is too quick to gain"
 
 
@@ -63,7 +66,8 @@ class _Standing(Opaque):
 
     is_marked: bool
     samples: int = 0  # of its dataset
-    has_repeated: bool = False
+    repeats: int = 0
+    repeated_seconds: float = 0
     strikes: int = 0  # calls in a row that could not be kept
     quick_calls: int = 0  # in a row, of those that were only passed on
     refusal: str | None = None
@@ -189,7 +193,7 @@ def _call(
             raise
         made, objection = next(iter(results), MISSING), f"autotune failed on it ({type(error).__name__}: {error})"
     standing.strikes = standing.strikes + 1 if objection else 0
-    if objection and (standing.strikes >= _MOST_STRIKES or objection.startswith("it draws")):
+    if objection and (standing.strikes >= _MOST_STRIKES or objection.startswith(("it draws", _VARIES))):
         standing.refusal = parts.survey.functions[function.__name__] = objection
         if standing.is_marked:
             warnings.warn(f"autotune.cached does not keep {function.__name__}: {objection}.", stacklevel=3)
@@ -210,6 +214,8 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
         return MISSING, str(error)
     if readers := inputs.names & _UNSEEN_READERS:
         return MISSING, f"it reads files through {min(readers)}, which cannot be watched"
+    if inputs.names & OPENCV_DRAWS and "cv2" in inputs.names:
+        return MISSING, "it draws random numbers"
     standing.key_seconds = min(standing.key_seconds, time.perf_counter() - began)
     # The first entry names the files that the call reads, and their stamps lead to the result.
     if (paths := parts.get(inputs.key)) is not MISSING:
@@ -287,7 +293,7 @@ def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _St
         pack_exactly(made)
     except Exception as error:  # whatever the result's own pickling raises
         return f"its result cannot be kept ({error})"
-    if standing.is_marked or standing.has_repeated:
+    if standing.is_marked or standing.repeats >= _REPEATED_CALLS or standing.repeated_seconds > _REPEATED_SECONDS:
         return None
     # Seeding leaves no mark where it finds the same state. Only the main thread may move the generators to see that.
     generators = global_generators() if threading.current_thread() is threading.main_thread() else []
@@ -295,14 +301,16 @@ def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _St
         for generator in generators:
             generator.draw()
         rng_states = marks(generators)
+        began = time.perf_counter()
         again = make()  # which has just been seen to have no effect
+        standing.repeated_seconds += time.perf_counter() - began
         if marks(generators) != rng_states:
             return "it draws random numbers, or seeds them"
     if digest(again) != digest(made):
-        return "it gives another result each time"
+        return _VARIES
     if _shared_parts(made) & _shared_parts(again):
         return "it returns what the dataset holds"
-    standing.has_repeated = True
+    standing.repeats += 1
     return None
 
 

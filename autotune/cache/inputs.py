@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import logging
 import os
+import re
 import sys
 from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
@@ -19,6 +20,8 @@ from autotune.profiler.authors import Author, author_of
 
 # With these, code can read an attribute that it does not name.
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "__getattr__", "__getattribute__"}
+_ANY_GLOBAL, _ANY_MODULE = {"globals", "eval", "exec"}, {"import_module", "__import__"}
+_ENVIRONMENT = {"environ", "getenv", "expandvars", "expanduser"}
 _ON_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 _BOOKKEEPING = ("__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "_abc_impl", "__firstlineno__")
 
@@ -64,7 +67,8 @@ class Inputs:
 
     def _contents(self, value: Any) -> list[Any]:
         if isinstance(value, FunctionType):
-            return self._of_function(_unpatched(value))
+            attributes = {name: one for name, one in vars(value).items() if not name.startswith("__")}
+            return [*self._of_function(_unpatched(value)), is_users(value) and attributes]
         if isinstance(value, ModuleType):
             if not is_installed(value.__name__):
                 raise Unknowable(f"it passes the module {value.__name__} around")
@@ -96,9 +100,12 @@ class Inputs:
             return [function.__module__, function.__qualname__, code.co_firstlineno, held]
         names = _names(code)
         self.names.update(names)
-        named = {name: function.__globals__[name] for name in _globals(code) if name in function.__globals__}
+        if ways := _ANY_GLOBAL.intersection(_globals(code)) | _ANY_MODULE.intersection(names):
+            raise Unknowable(f"it can read any variable, through {min(ways)}")
+        variables = (*_globals(code), *_queried(code))
+        named = {name: function.__globals__[name] for name in variables if name in function.__globals__}
         named |= {f"import {name}": sys.modules[name] for name in _imports(code) if name in sys.modules}
-        if "environ" in names or "getenv" in names:
+        if _ENVIRONMENT.intersection(names):
             held.append({name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")})
         held = [_named_in(one, names) for one in held]
         named = {name: _named_in(one, names) for name, one in named.items()}
@@ -143,6 +150,8 @@ def _named_in(value: Any, names: tuple[str, ...], outer: tuple[Any, ...] = ()) -
     held = {name: vars(value)[name] for name in names if name in vars(value)}
     if is_installed(value.__name__):
         held = {name: one for name, one in held.items() if _may_be_a_setting(one)} | {"__name__": value.__name__}
+    elif _ANY_ATTRIBUTE.intersection(names):
+        held = {name: one for name, one in vars(value).items() if not name.startswith("__")}
     return {name: _named_in(one, names, (*outer, value)) for name, one in held.items() if not _is_among(one, outer)}
 
 
@@ -255,6 +264,13 @@ def _names(code: CodeType) -> tuple[str, ...]:
 @functools.cache
 def _globals(code: CodeType) -> list[str]:
     return [name for one in _codes(code) for operation, name in _steps(one) if operation.endswith("_GLOBAL")]
+
+
+@functools.cache
+def _queried(code: CodeType) -> list[str]:
+    """Return the variables that its texts name as pandas' queries do."""
+    texts = (one for inner in _codes(code) for one in inner.co_consts if type(one) is str)
+    return [name for text in texts for name in re.findall(r"@(\w+)", text)]
 
 
 @functools.cache

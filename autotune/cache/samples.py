@@ -10,7 +10,7 @@ from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, Subset, default_collate, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, Sampler, Subset, default_collate, get_worker_info
 
 from autotune.cache.dataset_watch import MOST_SHARED_FILES, DatasetWatch
 from autotune.cache.effects import READS_UNSEEN, conduct_seen, logging_levels
@@ -20,7 +20,7 @@ from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
 from autotune.cache.setup import Setup
 from autotune.cache.slowdown import Slowdown
 from autotune.cache.store import KEY_BYTES, Store
-from autotune.dataset.contents import MISSING, Opaque, walk
+from autotune.dataset.contents import MISSING, Opaque, held_iterator, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import Generator, all_generators, marks
@@ -193,6 +193,9 @@ class SampleCache(Opaque):
             return self._load_for_real(indices, load)
         if self._generators is None:
             self._generators = all_generators(_fetching(self.dataset))
+            if self.has_parts and (path := held_iterator({"dataset": self.dataset}, (Sampler,))):
+                self.refuse(Finding("cache_holds_an_iterator", what=path))
+                return self._load_for_real(indices, load)
         rng_states = marks(self._generators)
         first_uses, watched = self.watch.first_uses, conduct_seen(follows_calls=self.has_parts)
         set_up = self.watch.setup.by_loading

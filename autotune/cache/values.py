@@ -4,15 +4,20 @@ import enum
 import hashlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from itertools import pairwise, product
 from typing import Any
 
 import torch
 
 from autotune.cache.store import KEY_BYTES
+from autotune.dataset.checksums import memory_of
 from autotune.dataset.contents import SCALARS
-from autotune.dataset.raw import is_array
+from autotune.dataset.raw import extent, is_array
 from autotune.handover.packing import Packed, Packer, is_plain
+
+_MOST_BYTES_A_VIEWED_BYTE = 4
 
 
 def key_of(*values: Any) -> bytes | None:
@@ -35,11 +40,21 @@ def checksum_of(value: Any, reduce: Callable[[Packer, Any], Any]) -> bytes:
 
 def pack_exactly(value: Any, *, borrowed: frozenset[int] = frozenset()) -> Packed:
     """Raise for what would not come back the same, such as a view of the storages at the `borrowed` addresses."""
-    packer = Packer(takes_whole_storage=lambda tensor: True, own_way=_reduce_exactly)
+    arrays: list[Any] = []
+    packer = Packer(takes_whole_storage=lambda tensor: True, own_way=partial(_reduce_exactly, arrays))
     packed = packer.pack(value)
+    if arrays and _overlap(arrays, packer.tensors):
+        raise TypeError("an array that shares memory with another part is not kept")
     if any(tensor.untyped_storage().data_ptr() in borrowed for tensor in packer.tensors):
         raise TypeError("a view of the input is not kept")
     return packed
+
+
+def _overlap(arrays: list[Any], tensors: list[torch.Tensor]) -> bool:
+    """Tensors come back as views of one storage, and each array with memory of its own."""
+    spans = sorted(filter(None, map(extent, arrays)), key=lambda span: span.start)
+    pairs = [*pairwise(spans), *product(spans, filter(None, map(extent, tensors)))]
+    return any(one.start < other.stop and other.start < one.stop for one, other in pairs)
 
 
 def is_image(value: Any) -> bool:
@@ -74,14 +89,34 @@ def reduce_for_key(packer: Packer, value: Any) -> Any:
     return _image, (value.mode, value.size, pixels, colours, value.info, value.palette)
 
 
-def _reduce_exactly(packer: Packer, value: Any) -> Any:
-    if is_array(value) and not (type(value).__name__ == "ndarray" and value.flags.forc and value.flags.writeable):
-        raise TypeError("a subclassed, strided or read-only array is not kept, but `numpy.array` of it is")
+def _reduce_exactly(arrays: list[Any], packer: Packer, value: Any) -> Any:
+    if is_array(value):
+        arrays.append(value)
+        if not (type(value).__name__ == "ndarray" and value.flags.forc and value.flags.writeable):
+            return _reduce_view(packer, value)
     if is_image(value) and type(value) is not sys.modules["PIL.Image"].Image:
         raise TypeError("an image that belongs to a file is not kept")
     if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
         raise TypeError("only tensors are kept")
     return reduce_for_key(packer, value)
+
+
+def _reduce_view(packer: Packer, array: Any) -> Any:
+    """For one that is strided or read-only, such as `picture[:, :, ::-1]` or `numpy.asarray` of an image."""
+    span = extent(array)
+    is_plain_view = type(array).__name__ == "ndarray" and not array.dtype.hasobject
+    if not (is_plain_view and 0 < len(span) <= _MOST_BYTES_A_VIEWED_BYTE * array.nbytes):
+        raise TypeError("a subclassed array or a thin slice is not kept, but `numpy.array` of it is")
+    offset = array.__array_interface__["data"][0] - span.start
+    layout = array.shape, array.dtype, offset, array.strides
+    return _view, (packer.lend(memory_of(array)), *layout, array.flags.writeable)
+
+
+def _view(memory: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writable: bool) -> Any:
+    numpy = import_module("numpy")
+    array = numpy.ndarray(shape, dtype, numpy.frombuffer(memory, "u1").copy(), offset, strides)
+    array.flags.writeable = is_writable
+    return array
 
 
 def _image(mode: str, size: tuple[int, int], pixels: memoryview, colours: Any, info: Any, palette: Any) -> Any:

@@ -61,6 +61,9 @@ def _content(value: Any) -> str | None:
         else:
             data = value.tobytes()
         return f"{value.dtype}{value.shape}{_checksum(data)}"
+    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+        labels = "".join(str(_content(axis.to_numpy())) for axis in value.axes)
+        return f"{labels}{_content(str(value.dtypes))}{_content(value.to_numpy())}"
     if (image := sys.modules.get("PIL.Image")) and isinstance(value, image.Image):
         return f"{value.mode}{value.size}{_checksum(value.tobytes())}"
     return None

@@ -20,6 +20,7 @@ KINDS = {
     "cache_random": _uncacheable("its samples are random"),
     "cache_outdated": _uncacheable("{what} has changed since its samples were stored"),
     "cache_written_by_loading": _uncacheable("loading a sample changes {what}"),
+    "cache_holds_an_iterator": _uncacheable("its samples may depend on how far {what} has been read"),
     "cache_set_up_by_worker": _uncacheable("each worker sets up {what} in its own way"),
     "cache_would_skip_effect": _uncacheable("loading a sample {what}"),
     "cache_was_stale": _uncacheable("sample {index} has changed unseen, so others may have been served stale"),
@@ -36,7 +37,7 @@ KINDS = {
         "cache",
     ),
     "cache_disagrees": Kind(
-        "decoding a file again gave another result, though the file looks the same", "Run with --no-cache.", "cache"
+        "a kept result differs from a new one, though all that was watched is the same", "Run with --no-cache.", "cache"
     ),
     "cache_was_dropped": Kind(
         "the cache was dropped, as the disk ran short or a kept result was wrong", "See to the disk first.", "cache"

@@ -107,9 +107,7 @@ KINDS = {
         "If it splits itself between workers, raise num_workers for a new run; `autotune search` can check that.",
     ),
     "is_a_datapipe": Kind("it is a DataPipe", "Raise num_workers by hand; `autotune search` can find how far."),
-    "trial_is_open": Kind(
-        "the job ended during a trial of {settings}, which looked faster", "A longer job will confirm or refute that."
-    ),
+    "trial_is_open": Kind("the job ended during a trial of {settings}", "A longer job will see that through."),
     "only_watching": Kind("--watch changes nothing", "Drop --watch to have it tuned."),
     "has_a_profile": Kind("it follows a profile", "Leave the profile out of wrap() to have it tuned."),
     "batches_on_device": Kind("its batches are already on the {device} device", "Move them there in the step."),
@@ -218,7 +216,7 @@ KINDS = {
     ),
     "epochs_are_short": Kind(
         "its passes average {batches:.1f} batches, and nothing can be loaded ahead of a new iterator",
-        "Keep one iterator for many steps, with a sampler that runs on.",
+        "If it trains, keep one iterator for many steps, with a sampler that runs on.",
     ),
     "workers_still_starting": Kind(
         "the workers that were to be tried had not finished their imports", "A longer job will try them."

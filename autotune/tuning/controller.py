@@ -85,8 +85,8 @@ class Controller:
 
     @property
     def promising(self) -> Settings | None:
-        """The settings whose trial is still open, and has looked faster in every pair so far."""
-        if self._trial and min(self._trial.gains, default=0) > _PROMISING_GAIN:
+        """The settings whose trial is still open, unless a pair has shown little gain."""
+        if self._trial and min(self._trial.gains, default=math.inf) > _PROMISING_GAIN:
             return self._trial.settings
         return None
 

@@ -49,6 +49,7 @@ class Reading:
     load_cpu: float = 0
     load_deviation: float = 0
     slowest_load: float = 0
+    median_load: float = math.inf
     batches: int = 1
     other_cpu: float = 0  # the trainer's, and that of other loaders' workers
     error: float = 0  # the standard error of the period
@@ -75,6 +76,11 @@ class Reading:
     @property
     def has_outliers(self) -> bool:
         return self.load_deviation > _OUTLIER_SPREAD * self.load and self.slowest_load > 2 * self.step
+
+    @property
+    def rare_load(self) -> float:
+        """The part of `load` that is its few slow batches'."""
+        return max(0, self.load - self.median_load) * self.has_outliers
 
     @property
     def is_starved(self) -> bool:
@@ -256,6 +262,7 @@ class Window:
             refault_cpu=self._refault_sum / count,
             batches=count,
             slowest_load=max(self._loads),
+            median_load=statistics.median_low(self._loads),
             other_cpu=max(0, other_cores * (step + wait) - (0 if self.settings.processes else load_cpu)),
             error=self._error(),
             step_alone=real[len(real) // 10] * len(real) / len(steps) if has_peers else None,

@@ -28,6 +28,7 @@ class Tally:
     step: float = 0
     load_cpu: float = 0
     load_waiting: float = 0
+    rare_load: float = 0
 
     def add(self, reading: Reading, batches: int, wait: float) -> None:
         self.batches += batches
@@ -35,6 +36,7 @@ class Tally:
         self.step += batches * reading.step
         self.load_cpu += batches * min(reading.load, reading.load_cpu)
         self.load_waiting += batches * max(0, reading.load - reading.load_cpu)
+        self.rare_load += batches * reading.rare_load
 
 
 @dataclass
@@ -63,6 +65,8 @@ class _Phase:
         """Return it with the load that the user's settings would have had, where ours make loading cheaper."""
         if (own := self.own) is None:
             return reading
+        if reading.median_load > (1 + _SAME_LOAD) * own.median_load:  # its slow batches may come of crowding
+            reading = replace(reading, median_load=math.inf)
         if reading.settings.cap_native_threads != own.settings.cap_native_threads:
             return replace(reading, load=own.load, load_cpu=own.load_cpu)
         if reading.settings.family == "pooled":
@@ -74,12 +78,15 @@ class _Phase:
         """Return how long those batches would have been waited for under the user's settings.
 
         Loading that got cheaper would have done so anyway. Where it got dearer, our workers may have crowded it.
+        But rare slow batches among unchanged others are the data's, though a short reading may have met none.
         """
         if (own := self.own) is None:
             return tuned.wait
         plain = Tally()
         plain.add(own, tuned.batches, tuned.batches * (own.period - own.step))
         cheaper = max(0, plain.load_cpu - tuned.load_cpu) + max(0, plain.load_waiting - tuned.load_waiting)
+        if own.is_starved and not own.settings.batches_ahead:  # nothing would have hidden them
+            plain.wait += max(0, tuned.rare_load - plain.rare_load)
         return max(0, plain.wait - cheaper / max(1, own.settings.num_workers))
 
     def plain_period(self) -> float:

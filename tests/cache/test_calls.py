@@ -109,7 +109,7 @@ def outcome(function, make_source, others):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: f"{call.module}.{call.name}")
-def test_a_kept_result_is_the_librarys_own_and_editing_it_changes_no_later_one(folder, call):
+def test_a_kept_result_is_the_librarys_own_and_editing_it_changes_no_later_one(folder, monkeypatch, call):
     if (call.module, call.name) == ("torchaudio", "load"):
         pytest.importorskip("torchcodec", reason="it needs TorchCodec and the system's FFmpeg")
     loading, hits = Loading(), 0
@@ -122,6 +122,10 @@ def test_a_kept_result_is_the_librarys_own_and_editing_it_changes_no_later_one(f
             for _ in range(4):
                 assert loading(outcome, function, make_source, others) == expected
             hits += loading.hits
+    monkeypatch.setattr("autotune.cache.parts.HITS_BETWEEN_CHECKS", 2)
+    for make_source, others, _ in itertools.product(sources(folder), variants, range(2)):
+        loading(outcome, function, make_source, others)
+    assert not loading.cache.terms.store.is_closed  # as a spot check would, if it found a difference
     assert hits >= len(variants) - ((2, 2) in variants)  # between equal rates, it returns its input
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import av
 import cv2
 import numpy as np
+import pandas as pd
 import pyarrow
 import pytest
 import torch
@@ -127,6 +128,67 @@ def test_a_marked_function_follows_the_data_that_it_names_in_a_package(monkeypat
     assert size()[0] == 64
     Image.MAX_IMAGE_PIXELS = 2
     assert size()[0] == 128
+
+
+def scaled(number):
+    return number * scaled.factor
+
+
+def by_attribute(_folder):
+    return scaled(1)
+
+
+def by_query(_folder):
+    return len(pd.DataFrame({"a": range(9)}).query("a < @SCALE"))
+
+
+def by_expansion(_folder):
+    return int(os.path.expandvars("$SCALE"))
+
+
+def by_access(folder):
+    return 1 + os.access(folder / "sidecar", os.R_OK)
+
+
+@pytest.mark.parametrize("read", [by_attribute, by_query, by_expansion, by_access])
+def test_a_setting_that_is_read_indirectly_is_followed(tmp_path, monkeypatch, read):
+    stamped = autotune.cached(lambda: (read(tmp_path), time.time_ns()))
+    for scale in (1, 2):
+        monkeypatch.setattr(scaled, "factor", scale, raising=False)
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        monkeypatch.setenv("SCALE", str(scale))
+        assert stamped()[0] == scale
+        assert stamped() == stamped()
+        (tmp_path / "sidecar").touch()
+        settle()
+
+
+@pytest.mark.parametrize(
+    "view", [lambda one: one[:, :, ::-1], lambda one: np.asarray(Image.fromarray(one)), lambda one: one[::2].T]
+)
+def test_a_strided_or_read_only_array_comes_back_as_it_was(view):
+    made = autotune.cached(lambda: (view(np.arange(60, dtype="u1").reshape(4, 5, 3)), time.time_ns()))
+    (first, called_at), (second, kept_at) = made(), made()
+    assert (kept_at, second.strides, second.flags.writeable) == (called_at, first.strides, first.flags.writeable)
+    assert np.array_equal(first, second)
+
+
+def test_a_function_whose_native_draws_rarely_show_is_not_kept(monkeypatch):
+    class Dropping(Dataset):
+        def __len__(self):
+            return 8
+
+        def tokens(self, index):
+            return index + time.rarely_one()
+
+        def __getitem__(self, index):
+            return self.tokens(index)
+
+    monkeypatch.setattr(functions, "_REPEATED_SECONDS", 60)
+    monkeypatch.setattr(time, "rarely_one", iter([0] * 9 + [1] + [0] * 99).__next__, raising=False)
+    with open_cache(dataset := Dropping(), 0.1, keeps_samples=False, keeps_functions=True).serving(8):
+        [dataset[index] for index in range(8)]
+    assert "another result" in take_left().functions["tokens"]
 
 
 @pytest.mark.parametrize("as_path", [str, Path, lambda path: [str(path)]])
@@ -266,6 +328,18 @@ class Clips(Dataset):
     def rarely_random_by_the_clock(self, index):
         return index + (np.random.default_rng(time.time_ns()).random() < 1e-9)
 
+    def rarely_random_in_opencv(self, index):
+        return index + (cv2.randu(np.zeros(1), 0, 1)[0] < 1e-9)
+
+    def by_any_name(self, _):
+        return globals()["SCALE"]
+
+    def with_a_view(self, _):
+        return (whole := np.zeros(9)), whole[:5]
+
+    def with_a_tensor_on_it(self, _):
+        return (whole := np.zeros(9)), torch.from_numpy(whole)
+
     def seeded_by_its_index(self, index):
         return random.Random(index).random() + np.random.default_rng(index).random()
 
@@ -332,6 +406,10 @@ IMPURE = {
     **dict.fromkeys(
         ["unseeded", "rarely_random", "rarely_random_in_torch", "rarely_random_by_the_clock"], "no fixed seed"
     ),
+    "rarely_random_in_opencv": "draws",
+    "by_any_name": "any variable, through globals",
+    "with_a_view": "shares memory",
+    "with_a_tensor_on_it": "shares memory",
     "own_row": "returns what the dataset holds",
 }
 if sys.platform == "linux" and os.path.exists("/proc/thread-self/io"):

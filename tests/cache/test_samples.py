@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import os
 import queue
@@ -236,6 +237,16 @@ def test_a_worker_sees_a_change_to_a_small_shared_tensor_by_itself():
     assert [sum(batch.sum() for batch in loader) for _ in range(2)] == [0, 0]
     label.fill_(1)
     assert sum(batch.sum() for batch in loader) == len(dataset)
+
+
+@pytest.mark.filterwarnings("ignore:.*not caching")
+def test_samples_that_take_turns_from_an_iterator_are_not_kept():
+    def epochs(wrapped):
+        turns = itertools.cycle([0] * 28 + [1])
+        loader = wrapped(DataLoader(Labelled(lambda _: next(turns)), 4))
+        return [torch.cat(list(loader)).tolist() for _ in range(5)]
+
+    assert epochs(lambda loader: wrap(loader, pipeline(cache_ram_gb=0.01))) == epochs(lambda loader: loader)
 
 
 def test_samples_that_rarely_vary_by_a_new_generator_are_not_kept():

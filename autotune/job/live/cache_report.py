@@ -16,9 +16,11 @@ _MOST_OF_THE_LOADING = 0.5
 def what_it_holds(loader: CachedLoader) -> str:
     cache, survey, store = loader.cache, loader.survey, loader.cache.store
     has_results = cache.keeps_samples or survey.has_decoded or None in survey.functions.values()
+    if store and store.is_closed:
+        return "was dropped, as the disk ran short or a kept result was wrong."
     # Torch's own workers send no surveys.
     if store is None or not store.held_bytes or (survey.samples and not has_results):
-        return f"holds nothing: no sample, function or decoded file could be kept.{refusals(survey.functions)}"
+        return f"holds nothing: no sample, function or decoded file has been kept.{refusals(survey.functions)}"
     held = holding(
         store.held_bytes,
         contents(cache.keeps_samples, survey.functions),

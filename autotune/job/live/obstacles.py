@@ -14,8 +14,6 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
     limits = (tuner.only_timed, *evidence.limits.values(), tuner.unguarded, tuner.known.why_draws_must_stay)
     if limit := next(filter(None, limits), None):
         return limit
-    if settings := tuner.controller.promising:
-        return Finding("trial_is_open", settings=settings.describe())
     if latest and latest.has_busy_pools and evidence.is_exact:
         return Finding("cap_under_exact")
     if tuner.cap:
@@ -35,4 +33,6 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
     stopwatch = tuner.stopwatch
     if stopwatch.epochs >= _LEAST_EPOCHS and stopwatch.batches <= _SHORT_EPOCH_BATCHES * stopwatch.epochs:
         return evidence.last_miss or Finding("epochs_are_short", batches=stopwatch.batches / stopwatch.epochs)
+    if (settings := tuner.controller.promising) and tuner.controller.kept == tuner.own:
+        return evidence.last_miss or Finding("trial_is_open", settings=settings.describe())
     return evidence.last_miss

@@ -69,6 +69,8 @@ def summary(options: Options, now: float, timeline: Timeline, tuners: list[LiveT
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
     accounts = [_Account.of(one, has_device=timeline.device.has_run) for one in tuners]
     lines = [_verdict(timeline, accounts), *_gain(total, accounts, options.start_seconds)]
+    if any(one.controller.has_peers for one in tuners):
+        lines[-1] += " That is rank 0's count, without what a slower rank's workers saved."
     if in_turn := [one for one in tuners if not one.stopwatch.is_in_background]:
         lines.append(_time_spent(total, start_up, timeline, in_turn))
     lines += [_waits(one) for one in tuners[:_MOST_LOADERS]]
