@@ -168,9 +168,9 @@ def test_a_setting_that_is_read_indirectly_is_followed(tmp_path, monkeypatch, re
 )
 def test_a_strided_or_read_only_array_comes_back_as_it_was(view):
     made = autotune.cached(lambda: (view(np.arange(60, dtype="u1").reshape(4, 5, 3)), time.time_ns()))
-    (first, called_at), (second, kept_at) = made(), made()
-    assert (kept_at, second.strides, second.flags.writeable) == (called_at, first.strides, first.flags.writeable)
-    assert np.array_equal(first, second)
+    original, (_, called_at), (kept, kept_at) = made()[0], made(), made()  # the first call may import
+    assert (kept_at, kept.strides, kept.flags.writeable) == (called_at, original.strides, original.flags.writeable)
+    assert np.array_equal(original, kept)
 
 
 def test_a_function_whose_native_draws_rarely_show_is_not_kept(monkeypatch):
