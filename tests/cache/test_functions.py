@@ -471,6 +471,7 @@ def test_a_helper_that_is_called_for_each_letter_loses_its_patch(monkeypatch, ke
     fetch = through_cache(Fetching(dataset, True, list, False), cache).start()
     assert [fetch([0, 1, 2, 3]) for _ in range(3)] == [[50, 50, 51, 51]] * 3
     assert (is_odd.__code__, take_left().hits, cache.keeps_samples) == (code, 4, keeps_samples)
+    cache.follow(None)  # or it would report the global that is put back
 
 
 @pytest.mark.parametrize("keeps_samples", [True, False])

@@ -391,7 +391,7 @@ def test_a_stream_that_waits_despite_its_workers_gets_its_cure(monkeypatch):
     compared(loader_of(lambda _: map(square, range(40))))
     (only,) = job.current()._tuners.values()
     monkeypatch.setattr("autotune.job.live.advice.why_it_waits", lambda _: None)
-    assert "set num_workers" in advice([only], only.stopwatch.idle_seconds)[0]
+    assert "Set num_workers" in advice([only], only.stopwatch.idle_seconds)[0]
 
 
 def test_a_stream_without_a_stage_is_held_with_its_cure():
