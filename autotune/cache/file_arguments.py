@@ -11,6 +11,7 @@ from typing import Any
 
 from autotune.cache.files import Stamps, is_file, note_read
 from autotune.profiler.authors import Author, author_of
+from autotune.profiler.blame import package_of
 
 # Tracing slows pure Python, so it ends after this many calls in a row that showed no other file.
 _TRACED_CALLS = 8
@@ -35,7 +36,7 @@ class FileArguments:
         outer = sys.gettrace()
 
         def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-            if author_of(frame.f_code.co_filename) is Author.PACKAGE:
+            if _enters_a_package(frame):
                 for text in sorted(_texts_in(list(frame.f_locals.values())) - seen):
                     seen.add(text)
                     if is_file(text):
@@ -52,6 +53,13 @@ class FileArguments:
         self._calls_left -= 1
         if any(times_noted[path] == count for path, count in Counter(files).items()):  # by nothing else
             self._calls_left = _TRACED_CALLS
+
+
+def _enters_a_package(frame: FrameType) -> bool:
+    caller = frame.f_back
+    if caller is None or author_of(frame.f_code.co_filename) is not Author.PACKAGE:
+        return False
+    return package_of(frame) != package_of(caller)
 
 
 def _texts_in(arguments: list[Any]) -> set[str]:

@@ -236,14 +236,21 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
         return made, objection
     if standing.is_marked:
         forget_output()
-    # Without a file, an argument that may be the sample's index gets the benefit of the doubt.
-    source = stamps or [one for one in make.args if type(one) is int and 0 <= one < standing.samples][:1]
+    source = _index_in(make, standing) or stamps
     parts.has_new_source = bool(source) and parts.is_new(key_of(function.__name__, source) or b"")
     if standing.is_marked or parts.may_come_again(inputs.key):
         parts.note(inputs.key, [path for path, _ in stamps])
         parts.keep(_key_with(inputs, stamps), made, is_decoded=False)
         parts.survey.functions[function.__name__] = None
     return made, None
+
+
+def _index_in(make: "partial[Any]", standing: _Standing) -> list[int]:
+    """Return its one argument, if that may be a sample's index. Like a file, it gets the benefit of the doubt."""
+    given = [one for one in (*make.args, *make.keywords.values()) if not isinstance(one, Dataset)]
+    if len(given) == 1 and type(given[0]) is int and 0 <= given[0] < standing.samples:
+        return given
+    return []
 
 
 def _inputs_of(make: "partial[Any]") -> Inputs:
@@ -281,7 +288,8 @@ def _observe(
         return made, stamps, f"it {READS_UNSEEN}"
     began = time.thread_time()
     if not (objection := _objection_to(made, make, inputs, standing)):
-        survey.own_seconds += standing.slowdown.watching_seconds(conduct, make)
+        with serving(None):
+            survey.own_seconds += standing.slowdown.watching_seconds(conduct, make)
     survey.own_seconds += time.thread_time() - began
     return made, stamps, objection
 

@@ -222,7 +222,8 @@ class SampleCache(Opaque):
             pass  # it stays a real load
         elif self._has_room_for(indices) and self._do_repeat(samples, load, indices, has_drawn=has_drawn):
             self._keep(indices, samples, stamps)
-            self.own_seconds += self._slowdown.watching_seconds(conduct, partial(load, indices))
+            with serving(beneath_a_sample()):
+                self.own_seconds += self._slowdown.watching_seconds(conduct, partial(load, indices))
         return samples
 
     def _load_for_real(self, indices: list[Any], load: _Load) -> Any:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 
 from autotune.cache.effects import SECONDS_A_CALL, Conduct
-from autotune.cache.parts import serving
 from autotune.dataset.contents import Opaque
 
 _NOTABLE_SHARE = 0.05
@@ -24,8 +23,7 @@ class Slowdown(Opaque):
         if self._loads == self._due:  # the first ones are also traced
             self._due = 8 * (self._loads + 1)
             began = time.thread_time()
-            with serving(None):
-                load()
+            load()
             self._plain_share = min(1, (time.thread_time() - began) / conduct.cpu_seconds)
         self._loads += 1
         return conduct.cpu_seconds * (1 - self._plain_share)
