@@ -35,13 +35,17 @@ class FileArguments:
         files: list[str] = []
         outer = sys.gettrace()
 
+        def note_files(frame: FrameType) -> None:
+            for text in sorted(_texts_in(list(frame.f_locals.values())) - seen):
+                seen.add(text)
+                if is_file(text):
+                    files.append(os.path.abspath(text))
+                    note_read(text)
+
         def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
             if _enters_a_package(frame):
-                for text in sorted(_texts_in(list(frame.f_locals.values())) - seen):
-                    seen.add(text)
-                    if is_file(text):
-                        files.append(os.path.abspath(text))
-                        note_read(text)
+                with contextlib.suppress(Exception):  # it would be raised in the user's call
+                    note_files(frame)
             return outer and outer(frame, event, argument)
 
         sys.settrace(on_call)

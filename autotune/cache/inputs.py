@@ -21,7 +21,7 @@ from autotune.profiler.authors import Author, author_of
 # With these, code can read an attribute that it does not name.
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "__getattr__", "__getattribute__"}
 _ANY_GLOBAL, _ANY_MODULE = {"globals", "eval", "exec"}, {"import_module", "__import__"}
-_ENVIRONMENT = {"environ", "getenv", "expandvars", "expanduser"}
+_ENVIRONMENT = {"environ", "getenv", "expandvars"}
 _ON_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 _BOOKKEEPING = ("__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "_abc_impl", "__firstlineno__")
 
@@ -118,7 +118,7 @@ def is_users(function: Any) -> bool:
 
 def _module_of(value: Any) -> str:
     is_code = isinstance(value, type) or inspect.ismethoddescriptor(value)  # as is a function of Cython's
-    return str((value if is_code else type(value)).__module__)
+    return str(getattr(value if is_code else type(value), "__module__", "builtins"))
 
 
 def _unpatched(function: FunctionType) -> FunctionType:

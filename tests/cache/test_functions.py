@@ -130,6 +130,17 @@ def test_a_marked_function_follows_the_data_that_it_names_in_a_package(monkeypat
     assert size()[0] == 128
 
 
+def test_a_marked_function_may_be_given_a_method_of_a_native_type():
+    stamped = autotune.cached(lambda normalise: (normalise("Ab"), time.time_ns()))
+    assert stamped(str.lower) == stamped(str.lower)
+    assert stamped(str.upper)[0] == "AB"
+
+
+def test_an_error_while_looking_for_paths_never_reaches_the_function(monkeypatch):
+    monkeypatch.setattr("autotune.cache.file_arguments._texts_in", None)
+    assert autotune.cached(lambda: Image.new("L", (2, 3)).size)() == (2, 3)
+
+
 def scaled(number):
     return number * scaled.factor
 
