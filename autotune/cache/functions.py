@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from autotune.cache import place
 from autotune.cache.effects import OPENCV_DRAWS, READS_UNSEEN, conduct_seen, logging_levels
@@ -129,17 +129,23 @@ def _candidates(dataset: Any) -> list[tuple[Any, str]]:
 
 def candidate_codes(dataset: Any) -> list[CodeType]:
     """Return the code of each function whose results `install` would try to keep."""
-    return [inspect.unwrap(vars(owner)[name] if name else owner).__code__ for owner, name in _candidates(dataset)]
+    try:
+        return [inspect.unwrap(vars(owner)[name] if name else owner).__code__ for owner, name in _candidates(dataset)]
+    except Exception:  # a line of advice is no reason to end the tuning
+        return []
 
 
 def install(dataset: Any) -> None:
     """Each passes its calls through unless this thread loads for a cache that was asked for."""
     _patch_openers()
+    samples = 0
+    if not isinstance(dataset, IterableDataset):  # a stream's `__len__` may read all of it
+        samples = length_of(dataset) or 0
     for owner, name in _candidates(dataset):
         function = vars(owner)[name] if name else owner
         if hasattr(function, "__wrapped__") or function in _wrapped or inspect.isgeneratorfunction(function):
             continue
-        wrapper = partial(_try, standing := _Standing(is_marked=False, samples=length_of(dataset) or 0))
+        wrapper = partial(_try, standing := _Standing(is_marked=False, samples=samples))
         if function.__closure__:
             surround(owner, name, wrapper)
         else:

@@ -80,7 +80,9 @@ class Reading:
     @property
     def rare_load(self) -> float:
         """The part of `load` that is its few slow batches'."""
-        return max(0, self.load - self.median_load) * self.has_outliers
+        if not self.has_outliers:
+            return 0
+        return max(0, self.load - self.median_load)
 
     @property
     def is_starved(self) -> bool:

@@ -20,7 +20,7 @@ import pytest
 import torch
 from PIL import Image
 from pyarrow import parquet
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import autotune
 from autotune.cache import functions
@@ -504,6 +504,36 @@ def test_the_cost_of_following_calls_is_not_taken_for_the_plain_runs(monkeypatch
     cache = open_cache(dataset := Tokens(), 0.1, keeps_samples=keeps_samples, keeps_functions=True)
     through_cache(Fetching(dataset, True, list, False), cache).start()([0, 1, 2, 3])
     assert take_left().plain == [pytest.approx(0.01)]
+
+
+def test_a_method_that_wraps_a_native_function_gives_no_advice_and_no_error():
+    class Rooted(Dataset):
+        @functools.wraps(np.sqrt)
+        def root(self, index):
+            return np.sqrt(index)
+
+        def __getitem__(self, index):
+            return self.root(index)
+
+    assert functions.candidate_codes(Rooted()) == []
+
+
+def test_a_streams_length_is_not_asked_for():
+    class Counted(IterableDataset):
+        asked = 0
+
+        def __len__(self):
+            self.asked += 1
+            return 4
+
+        def parse(self, line):
+            return line
+
+        def __iter__(self):
+            return map(self.parse, range(4))
+
+    functions.install(stream := Counted())
+    assert stream.asked == 0
 
 
 def test_one_slow_key_does_not_make_a_costly_function_too_quick(monkeypatch):

@@ -100,7 +100,9 @@ class Search:
         if race and has_new_outliers and min(map(timer.standing, race.periods)) > timer.rates.step * _SHORT_OF_CEILING:
             return "rare slow batches showed only now; searching again with longer trials"
         fastest = min((one for one, readings in timer.readings.items() if readings and one.stock), key=timer.period)
-        veto = fastest != trials.baseline and trials.vetting.objection(fastest)
+        if fastest == trials.baseline:
+            return None
+        veto = trials.vetting.objection(fastest)
         has_a_stand_in = any(one.num_workers > trials.baseline.num_workers for one in trials.timed("stock"))
         if veto and veto.scope == "persistence" and not has_a_stand_in:
             return "the loop changes the dataset between epochs; searching again without persistent workers"
