@@ -13,7 +13,7 @@ from typing import Any
 from autotune.cache import calls, functions, images, parts, place, transforms, volumes
 from autotune.cache.estimate import Survey, leave
 from autotune.cache.notice import Notice
-from autotune.cache.parts import Parts, Terms, serving
+from autotune.cache.parts import Parts, Terms, UsualCalls, serving
 from autotune.cache.samples import CachedDataset, SampleCache, why_samples_vary
 from autotune.cache.store import Store, private_store
 from autotune.dataset.contents import Opaque
@@ -98,6 +98,7 @@ class Cache(Opaque):
     lists_entries: bool = False  # in its surveys
     notice: Notice | None = None  # for a loader whose own workers read ahead
     _is_patched: bool = False
+    _usual: UsualCalls = field(default_factory=UsualCalls)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _is_patched=False)
@@ -185,7 +186,7 @@ class Cache(Opaque):
             survey.misses = samples - survey.hits
         else:
             survey.samples = samples
-            with store.kept_open(), serving(Parts(terms, survey)):
+            with store.kept_open(), serving(Parts(terms, survey, self._usual)):
                 store.give_way()
                 yield
         survey.conclude(max(1, samples), seconds := time.thread_time() - began)
@@ -199,7 +200,7 @@ class Cache(Opaque):
             yield
             return
         of_parts = Survey(functions=survey.functions)
-        with store.kept_open(), serving(Parts(self.terms, of_parts)):
+        with store.kept_open(), serving(Parts(self.terms, of_parts, self._usual)):
             store.give_way()
             yield
         survey.is_typical &= of_parts.is_typical and not of_parts.hits

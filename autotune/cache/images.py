@@ -244,7 +244,7 @@ def _link(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
         attributes, names, news = record
         made, info = object.__new__(pillow.Image), {**_shell_of(image).info, **news}
         vars(made).update(attributes, info={name: info[name] for name in names})
-    elif not parts.may_come_again(key):
+    elif not parts.may_come_again(key, is_usual=parts.usual.note((name, image.size), key_of(arguments, options))):
         with serving(None):
             return original(image, *arguments, **options)
     else:

@@ -26,6 +26,7 @@ from autotune.patches import precede
 
 HITS_BETWEEN_CHECKS = 256
 _TIMED_FIRST, _LEAST_CALLS_A_HIT = 8, 2
+_MOST_USUAL_CALLS, _MOST_KINDS = 4, 10_000
 
 _hits = itertools.count()
 
@@ -59,6 +60,22 @@ class Costs:
 
 
 costs: defaultdict[object, Costs] = defaultdict(Costs)
+
+
+class UsualCalls:
+    """The first few calls that a loader made on each kind of input. Further ones most likely have random arguments."""
+
+    def __init__(self) -> None:
+        self._calls: defaultdict[object, set[object]] = defaultdict(set)
+
+    def note(self, kind: object, call: object) -> bool:
+        """Return whether it is one of them."""
+        if len(self._calls) > _MOST_KINDS:
+            self._calls.clear()
+        calls = self._calls[kind]
+        if len(calls) < _MOST_USUAL_CALLS:
+            calls.add(call)
+        return call in calls
 
 
 class _Thread(threading.local):
@@ -112,10 +129,13 @@ def serving(parts: "Parts | None") -> Iterator[None]:
 class Parts(Opaque):
     """One batch's access to kept results, with the spot checks that keep them right."""
 
-    def __init__(self, terms: Terms, survey: Survey, *, keeps_only_slices: bool = False) -> None:
+    def __init__(
+        self, terms: Terms, survey: Survey, usual: UsualCalls | None = None, *, keeps_only_slices: bool = False
+    ) -> None:
         assert terms.store is not None
         self.terms, self.store = terms, terms.store
         self.survey = survey
+        self.usual = usual or UsualCalls()
         self.keeps_only_slices = keeps_only_slices
         self.has_new_source = False  # the file that was decoded last had not been before
 
@@ -149,9 +169,9 @@ class Parts(Opaque):
         """Return whether no process has asked this of it before."""
         return bool(self.note(b"seen" + key, None))
 
-    def may_come_again(self, key: bytes) -> bool:
-        """For a call whose input may be random. Each file gets the benefit of the doubt, and then calls must repeat."""
-        return self.has_new_source or not self.is_new(key)
+    def may_come_again(self, key: bytes, *, is_usual: bool = True) -> bool:
+        """For a call whose input may be random. A usual one on a new file is trusted, and others must repeat."""
+        return (self.has_new_source and is_usual) or not self.is_new(key)
 
     def checked(self, kept: Any, make: Callable[[], Any], *, is_decoded: bool = True) -> Any:
         """Return `kept`. Now and then make it again, which catches the changes that no key shows."""

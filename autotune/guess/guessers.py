@@ -79,13 +79,20 @@ class Guessers:
         own = self._own
         settings = self._cautious(settings)
         self._start_workers(settings.processes)
-        ahead = min(settings.batches_ahead, self._most_ahead)
-        while self._next <= own.number + ahead and not self._has_ended:
-            self._submit(settings, self._next, ticket)
-            self._next += 1
+        if not settings.load_between_steps:
+            self._submit_up_to(own.number + min(settings.batches_ahead, self._most_ahead), settings, ticket)
+        elif self._next <= own.number:
+            assert self._workers is not None
+            self._submit_up_to(own.number + settings.round_batches - 1, settings, ticket)
+            self._workers.wait_until_idle(own.state.counters.mean_load_seconds)
         if own.finisher.works_apart(settings) or settings.collation_queue_size:
             depth = max(1, settings.collation_queue_size) + 1
             self._queue.advance(depth, partial(self._finished, settings), may_load=True)
+
+    def _submit_up_to(self, last: float, settings: Settings, due: Ticket) -> None:
+        while self._next <= last and not self._has_ended:
+            self._submit(settings, self._next, due)
+            self._next += 1
 
     def _cautious(self, settings: Settings) -> Settings:
         """After a start that ended early, the next has few workers until it has lasted longer."""

@@ -172,7 +172,20 @@ class InOwnWorkers(OwnWay):
         """Have the workers load all that was read ahead, up to that batch."""
         assert self._queue is not None
         self._drop_wrong_forecast()
-        last = min(last, self.number + self.plan.real.batches_ahead)
+        ahead = self.plan.real.batches_ahead
+        if not settings.load_between_steps:
+            self._send_up_to(min(last, self.number + ahead), settings)
+        elif not self._queue.coming:
+            assert self._workers is not None
+            self._send_up_to(min(last, max(0, self.number) + ahead - 1), settings)
+            self._workers.wait_until_idle(self.state.counters.mean_load_seconds)
+        if self.finisher.works_apart(settings) or settings.collation_queue_size:
+            depth = max(settings.collation_queue_size, 1) + 1
+            if self.plan.original.pin_memory:
+                depth = len(self._queue.coming)
+            self._queue.advance(depth, partial(self._finished, settings), may_load=False)
+
+    def _send_up_to(self, last: float, settings: Settings) -> None:
         for number, ticket in self.tickets.items():
             if self._sent <= number <= last:
                 self._submit(number, ticket, settings)
@@ -182,11 +195,6 @@ class InOwnWorkers(OwnWay):
             else:
                 self._foreseen[self._sent] = ticket
                 self._submit(self._sent, ticket, settings)
-        if self.finisher.works_apart(settings) or settings.collation_queue_size:
-            depth = max(settings.collation_queue_size, 1) + 1
-            if self.plan.original.pin_memory:
-                depth = len(self._queue.coming)
-            self._queue.advance(depth, partial(self._finished, settings), may_load=False)
 
     def _submit(self, number: int, ticket: Ticket, settings: Settings) -> None:
         assert self._workers is not None
@@ -242,7 +250,7 @@ class InOwnWorkers(OwnWay):
         """Torch's persistent workers do, and what they draw or write meanwhile stays."""
         assert self._queue is not None
         self._forecast = None
-        self.send(self.plan.real)
+        self.send(replace(self.plan.real, load_between_steps=False))
         while self._queue.coming:
             self._pop()
 

@@ -26,7 +26,7 @@ class Cost(NamedTuple):
 
     seconds: float = 0
     cpu_seconds: float = 0
-    native_seconds: float = 0  # of a worker's native threads
+    native_seconds: float = 0  # of native threads, as in `Loaded`
     refault_seconds: float = 0  # of the CPU time
 
     def plus(self, other: "Cost") -> "Cost":
@@ -42,7 +42,7 @@ class Loaded:
     error: Any = None  # an exception, or torch's wrapper of one from a worker
     seconds: float = 0  # in a worker, these two include the hand-over
     cpu_seconds: float = 0  # with that of native threads, except where the step runs beside it in one process
-    native_seconds: float = 0  # a worker's other threads, on a core since its last batch
+    native_seconds: float = 0  # a worker's other threads since its last batch; in the trainer, beyond `cpu_seconds`
     refault_seconds: float = 0  # the part of the CPU time that a pooled worker would not spend
     is_capped: bool = False  # its native threads
     full_collections: int = 0  # of garbage, in a worker since its last batch
@@ -127,6 +127,7 @@ def load_alone(so_far: "Counters", fetch: Fetch, number: int, ticket: Ticket, is
         loaded.note_refaults(refault_seconds(usage, read_usage()))
     if began is not None and (ended := _cpu_seconds_without_other_python_threads()) is not None:
         loaded.cpu_seconds = max(loaded.cpu_seconds, min(loaded.seconds, ended - began))
+        loaded.native_seconds = max(0, ended - began - loaded.cpu_seconds)
     return loaded
 
 
@@ -164,6 +165,10 @@ class Counters:
     size_bytes: int = 0
     worker_starts: int = 0
     start_seconds: float = 0  # the part of the wait that went on starting and stopping workers
+
+    @property
+    def mean_load_seconds(self) -> float:
+        return self.load_seconds / max(1, self.batches)
 
     def count(self, loaded: Loaded) -> None:
         self.batches += 1

@@ -29,6 +29,7 @@ from autotune.tuning.settings import Settings
 # Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
 _SPARE_BUFFERS = 8
 _DEADLOCK_LOOK_SECONDS = 0.05
+_IDLE_PATIENCE_RATIO = 3
 
 
 class _Sealed:
@@ -67,7 +68,7 @@ class Worker:
         self.is_exhausted = self.is_lost = False
         self.is_reusable: bool | None = None
         self._inbox = Inbox()
-        self._arrived: Loaded | None = None
+        self._arrived: deque[Loaded] = deque()
 
     @property
     def has_spoken(self) -> bool:
@@ -90,17 +91,25 @@ class Worker:
         return True
 
     def peek(self, timeout_seconds: float | None) -> Loaded:
-        if self._arrived is None:
-            self._arrived = self._read(timeout_seconds)
-        return self._arrived
+        if not self._arrived:
+            self._arrived.append(self._read(timeout_seconds))
+        return self._arrived[0]
+
+    def collect(self, deadline: float) -> None:
+        """Take in the replies that it owes, as far as they come by then."""
+        while len(self._arrived) < len(self.owed) and not self.is_lost:
+            if not wait([self.connection, self.process.sentinel], max(0, deadline - time.monotonic())):
+                return
+            self._arrived.append(self._read(0))
 
     def receive(self, timeout_seconds: float | None) -> Loaded:
-        loaded, self._arrived = self.peek(timeout_seconds), None
+        loaded = self.peek(timeout_seconds)
+        self._arrived.popleft()
         self.owed.popleft()
         return loaded
 
     def _read(self, timeout_seconds: float | None) -> Loaded:
-        number, pid = self.owed[0], self.process.pid
+        number, pid = self.owed[len(self._arrived)], self.process.pid
         if self.is_lost or self.is_reusable is not None:
             return Loaded(number, finding=Finding("worker_lost", pid=pid))
         if self.minds_deadlocks and timeout_seconds and self._is_deadlocked_within(timeout_seconds):
@@ -317,6 +326,15 @@ class Workers:
         if self._in_order:
             return partial(self._receive, chosen)
         return self._receive_any
+
+    def wait_until_idle(self, load_seconds: float) -> None:
+        """Not for long, if a batch usually takes `load_seconds`: a later one may be waiting for the loop itself."""
+        if not self._in_order:
+            return
+        most_owed = max(len(one.owed) for one in self.active)
+        deadline = time.monotonic() + _IDLE_PATIENCE_RATIO * most_owed * load_seconds
+        for one in self.active:
+            one.collect(deadline)
 
     def _receive(self, sender: Worker) -> Loaded:
         return sender.receive(self.timeout_seconds)

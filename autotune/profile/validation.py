@@ -37,6 +37,7 @@ _SETTING_RULES: dict[str, _Rule] = {
     "persistent_workers": _SWITCH,
     "collation_queue_size": _COUNT,
     "cap_native_threads": _SWITCH,
+    "load_between_steps": _SWITCH,
     "worker_kind": _one_of("process", "thread"),
     "cache_ram_gb": (lambda value: type(value) in (int, float) and 0 <= value < sys.maxsize, "a number, 0 or more"),
 }

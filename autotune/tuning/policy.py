@@ -23,6 +23,10 @@ _QUEUE_SIZE = 2
 # Giving a large batch's pages back to the kernel, which the step pays for unless the batch is in a pooled buffer.
 _FREEING_SECONDS_PER_BYTE = 0.1e-9
 FILES_PER_WORKER = 4
+# A step has several threads from this many busy cores, and leaves workers too little from this share of all.
+_PARALLEL_CORES, _GREEDY_SHARE = 1.1, 0.6
+# Of a step. Less computing than this for a batch hardly disturbs it, and a shorter wait is worth no more workers.
+_SLIGHT_SHARE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +44,7 @@ class Allowed:
     hand_over: bool = True
     pinning: bool = False
     capping: bool = False  # of native threads
+    between_steps: bool = False  # loading only then, which can pay where the step runs on the CPU
     epoch_batches: float = math.inf
     burst: int = 1  # batches that the loop fetches for one step
     start_seconds: float = 0.04  # for one worker, and for stopping it
@@ -62,6 +67,7 @@ class Allowed:
             is_placed
             and self.hand_over
             and (self.capping or not settings.cap_native_threads)
+            and (self.between_steps or not settings.load_between_steps)
             and not settings.processes % self.worker_step
             and self.least_workers <= settings.processes <= self.most_workers
             and (self.prefetch or settings.batches_ahead == own.batches_ahead)
@@ -141,6 +147,11 @@ def cores_are_full(reading: Reading, cores: float) -> bool:
     return reading.load_cpu + reading.other_cpu > _FULL_SHARE * cores * reading.period
 
 
+def competes_with_the_step(reading: Reading) -> bool:
+    """Whether loading computes, beside a step whose threads all stall when a worker takes the core of one."""
+    return reading.step_cores > _PARALLEL_CORES and reading.load_cpu > _SLIGHT_SHARE * reading.step
+
+
 def is_wait_hidden(history: Sequence[Reading], cores: float) -> bool:
     """Whether a trial ended much waiting, with cores to spare, and yet the job ran no faster."""
     now = history[-1]
@@ -204,16 +215,38 @@ class _Ideas:
         if now.is_starved or self._is_full:
             yield from self._caps
             yield from self._more_when_capped()
+        competes = self._allowed.between_steps and any(map(competes_with_the_step, self._history))
+        if competes and self._leaves_no_cores:
+            yield self._between_steps()
+            if present.load_between_steps:
+                return
         if now.is_starved and not now.lacks_workers:
             yield from self._leaner()
         # Loading can also hide in the step, by taking its core or the GIL.
         slows_the_step = present != self._allowed.own and now.step > 1.1 * self._step + LEAST_CURABLE_SECONDS
         if now.is_starved or (slows_the_step and now.step_alone is None):
             yield from self._faster()
+        if competes and present.processes and (now.is_starved or slows_the_step):
+            yield self._between_steps()
         if not now.is_starved:
             yield from self._leaner()
         if self._allowed.pinning:
             yield present.updated(pin_memory=True, stock=False)
+
+    @property
+    def _leaves_no_cores(self) -> bool:
+        """Whether the step does. It must also be the cores that loading needs, and not the storage."""
+        step_cores = max(one.step_cores for one in self._history)
+        reading = min(max(0, one.load - one.load_cpu) for one in self._history)
+        is_computing = self._is_full or reading < self._now.load_cpu
+        return step_cores > _GREEDY_SHARE * self._room.cores and is_computing
+
+    def _between_steps(self) -> Settings:
+        """A worker for each core, unless fewer make the wait slight."""
+        allowed = self._allowed
+        count = min(self._room.cores, self._now.load_cpu / (_SLIGHT_SHARE * self._step), allowed.epoch_batches)
+        count = max(2, allowed.least_workers, min(round(count), allowed.most_workers))
+        return self._workers(int(count)).updated(load_between_steps=True, collation_queue_size=0)
 
     def _more_when_capped(self) -> Iterator[Settings]:
         """Native threads that did useful work leave their cores to more workers."""
@@ -337,5 +370,6 @@ class _Ideas:
             collation_queue_size=present.collation_queue_size if present.processes and kind == "process" else 0,
             worker_kind=kind,
             cap_native_threads=self._is_capping,
+            load_between_steps=False,
             stock=False,
         )

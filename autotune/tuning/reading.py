@@ -55,7 +55,7 @@ class Reading:
     error: float = 0  # the standard error of the period
     # Among several ranks, a step also holds the wait for the slowest. The quicker steps show it without that.
     step_alone: float | None = None
-    native_cpu: float = 0  # of threads that libraries run inside the workers
+    native_cpu: float = 0  # of threads that libraries run while they load
     refault_cpu: float = 0  # of `load_cpu`, what a pooled worker would not spend
     start_wait: float = 0  # of `wait`, the share of an epoch's first batch
 
@@ -63,6 +63,14 @@ class Reading:
     def has_busy_pools(self) -> bool:
         is_busy = self.native_cpu > max(_BUSY_POOL_SHARE * self.load_cpu, _BUSY_POOL_SECONDS)
         return is_busy and self.settings.processes > 0 and not self.settings.cap_native_threads
+
+    @property
+    def step_cores(self) -> float:
+        """Return how many cores the step keeps busy."""
+        cpu = self.other_cpu
+        if not self.settings.processes:
+            cpu -= self.native_cpu
+        return cpu / max(self.step, LEAST_CURABLE_SECONDS)
 
     @property
     def period(self) -> float:
@@ -171,7 +179,7 @@ class Window:
         count, total = len(self._steps), self._step_sum + self._wait_sum
         size = count - self._round_began[0]
         is_smooth = total - self._round_began[1] > _LONGEST_SECONDS / _LEAST_ROUNDS and self._wait_sum < total / 10
-        if (size < self.settings.num_workers and not is_smooth) or 10 * step * count < self._step_sum:
+        if (size < self.settings.round_batches and not is_smooth) or 10 * step * count < self._step_sum:
             return False
         may_await_a_step = count < MOST_BURST and self.seconds < _SECONDS_FOR_A_STEP
         if self._is_within_a_burst() or (self._longest_step < _LEAST_STEP_SECONDS and may_await_a_step):

@@ -48,6 +48,7 @@ class _Phase:
     checks: int = 0  # such readings that came after a change
     tuned: Tally = field(default_factory=Tally)
     doubted_wait: float = 0  # by which later readings of the user's settings would price earlier batches higher
+    freed_seconds: float = 0  # that the user's own workers would have taken from the steps
     longest_period: float = 0  # of `plain_period`, since its last readings may hold batches of the next phase
 
     def note_own(self, reading: Reading) -> None:
@@ -59,7 +60,15 @@ class _Phase:
 
     @property
     def saved_wait(self) -> float:
-        return self.plain_wait(self.tuned) - self.doubted_wait - self.tuned.wait
+        return self.plain_wait(self.tuned) + self.freed_seconds - self.doubted_wait - self.tuned.wait
+
+    def freed_step(self, reading: Reading) -> float:
+        """Return how much longer that step would have been beside the user's own workers, which is a wait for data."""
+        own = self.own
+        if own is None or self.is_own_stale or not (own.settings.processes and reading.settings.load_between_steps):
+            return 0
+        # Loading that has got cheaper would have disturbed it less.
+        return max(0, own.step - reading.step) * min(1, reading.load_cpu / max(own.load_cpu, 1e-9))
 
     def comparable(self, reading: Reading) -> Reading:
         """Return it with the load that the user's settings would have had, where ours make loading cheaper."""
@@ -69,6 +78,8 @@ class _Phase:
             reading = replace(reading, median_load=math.inf)
         if reading.settings.cap_native_threads != own.settings.cap_native_threads:
             return replace(reading, load=own.load, load_cpu=own.load_cpu)
+        if reading.settings.load_between_steps and own.settings.processes:  # those also wait for a core
+            return replace(reading, load=reading.load_cpu + max(0, own.load - own.load_cpu))
         if reading.settings.family == "pooled":
             spared = likely_refaults(own.refault_cpu, own.batches)
             return replace(reading, load=reading.load + spared, load_cpu=reading.load_cpu + spared)
@@ -160,6 +171,7 @@ class Savings:
             self._was_checked |= self._was_tuned and self.tuned.batches >= _LEAST_BATCHES
         else:
             phase.tuned.add(phase.comparable(reading), window.taken, window.waited)
+            phase.freed_seconds += window.taken * phase.freed_step(reading)
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
         phase.longest_period = max(phase.longest_period, phase.plain_period())
@@ -182,7 +194,8 @@ class Savings:
         """Return what a batch of that reading would have taken under the user's settings."""
         one = Tally()
         one.add(self._phase.comparable(reading), 1, reading.wait)
-        return reading.step - self._phase.slower_steps(one) + self._phase.plain_wait(one)
+        step = reading.step + self._phase.freed_step(reading) - self._phase.slower_steps(one)
+        return step + self._phase.plain_wait(one)
 
     def refutes(self, reading: Reading) -> bool:
         """Whether it waits longer and is slower than the user's settings, even if they had its dearer loading."""

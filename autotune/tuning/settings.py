@@ -1,21 +1,29 @@
 """One complete way to load batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from autotune.units import count_of
 
 LOADER_KEYS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
-PIPELINE_KEYS = (*LOADER_KEYS, "collation_queue_size", "worker_kind", "cache_ram_gb", "cap_native_threads")
+PIPELINE_KEYS = (
+    *LOADER_KEYS,
+    "collation_queue_size",
+    "worker_kind",
+    "cache_ram_gb",
+    "cap_native_threads",
+    "load_between_steps",
+)
 TORCH_DEFAULT_PREFETCH = 2
+_FIELDS_IN_A_KEY = 9
 # On Windows and WSL, pinning needs this share of VRAM free at the peak of a step, or the user's opt-in.
 LEAST_FREE_VRAM_SHARE = 0.15
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How one loader gets its batches. The files of remembered runs are named after these fields, in this order."""
+    """How one loader gets its batches."""
 
     num_workers: int = 0
     prefetch_factor: int | None = None
@@ -28,6 +36,8 @@ class Settings:
     stock: bool = True
     # One thread for BLAS, OpenMP, OpenCV and tokenizers in each worker process. A `loader` section cannot hold it.
     cap_native_threads: bool = False
+    # Worker processes fill their queues while the trainer waits, and rest while it takes those steps.
+    load_between_steps: bool = False
 
     @classmethod
     def of_loader(cls, loader: Any) -> "Settings":
@@ -42,7 +52,8 @@ class Settings:
     def updated(self, **changes: Any) -> "Settings":
         """Return a valid copy: values that need workers lapse without them."""
         new = replace(self, **changes)
-        new = replace(new, cap_native_threads=new.cap_native_threads and new.processes > 0)
+        if not new.processes:
+            new = replace(new, cap_native_threads=False, load_between_steps=False)
         if new.num_workers == 0:
             return replace(new, prefetch_factor=None, persistent_workers=False, worker_kind="process")
         return replace(new, prefetch_factor=new.prefetch_factor or TORCH_DEFAULT_PREFETCH)
@@ -52,6 +63,11 @@ class Settings:
         if pipeline is None:
             return self.updated(**loader)
         return self.updated(**{**loader, **pipeline, "stock": False})
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Return what the files of remembered runs are named after. Later fields must not change those names."""
+        return astuple(self)[:_FIELDS_IN_A_KEY]
 
     @property
     def processes(self) -> int:
@@ -65,6 +81,13 @@ class Settings:
     def batches_ahead(self) -> int:
         """Return how many batches may be loading or waiting while the trainer holds one."""
         return self.num_workers * (self.prefetch_factor or 0) + self.collation_queue_size
+
+    @property
+    def round_batches(self) -> int:
+        """Return how many batches arrive together."""
+        if self.load_between_steps:
+            return self.batches_ahead
+        return max(1, self.num_workers)
 
     @property
     def uses_torchs_hand_over(self) -> bool:
@@ -105,4 +128,6 @@ class Settings:
             parts.append(f"cache {self.cache_ram_gb:g} GB")
         if self.cap_native_threads:
             parts.append("native threads capped")
+        if self.load_between_steps:
+            parts.append("loading between steps")
         return ", ".join(parts)

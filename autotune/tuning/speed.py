@@ -130,6 +130,8 @@ class Rates:
     def period(self, settings: Settings) -> float:
         if not settings.batches_ahead:
             return self.step + self.load(settings)
+        if settings.load_between_steps:
+            return self.step + max(self.cpu(settings) / self.cores, self.load(settings) / settings.num_workers)
         return max(self.floor(settings), self.load(settings) / max(1, settings.num_workers))
 
     def period_of(self, settings: Settings, timing: Timing, load_cpu: float) -> float:

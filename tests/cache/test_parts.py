@@ -165,6 +165,19 @@ def test_an_augmented_image_folder_is_decoded_once_and_kept_at_its_resized_size(
     assert store_of(loader).held_bytes < 320 * 240
 
 
+@pytest.mark.parametrize("is_cropped", [True, False], ids=["a random box", "a random size"])
+def test_a_picture_that_is_resized_at_random_is_kept_whole_from_its_first_load(folder, monkeypatch, is_cropped):
+    def read(index):
+        image, side = Image.open(folder / f"photos/{index % 2}/{index}.jpg").convert("RGB"), next(sides)
+        return image.resize((32, 32), box=(0, 0, side, side)) if is_cropped else image.resize((side, side))
+
+    sides = itertools.count(20)
+    monkeypatch.setattr("autotune.cache.parts._MOST_USUAL_CALLS", 2)
+    loader = cached(Drawing(lambda index: np.array(read(index))))
+    list(loader)
+    assert store_of(loader).held_bytes > (COUNT - 3) * 320 * 240 * 3
+
+
 def interrupted(load, call_number, interruption):
     """The result of `load`, with `interruption` run before that step of Pillow's. None if it makes fewer."""
     calls = itertools.count()

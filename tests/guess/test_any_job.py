@@ -77,13 +77,16 @@ def any_job(chance):
         has_notes=chance.random() < 0.1,
         is_exact=chance.random() < 0.15,
     )
+    if chance.random() < 0.25:
+        between = {at: one and one.updated(load_between_steps=True) for at, one in job.schedule.items()}
+        job = replace(job, schedule=between)
     if job.drawers not in (EVERY, frozenset()):  # the plain run's draws would meet again in other batches
         job = replace(job, order="in order")
     if not own_workers:
         return job
     # What the user's own workers see of a change in mid-epoch, or do past a `break`, is a matter of timing.
-    if STAYING in job.schedule.values():  # they first stay from the second epoch to the third
-        job = replace(job, epochs=4)
+    if any(one and one.persistent_workers for one in job.schedule.values()):
+        job = replace(job, epochs=4)  # they first stay from the second epoch to the third
     edits = tuple((STEPS * chance.randrange(1, job.epochs) - 1, samples) for _, samples in job.edits)
     job = replace(job, drawers=job.drawers and EVERY)  # or two copies of a generator would meet in other batches
     is_shared = job.deed in (parts.Prints, parts.Logs, parts.Warns, parts.WritesToAnOpenFile, parts.Fails)

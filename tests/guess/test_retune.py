@@ -25,6 +25,7 @@ SETTINGS = st.builds(
     prefetch_factor=st.integers(1, 3),
     collation_queue_size=st.sampled_from([0, 0, 2]),
     worker_kind=st.sampled_from(["process", "process", "thread"]),
+    load_between_steps=st.booleans(),
 )
 SCHEDULES = st.dictionaries(st.integers(0, 23), SETTINGS | st.just("kill"), min_size=2, max_size=6)
 

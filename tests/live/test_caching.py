@@ -320,6 +320,25 @@ def test_it_risks_little_on_a_first_pass_and_fills_up_once_samples_come_again(fo
     assert the_loader().survey.misses == FILES
 
 
+class Patches(Crops):
+    def __init__(self, folder, each):
+        self.folder, self.each = folder, each
+
+    def __len__(self):
+        return FILES * self.each
+
+    def __getitem__(self, index):
+        return super().__getitem__(index % FILES)
+
+
+@pytest.mark.parametrize(("each", "is_kept"), [(100, True), (10, False)])
+def test_a_long_first_epoch_is_looked_at_for_long_enough_to_see_samples_share_files(folder, costs, each, is_kept):
+    costs["keeping"] = 0.1
+    for _ in zip(range(40), wrap(DataLoader(Patches(folder, each), 2)), strict=False):
+        pass
+    assert (the_loader().survey.hits > FILES) == is_kept
+
+
 def test_a_first_epoch_that_costs_little_to_keep_is_kept_to_its_end(folder, costs):
     costs["keeping"] = 0.05
     train(lambda: wrap(DataLoader(Crops(folder), 2, shuffle=True)), 1)

@@ -1,7 +1,6 @@
 """What the releases wrote, with only its paths made relative. Add files; never change or remove one."""
 
 import json
-from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -74,5 +73,5 @@ def test_a_remembered_run_is_recalled(name):
 def test_a_remembered_run_is_looked_for_under_the_name_that_it_was_given(monkeypatch):
     for name, value in {"platform.system": "Linux", "platform.machine": "x86_64", "os.cpu_count": 8}.items():
         monkeypatch.setattr(name, lambda value=value: value)
-    loader = ("713df078", "Slow", 240, 4, 60, astuple(Settings()), None)
+    loader = ("713df078", "Slow", 240, 4, 60, Settings().key, None)
     assert remembered.file_for("state", "train.py", loader, False, 1) == Path("state", "runs", "7e0d0775696df8d8.json")

@@ -23,6 +23,8 @@ _LEAST_LOAD_SECONDS, _LEAST_COMPUTING_SHARE = 0.002, 0.25
 # will most likely have another epoch, may keep a whole one that costs little.
 _RISKED_SHARE, _RISKED_SECONDS, _RISKED_SECONDS_FOR_AN_EPOCH = 0.005, 0.05, 1.5
 _MOST_MISSES_A_HIT = 10
+# Finding out whether samples share files keeps fewer than the root of their number: 2% of so many.
+_SAMPLES_OF_A_LONG_EPOCH, _LEAST_SAMPLES_A_FILE = 2000, 3
 _MEASURED_BATCHES, _BATCHES_TO_JUDGE, _MOST_COST_LEFT = 3, 8, 0.9
 _BATCHES_ON_TRUST, _SAMPLES_TO_JUDGE, _WAITING_RATIO = 200, 256, 1.5
 _SAMPLES_TO_FIND_A_CALL = 64
@@ -108,6 +110,13 @@ class CachedLoader:
         is_a_later_epoch |= self.batches > (self.tuner.length or math.inf)
         return is_a_later_epoch or self.survey.hits * _MOST_MISSES_A_HIT > self.survey.misses
 
+    @property
+    def _may_share_files(self) -> bool:
+        """Whether its hits so far, and one more, would foretell many. Among n draws from m files, n * n / 2m repeat."""
+        survey, samples = self.survey, (self.tuner.length or 0) * self.batch_size
+        files = (survey.hits + survey.misses) ** 2 / (2 * (survey.hits + 1))
+        return samples >= max(_SAMPLES_OF_A_LONG_EPOCH, files * _LEAST_SAMPLES_A_FILE)
+
     def is_worth_the_risk(self, *, job_trains: bool) -> bool:
         tuner, survey = self.tuner, self.survey
         if self.samples_come_again:
@@ -117,7 +126,7 @@ class CachedLoader:
         for_an_epoch = survey.own_seconds
         if tuner.length and survey.samples:
             for_an_epoch *= tuner.length * self.batch_size / survey.samples
-        if job_trains and for_an_epoch < _RISKED_SECONDS_FOR_AN_EPOCH:
+        if self._may_share_files or (job_trains and for_an_epoch < _RISKED_SECONDS_FOR_AN_EPOCH):
             return True
         return survey.own_seconds < _RISKED_SECONDS + _RISKED_SHARE * tuner.known.state.counters.load_cpu_seconds
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -133,7 +133,7 @@ class Job:
         # Any other `__len__` may read the whole dataset, or draw random numbers.
         if is_known and not isinstance(loader.dataset, IterableDataset) and is_torchs_own(loader._index_sampler):
             about = summarize(loader)
-        identity = (origin and origin.key, *about.values(), astuple(own), why and why.kind)
+        identity = (origin and origin.key, *about.values(), own.key, why and why.kind)
         kind = (*identity[:1], about["dataset"], about["batch_size"], *identity[-2:])  # whatever its length
         kind += (is_known and origins.shuffles(loader),)
         identity = self._apart_from_twins(identity, loader)

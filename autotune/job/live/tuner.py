@@ -27,14 +27,14 @@ from autotune.job.live.ranks import RankWaits
 from autotune.job.live.timeline import Lap, Stopwatch, Timeline
 from autotune.job.tuner import Knowledge, Tuner
 from autotune.job.watching import say_from_any_rank
-from autotune.loading import pinning
+from autotune.loading import accelerator, pinning
 from autotune.loading.counters import Cost
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
 from autotune.profiler.line_profile import LineProfile
 from autotune.tuning.controller import Change, Controller, Remembered
-from autotune.tuning.policy import Allowed, Room
+from autotune.tuning.policy import Allowed, Room, competes_with_the_step
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 from autotune.units import MB
@@ -204,6 +204,7 @@ class LiveTuner(Tuner):
             allowed.epoch_batches, allowed.restart_seconds(window.settings), other_cores, has_peers=controller.has_peers
         )
         has_cause = reading.is_starved or reading.has_busy_pools or allowed.pinning or not window.settings.stock
+        has_cause |= allowed.between_steps and competes_with_the_step(reading)
         may_move = has_cause and not self.only_timed
         kept = controller.kept
         change = controller.conclude(reading, allowed, self.room() if may_move else _NO_ROOM)
@@ -326,6 +327,7 @@ class LiveTuner(Tuner):
             hand_over=not set(limits) >= set(EVERYTHING),
             pinning="pinning" not in limits and self._pinning.may_add(evidence),
             capping=not (evidence.is_exact or "capping" in limits or is_held),
+            between_steps=accelerator.kind() == "cpu" and evidence.stages is None and not self.controller.has_peers,
             epoch_batches=max(1, min(self.length or math.inf, short)),
             start_seconds=start_seconds,
             forks=self.forks,

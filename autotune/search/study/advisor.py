@@ -50,10 +50,12 @@ class Advisor:
         family = "stock" if self._stock else idea.family
         prefetch, queue = min(idea.prefetch_factor or 2, self._space.useful_prefetch), idea.collation_queue_size
         settings = self._space.setting(family, idea.num_workers, prefetch, queue, pinned=idea.pin_memory)
-        return settings.updated(cap_native_threads=idea.cap_native_threads and not self._stock)
+        if self._stock:
+            return settings
+        return settings.updated(cap_native_threads=idea.cap_native_threads, load_between_steps=idea.load_between_steps)
 
     def _allowed(self) -> Allowed:
-        trials, space = self._trials, self._space
+        trials, space, facts = self._trials, self._space, self._trials.facts
 
         def is_open(family: str) -> bool:
             return not self._stock and family in space.families and bool(space.allowed_near(space.setting(family, 1)))
@@ -66,6 +68,7 @@ class Advisor:
             queue=is_open("queue") and trials.timer.rates.period(space.setting("queue", 0)) < _HOPELESS * best_period,
             threads=is_open("threads"),
             capping=not self._stock,
+            between_steps=not (self._stock or facts.is_stream) and facts.device == "cpu" and facts.ranks == 1,
             pinning=trials.vetting.may_pin,
             epoch_batches=trials.timer.epoch_batches or math.inf,
             start_seconds=trials.timer.rates.start_seconds(1),

@@ -84,6 +84,7 @@ class Vetting:
             pin_memory=False,
             cache_ram_gb=0,
             cap_native_threads=False,
+            load_between_steps=False,
             collation_queue_size=int(settings.collation_queue_size > 0 and not workers),
             stock=settings.stock or not settings.batches_ahead,
         )

@@ -27,8 +27,8 @@ def plan_window(
 ) -> Window:
     """Return whole rounds of workers and whole optimizer steps, after the start-up and what it left in the queue."""
     workers, warm = 1, min(1, settings.batches_ahead)
-    if stockpile_matters and settings.batches_ahead:
-        workers = max(1, settings.num_workers)
+    if (stockpile_matters and settings.batches_ahead) or settings.load_between_steps:
+        workers = settings.round_batches
         # Workers start afresh under a warm step, so a very deep queue need not be waited out: see `steady_seconds`.
         affordable = max(2 * workers, int(_LONG_WARM_UP_SECONDS / period))
         queued = min(settings.batches_ahead + cold_rounds * workers, affordable)

@@ -54,7 +54,7 @@ def _time_loading(supply: Supply, window: Window, may_give_up: bool) -> Generato
                 start_seconds = start.seconds - began
         else:
             count = taken - start_taken
-            is_whole = count > 1 and count % max(1, window.settings.num_workers) == 0
+            is_whole = count > 1 and count % window.settings.round_batches == 0
             if window.whole_epochs:
                 is_whole = supply.epochs.position == 1
             gives_up = may_give_up and is_whole and start.is_past(window)
