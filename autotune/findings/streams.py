@@ -11,7 +11,7 @@ KINDS = {
         f"Move the work on each item into such a function, which can then run ahead. {_SPLIT}",
     ),
     "stream_is_read_by_all": Kind(
-        "it is a stream, so the trainer and each added worker read all of it, and share out only one function's calls",
+        "it is a stream, so the trainer and each added worker read all of it, and share out only its functions' calls",
         f"Set {_WORKERS}",
     ),
     "stage_takes_no_data": Kind(

@@ -73,8 +73,13 @@ class Evidence:
     lessons: int = 0  # those, in a row, from which the next were to do better
 
     @property
+    def earlier_loads(self) -> int:
+        """Those that ran the code which the next will run."""
+        return self.batches
+
+    @property
     def is_on_probation(self) -> bool:
-        return self.batches < PROBATION_BATCHES
+        return self.earlier_loads < PROBATION_BATCHES
 
     @property
     def rules(self) -> Rules:

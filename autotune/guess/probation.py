@@ -91,7 +91,7 @@ class Observation:
         evidence = self._evidence
         keyed = [one for one in self.changes if one.key is not None and not isinstance(one.part, parts.Numbers)]
         handles = [one for one in keyed if one.fills_a_gap and holds_a_handle(one.new)]
-        if evidence.batches:
+        if evidence.earlier_loads:
             for one in keyed:  # what changes again was no first use
                 evidence.first_uses.pop(one.slot, None)
             evidence.assigned |= {one.slot for one in keyed if one.is_of_an_attribute}

@@ -1,4 +1,4 @@
-"""A stream is read when the plain run would read it, while workers guess what its costliest function returns."""
+"""A stream is read when the plain run would read it, while workers guess what its costly functions return."""
 
 import contextlib
 import fcntl
@@ -32,73 +32,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from autotune import wrap
-from autotune.dataset.contents import Opaque
-from autotune.guess.stream import discovery, feed
 from autotune.job.live import job
 from autotune.job.live.advice import advice
 from autotune.job.live.obstacles import why_it_waits
-from tests.datasets import Sharded, assert_same, next_draws, seed_everything
+from tests.datasets import Sharded
 from tests.guess.forcing import forced, workers
+from tests.guess.streams import CLOCK, Stream, compared, epochs, loader_of, square, work
 
-
-class Clock(Opaque):
-    """Only `work` takes time, so the stage that is found never depends on the machine."""
-
-    now = 0
-    thread_time = staticmethod(time.thread_time)
-
-    def perf_counter(self):
-        self.now += 1e-9  # so that a function takes longer than those within it
-        return self.now
-
-    def tick(self):
-        self.now += 0.01
-
-
-CLOCK = Clock()
-work = CLOCK.tick
-
-
-@pytest.fixture(autouse=True)
-def simulated_clock(monkeypatch):
-    for module in (discovery, feed):
-        monkeypatch.setattr(module, "time", CLOCK)
-    monkeypatch.setattr(discovery, "_NO_STAGES", (*discovery._NO_STAGES, "tick"))
-    monkeypatch.setattr(feed, "_MOST_SEARCHED", 4)
-
-
-def square(item):
-    work()
-    return item * item
-
-
-class Stream(IterableDataset):
-    """Its samples are what a generator function of the stream yields."""
-
-    def __init__(self, read, **attributes):
-        vars(self).update(attributes, read=read)
-
-    def __iter__(self):
-        return self.read(self)
-
-
-def epochs(loader, times=1):
-    return [list(loader) for _ in range(times)]
-
-
-def compared(make, loop=epochs, count=2):
-    """Return the outcome of the tuned run, whose batches and generators must equal the plain run's."""
-    seed_everything()
-    expected = loop(make()), next_draws()
-    seed_everything()
-    with forced(workers(count)) as outcome:
-        got = loop(wrap(make())), next_draws()
-    assert_same(got, expected)
-    return outcome
-
-
-def loader_of(read, **attributes):
-    return lambda: DataLoader(Stream(read, **attributes), 4)
+pytestmark = pytest.mark.usefixtures("simulated_clock")
 
 
 def test_an_endless_stream_is_never_sharded_and_stands_where_the_loop_left_it():
@@ -367,7 +308,7 @@ def test_a_costly_collate_function_is_a_stage():
     [
         *("stream.calls.checksum", "stream.calls.Call.remember", "stream.discovery.Discovery.best"),
         *("stream.guessing._Calls.advance", "stream.guessers.StageGuessers.pop", "stream.guessing.StageFeed._count"),
-        *("own.InTrainer.load", "own.InTrainer.finish", "stream.stage._trampoline"),
+        *("own.InTrainer.load", "own.InTrainer.finish", "stream.diversion._trampoline"),
     ],
 )
 def test_an_error_of_ours_never_reaches_the_job(monkeypatch, ours):

@@ -122,18 +122,20 @@ class Outcome:
 
 
 class Call:
-    """`data` are the arguments that differ from call to call."""
+    """A call of the stage with that number in its group. `data` are the arguments that differ from call to call."""
 
     def __init__(
-        self, arguments: tuple[Any, ...], options: dict[str, Any], data: list[Any], classes: set[type]
+        self, stage: int, arguments: tuple[Any, ...], options: dict[str, Any], data: list[Any], classes: set[type]
     ) -> None:
+        self.stage = stage
         self.arguments = arguments
         self.options = options
         self.data = data
         self.is_read_as_a_dict = False  # its result, by the library that calls
         self.modes = Modes.present()
         self._classes = classes
-        self.ticket: Ticket = (checksum((data, repr(self.modes)), classes), *islice(_keys_in(data), _MOST_KEYS))
+        content = checksum((stage, data, repr(self.modes)), classes)
+        self.ticket: Ticket = (content, *islice(_keys_in(data), _MOST_KEYS))
 
     @functools.cached_property
     def given(self) -> list[Any]:

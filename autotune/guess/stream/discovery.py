@@ -1,4 +1,4 @@
-"""Finding a stream's stage, by timing the functions that it calls during a batch."""
+"""Finding a stream's stages, by timing the functions that it calls during a batch."""
 
 import functools
 import gc
@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from autotune.findings.finding import Finding
 from autotune.guess.state.code import NO_MODULE
 from autotune.guess.stream.calls import NotData, packed
 from autotune.guess.stream.fusing import decode_and_map
-from autotune.guess.stream.stage import Place, Stage
+from autotune.guess.stream.stage import Place, Stage, StageGroup
 from autotune.profiler.authors import Author, author_of
 
 T = TypeVar("T")
@@ -27,6 +27,9 @@ T = TypeVar("T")
 LEAST_CALL_SECONDS = 0.0006
 # Data is read for its checksum in each call, at some 1 GB a second. That may take a quarter of what the call does.
 _MOST_BYTES_A_SECOND, _MOST_ENTRIES = 250e6, 100_000
+_TOO_MUCH = "too much data"
+# Of the time that all stages must take together.
+_LEAST_PART = 1 / 6
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NO_STAGES = ("__init__", "__new__", "<listcomp>", "<dictcomp>", "<setcomp>", "<module>")
 # Futures, queues and pools all wait here.
@@ -39,7 +42,23 @@ class _Slow:
 
     frame: FrameType
     given: dict[Place, Any]
+    began: float
     seconds: float
+
+
+@dataclass
+class _Candidate:
+    """The slow calls of one function that have the same context."""
+
+    first: _Slow
+    seconds: float
+    context: dict[Place, Any]
+    classes: set[type]
+    is_doubtful: bool  # its context may never come again
+
+    @property
+    def code(self) -> CodeType:
+        return self.first.frame.f_code
 
 
 class Discovery:
@@ -49,7 +68,8 @@ class Discovery:
         self._ruled_out = set(map(id, ruled_out))  # hashing code is slow
         self._slow: defaultdict[CodeType, list[_Slow]] = defaultdict(list)
         self._brief: defaultdict[CodeType, float] = defaultdict(float)  # the seconds of all other calls
-        self._running: list[tuple[dict[Place, Any], float]] = []
+        self._callers: defaultdict[CodeType, set[int]] = defaultdict(set)  # of slow calls, at any distance
+        self._running: list[tuple[int, dict[Place, Any], float]] = []
 
     def of(self, fetch: Callable[[Ticket], T], ticket: Ticket) -> T:
         """Call `fetch`, and be filled meanwhile."""
@@ -71,14 +91,15 @@ class Discovery:
         ):
             return None
         frame.f_trace_lines = False
-        self._running.append((_arguments_of(frame), time.perf_counter()))
+        self._running.append((id(code), _arguments_of(frame), time.perf_counter()))
         return self._on_event
 
     def _on_event(self, frame: FrameType, event: str, _argument: Any) -> Any:
         if event == "return":
-            given, began = self._running.pop()
+            _, given, began = self._running.pop()
             if (seconds := time.perf_counter() - began) >= LEAST_CALL_SECONDS and frame.f_code is not _WAITING:
-                self._slow[frame.f_code].append(_Slow(frame, given, seconds))
+                self._slow[frame.f_code].append(_Slow(frame, given, began, seconds))
+                self._callers[frame.f_code].update(code for code, _, _ in self._running)
             else:
                 self._brief[frame.f_code] += seconds
         return self._on_event
@@ -87,24 +108,40 @@ class Discovery:
         """Its frames lead back to it and to the stream, which would then stay open after the loop has left."""
         self._slow.clear()
 
-    def best(self, least_seconds: float) -> Stage | None:
-        """Return the one that took longest, if it took that long."""
-        found: list[tuple[float, _Slow, dict[Place, Any], set[type]]] = []
+    def best(self, least_seconds: float, most_stages: int) -> StageGroup | None:
+        """Return the one that took longest and those beside it, if together they took that long."""
+        chosen: list[_Candidate] = []
+        stages: dict[float, Stage] = {}  # by when each was first called
+        for one in sorted(self._candidates(_LEAST_PART * least_seconds), key=lambda one: -one.seconds):
+            if len(chosen) == most_stages:
+                break
+            if chosen and (one.is_doubtful or any(self._are_nested(one.code, other.code) for other in chosen)):
+                continue
+            if function := _function_of(one.first.frame):
+                chosen.append(one)
+                stages[one.first.began] = Stage(function, one.code, one.context, one.seconds)
+        if sum(one.seconds for one in chosen) < least_seconds:
+            return None
+        classes = {kind for one in chosen for kind in one.classes}
+        return StageGroup([stages[began] for began in sorted(stages)], classes)
+
+    def _candidates(self, least_seconds: float) -> Iterator[_Candidate]:
         for calls in self._slow.values():
             if sum(one.seconds for one in calls) < least_seconds:
                 continue
             classes: set[type] = set()
-            fixed = [place for place in calls[0].given if _why_no_data(calls, place, classes)]
+            fixed = {place: why for place in calls[0].given if (why := _why_no_data(calls, place, classes))}
             alike = defaultdict(list)
             for one in calls:
                 alike[tuple(id(one.given.get(place)) for place in fixed)].append(one)
-            most = max(alike.values(), key=lambda group: sum(one.seconds for one in group))
-            context = {place: most[0].given.get(place) for place in fixed}
-            found.append((sum(one.seconds for one in most), most[0], context, classes))
-        for seconds, call, context, classes in sorted(found, key=lambda one: -one[0]):
-            if seconds >= least_seconds and (function := _function_of(call.frame)):
-                return Stage(function, call.frame.f_code, context, classes)
-        return None
+            for same in alike.values():
+                if (seconds := sum(one.seconds for one in same)) >= least_seconds:
+                    context = {place: same[0].given.get(place) for place in fixed}
+                    is_doubtful = _TOO_MUCH in fixed.values() or len(alike) == len(calls) > 1
+                    yield _Candidate(same[0], seconds, context, classes, is_doubtful)
+
+    def _are_nested(self, one: CodeType, other: CodeType) -> bool:
+        return id(one) in self._callers[other] or id(other) in self._callers[one]
 
     def why_none(self, least_seconds: float) -> Finding | None:
         """Return what took that long and is no stage, if that is the script's function or a wait for a thread."""
@@ -161,13 +198,13 @@ def _why_no_data(calls: list[_Slow], place: Place, classes: set[type]) -> str | 
     if hasattr(value, "__dict__") and any(one.given.get(place) is value for one in calls[1:]):
         return f"one {type(value).__name__} or another"
     if type(value) in (list, dict, set) and len(value) > _MOST_ENTRIES:
-        return "too much data"
+        return _TOO_MUCH
     try:
         content = packed(value, classes)
     except NotData as error:
         return f"a new {error}"
     if len(content.skeleton) + content.buffer_bytes > _MOST_BYTES_A_SECOND * call.seconds:
-        return "too much data"
+        return _TOO_MUCH
     return None
 
 

@@ -1,6 +1,7 @@
 """One epoch of a stream without workers of its own. The library's iterator reads it, exactly when it would have."""
 
 import contextlib
+import math
 import sys
 import time
 import weakref
@@ -19,9 +20,10 @@ from autotune.guess.evidence import Evidence
 from autotune.guess.misses import ABOUT_THE_COUNT
 from autotune.guess.probation import look_at_batch
 from autotune.guess.stream.discovery import Discovery, why_strays
+from autotune.guess.stream.diversion import diverted
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.guessing import StageEvidence, StageFeed
-from autotune.guess.stream.stage import Stage
+from autotune.guess.stream.stage import Stage, StageGroup
 from autotune.handover.stacking import collate_in_this_thread
 from autotune.loading.counters import Cost
 from autotune.loading.plan import Plan
@@ -33,7 +35,10 @@ from autotune.tuning.settings import Settings
 _LEAST_SHARE = 0.3
 # A stage that takes a thousand samples at once is called in few batches, and the others take no time.
 _SEARCH_SECONDS, _LEAST_SEARCHED, _MOST_SEARCHED = 0.3, 3, 1000
-_MOST_STAGES = 3
+_MOST_RULED_OUT, _MOST_STAGES = 3, 8
+# A later stage's calls may depend on results that another worker has, as after a shuffle. Only trying shows that,
+# so several stages must deliver so many batches within so many, before they are timed.
+_BATCHES_OF_PROOF, _BATCHES_TO_PROVE = 2, 12
 # No other stage would do better.
 _OF_THE_SOURCE = ("stream_unforeseen", "stream_fails_ahead", "own_error")
 _BATCHES_TO_TIME_AGAIN = 16
@@ -43,16 +48,27 @@ _BATCHES_TO_TIME_AGAIN = 16
 class Stages:
     """What is known of one stream's stages, from epoch to epoch."""
 
-    recall: Callable[[], Stage | None] = lambda: None
+    recall: Callable[[], StageGroup | None] = lambda: None
     evidence: StageEvidence = field(default_factory=StageEvidence)  # on that one
+    most_stages: int = _MOST_STAGES
     ruled_out: dict[CodeType, Finding] = field(default_factory=dict)
     seconds: float = 0  # of the batches that were loaded as in the plain run, but for each epoch's first
     batches: int = 0
     uncached_until: int = 0  # the loader's count of batches
+    group_size: int = 0
+
+    def choose(self, group: StageGroup) -> None:
+        self.recall, self.evidence, self.group_size = group.weakly(), StageEvidence(), len(group)
+
+    @property
+    def are_ready(self) -> bool:
+        if self.group_size > 1:
+            return self.evidence.guessed_batches >= _BATCHES_OF_PROOF
+        return bool(self.evidence.rehearsed)
 
 
 class StreamFeed:
-    """Has CheckedFeed's interface. Where workers are wanted, they guess what the stream's stage will return."""
+    """Has CheckedFeed's interface. Where workers are wanted, they guess what the stream's stages will return."""
 
     last_surveying = 0.0
 
@@ -79,9 +95,9 @@ class StreamFeed:
         self._why_none: Finding | None = None
 
     def is_ready_for(self, settings: Settings) -> bool:
-        """If not, the next batch helps to find the stage and to rehearse it."""
+        """If not, the next batch helps to find the stages and to rehearse them."""
         self._wanted = settings
-        return not settings.processes or bool(self._stages.evidence.rehearsed)
+        return not settings.processes or self._stages.are_ready
 
     def retune(self, settings: Settings) -> None:
         self.settings = settings
@@ -141,8 +157,8 @@ class StreamFeed:
         if not is_wanted:
             return self._timed(self._plain)
         self._stages.uncached_until = self._evidence.batches + _BATCHES_TO_TIME_AGAIN
-        if self._feed is None and (stage := self._stages.recall()):
-            self._guarded(self._adopt, stage, settings)
+        if self._feed is None and (group := self._stages.recall()):
+            self._guarded(self._adopt, group, settings)
         if self._number == 1:
             batch = self._plain()
         elif self._feed is None:
@@ -180,9 +196,9 @@ class StreamFeed:
         self._searched += 1
         self._search_seconds += seconds
         least_seconds = _LEAST_SHARE * max(seconds, stages.seconds / max(1, stages.batches))
-        if stage := discovery.best(least_seconds):
-            stages.recall, stages.evidence = stage.weakly(), StageEvidence()
-            self._adopt(stage, settings)
+        if group := discovery.best(least_seconds, stages.most_stages):
+            stages.choose(group)
+            self._adopt(group, settings)
             return
         self._why_none = discovery.why_none(least_seconds) or self._why_none
         if self._searched >= _MOST_SEARCHED or (
@@ -190,34 +206,56 @@ class StreamFeed:
         ):
             self._give_up()
 
-    def _adopt(self, stage: Stage, settings: Settings) -> None:
+    def _adopt(self, group: StageGroup, settings: Settings) -> None:
         self._setbacks: list[Finding | None] = []
         state = LoaderState(on_setback=self._setbacks.append)
-        self._feed = StageFeed(stage, self._fetcher, self._batch_size, state, self._stages.evidence, self._guarded)
+        self._feed = StageFeed(group, self._fetcher, self._batch_size, state, self._stages.evidence, self._guarded)
         self._feed.retune(settings)
         self._searched, self._search_seconds = 0, 0.0
 
     def _begin_batch(self, feed: StageFeed, diversion: contextlib.ExitStack) -> None:
         feed.begin_batch()
-        diversion.enter_context(feed.stage.diverted(feed.answer))
+        diversion.enter_context(diverted(feed.group, feed.answer))
         if (fetcher := self._fetcher).collate_fn is default_collate:
             fetcher.collate_fn = collate_in_this_thread
             diversion.callback(setattr, fetcher, "collate_fn", default_collate)
 
     def _end_batch(self, feed: StageFeed, settings: Settings) -> None:
-        feed.retune(feed.settings)
-        feed.send_ahead()
-        evidence, outer, counters = self._stages.evidence, self._evidence, feed.state.counters
+        feed.end_batch()
+        counters = feed.state.counters
         self.state.counters.worker_starts += counters.worker_starts
         self.state.counters.start_seconds += counters.start_seconds
         counters.worker_starts, counters.start_seconds = 0, 0.0
+        if len(feed.group) > 1:
+            self._mind_the_group(feed, settings)
+        else:
+            self._mind_the_stage(feed, settings)
+
+    def _mind_the_group(self, feed: StageFeed, settings: Settings) -> None:
+        """Whatever stands against several stages, the costlier half may be free of it."""
+        stages, evidence = self._stages, self._stages.evidence
+        is_overdue = not stages.are_ready and evidence.streams_batches >= _BATCHES_TO_PROVE
+        is_hindered = evidence.drawn_from or self._setbacks or "workers" in evidence.limits
+        if not (is_overdue or is_hindered or feed.has_missed_twice_within(_BATCHES_TO_PROVE)):
+            return
+        if self._setbacks and (finding := self._setbacks[-1]) and finding.kind in ABOUT_THE_COUNT:
+            self._go_back(self._setbacks.pop())
+            return
+        self.close()
+        stages.most_stages = math.ceil(len(feed.group) / 2)
+        stages.choose(group := feed.group.only_costliest(stages.most_stages))
+        self._adopt(group, settings)
+        self.settings = self._plan.original  # until they are ready again
+
+    def _mind_the_stage(self, feed: StageFeed, settings: Settings) -> None:
+        evidence, outer, stage = self._stages.evidence, self._evidence, feed.group.stages[0]
         outer.last_miss = evidence.last_miss
         if evidence.drawn_from:
-            outer.hold(Finding("stage_draws", stage=feed.stage.name, generator=min(evidence.drawn_from)), ["several"])
+            outer.hold(Finding("stage_draws", stage=stage.name, generator=min(evidence.drawn_from)), ["several"])
         if "workers" in evidence.limits:
-            self._rule_out(feed.stage, evidence.limits["workers"] or Finding("stream_unforeseen"))
-        elif feed.stage.strays > 1 and not feed.calls:
-            self._rule_out(feed.stage, why_strays(feed.stage))
+            self._rule_out(stage, evidence.limits["workers"] or Finding("stream_unforeseen"))
+        elif feed.group.strays > 1 and not feed.calls:
+            self._rule_out(stage, why_strays(stage))
         elif self._setbacks:
             finding = self._setbacks.pop()
             if not (finding and finding.kind in ABOUT_THE_COUNT):
@@ -231,10 +269,10 @@ class StreamFeed:
         stages = self._stages
         stages.ruled_out[stage.code] = finding
         self.close()
-        stages.recall, stages.evidence = lambda: None, StageEvidence()
+        stages.recall, stages.evidence, stages.most_stages = lambda: None, StageEvidence(), _MOST_STAGES
         if finding.kind in _OF_THE_SOURCE:
             self._give_up(finding)
-        elif len(stages.ruled_out) >= _MOST_STAGES:
+        elif len(stages.ruled_out) >= _MOST_RULED_OUT:
             self._give_up()
 
     def _give_up(self, finding: Finding | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The trainer's side of the workers that guess a stage's results."""
+"""The trainer's side of the workers that guess stages' results."""
 
 import math
 from collections import deque
@@ -9,7 +9,7 @@ from autotune.guess.guessers import Guessers
 from autotune.guess.report import Order
 from autotune.guess.sandbox.monitor import Address
 from autotune.guess.stream.calls import Snapshot
-from autotune.guess.stream.worker import Source, StageGuesser
+from autotune.guess.stream.worker import RunLength, Source, StageGuesser
 from autotune.loading.counters import Loaded
 from autotune.tuning.settings import Settings
 
@@ -18,9 +18,13 @@ _MOST_CALLS_AHEAD = 1024
 _MOST_CALLS_A_RUN, _MOST_SECONDS_A_RUN = 16, 1.0
 
 
-def run_length(calls_a_batch: int, slowest_call_seconds: float) -> int:
+def run_length(calls_a_batch: list[int], slowest_call_seconds: float) -> RunLength:
+    """Several stages get whole batches, since the last may be the collate function. Their calls may vary in number."""
+    if len(calls_a_batch) > 1:
+        return RunLength(calls_a_batch[0], 2 * sum(calls_a_batch))
     in_time = _MOST_SECONDS_A_RUN / max(slowest_call_seconds, 1e-9)
-    return max(1, int(min(calls_a_batch, _MOST_CALLS_A_RUN, in_time)))
+    calls = max(1, int(min(calls_a_batch[0], _MOST_CALLS_A_RUN, in_time)))
+    return RunLength(calls, calls)
 
 
 class StageGuessers(Guessers):
@@ -39,7 +43,7 @@ class StageGuessers(Guessers):
     def send_ahead(self, settings: Settings, calls_a_batch: int) -> None:
         self._start_workers(settings.processes)
         calls = min(settings.batches_ahead * calls_a_batch, _MOST_CALLS_AHEAD)
-        self._depth = max(settings.batches_ahead, math.ceil(calls / self._source.run_length))
+        self._depth = max(settings.batches_ahead, math.ceil(calls / self._source.run_length.of_all))
         buffered = replace(settings, prefetch_factor=self._depth // settings.processes + 1)
         while len(self._queue.coming) < self._depth:
             self._send(buffered, self._next, None, Order(has_ticket=False))
@@ -57,6 +61,9 @@ class StageGuessers(Guessers):
         guess, outcome = self._arrived.popleft()
         guess.batch = outcome.copy()
         return guess
+
+    def _patience_seconds(self) -> float:
+        return super()._patience_seconds() + self._source.run_length.of_all * self._own.evidence.slowest_load_seconds
 
     def _assignment(self, lane: int, monitor: Address | None) -> StageGuesser:
         return StageGuesser(**vars(super()._assignment(lane, monitor)), source=self._source)

@@ -1,7 +1,8 @@
-"""The checked feed of a stage. Its tickets are the calls that the real stream makes."""
+"""The checked feed of a stream's stages. Its tickets are the calls that the real stream makes."""
 
 import io
 import math
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
 from autotune.guess.stream.calls import Call, Outcome, Snapshot
 from autotune.guess.stream.checking import StageChecker
 from autotune.guess.stream.guessers import StageGuessers, run_length
-from autotune.guess.stream.stage import Stage, StageReach
+from autotune.guess.stream.stage import StageGroup, StageReach
 from autotune.guess.stream.worker import Source
 from autotune.loading.counters import Loaded, load_untimed, raise_error_of
 from autotune.loading.plan import Plan
@@ -34,27 +35,34 @@ from autotune.tuning.settings import Settings
 
 @dataclass
 class StageEvidence(Evidence):
-    """What is known of a stage. What counts batches elsewhere counts calls here."""
+    """What is known of a group of stages. What counts batches elsewhere counts calls here."""
 
     is_exact: bool = True
     streams_batches: int = 0
+    guessed_batches: int = 0  # of those, with no wrong guess
+    calls: Counter[int] = field(default_factory=Counter)  # of each stage
+    due: int = 0  # the stage that was last called
     drawn_from: set[str] = field(default_factory=set)
-    stand_in: Snapshot | None = None
-    requests: list[bytes] = field(default_factory=list)  # of the last call that was observed
+    stand_ins: dict[int, Snapshot] = field(default_factory=dict)  # a result of each that has been rehearsed
+    requests: dict[int, list[bytes]] = field(default_factory=dict)  # of the last call of each that was observed
+
+    @property
+    def earlier_loads(self) -> int:
+        return self.calls[self.due]
 
 
 @dataclass
 class _Due:
-    """A stage as a dataset, whose one sample is the result of the call that is due."""
+    """Stages as a dataset, whose one sample is the result of the call that is due."""
 
-    stage: Stage
+    group: StageGroup
     call: Call | None = None
     made: Loaded | None = None  # so that it is never made twice, whatever fails around it
 
     def __getitem__(self, _ticket: Ticket) -> Any:
         assert self.call is not None
         if self.made is None:
-            self.made = load_untimed(self.stage.run, 0, self.call)
+            self.made = load_untimed(self.group.run, 0, self.call)
         if self.made.error is not None:
             raise self.made.error
         return self.made.batch
@@ -68,17 +76,23 @@ class StageFeed(CheckedFeed):
     _checker: StageChecker
 
     def __init__(
-        self, stage: Stage, fetcher: Any, batch_size: int, state: LoaderState, evidence: StageEvidence, guarded: Any
+        self,
+        group: StageGroup,
+        fetcher: Any,
+        batch_size: int,
+        state: LoaderState,
+        evidence: StageEvidence,
+        guarded: Any,
     ) -> None:
-        self._due = _Due(stage)
+        self._due = _Due(group)
         recipe = Recipe(
             Fetching(self._due, False, lambda result: result, False), (), None, torch.Generator(), None, None, 0, True
         )
         parts = recipe, Plan(Settings(), Settings(), start_method="fork"), state, evidence, guarded
         super().__init__(*parts)
-        self.stage = stage
+        self.group = group
         self.calls = 0
-        self._has_failed = False
+        self._has_failed = self._had_guessers = False
         self.guessed_seconds = self.guessed_cpu_seconds = 0.0  # in workers, until the reader resets them
         self._own = _Calls(*parts)
         self._fetcher, self._batch_size = fetcher, batch_size
@@ -98,6 +112,12 @@ class StageFeed(CheckedFeed):
         if self._guessers:
             self._checker.look_into_natives(True)
         self.send_ahead()
+        self._had_guessers = self._guessers is not None
+
+    def end_batch(self) -> None:
+        self._evidence.guessed_batches += self._had_guessers and self._guessers is not None
+        self.retune(self.settings)
+        self.send_ahead()
 
     def send_ahead(self) -> None:
         """Only between two batches."""
@@ -105,18 +125,26 @@ class StageFeed(CheckedFeed):
             if self._guessers is None and self._evidence.rehearsed and self._may_guess():
                 self._start_guessing()
             if isinstance(self._guessers, StageGuessers):
-                self._guessers.send_ahead(self.settings, self._calls_a_batch)
+                self._guessers.send_ahead(self.settings, sum(self._calls_a_batch))
 
     @property
-    def _calls_a_batch(self) -> int:
-        return max(1, math.ceil(self._evidence.batches / max(1, self._evidence.streams_batches)))
+    def _calls_a_batch(self) -> list[int]:
+        """Of each stage."""
+        calls, batches = self._evidence.calls, max(1, self._evidence.streams_batches)
+        return [max(1, math.ceil(calls[number] / batches)) for number in range(len(self.group))]
+
+    def has_missed_twice_within(self, batches: int) -> bool:
+        missed_at = self._evidence.missed_at
+        return len(missed_at) > 1 and missed_at[-1] - missed_at[-2] <= batches * sum(self._calls_a_batch)
 
     def answer(self, call: Call) -> Any:
         self.calls += 1
         self._due.call, self._is_guessed = call, False
+        self._evidence.due = call.stage
         try:
             result = self._guess_or_make()
         finally:
+            self._evidence.calls[call.stage] += 1
             self._due.call = self._due.made = None
         if not self._is_guessed:
             return result
@@ -139,7 +167,8 @@ class StageFeed(CheckedFeed):
         return self._due[None]
 
     def _wants_guesses(self) -> bool:
-        return self._may_guess() and (self._guessers is not None or not self._evidence.rehearsed)
+        is_rehearsed = self._evidence.due in self._evidence.stand_ins
+        return self._may_guess() and (self._guessers is not None or not is_rehearsed)
 
     def _may_guess(self) -> bool:
         return super()._wants_guesses() and "workers" not in self._evidence.limits
@@ -156,17 +185,17 @@ class StageFeed(CheckedFeed):
         if finding := checker.why_stale():
             raise Miss(finding)
         checker.look_into_natives(False)
-        if len(self.stage.classes) != self._known[-1]:  # nothing watches the new one's attributes
+        if len(self.group.classes) != self._known[-1]:  # nothing watches the new one's attributes
             raise Miss(None)
         if guessers.is_running_low:
-            guessers.send_ahead(self.settings, self._calls_a_batch)
+            guessers.send_ahead(self.settings, sum(self._calls_a_batch))
         guess = self._checked_next(guessers, ticket)
         self._is_guessed = guess.finding is None
         return guess
 
     def _start_guessing(self) -> None:
         own, evidence = self._own, self._evidence
-        reach = StageReach(self.stage.roots, evidence.recording)
+        reach = StageReach(self.group.roots, evidence.recording)
         ignored = set() if evidence.uses_weights else weights_in(reach)
         baseline = Baseline(reach, MOST_COPIED_BYTES, is_for_forks=True, ignored=ignored)
         if finding := why_no_workers(baseline, is_forked=True) or _why_position_matters(reach):
@@ -175,8 +204,8 @@ class StageFeed(CheckedFeed):
         states = [one.get() for one in global_generators()]
         length = run_length(self._calls_a_batch, evidence.slowest_load_seconds)
         source = Source(
-            *(self.stage, self._fetcher, self._batch_size, length, self._due.call),
-            *(evidence.stand_in, frozenset(evidence.drawn_from), states, read_offsets()),
+            *(self.group, self._fetcher, self._batch_size, length, self._due.call),
+            *(evidence.stand_ins, frozenset(evidence.drawn_from), states, read_offsets()),
         )
         self._checker = StageChecker(own, baseline)
         self._guessers = StageGuessers(own, baseline, own.number, self._standby, source=source)
@@ -195,10 +224,12 @@ class StageFeed(CheckedFeed):
         self._checker.is_rehearsal = True
         super()._judge_rehearsal(replace(real, batch=outcome))
         if evidence.rehearsed:
-            evidence.stand_in = Snapshot.of(real.batch if outcome.refers_back else outcome.result)
+            evidence.stand_ins[evidence.due] = Snapshot.of(real.batch if outcome.refers_back else outcome.result)
+        if len(evidence.stand_ins) < len(self.group):
+            evidence.rehearsed.clear()
 
     def _knowledge(self) -> tuple[int, ...]:
-        return *super()._knowledge(), len(self._evidence.drawn_from), len(self.stage.classes)
+        return *super()._knowledge(), len(self._evidence.drawn_from), len(self.group.classes)
 
     def _learn_from(self, guess: Loaded) -> None:
         super()._learn_from(guess)
@@ -248,13 +279,14 @@ class _Calls(InTrainer):
         """They come with each walk that is made anyway."""
 
     def _observe(self, is_recorded: bool) -> Observation:
-        self._reach = StageReach(self.recipe.fetching.dataset.stage.roots, self.evidence.recording)
+        self._reach = StageReach(self.recipe.fetching.dataset.group.roots, self.evidence.recording)
         self.draws.generators = global_generators() + self._reach.generators
         return super()._observe(is_recorded)
 
     def _load_observed(self, ticket: Ticket, observation: Observation) -> Loaded:
         loaded, evidence = super()._load_observed(ticket, observation), self.evidence
-        if observation.requests and observation.requests == evidence.requests:  # each answer may use an item up
+        # Each answer to the same request may use an item up.
+        if observation.requests and observation.requests in evidence.requests.values():
             evidence.hold(Finding("loading_has_effect", what="asks a server for the next item"), ["workers"])
-        evidence.requests = observation.requests
+        evidence.requests[evidence.due] = observation.requests
         return loaded

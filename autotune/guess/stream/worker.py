@@ -1,4 +1,4 @@
-"""Inside a worker that guesses a stage's results. Its own copy of the stream runs ahead, to foresee the calls."""
+"""Inside a worker that guesses stages' results. Its own copy of the stream runs ahead, to foresee the calls."""
 
 import copy
 import queue
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
@@ -22,9 +22,10 @@ from autotune.guess.sandbox import calls
 from autotune.guess.state.aliases import mutable_parts
 from autotune.guess.state.baseline import process_surroundings
 from autotune.guess.stream.calls import Call, Snapshot, checksum
+from autotune.guess.stream.diversion import diverted
 from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.modes import Modes
-from autotune.guess.stream.stage import Stage
+from autotune.guess.stream.stage import StageGroup
 from autotune.guess.worker import Guesser
 from autotune.loading.counters import Loaded
 from autotune.loading.seeding import load_noting_draws
@@ -33,17 +34,24 @@ from autotune.loading.seeding import load_noting_draws
 _SWITCH_SECONDS = 0.0005
 
 
+class RunLength(NamedTuple):
+    """A run of calls goes to one worker, and comes back in one message. It ends before it would pass either count."""
+
+    of_first_stage: int
+    of_all: int
+
+
 @dataclass(frozen=True)
 class Source:
     """The stream as a fork finds it, between two batches or, for a rehearsal, within a call."""
 
-    stage: Stage
+    group: StageGroup
     fetcher: Any  # torch's
     batch_size: int
-    run_length: int  # the calls in one message
+    run_length: RunLength
     due: Call | None
-    stand_in: Snapshot | None  # an earlier result
-    drawn_from: frozenset[str]  # by the stage
+    stand_ins: dict[int, Snapshot]  # an earlier result of each stage
+    drawn_from: frozenset[str]  # by the stages
     states: list[Any]  # of the global generators, since a fork seeds Python's anew
     offsets: Offsets  # which the trainer goes on moving
 
@@ -81,20 +89,24 @@ class StageGuesser(Guesser):
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
         """Guess a run of calls. The batch has their outcomes, and the report has the rest of each guess."""
         self._is_rehearsal = order.has_ticket
-        length = 1 if self._is_rehearsal else self.source.run_length
+        length = 1 if self._is_rehearsal else self.source.run_length.of_all
         run = Loaded(number, [], report=[])
         for at in range(number * length, (number + 1) * length):
-            guess = self._guess(at, order)
+            if (guess := self._guess(number, at, order)) is None:
+                break
             run.batch.append(Snapshot.of(guess.batch))
             run.report.append(replace(guess, batch=None))
             if self._objection:
                 break
         return run
 
-    def _guess(self, number: int, order: Order) -> Loaded:
+    def _guess(self, run: int, number: int, order: Order) -> Loaded | None:
+        """None once the run has ended."""
         if self._objection:
             return Loaded(number, finding=self._objection)
-        call = self._copy_of_due() if order.has_ticket else self._foresee(number)
+        call = self._copy_of_due() if order.has_ticket else self._foresee(run)
+        if call is None:
+            return None
         if not isinstance(call, Finding) and (weight := self._weight_under_autocast(call)):
             call = Finding("weight_under_autocast", path=weight)
         if isinstance(call, Finding):
@@ -110,18 +122,18 @@ class StageGuesser(Guesser):
             return self._baseline.weight_under_autocast()
 
     def _copy_of_due(self) -> Call:
-        due, stage = self.source.due, self.source.stage
+        due, group = self.source.due, self.source.group
         assert due is not None
-        kept = {id(one): one for one in stage.context.values()}
-        call = stage.call_with(*copy.deepcopy((due.arguments, due.options), kept))
+        kept = {id(one): one for one in group.stages[due.stage].context.values()}
+        call = group.call_with(due.stage, *copy.deepcopy((due.arguments, due.options), kept))
         assert call is not None
         call.is_read_as_a_dict, call.modes, call.ticket = due.is_read_as_a_dict, due.modes, due.ticket
         return call
 
-    def _foresee(self, number: int) -> Call | Finding:
+    def _foresee(self, run: int) -> Call | Finding | None:
         """The real stream has its own effects, so those of this copy are dropped."""
         self._ahead = self._ahead or _Ahead(self.source)
-        call = self._ahead.call(number)
+        call = self._ahead.next_call(run)
         self._recorder.take()
         self._trap.was_written_to()
         self._natives.drawn_from()
@@ -141,7 +153,7 @@ class StageGuesser(Guesser):
         call.remember()
         try:
             with call.modes.applied():
-                result = self.source.stage.run(call)
+                result = self.source.group.run(call)
                 has_kept_modes = Modes.present() == call.modes
         except Exception as error:
             self._answer(partial(_raise, error))
@@ -168,7 +180,7 @@ class StageGuesser(Guesser):
     def _why_not_repeatable(self, call: Call, loaded: Loaded) -> Finding | None:
         self._owned.add("given", mutable_parts(call.others))
         if loaded.batch is None or (call.others and self._owned.shared_with(loaded.batch)):
-            return Finding("stage_result_cannot_travel", stage=self.source.stage.name)
+            return Finding("stage_result_cannot_travel", stage=self.source.group.stages[call.stage].name)
         return None
 
 
@@ -181,14 +193,15 @@ class _Ahead:
     def __init__(self, source: Source) -> None:
         self.answer: Callable[[], Any] = lambda: None  # to the call that was last returned
         self._source = source
-        self._number = self._wanted = -1
+        self._run = self._wanted = 0
+        self._first_stages_calls = self._all_calls = 0  # of that run
         self._orders: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._calls: queue.SimpleQueue[Call | BaseException] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Call | BaseException | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=(Modes.present(),), name="autotune-stream", daemon=True).start()
 
-    def call(self, number: int) -> Call | BaseException:
-        """Return it, or what ended the stream before it. Numbers must rise."""
-        self._orders.put(number)
+    def next_call(self, run: int) -> Call | BaseException | None:
+        """Return that run's, None after its last, or what ended the stream. Runs must not fall."""
+        self._orders.put(run)
         return self._calls.get()
 
     def _read(self, modes: Modes) -> None:
@@ -198,21 +211,31 @@ class _Ahead:
         self._wanted = self._orders.get()
         try:
             seccomp.take_no_locks()  # it would hold them while it waits, and keep the real stream out
-            with modes.applied(), fused(), self._source.stage.diverted(self._on_call):
+            with modes.applied(), fused(), diverted(self._source.group, self._on_call):
                 while True:
                     fetcher.fetch(places)
         except BaseException as error:
             self._calls.put(error)
 
     def _on_call(self, call: Call) -> Any:
-        self._number += 1
-        if self._number < self._wanted:
-            stand_in = self._source.stand_in
-            assert stand_in is not None
-            return stand_in.copy()
+        self._count(call)
+        while self._run > self._wanted:
+            self._calls.put(None)
+            self._wanted = self._orders.get()
+        if self._run < self._wanted:
+            return self._source.stand_ins[call.stage].copy()
         self._calls.put(call)
         self._wanted = self._orders.get()
         return self.answer()
+
+    def _count(self, call: Call) -> None:
+        """A run begins with the first stage, so that the later ones get its real results."""
+        length, is_first = self._source.run_length, call.stage == 0
+        if self._all_calls == length.of_all or (is_first and self._first_stages_calls == length.of_first_stage):
+            self._run += 1
+            self._first_stages_calls = self._all_calls = 0
+        self._first_stages_calls += is_first
+        self._all_calls += 1
 
 
 def _revive(pool: Any, *_: Any, **__: Any) -> None:
