@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,20 +41,29 @@ def checksum_of(value: Any, reduce: Callable[[Packer, Any], Any]) -> bytes:
 def pack_exactly(value: Any, *, borrowed: frozenset[int] = frozenset()) -> Packed:
     """Raise for what would not come back the same, such as a view of the storages at the `borrowed` addresses."""
     arrays: list[Any] = []
-    packer = Packer(takes_whole_storage=lambda tensor: True, own_way=partial(_reduce_exactly, arrays))
+    wholes: dict[int, torch.Tensor] = {}
+    packer = Packer(whole_of=partial(_whole_storage, wholes), own_way=partial(_reduce_exactly, arrays))
     packed = packer.pack(value)
-    if arrays and _overlap(arrays, packer.tensors):
+    if _overlap([*arrays, *wholes.values()]):
         raise TypeError("an array that shares memory with another part is not kept")
     if any(tensor.untyped_storage().data_ptr() in borrowed for tensor in packer.tensors):
         raise TypeError("a view of the input is not kept")
     return packed
 
 
-def _overlap(arrays: list[Any], tensors: list[torch.Tensor]) -> bool:
-    """Tensors come back as views of one storage, and each array with memory of its own."""
-    spans = sorted(filter(None, map(extent, arrays)), key=lambda span: span.start)
-    pairs = [*pairwise(spans), *product(spans, filter(None, map(extent, tensors)))]
-    return any(one.start < other.stop and other.start < one.stop for one, other in pairs)
+def _whole_storage(wholes: dict[int, torch.Tensor], part: Any) -> torch.Tensor | None:
+    if not isinstance(part, torch.Tensor):
+        return None
+    storage = part.untyped_storage()
+    if storage._cdata not in wholes:
+        wholes[storage._cdata] = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return wholes[storage._cdata]
+
+
+def _overlap(parts: list[Any]) -> bool:
+    """Each storage and each array comes back with memory of its own."""
+    spans = sorted(filter(None, map(extent, parts)), key=lambda span: span.start)
+    return any(later.start < one.stop for one, later in pairwise(spans))
 
 
 def is_image(value: Any) -> bool:

@@ -81,9 +81,9 @@ class Outbox:
         draft.end += aligned(size)
         return memory
 
-    def send(self, batch: Any, most_buffers: int) -> tuple[Parcel, SharedBlock | None]:
+    def send(self, batch: Any, most_buffers: int, *, like_torch: bool = False) -> tuple[Parcel, SharedBlock | None]:
         draft, self._draft = self._draft, None
-        packed = pack(batch, for_one_reader=True)
+        packed = pack(batch, for_one_reader=True, like_torch=like_torch)
         self._last_bytes = packed.buffer_bytes
         if draft and (spans := _finish(packed, self._buffers[draft.slot], draft.end)):
             return Parcel(packed.skeleton, spans, slot=draft.slot), None

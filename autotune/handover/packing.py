@@ -14,12 +14,10 @@ from torch.utils.data import Dataset, default_collate
 from autotune.dataset.contents import SCALARS, reach, walk
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.raw import bytes_at, extent, is_array, is_dense
-from autotune.handover.batches import shared_storages
+from autotune.handover.regions import Regions
 
 # What torch's own allocator gives, and its vector kernels prefer.
 ALIGNMENT = 64
-# Beyond this, two views are of the dataset's own tensor, which must not travel with every batch.
-_MOST_BYTES_A_VIEWED_BYTE = 1024
 
 Span = tuple[int, int]
 
@@ -49,18 +47,16 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def pack(value: Any, *, for_one_reader: bool) -> Packed:
-    """Pack `value` so that an edit of one tensor still reaches those that overlap it."""
-    packer = Packer(for_one_reader=for_one_reader)
+def pack(value: Any, *, for_one_reader: bool, like_torch: bool = False) -> Packed:
+    """Pack `value` so that an edit of one tensor or array still reaches those that overlap it.
+
+    `like_torch` gives what torch's own workers do: each array is a copy of its own, and writable.
+    """
+    packer = Packer(for_one_reader=for_one_reader, like_torch=like_torch)
     packed = packer.pack(value)
-    if len(packer.tensors) < 2 or not (shared := shared_storages(packer.tensors)):
+    if not (regions := Regions([*packer.tensors, *packer.arrays], by_storage=like_torch)):
         return packed
-
-    def overlaps(tensor: torch.Tensor) -> bool:
-        storage = tensor.untyped_storage()
-        return storage._cdata in shared and storage.nbytes() <= _MOST_BYTES_A_VIEWED_BYTE * len(extent(tensor))
-
-    return Packer(for_one_reader=for_one_reader, takes_whole_storage=overlaps).pack(value)
+    return Packer(for_one_reader=for_one_reader, like_torch=like_torch, whole_of=regions.whole_of).pack(value)
 
 
 def unpack(skeleton: bytes, buffers: Iterable[Any]) -> Any:
@@ -101,7 +97,7 @@ class Packer(pickle.Pickler):
 
     `for_one_reader` lets CUDA tensors travel by handle, as torch's workers send them, and other libraries' buffers
     leave the pickle. Nothing else goes torch's way, which moves a storage and frees the bytes that we point at.
-    A tensor for which `takes_whole_storage` holds comes back as the same view of the same bytes.
+    A tensor or array for which `whole_of` returns bytes comes back as the same view of those.
     `own_way` is offered each object first, and answers NotImplemented to decline it.
     """
 
@@ -109,14 +105,17 @@ class Packer(pickle.Pickler):
         self,
         *,
         for_one_reader: bool = False,
-        takes_whole_storage: Callable[[torch.Tensor], bool] = lambda tensor: False,
+        like_torch: bool = False,
+        whole_of: Callable[[Any], torch.Tensor | None] = lambda part: None,
         own_way: Callable[["Packer", Any], Any] = lambda packer, value: NotImplemented,
     ) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.arrays: list[Any] = []
         self._for_one_reader = for_one_reader
-        self._takes_whole_storage = takes_whole_storage
+        self._like_torch = like_torch
+        self._whole_of = whole_of
         self._own_way = own_way
-        self._wholes: dict[int, torch.Tensor] = {}
+        self._wholes: set[int] = set()
         self._stream = io.BytesIO()
         # The callback must not hold `self`: the cycle would keep the value alive until a garbage collection.
         lent: dict[int, pickle.PickleBuffer] = {}
@@ -153,8 +152,16 @@ class Packer(pickle.Pickler):
     def _reduce_array(self, array: Any) -> Any:
         if type(array).__name__ != "ndarray" or array.dtype.hasobject or not array.nbytes:
             return NotImplemented
+        self.arrays.append(array)
+        is_writable = array.flags.writeable or self._like_torch
+        if (whole := self._whole_of(array)) is not None:
+            self._wholes.add(id(whole))
+            offset = array.__array_interface__["data"][0] - whole.data_ptr()
+            return _array_view, (whole, array.dtype, offset, array.shape, array.strides, is_writable)
         order = "F" if array.flags.fnc else "C"
-        return _array, (self.lend(array.ravel(order).view("u1")), array.dtype, array.shape, order)
+        flat = array.ravel(order)
+        memory = self.lend(bytes_at(flat.__array_interface__["data"][0], flat.nbytes, flat))
+        return _array, (memory, array.dtype, array.shape, order, is_writable)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.requires_grad and not tensor.is_leaf:
@@ -165,14 +172,16 @@ class Packer(pickle.Pickler):
             return NotImplemented
         if type(tensor) is not torch.Tensor or vars(tensor):
             return _subclassed, (tensor.as_subclass(torch.Tensor), type(tensor), vars(tensor))
-        self.tensors.append(tensor)
-        storage = tensor.untyped_storage()
-        if not self._takes_whole_storage(tensor) or tensor is self._wholes.get(storage._cdata):
+        if id(tensor) in self._wholes:
             return self._reduce_viewed_bytes(tensor)
-        if storage._cdata not in self._wholes:
-            self._wholes[storage._cdata] = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _view, (self._wholes[storage._cdata], tensor.dtype, *layout)
+        self.tensors.append(tensor)
+        if not tensor.numel() or (whole := self._whole_of(tensor)) is None:
+            return self._reduce_viewed_bytes(tensor)
+        offset, is_unaligned = divmod(tensor.data_ptr() - whole.data_ptr(), tensor.element_size())
+        if is_unaligned:
+            return self._reduce_viewed_bytes(tensor)
+        self._wholes.add(id(whole))
+        return _view, (whole, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
     def _reduce_viewed_bytes(self, tensor: torch.Tensor) -> Any:
         """Permuted and expanded tensors keep their strides. A slice with gaps keeps the order of its dimensions."""
@@ -210,8 +219,18 @@ def _tensor(memory: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tup
     return tensor.as_strided_(shape, stride)
 
 
-def _array(memory: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
+def _array(memory: Any, dtype: Any, shape: tuple[int, ...], order: str, is_writable: bool) -> Any:
     array = import_module("numpy").ndarray(shape, dtype, memory, order=order)
-    if array.flags.writeable:
-        return array
-    return array.copy(order)
+    if not array.flags.writeable:
+        array = array.copy(order)
+    array.flags.writeable = is_writable
+    return array
+
+
+def _array_view(
+    whole: torch.Tensor, dtype: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], is_writable: bool
+) -> Any:
+    memory = bytes_at(whole.data_ptr(), whole.numel(), whole)
+    array = import_module("numpy").ndarray(shape, dtype, memory, offset, strides)
+    array.flags.writeable = is_writable
+    return array

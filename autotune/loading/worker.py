@@ -99,7 +99,8 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
             if loaded.error:
                 raise loaded.error
             if line.is_pooled:
-                loaded.batch, block = line.outbox.send(loaded.batch, order.most_buffers)
+                like_torch = not assignment.stands_in_for_trainer
+                loaded.batch, block = line.outbox.send(loaded.batch, order.most_buffers, like_torch=like_torch)
             elif assignment.stands_in_for_trainer:
                 # Torch's hand-over shares a tensor's memory, which the next batch may fill again.
                 if must_copy is None:
