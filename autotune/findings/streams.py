@@ -50,6 +50,13 @@ KINDS = {
         "the stream's {stage} draws from {generator}, so one worker makes the plain run's draws in turn",
         f"For more workers, make a generator within it, seeded from the item. {_SPLIT}",
     ),
+    "stage_state_changes": Kind(
+        "{path} changes between the calls of the stream's {stage}, which calls made ahead would miss",
+        f"Pass it to that function as an argument. {_SPLIT}",
+    ),
+    "stage_returns_state": Kind(
+        "the stream's {stage} returns {path} itself, which a worker could only copy", "Return a copy of it."
+    ),
     "stage_result_cannot_travel": Kind(
         "the stream's {stage} changes or returns an object that a copy cannot stand for, such as a view or open image",
         "Let it return new tensors, arrays or plain values, and write into no array that it is given.",

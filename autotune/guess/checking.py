@@ -16,7 +16,7 @@ from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.report import Report
 from autotune.guess.sandbox import importing
 from autotune.guess.sandbox.judge import Seen, has_changed
-from autotune.guess.sandbox.output import PLAIN_FILES, writable_files
+from autotune.guess.sandbox.output import PLAIN_FILES, logger_at_another_level, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.baseline import Baseline, surroundings
 from autotune.guess.state.memory import shared_mappings
@@ -132,6 +132,8 @@ class Checker:
                 return Finding("newer_than_workers", path=file)
         if isinstance(self._own, InTrainer) and (edited := self._edited_record(report)):
             return Finding("dataset_changed", path=edited)
+        if isinstance(self._own, InTrainer) and (logger := logger_at_another_level(report.log_levels)):
+            return Finding("dataset_changed", path=f"the level of the logger {logger}")
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
 
     def _may_go_on_after_failing(self, report: Report) -> bool:

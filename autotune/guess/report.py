@@ -9,7 +9,7 @@ from autotune.guess.draws import Seeds
 from autotune.guess.evidence import Slot
 from autotune.guess.memo_calls import SentCall
 from autotune.guess.sandbox.judge import Seen
-from autotune.guess.sandbox.output import Event
+from autotune.guess.sandbox.output import Event, LogLevel
 from autotune.guess.state.code import PackedCode
 from autotune.guess.state.records import Record
 from autotune.guess.writes import Write
@@ -44,6 +44,7 @@ class Report:
     writes: list[Write] = field(default_factory=list)
     memo_calls: list[SentCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    log_levels: dict[LogLevel, bool] = field(default_factory=dict)  # that loading asked about
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
     has_only_failed: bool = False  # loading raised an error, and nothing else stands against the guess
     may_be_pinned: bool = True

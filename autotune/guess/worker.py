@@ -82,6 +82,7 @@ class Guesser(Keepable):
         self._trap = isolation.Trap({one: inode for one, inode in self.inherited.items() if one not in captured})
         self._shared = isolation.unshare_memory()
         self._recorder.take()  # what the trainer had yet to write
+        self._recorder.take_log_levels()
         self._guard = _guard(self.monitor)
         self._guard.start(self.rules)
         calls.listen_in_all_threads(self._guard.on_event)
@@ -197,6 +198,7 @@ class Guesser(Keepable):
 
     def _note_effects(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
         report.events, problem = self._recorder.take()
+        report.log_levels = self._recorder.take_log_levels()
         account = self._guard.end_batch()
         report.files = account.read
         if what := account.refused or problem or (self._trap.was_written_to() and "writes to a pipe, socket or file"):

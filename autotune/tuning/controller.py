@@ -113,6 +113,11 @@ class Controller:
         elif self._is_in_flux and self._trial is None:
             self.window.is_cut_short = True
 
+    def note_getting_ready(self, wait: float) -> None:
+        """A batch was waited for that long while the next settings got ready. It belongs to no window."""
+        if self.latest:
+            self.savings.readying_seconds += wait - self.latest.wait
+
     def note_miss(self) -> None:
         """A guess was wrong during the open window. A short trial could win between two such restarts."""
         if self._is_on_trial(self.settings):

@@ -142,7 +142,8 @@ class Savings:
     """Gets every reading of one loader. Its doubts count against the tuning, so it errs on the low side."""
 
     def __init__(self, own: Settings) -> None:
-        self.waiting_seconds = self.seconds = 0.0  # saved: the wait, and that less what the steps lost
+        self.readying_seconds = 0.0  # that batches were waited for longer, while workers got ready
+        self._waiting_seconds = self._seconds = 0.0
         self.tuned = Tally()
         self._own = own
         self._phase = _Phase()
@@ -150,6 +151,16 @@ class Savings:
         self._lead = _Lead()
         self._epoch_starts: deque[int] = deque(maxlen=_READINGS_OF_A_SHIFT)
         self._was_checked = self._was_tuned = False
+
+    @property
+    def waiting_seconds(self) -> float:
+        """The wait that was saved."""
+        return self._waiting_seconds - max(0, self.readying_seconds)
+
+    @property
+    def seconds(self) -> float:
+        """The same, less what the steps lost."""
+        return self._seconds - max(0, self.readying_seconds)
 
     @property
     def checks(self) -> int:
@@ -176,8 +187,8 @@ class Savings:
         self._was_tuned = reading.settings != self._own
         phase.longest_period = max(phase.longest_period, phase.plain_period())
         waiting = phase.saved_wait - self._lead.lost(phase.plain_period())
-        self.waiting_seconds = self._earlier_waiting + waiting - phase.hidden_wait()
-        self.seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
+        self._waiting_seconds = self._earlier_waiting + waiting - phase.hidden_wait()
+        self._seconds = self._earlier_seconds + waiting - phase.slower_steps(phase.tuned)
 
     def _start_phase(self) -> None:
         """Costs that shift with a new epoch would have done so at the same batch of the plain run."""

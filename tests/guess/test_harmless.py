@@ -120,6 +120,33 @@ def test_it_keeps_its_workers(name, caplog):
     assert_keeps(workers(3), HARMLESS[name])
 
 
+@pytest.mark.parametrize("name", ["", "found.by.its.name"])
+def test_a_change_of_a_loggers_level_reaches_the_next_batch(name, caplog):
+    def run(change):
+        caplog.clear()
+        dataset = Reading(lambda _, index: logging.getLogger(name).info("%d", index) or index)
+        caplog.set_level(logging.INFO)
+        for number, _ in enumerate(change(DataLoader(dataset, 1))):
+            caplog.set_level([logging.INFO, logging.WARNING][number // 12 % 2])
+        return caplog.messages
+
+    with forced(workers(2)) as outcome:
+        assert run(wrap) == run(lambda loader: loader)
+    assert outcome.guessed > SIZE / 2
+
+
+def test_a_logger_that_was_made_by_hand_keeps_its_records(tmp_path):
+    def run(change):
+        logger = logging.Logger("by hand")
+        logger.addHandler(handler := logging.FileHandler(tmp_path / "log", "w"))
+        with contextlib.closing(handler):
+            list(change(DataLoader(Reading(lambda _, index: logger.warning("%d", index) or index), 1)))
+        return (tmp_path / "log").read_text()
+
+    with forced(workers(2)):
+        assert run(wrap) == run(lambda loader: loader)
+
+
 SAMPLERS = {
     "shuffled": lambda: {"shuffle": True},
     "with a generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},

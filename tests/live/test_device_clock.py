@@ -185,3 +185,30 @@ def test_a_thread_that_reads_ahead_is_not_said_to_be_the_job_waiting(gpu, new_jo
     with ThreadPoolExecutor(1) as pool:
         said = pool.submit(report_of, gpu, 0.1, "0").result()
     assert ("is not known" in said, "waiting for data" in said) == (True, False)
+
+
+def test_what_a_lost_trial_cost_is_owned_up_to(gpu, new_job):
+    new_job(watch=True)
+    report_of(gpu, 0.1, "0")
+    (tuner,) = job.current()._tuners.values()
+    assert "cost the job" not in closing_report(gpu)
+    trial = Window(Settings(num_workers=2, stock=False), 0, 1)
+    for _ in range(20):
+        trial.add(0.3, STEP, 0.1, 0, False)
+    tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
+    assert "Trying other settings cost the job up to 4" in closing_report(gpu)
+
+
+def test_the_wait_for_workers_to_get_ready_comes_off_the_gain(gpu, new_job):
+    new_job(watch=True)
+    report_of(gpu, 0.1, "0")
+    (tuner,) = job.current()._tuners.values()
+    trial = Window(Settings(num_workers=2, stock=False), 0, 1)
+    for _ in range(100):
+        trial.add(0, STEP, 0.1, 0, False)
+    tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
+    tuner.controller.has_changed = True
+    assert "saved about" in closing_report(gpu)
+    tuner.held_at = trial.settings
+    tuner._receiver()(types.SimpleNamespace(wait=10))
+    assert "saved about" not in closing_report(gpu)

@@ -90,6 +90,21 @@ class _Warned(Event):
         warnings.warn_explicit(self.message, type(self.message), self.filename, self.line, self.module, registry)
 
 
+LogLevel = tuple[str, int]  # of the logger with that name
+
+
+def logger_at_another_level(enabled: dict[LogLevel, bool]) -> str | None:
+    """Return the name of one that would now answer otherwise."""
+    for (name, level), was_enabled in enabled.items():
+        if logging.getLogger(name).isEnabledFor(level) != was_enabled:
+            return name
+    return None
+
+
+def _goes_by_its_name(logger: logging.Logger) -> bool:
+    return logger is logging.root or logging.root.manager.loggerDict.get(logger.name) is logger
+
+
 class Recorder:
     """In a worker, for as long as it lives."""
 
@@ -103,7 +118,10 @@ class Recorder:
         for descriptor in (1, 2):
             self._capture(descriptor)
         sys.stdout, sys.stderr = (_Stream(name, getattr(sys, name), self) for name in ("stdout", "stderr"))
-        logging.Logger.handle = lambda _logger, record: self._log(record)  # type: ignore[method-assign,assignment]
+        self._enabled: dict[LogLevel, bool] = {}
+        self._is_enabled_for = logging.Logger.isEnabledFor
+        logging.Logger.isEnabledFor = lambda logger, level: self._ask(logger, level)  # type: ignore[method-assign,assignment]
+        logging.Logger.handle = lambda logger, record: self._log(logger, record)  # type: ignore[method-assign,assignment]
         logging.basicConfig = lambda **_: self.add(_Configured())
         warnings.showwarning = self._warn
 
@@ -124,8 +142,21 @@ class Recorder:
         with self._lock:
             self._events.append(event)
 
-    def _log(self, record: logging.LogRecord) -> None:
+    def _ask(self, logger: logging.Logger, level: int) -> bool:
+        is_enabled = self._is_enabled_for(logger, level)
+        if _goes_by_its_name(logger):
+            self._enabled[logger.name, level] = is_enabled
+        return is_enabled
+
+    def take_log_levels(self) -> dict[LogLevel, bool]:
+        """Return those that were asked about since the last call, and whether each was enabled."""
+        taken, self._enabled = self._enabled, {}
+        return taken
+
+    def _log(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         """A handler could do anything with a traceback, which cannot travel."""
+        if not _goes_by_its_name(logger):
+            self._problem = f"logs to {logger.name}, which `logging.getLogger` does not know"
         try:
             self.add(_Logged(pickle.dumps(record)))
         except Exception:  # whatever its arguments' own pickling raises

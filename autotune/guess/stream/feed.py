@@ -41,6 +41,7 @@ _MOST_RULED_OUT, _MOST_STAGES = 3, 8
 _BATCHES_OF_PROOF, _BATCHES_TO_PROVE = 2, 12
 # No other stage would do better.
 _OF_THE_SOURCE = ("stream_unforeseen", "stream_fails_ahead", "own_error")
+_IN_A_STREAMS_WORDS = {"dataset_changed": "stage_state_changes", "batch_is_the_datasets": "stage_returns_state"}
 _BATCHES_TO_TIME_AGAIN = 16
 
 
@@ -267,9 +268,11 @@ class StreamFeed:
     def _rule_out(self, stage: Stage, finding: Finding) -> None:
         """A function within it may be free of what stands against it."""
         stages = self._stages
+        if kind := _IN_A_STREAMS_WORDS.get(finding.kind):
+            finding = Finding(kind, stage=stage.name, path=finding.detail("path"))
         stages.ruled_out[stage.code] = finding
         self.close()
-        stages.recall, stages.evidence, stages.most_stages = lambda: None, StageEvidence(), _MOST_STAGES
+        stages.recall, stages.evidence = lambda: None, StageEvidence()
         if finding.kind in _OF_THE_SOURCE:
             self._give_up(finding)
         elif len(stages.ruled_out) >= _MOST_RULED_OUT:

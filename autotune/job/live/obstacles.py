@@ -22,7 +22,12 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
         return Finding("workers_still_starting")
     if latest and latest.load and cores_are_full(latest, tuner.room().cores):
         return evidence.last_miss or Finding("cores_are_full")
-    if (history := tuner.controller.history) and is_storage_saturated(history, tuner.room().cores):
+    # Each worker reads all of a stream, which looks the same.
+    if (
+        not evidence.stages
+        and (history := tuner.controller.history)
+        and is_storage_saturated(history, tuner.room().cores)
+    ):
         return Finding("storage_is_saturated")
     kept = tuner.controller.kept
     one_more = kept.updated(num_workers=kept.num_workers + max(1, tuner.own.processes), worker_kind="process")

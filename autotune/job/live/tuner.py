@@ -160,8 +160,10 @@ class LiveTuner(Tuner):
             self._timeline.worker_cpu_seconds += cost.cpu_seconds
         if self.trains and torch.is_grad_enabled():  # otherwise the first rank may have left, with the store
             self.guarded(self.rank_waits.note, self.stopwatch)
-        if self.has_failed or self.held_at:
+        if self.has_failed:
             return _ignore
+        if self.held_at:
+            return lambda lap: self.controller.note_getting_ready(lap.wait)
         # Our own time is left out, or getting rid of it would count as a gain.
         ours = self.last_surveying
         cost = cost._replace(seconds=cost.seconds - ours, cpu_seconds=max(0, cost.cpu_seconds - ours))
