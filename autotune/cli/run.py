@@ -99,7 +99,7 @@ def _live_options(*, out: str | None, **flags: Any) -> dict[str, Any]:
         check_writable(out)
         flags |= {"out": os.path.abspath(os.path.expanduser(out)), "machine": probe_machine().to_dict()}
     flags["start_seconds"] = time.process_time()
-    return asdict(Options(began=time.time(), state_folder=str(state_folder()), **flags))
+    return asdict(Options(began=time.time(), command_began=time.time(), state_folder=str(state_folder()), **flags))
 
 
 def _fixed_settings(path: str) -> dict[str, Any]:

@@ -38,9 +38,22 @@ def ranks_on_these_cores(ranks: int) -> int:
     return max(1, ranks - elsewhere)
 
 
+def launcher_cpu_seconds() -> float:
+    """Return what this process's parent has used. A launcher does little but start up, however many jobs it runs."""
+    try:
+        user, system = _status(os.getppid())[11:13]
+    except OSError:
+        return 0
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def _parent(pid: int) -> int:
-    _state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    return int(parent)
+    return int(_status(pid)[1])
+
+
+def _status(pid: int) -> list[bytes]:
+    """Return the fields of its `stat` that follow its name."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _descendants(pid: int, depth: int) -> list[int]:

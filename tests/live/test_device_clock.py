@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from autotune import wrap
 from autotune.job.live import iterator, job, timeline
-from autotune.job.live.summary import summary
+from autotune.job.live.summary import _Account, summary
 from autotune.job.live.timeline import Stopwatch, Timeline
 from autotune.loading import accelerator
 from autotune.tuning.reading import Window
@@ -212,3 +212,25 @@ def test_the_wait_for_workers_to_get_ready_comes_off_the_gain(gpu, new_job):
     tuner.held_at = trial.settings
     tuner._receiver()(types.SimpleNamespace(wait=10))
     assert "saved about" not in closing_report(gpu)
+
+
+@pytest.mark.parametrize(("has_peers", "launched_ago", "total"), [(False, 99, 45), (True, 99, 55), (True, 5, 50)])
+def test_a_ranks_job_begins_with_its_launchers_start_up(gpu, new_job, monkeypatch, has_peers, launched_ago, total):
+    new_job(watch=True)
+    report_of(gpu, 0.1, "0")
+    (tuner,) = job.current()._tuners.values()
+    tuner.controller.has_peers = has_peers
+    monkeypatch.setattr("autotune.job.live.summary.launcher_cpu_seconds", lambda: 10)
+    said = closing_report(gpu, command_began=job.current().options.began - launched_ago)
+    assert f"Where the job's {total}" in said
+
+
+@pytest.mark.parametrize(("length", "unhidden_steps"), [(20, 60), (30, 20), (300, 4)])
+def test_the_cache_is_credited_with_the_steps_that_end_an_epoch(gpu, new_job, length, unhidden_steps):
+    new_job(watch=True)
+    report_of(gpu, 0, "0")
+    (tuner,) = job.current()._tuners.values()
+    tuner.own, tuner.length, tuner.spared_seconds = Settings(num_workers=4), length, 40
+    tuner.room = lambda: types.SimpleNamespace(cores=2)
+    saved = _Account.of(tuner, has_device=True).saved_by_cache
+    assert saved == pytest.approx(40 / 2 - (300 - unhidden_steps) * STEP, abs=0.1)

@@ -227,3 +227,11 @@ def test_each_process_of_a_sweep_counts_its_start_up_from_its_own_start(tmp_path
     printed = subprocess.check_output(command, env=os.environ | {"XDG_STATE_HOME": str(tmp_path)})
     launched, began = map(float, printed.split())
     assert launched < began < time.time()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows it")
+def test_a_child_reads_its_launchers_cpu_time():
+    child = "from autotune.probe.peers import launcher_cpu_seconds; print(launcher_cpu_seconds())"
+    before = sum(os.times()[:2])
+    read = float(subprocess.check_output([sys.executable, "-c", child]))
+    assert before - 0.001 <= read <= sum(os.times()[:2]) + 0.001

@@ -8,7 +8,8 @@ from typing import Any
 class Options:
     """What the command line tells the job."""
 
-    began: float  # by the wall clock
+    began: float  # this process, by the wall clock
+    command_began: float = 0
     state_folder: str
     start_seconds: float = 0  # that autotune added to the job's start
     exact: bool = False

@@ -6,6 +6,7 @@ from autotune.job.live.advice import advice
 from autotune.job.live.options import Options
 from autotune.job.live.timeline import Timeline
 from autotune.job.live.tuner import LiveTuner
+from autotune.probe.peers import launcher_cpu_seconds
 from autotune.units import count_of, format_duration, format_period
 
 _MOST_LOADERS = 2
@@ -42,7 +43,7 @@ class _Account:
             # The least that it can be, since the earliest reading may already have hits.
             plain_wait = (tuner.known.state.counters.load_cpu_seconds + tuner.spared_seconds) / readers
             if tuner.own.processes or has_device:  # then steps hide loading
-                plain_wait -= stopwatch.mean_step * stopwatch.batches
+                plain_wait -= stopwatch.mean_step * stopwatch.batches - _seconds_without_loading(tuner)
             if not tuner.own.processes:  # workers deliver in bursts
                 plain_wait = max(plain_wait, (earliest.wait - earliest.refault_cpu) * stopwatch.batches)
             most = max(0, plain_wait - uncached_wait)
@@ -51,6 +52,17 @@ class _Account:
         if controller.kept != tuner.own or by_cache:
             present_wait = tuner.present_wait * stopwatch.batches
         return cls(tuner, uncached_wait + by_cache, present_wait, saved, by_cache, lost)
+
+
+def _seconds_without_loading(tuner: LiveTuner) -> float:
+    """Return how long the user's workers would not have loaded: as they start, and in an epoch's last steps."""
+    own, stopwatch = tuner.own, tuner.stopwatch
+    if not own.processes or not tuner.length:
+        return 0
+    last_round = tuner.length % own.processes or own.processes  # which they deliver together
+    last_steps = stopwatch.batches // tuner.length * last_round * stopwatch.mean_step
+    starts = own.processes * (1 if own.persistent_workers else stopwatch.epochs)
+    return last_steps + tuner.start_seconds * min(1, starts / max(1, tuner.worker_starts))
 
 
 def _counted_twice(accounts: list[_Account]) -> float:
@@ -66,8 +78,11 @@ def _counted_twice(accounts: list[_Account]) -> float:
 
 def summary(options: Options, now: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
     """Return the report, with the verdict first."""
-    total = max(now - options.began, 1e-9)
-    start_up = (timeline.first_asked or now) - options.began
+    began = options.began
+    if any(one.controller.has_peers for one in tuners):  # the job began with their launcher
+        began = max(options.command_began, began - launcher_cpu_seconds())
+    total = max(now - began, 1e-9)
+    start_up = (timeline.first_asked or now) - began
     tuners = sorted(tuners, key=lambda one: -one.stopwatch.idle_seconds)
     accounts = [_Account.of(one, has_device=timeline.device.has_run) for one in tuners]
     lines = [_verdict(timeline, accounts), *_gain(total, accounts, options.start_seconds)]
