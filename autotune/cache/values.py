@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from autotune.cache.store import KEY_BYTES
 from autotune.dataset.checksums import memory_of
 from autotune.dataset.contents import SCALARS
-from autotune.dataset.raw import extent, is_array
+from autotune.dataset.raw import extent, is_array, overlap
 from autotune.handover.packing import Packed, Packer, is_plain
 
 _MOST_BYTES_A_VIEWED_BYTE = 4
@@ -44,7 +43,7 @@ def pack_exactly(value: Any, *, borrowed: frozenset[int] = frozenset()) -> Packe
     wholes: dict[int, torch.Tensor] = {}
     packer = Packer(whole_of=partial(_whole_storage, wholes), own_way=partial(_reduce_exactly, arrays))
     packed = packer.pack(value)
-    if _overlap([*arrays, *wholes.values()]):
+    if overlap([*arrays, *wholes.values()]):  # each comes back with memory of its own
         raise TypeError("an array that shares memory with another part is not kept")
     if any(tensor.untyped_storage().data_ptr() in borrowed for tensor in packer.tensors):
         raise TypeError("a view of the input is not kept")
@@ -58,12 +57,6 @@ def _whole_storage(wholes: dict[int, torch.Tensor], part: Any) -> torch.Tensor |
     if storage._cdata not in wholes:
         wholes[storage._cdata] = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     return wholes[storage._cdata]
-
-
-def _overlap(parts: list[Any]) -> bool:
-    """Each storage and each array comes back with memory of its own."""
-    spans = sorted(filter(None, map(extent, parts)), key=lambda span: span.start)
-    return any(later.start < one.stop for one, later in pairwise(spans))
 
 
 def is_image(value: Any) -> bool:

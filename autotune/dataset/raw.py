@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -39,3 +41,9 @@ def extent(value: Any) -> range:
         return range(0)
     reaches = [(size - 1) * stride for size, stride in zip(value.shape, strides, strict=True)]
     return range(start + sum(min(0, reach) for reach in reaches), start + sum(max(0, r) for r in reaches) + item)
+
+
+def overlap(parts: Iterable[Any]) -> bool:
+    """Whether the extents of any two of these do."""
+    spans = sorted(filter(None, map(extent, parts)), key=lambda span: span.start)
+    return any(later.start < one.stop for one, later in pairwise(spans))

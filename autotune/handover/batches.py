@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from autotune.dataset.contents import attributes_of
-from autotune.dataset.raw import extent
+from autotune.dataset.raw import is_array, overlap
 
 # A batch may refer to these, but their tensors are not part of it.
 _OPAQUE = (str, bytes, int, float, type, enum.Enum, types.ModuleType, types.FunctionType, torch.nn.Module, Dataset)
@@ -87,15 +87,16 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
     return found
 
 
-def shared_storages(tensors: list[torch.Tensor]) -> set[int]:
-    """Return the ids of the storages in which two of these tensors overlap."""
-    spans = sorted((span.start, span.stop, one.untyped_storage()._cdata) for one in tensors if (span := extent(one)))
-    shared, furthest = set(), (0, 0)
-    for start, stop, storage in spans:
-        if start < furthest[0]:
-            shared |= {storage, furthest[1]}
-        furthest = max(furthest, (stop, storage))
-    return shared
+def has_tied_parts(batch: Any) -> bool:
+    """Whether an edit of one of its tensors or arrays would reach another."""
+    parts: list[Any] = []
+
+    def note(part: Any) -> Any:
+        parts.append(part)
+        return part
+
+    map_tensors(batch, note, lambda value: note(value) if is_array(value) else NotImplemented)
+    return overlap(parts)
 
 
 def _rebuilt(value: Any, visit: Callable[[Any], Any], *, always: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autotune.handover.batches import map_tensors, shared_storages, tensors_in
+from autotune.handover.batches import has_tied_parts, map_tensors
 from autotune.tuning.settings import LEAST_FREE_VRAM_SHARE
 
 # Optimizer state and the allocator's pools are in place by then, even with some gradient accumulation.
@@ -23,7 +23,7 @@ def can_pin() -> bool:
 
 def pin(batch: Any) -> Any:
     """`batch` with its tensors pinned, wherever they sit. An object's own `pin_memory()` goes first."""
-    if shared_storages(tensors_in(batch)):  # an edit of one would no longer reach the other
+    if has_tied_parts(batch):  # which copies would not be
         return batch
     return map_tensors(batch, _pin_tensor, _own_pin)
 

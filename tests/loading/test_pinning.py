@@ -64,6 +64,13 @@ def test_every_tensor_is_reached_and_the_original_is_left_alone(accelerator, bat
     assert [(tensor.is_cpu, hasattr(tensor, "pinned")) for tensor in tensors_in(batch)] == [(True, False)]
 
 
+@pytest.mark.parametrize("view", [lambda whole: whole[1:], torch.Tensor.numpy, lambda whole: Pair(whole.numpy()[::-1])])
+def test_a_batch_whose_parts_share_memory_stays_as_it_is(accelerator, view):
+    whole = torch.ones(4)
+    assert pinning.pin([whole, view(whole)])[0] is whole
+    assert is_pinned(pinning.pin([whole, view(whole.clone())]))
+
+
 def test_none_fields_stay_and_a_batchs_own_method_goes_first(accelerator):
     class Own:
         def pin_memory(self):
