@@ -210,6 +210,10 @@ KINDS = {
         "Free RAM, or raise --ram-budget or `ulimit -n`.",
     ),
     "cores_are_full": Kind("loading and training keep the cores busy", "Load with less work, or use more cores."),
+    "own_workers_compete": Kind(
+        "your workers share the cores with a step that uses several",
+        "Try num_workers=0, which `autotune search` can time, or load with less work.",
+    ),
     "storage_is_saturated": Kind(
         "more workers delivered no more, with cores to spare, so they take turns at the storage or at a lock",
         "Copy the data to a faster disk, read less of it, or hold the lock for less time.",

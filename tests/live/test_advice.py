@@ -23,11 +23,14 @@ from autotune.guess.state.reach import Reach
 from autotune.job.live import job, tuner
 from autotune.job.live.advice import advice
 from autotune.job.live.habits import Skipping
+from autotune.job.live.obstacles import why_it_waits
 from autotune.job.live.ranks import RankWaits
 from autotune.loading.counters import load
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
 from autotune.profiler.line_profile import LineProfile
+from autotune.tuning.policy import Room
+from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 from tests.commands.support import wait_until
 from tests.datasets import Numbers
@@ -217,6 +220,16 @@ def wait_as_rank(rank, folder, waits):
 def test_a_rank_that_waits_much_more_than_the_first_is_named(tmp_path, monkeypatch, third, said):
     run_ranks(monkeypatch, 3, wait_as_rank, tmp_path, [[1] * 70, [0] * 70, third])
     assert (tmp_path / "0.txt").read_text().startswith(said)
+
+
+@pytest.mark.parametrize(("own", "step_cores", "is_advised"), [(2, 2, True), (2, 1, False), (0, 2, False)])
+def test_doing_without_workers_is_advised_where_they_compete_with_the_step(new_job, own, step_cores, is_advised):
+    new_job(watch=True)
+    list(wrap(DataLoader(Numbers(), num_workers=own)))
+    (one,) = job.current()._tuners.values()
+    one.only_timed, one.room = None, lambda: Room(cores=2)
+    one.controller.latest = Reading(one.own, step=1, wait=0.2, load=1.4, load_cpu=1.4, other_cpu=step_cores)
+    assert why_it_waits(one).kind == ("own_workers_compete" if is_advised else "cores_are_full")
 
 
 def test_a_tables_memory_goes_by_its_columns():

@@ -2,7 +2,7 @@
 
 from autotune.findings.finding import Finding
 from autotune.job.live.tuner import LiveTuner
-from autotune.tuning.policy import cores_are_full, is_storage_saturated
+from autotune.tuning.policy import competes_with_the_step, cores_are_full, is_storage_saturated
 
 # In so few batches, workers win back little more than their start and the first load take.
 _SHORT_EPOCH_BATCHES, _LEAST_EPOCHS = 12, 10
@@ -21,6 +21,8 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
     if tuner.held_at == tuner.own:
         return Finding("workers_still_starting")
     if latest and latest.load and cores_are_full(latest, tuner.room().cores):
+        if tuner.own.processes and competes_with_the_step(latest):
+            return evidence.last_miss or Finding("own_workers_compete")
         return evidence.last_miss or Finding("cores_are_full")
     # Each worker reads all of a stream, which looks the same.
     if (
