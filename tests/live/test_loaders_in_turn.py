@@ -39,7 +39,7 @@ def test_waits_that_the_users_workers_would_have_shared_are_saved_once(gpu, own_
             gpu.step(STEP, "2")
     for tuner, seconds in zip(tuners(), (3, 5), strict=True):
         savings = tuner.controller.savings
-        savings.seconds = savings.waiting_seconds = seconds
+        savings._seconds = savings._waiting_seconds = seconds
         savings.tuned.batches, tuner.controller.has_changed = 20, True
     assert float(re.search(r"saved about ([\d.]+) s", closing_report(gpu))[1]) == saved
 
