@@ -12,7 +12,7 @@ import dis
 import io
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from autotune.cache.values import is_data, key_of, numpy_kinds
 from autotune.dataset.contents import MISSING, Opaque
 from autotune.patches import surround, surround_in_place
 
-_SEAL, _OPENED = "_autotune_seal", "_autotune_opened"
+_SEAL, _OPENED, _LATE_INFO = "_autotune_seal", "_autotune_opened", "_autotune_late_info"
 _LINKS = ("convert", "copy", "transpose", "resize")
 _ROTATIONS = (2, 3, 4)  # of Image.Transpose
 _DISCARDS = dis.opmap["POP_TOP"]
@@ -133,7 +133,7 @@ def _missing_attribute(image: Any, name: str) -> Any:
 
 
 def _load(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
-    seal_if_unread(image)
+    _seal_if_unread(image)
     if _is_sealed(image) and not (arguments or options) and _discards_result(sys._getframe(3)):
         return None
     return original(image, *arguments, **options)
@@ -153,8 +153,31 @@ def _open(original: Any, image: Any, /, *arguments: Any, **options: Any) -> None
             vars(image)[_OPENED] = identity(image.fp)
 
 
-def seal_if_unread(image: Any) -> None:
+@contextlib.contextmanager
+def sealed_early(images: list[Any]) -> Iterator[None]:
+    """For steps that will load them. Padding copies `info` first, so what loading adds to that waits for its turn."""
+    for image in images:
+        before = dict(image.info)
+        _seal_if_unread(image)
+        if news := _news(before, image.info):
+            vars(image)[_LATE_INFO] = news
+            image.info.clear()
+            image.info.update(before)
+    try:
+        yield
+    finally:
+        for image in images:
+            _add_late_info(image)
+
+
+def _add_late_info(image: Any) -> None:
+    if news := vars(image).pop(_LATE_INFO, None):
+        image.info.update(news)
+
+
+def _seal_if_unread(image: Any) -> None:
     """Leave a file's image as loading it would, errors included, except that it is sealed."""
+    _add_late_info(image)
     parts = current()
     if parts is None or type(image) not in _loaders or vars(image).get(_pixels_name(), MISSING) is not None:
         return
@@ -225,7 +248,7 @@ def _link(original: Any, image: Any, /, *arguments: Any, **options: Any) -> Any:
     """Return what the method does, sealed in its turn."""
     if (parts := current()) is None or not _is_link(original.__name__, image, arguments, options):
         return original(image, *arguments, **options)
-    seal_if_unread(image)
+    _seal_if_unread(image)
     source_key, name = key_of_sealed(image), original.__name__
     if not source_key or vars(image)[_SEAL].is_last or not (key := key_of(source_key, name, arguments, options)):
         return original(image, *arguments, **options)

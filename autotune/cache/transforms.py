@@ -7,10 +7,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from autotune.cache.guest import falling_back, on_import
-from autotune.cache.images import key_of_sealed, seal_if_unread, unsealed_twin
+from autotune.cache.images import key_of_sealed, sealed_early, unsealed_twin
 from autotune.cache.parts import Parts, costs, current, serving
 from autotune.cache.values import is_data, is_image, key_of
 from autotune.dataset.contents import MISSING
@@ -110,9 +110,12 @@ def _modules_own() -> frozenset[str]:
 
 def _recall(parts: Parts, steps_key: bytes, apply: Callable[[Any], Any], given: Any) -> Any:
     """Return `apply(given)`. v2 takes any nest of images, masks and boxes, and passes the rest through."""
+    with sealed_early(list(filter(is_image, tree_leaves(given)))):
+        return _recall_sealed(parts, steps_key, apply, given)
+
+
+def _recall_sealed(parts: Parts, steps_key: bytes, apply: Callable[[Any], Any], given: Any) -> Any:
     leaves, nest = tree_flatten(given)
-    for leaf in leaves:
-        seal_if_unread(leaf)
     sealed = {place: key for place, leaf in enumerate(leaves) if is_image(leaf) and (key := key_of_sealed(leaf))}
     began = time.perf_counter()
     # An input that is not a sealed image is known by its checksum. That must cost much less than the steps do.

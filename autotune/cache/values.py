@@ -87,7 +87,7 @@ def reduce_for_key(packer: Packer, value: Any) -> Any:
     pixels, colours = packer.lend(value.tobytes()), None
     if value.mode in ("P", "PA"):
         palette_mode = value.im.getpalettemode()
-        colours = value.im.getpalette(palette_mode, palette_mode), palette_mode
+        colours = bytes(value.getpalette(palette_mode)), palette_mode
     return _image, (value.mode, value.size, pixels, colours, value.info, value.palette)
 
 

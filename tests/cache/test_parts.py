@@ -79,6 +79,7 @@ KINDS = [
     ("alpha.png", "RGBA", {}),
     ("mask.png", "P", {}),
     ("clear.png", "P", {"transparency": 3}),
+    ("faint.png", "P", {"transparency": bytes(range(200))}),
     ("bits.png", "1", {}),
     ("depth.png", "I;16", {}),
     ("moving.png", "RGB", {"save_all": True, "append_images": [picture(2)]}),
@@ -284,6 +285,8 @@ ACTIONS = [
     lambda image: image.convert("RGB"),
     lambda image: image.convert("RGBA"),
     lambda image: image.convert("L"),
+    lambda image: image.convert("PA"),
+    lambda image: image.quantize(7),
     lambda image: image.convert("P", dither=Image.Dither.NONE),
     lambda image: pickle.loads(pickle.dumps(image.convert("RGB"))),
     lambda image: image.crop((2, 2, 20, 20)),
@@ -348,6 +351,17 @@ def test_whatever_is_done_to_an_image_it_is_as_without_the_cache(folder, name, o
 def test_each_compressed_format_is_decoded_once(folder, monkeypatch, name):
     loader = assert_like_uncached(Drawing(lambda _: observed(Image.open(folder / name)), 2), 2)
     counting(monkeypatch, ImageFile.ImageFile, "load_prepare")
+    assert count_in(lambda: list(loader)) == 0
+
+
+@pytest.mark.parametrize("first", [v2.Pad(2), v1.CenterCrop(99), v1.CenterCrop(9), v2.Resize(9)], ids=repr)
+def test_what_loading_adds_to_an_images_info_reaches_only_the_steps_after_it(folder, monkeypatch, first):
+    def read(_):
+        image = Image.open(folder / "lossy.webp")
+        return observed(v1.Compose([first, v1.Resize(8)])(image)), repr(image.info)
+
+    loader = assert_like_uncached(Drawing(read, 2))
+    counting(monkeypatch, Image.Image, "resize")
     assert count_in(lambda: list(loader)) == 0
 
 
@@ -496,11 +510,16 @@ def test_an_image_that_was_opened_before_its_file_changed_spoils_no_later_one(tm
 
 
 def test_a_call_that_warns_is_not_kept_and_so_warns_each_time(tmp_path):
-    picture(0, "P").save(path := tmp_path / "a.png", transparency=bytes(range(200)))
+    def read(_):
+        image = Image.open(path)
+        image.info["transparency"] = bytes(range(200))
+        return steps(image)
+
+    picture(0, "P").save(path := tmp_path / "a.png")
     settle()
     steps = v1.Compose([v1.Grayscale(), v1.Resize(8)])
     with pytest.warns(UserWarning, match="Palette images") as warned:
-        epochs(cached(Drawing(lambda _: steps(Image.open(path)), 3)))
+        epochs(cached(Drawing(read, 3)))
     assert sum("Palette images" in str(one.message) for one in warned) == 9
 
 
