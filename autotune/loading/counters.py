@@ -28,6 +28,7 @@ class Cost(NamedTuple):
     cpu_seconds: float = 0
     native_seconds: float = 0  # of native threads, as in `Loaded`
     refault_seconds: float = 0  # of the CPU time
+    queued_seconds: float = 0  # of `seconds`
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost(*map(operator.add, self, other))
@@ -44,6 +45,7 @@ class Loaded:
     cpu_seconds: float = 0  # with that of native threads, except where the step runs beside it in one process
     native_seconds: float = 0  # a worker's other threads since its last batch; in the trainer, beyond `cpu_seconds`
     refault_seconds: float = 0  # the part of the CPU time that a pooled worker would not spend
+    queued_seconds: float = 0  # the part of `seconds` that a worker waited for a core, on Linux
     is_capped: bool = False  # its native threads
     full_collections: int = 0  # of garbage, in a worker since its last batch
     fetch_seconds: float = 0  # in the dataset and the collate function
@@ -67,7 +69,7 @@ class Loaded:
 
     @property
     def cost(self) -> Cost:
-        return Cost(self.seconds, self.cpu_seconds, self.native_seconds, self.refault_seconds)
+        return Cost(self.seconds, self.cpu_seconds, self.native_seconds, self.refault_seconds, self.queued_seconds)
 
 
 def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) -> Loaded:

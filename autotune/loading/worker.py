@@ -31,6 +31,7 @@ from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded, other_python_threads_cpu_seconds
 from autotune.loading.native_threads import ThreadCap
 from autotune.loading.refaults import read_usage, refault_seconds
+from autotune.probe.thread import CoreWait
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _PARENT_CHECK_SECONDS = 1.0
@@ -135,13 +136,14 @@ class _Waste:
         self._totals = self._read()
 
     def charge(self, loaded: Loaded) -> None:
-        (seconds, collections), self._totals = self._totals, self._read()
+        (seconds, collections, queued), self._totals = self._totals, self._read()
         looking = loaded.samples.cpu_seconds if loaded.samples else 0
         loaded.native_seconds = max(0, self._totals[0] - seconds - looking)
         loaded.full_collections = self._totals[1] - collections
+        loaded.queued_seconds = min(self._totals[2] - queued, max(0, loaded.seconds - loaded.cpu_seconds))
 
-    def _read(self) -> tuple[float, int]:
-        return self._line.native_cpu_seconds(), gc.get_stats()[-1]["collections"]
+    def _read(self) -> tuple[float, int, float]:
+        return self._line.native_cpu_seconds(), gc.get_stats()[-1]["collections"], self._line.core_wait.seconds()
 
 
 class _Line:
@@ -152,6 +154,7 @@ class _Line:
         self.is_ending = self.is_pooled = False
         self.outbox = Outbox()
         self.connection = connection
+        self.core_wait = CoreWait()
         self._reading_cpu = self._writing_cpu = 0.0
         self._replies: queue.SimpleQueue[tuple[Any, SharedBlock | None]] = queue.SimpleQueue()
         for duty in (self._read, self._write):

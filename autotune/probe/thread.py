@@ -1,5 +1,25 @@
 """What the kernel has counted for the calling thread."""
 
+import contextlib
+import os
+import sys
+
+
+class CoreWait:
+    """How long the thread that made it has waited for a core. It opens its file once, before any guard watches."""
+
+    def __init__(self) -> None:
+        self._descriptor = -1
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def seconds(self) -> float:
+        """Return 0 where the kernel does not count it."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, ValueError, IndexError):
+                return int(os.pread(self._descriptor, 128, 0).split()[1]) / 1e9
+        return 0
+
 
 def kernel_counters() -> tuple[float, float, float]:
     """Return this thread's seconds of waiting for a core, and its bytes read: in all, and from disk. 0 off Linux."""

@@ -136,7 +136,7 @@ class Controller:
         self._waited += window.taken * reading.wait
         if reading.settings == self._own:
             self._own_until = self._seconds
-        self._is_crowded = reading.is_starved and cores_are_full(reading, room.cores)
+        self._is_crowded = cores_are_full(reading, room.cores) and (reading.is_starved or reading.load_queued > 0)
         has_shifted = self._trial is None and self._has_shifted(reading)
         self.savings.add(window, reading, is_crowded=self._is_crowded, has_shifted=has_shifted)
         if has_shifted:  # this window may hold some of both

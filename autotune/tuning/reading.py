@@ -57,6 +57,7 @@ class Reading:
     step_alone: float | None = None
     native_cpu: float = 0  # of threads that libraries run while they load
     refault_cpu: float = 0  # of `load_cpu`, what a pooled worker would not spend
+    load_queued: float = 0  # of `load`, what workers waited for a core, where the system counts that
     start_wait: float = 0  # of `wait`, the share of an epoch's first batch
 
     @property
@@ -137,6 +138,7 @@ class Window:
     _cpu_sum: float = 0
     _native_sum: float = 0
     _refault_sum: float = 0
+    _queued_sum: float = 0
     _round_began: tuple[int, float] = (0, 0)
     _round_sum: float = 0
     _round_squares: float = 0
@@ -150,6 +152,7 @@ class Window:
         is_first: bool,
         native_cpu: float = 0,
         refault_cpu: float = 0,
+        load_queued: float = 0,
     ) -> bool:
         """One batch and the step that followed it. True once there are enough."""
         self.seconds += wait + step
@@ -172,6 +175,7 @@ class Window:
         self._cpu_sum += load_cpu
         self._native_sum += native_cpu
         self._refault_sum += refault_cpu
+        self._queued_sum += load_queued
         if is_first:
             self._first_waits.append(wait)
         else:
@@ -270,6 +274,7 @@ class Window:
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),
             native_cpu=self._native_sum / count,
             refault_cpu=self._refault_sum / count,
+            load_queued=self._queued_sum / count,
             batches=count,
             slowest_load=max(self._loads),
             median_load=statistics.median_low(self._loads),

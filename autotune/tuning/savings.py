@@ -49,6 +49,7 @@ class _Phase:
     tuned: Tally = field(default_factory=Tally)
     doubted_wait: float = 0  # by which later readings of the user's settings would price earlier batches higher
     freed_seconds: float = 0  # that the user's own workers would have taken from the steps
+    calm_cpu: float = math.inf  # of a load, when the cores last had room
     longest_period: float = 0  # of `plain_period`, since its last readings may hold batches of the next phase
 
     def note_own(self, reading: Reading) -> None:
@@ -69,6 +70,18 @@ class _Phase:
             return 0
         # Loading that has got cheaper would have disturbed it less.
         return max(0, own.step - reading.step) * min(1, reading.load_cpu / max(own.load_cpu, 1e-9))
+
+    def uncrowded(self, reading: Reading, *, is_crowded: bool) -> Reading:
+        """Return it without what our added workers cost one another, which would hide that loading has got cheaper."""
+        if (own := self.own) is None or reading.settings.processes <= own.settings.processes:
+            return reading
+        load = reading.load - max(0, reading.load_queued - own.load_queued)
+        if not is_crowded:
+            return replace(reading, load=load)
+        if not reading.load_queued and not own.settings.processes:  # uncounted here, so any wait may be for a core
+            load = min(load, reading.load_cpu)
+        excess = max(0, reading.load_cpu - self.calm_cpu)
+        return replace(reading, load=load - excess, load_cpu=reading.load_cpu - excess)
 
     def comparable(self, reading: Reading) -> Reading:
         """Return it with the load that the user's settings would have had, where ours make loading cheaper."""
@@ -173,9 +186,9 @@ class Savings:
         if has_shifted:
             self._start_phase()
         phase = self._phase
-        if is_crowded and reading.settings.processes and not self._own.processes:
-            # Our workers wait for a core, and the plain run would not.
-            reading = replace(reading, load=min(reading.load, reading.load_cpu))
+        reading = phase.uncrowded(reading, is_crowded=is_crowded)
+        if not is_crowded and reading.settings.cap_native_threads == self._own.cap_native_threads:
+            phase.calm_cpu = phase.comparable(reading).load_cpu
         if reading.settings == self._own:
             phase.note_own(reading)
             phase.checks += self._was_tuned

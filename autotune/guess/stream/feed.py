@@ -300,6 +300,6 @@ class StreamFeed:
             self.state.count_survey(survey)
             self.last_surveying = survey.own_seconds
         self.last_load = Cost(seconds, cpu_seconds)
-        if feed and feed.guessed_seconds:
-            self.last_load = Cost(feed.guessed_seconds, feed.guessed_cpu_seconds)
-            feed.guessed_seconds = feed.guessed_cpu_seconds = 0.0
+        if feed and feed.guessed.seconds:
+            self.last_load = feed.guessed
+            feed.guessed = Cost()

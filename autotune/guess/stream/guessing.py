@@ -26,7 +26,7 @@ from autotune.guess.stream.checking import StageChecker
 from autotune.guess.stream.guessers import StageGuessers, run_length
 from autotune.guess.stream.stage import StageGroup, StageReach
 from autotune.guess.stream.worker import Source
-from autotune.loading.counters import Loaded, load_untimed, raise_error_of
+from autotune.loading.counters import Cost, Loaded, load_untimed, raise_error_of
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
@@ -93,7 +93,7 @@ class StageFeed(CheckedFeed):
         self.group = group
         self.calls = 0
         self._has_failed = self._had_guessers = False
-        self.guessed_seconds = self.guessed_cpu_seconds = 0.0  # in workers, until the reader resets them
+        self.guessed = Cost()  # in workers, until the reader resets it
         self._own = _Calls(*parts)
         self._fetcher, self._batch_size = fetcher, batch_size
         self.start_epoch()
@@ -239,8 +239,8 @@ class StageFeed(CheckedFeed):
         super()._count(loaded)
         self._evidence.drawn_from |= loaded.drew
         if self._is_guessed:
-            self.guessed_seconds += loaded.seconds
-            self.guessed_cpu_seconds += loaded.cpu_seconds
+            cost = Cost(loaded.seconds, loaded.cpu_seconds, queued_seconds=loaded.queued_seconds)
+            self.guessed = self.guessed.plus(cost)
 
     def _on_miss(self, miss: Miss) -> None:
         if miss.finding and miss.finding.kind in ("sampler_unforeseen", "fork_deadlocks", "worker_hung"):

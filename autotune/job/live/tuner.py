@@ -182,9 +182,8 @@ class LiveTuner(Tuner):
         if self.known.evidence.has_missed_within(controller.window.taken + 1):
             controller.note_miss()
         wait = max(0, lap.wait - our_delay)
-        if controller.window.add(
-            wait, lap.step, cost.seconds, cost.cpu_seconds, lap.is_first, cost.native_seconds, cost.refault_seconds
-        ):
+        parts = cost.native_seconds, cost.refault_seconds, cost.queued_seconds
+        if controller.window.add(wait, lap.step, cost.seconds, cost.cpu_seconds, lap.is_first, *parts):
             self.guarded(self._conclude)
 
     def judge_last_trial(self) -> None:
