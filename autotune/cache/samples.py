@@ -27,7 +27,7 @@ from autotune.dataset.generators import Generator, all_generators, marks
 from autotune.dataset.handles import files_behind
 from autotune.dataset.summary import length_of
 from autotune.findings.finding import Finding
-from autotune.handover.packing import pack
+from autotune.handover.packing import pack, refuse_reordered_sets
 
 # The first samples stored are loaded twice.
 _CHECKED_FIRST, _PAST_THE_FIRST = 8, b"past the first"
@@ -262,6 +262,7 @@ class SampleCache(Opaque):
         try:
             for index, sample in zip(indices, samples, strict=True):
                 if key := _key(index):
+                    refuse_reordered_sets(sample)
                     size = self.store.put(key + self._levels, pack((sample, stamps, setup), for_one_reader=False))
                     self.kept_bytes, self._stored = self.kept_bytes + size, self._stored + bool(size)
             if self._stored >= _CHECKED_FIRST and self._is_new:

@@ -1,4 +1,4 @@
-"""Keys for the cache, and decoded values packed so that they come back with every stride and alias as it was."""
+"""Keys for the cache, and decoded values packed so that they come back with their layout and aliases."""
 
 import enum
 import hashlib
@@ -11,12 +11,9 @@ from typing import Any
 import torch
 
 from autotune.cache.store import KEY_BYTES
-from autotune.dataset.checksums import memory_of
 from autotune.dataset.contents import SCALARS
-from autotune.dataset.raw import extent, is_array, overlap
-from autotune.handover.packing import Packed, Packer, is_plain
-
-_MOST_BYTES_A_VIEWED_BYTE = 4
+from autotune.dataset.raw import is_array, overlap
+from autotune.handover.packing import Packed, Packer, is_plain, refuse_reordered_sets
 
 
 def key_of(*values: Any) -> bytes | None:
@@ -47,6 +44,7 @@ def pack_exactly(value: Any, *, borrowed: frozenset[int] = frozenset()) -> Packe
         raise TypeError("an array that shares memory with another part is not kept")
     if any(tensor.untyped_storage().data_ptr() in borrowed for tensor in packer.tensors):
         raise TypeError("a view of the input is not kept")
+    refuse_reordered_sets(value)
     return packed
 
 
@@ -94,31 +92,13 @@ def reduce_for_key(packer: Packer, value: Any) -> Any:
 def _reduce_exactly(arrays: list[Any], packer: Packer, value: Any) -> Any:
     if is_array(value):
         arrays.append(value)
-        if not (type(value).__name__ == "ndarray" and value.flags.forc and value.flags.writeable):
-            return _reduce_view(packer, value)
+        if type(value).__name__ != "ndarray":
+            raise TypeError("a subclassed array is not kept, but `numpy.array` of it is")
     if is_image(value) and type(value) is not sys.modules["PIL.Image"].Image:
         raise TypeError("an image that belongs to a file is not kept")
     if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
         raise TypeError("only tensors are kept")
     return reduce_for_key(packer, value)
-
-
-def _reduce_view(packer: Packer, array: Any) -> Any:
-    """For one that is strided or read-only, such as `picture[:, :, ::-1]` or `numpy.asarray` of an image."""
-    span = extent(array)
-    is_plain_view = type(array).__name__ == "ndarray" and not array.dtype.hasobject
-    if not (is_plain_view and 0 < len(span) <= _MOST_BYTES_A_VIEWED_BYTE * array.nbytes):
-        raise TypeError("a subclassed array or a thin slice is not kept, but `numpy.array` of it is")
-    offset = array.__array_interface__["data"][0] - span.start
-    layout = array.shape, array.dtype, offset, array.strides
-    return _view, (packer.lend(memory_of(array)), *layout, array.flags.writeable)
-
-
-def _view(memory: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writable: bool) -> Any:
-    numpy = import_module("numpy")
-    array = numpy.ndarray(shape, dtype, numpy.frombuffer(memory, "u1").copy(), offset, strides)
-    array.flags.writeable = is_writable
-    return array
 
 
 def _image(mode: str, size: tuple[int, int], pixels: memoryview, colours: Any, info: Any, palette: Any) -> Any:

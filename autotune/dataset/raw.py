@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from autotune.dataset.strides import span_of
+
 # One ctypes type for views of every size, since each new size would otherwise create a class.
 _Window = ctypes.c_ubyte * (1 << 46)
 
@@ -39,8 +41,8 @@ def extent(value: Any) -> range:
         item, start, strides = value.itemsize, value.__array_interface__["data"][0], value.strides
     else:
         return range(0)
-    reaches = [(size - 1) * stride for size, stride in zip(value.shape, strides, strict=True)]
-    return range(start + sum(min(0, reach) for reach in reaches), start + sum(max(0, r) for r in reaches) + item)
+    span = span_of(value.shape, strides, item)
+    return range(start + span.start, start + span.stop)
 
 
 def overlap(parts: Iterable[Any]) -> bool:

@@ -58,7 +58,7 @@ KINDS = {
         "the stream's {stage} returns {path} itself, which a worker could only copy", "Return a copy of it."
     ),
     "stage_result_cannot_travel": Kind(
-        "the stream's {stage} changes or returns an object that a copy cannot stand for, such as a view or open image",
+        "the stream's {stage} changes or returns an object that a copy cannot stand for, such as a view, set or file",
         "Let it return new tensors, arrays or plain values, and write into no array that it is given.",
     ),
 }

@@ -12,7 +12,7 @@ from autotune.guess.state import natives
 from autotune.guess.state.aliases import holds_a_handle
 from autotune.guess.state.memos import Call, call_giving
 from autotune.guess.state.reach import Reach
-from autotune.handover.packing import pack, unpack
+from autotune.handover.packing import pack, refuse_reordered_sets, unpack
 from autotune.units import MB
 
 # A cache with a limit may drop a result at once, so a larger one is not worth sending.
@@ -81,6 +81,7 @@ class _ByPath(pickle.Pickler):
 
 def _add_result(call: SentCall, result: Any, *, is_limited: bool) -> None:
     with contextlib.suppress(Exception):  # whatever its own pickling raises, it then stays here as a handle does
+        refuse_reordered_sets(result)
         packed = pack(result, for_one_reader=False)
         if not is_limited or len(packed.skeleton) + packed.buffer_bytes <= _MOST_BYTES_FOR_A_LIMITED_CACHE:
             call.skeleton, call.buffers = packed.skeleton, tuple(map(bytearray, packed.buffers))

@@ -16,7 +16,7 @@ from autotune.guess.state.memory import Copy
 from autotune.guess.state.parts import Change, Part
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import keys_in
-from autotune.handover.packing import pack, unpack
+from autotune.handover.packing import pack, refuse_reordered_sets, unpack
 
 # What a write needs, to be right in a worker that has not seen the batches before its own:
 #   memo      nothing, unless another worker has made another entry under this key;
@@ -63,6 +63,7 @@ class Sorter:
         if isinstance(part := change.part, parts.Numbers) and isinstance(part.watch, Copy):
             value = len(part.span), part.watch.changed_blocks()
         try:
+            refuse_reordered_sets(value)
             packed = pack(value, for_one_reader=False)
             write.skeleton, write.buffers = packed.skeleton, tuple(map(bytearray, packed.buffers))
         except Exception:  # whatever its own pickling raises

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, default_collate
 from autotune.dataset.contents import SCALARS, reach, walk
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.raw import bytes_at, extent, is_array, is_dense
+from autotune.dataset.strides import span_of, strides_for_copy
 from autotune.handover.regions import Regions
 
 # What torch's own allocator gives, and its vector kernels prefer.
@@ -68,6 +69,22 @@ def copied(value: Any) -> Any:
     """Return a copy that shares no memory with `value`."""
     packed = pack(value, for_one_reader=False)
     return unpack(packed.skeleton, [buffer.toreadonly() for buffer in packed.buffers])
+
+
+def refuse_reordered_sets(value: Any) -> None:
+    """Raise if a copy of it would hold a set that iterates in another order. That depends on the set's history."""
+    packer = Packer(own_way=_without_numbers)
+    packer.pack(value)
+    sets = (list(one) for _, one in packer.memo.copy().values() if isinstance(one, set | frozenset))
+    if any(list(map(id, set(members))) != list(map(id, members)) for members in sets):
+        raise TypeError("a copy of a set would have another order, but one of a list would not")
+
+
+def _without_numbers(_packer: "Packer", value: Any) -> Any:
+    is_numbers = isinstance(value, torch.Tensor) or (is_array(value) and not value.dtype.hasobject)
+    if is_numbers or str(type(value).__module__).startswith("PIL."):
+        return int, ()
+    return NotImplemented
 
 
 def points_into(batch: Any, fetching: Fetching) -> bool:
@@ -158,10 +175,11 @@ class Packer(pickle.Pickler):
             self._wholes.add(id(whole))
             offset = array.__array_interface__["data"][0] - whole.data_ptr()
             return _array_view, (whole, array.dtype, offset, array.shape, array.strides, is_writable)
-        order = "F" if array.flags.fnc else "C"
-        flat = array.ravel(order)
-        memory = self.lend(bytes_at(flat.__array_interface__["data"][0], flat.nbytes, flat))
-        return _array, (memory, array.dtype, array.shape, order, is_writable)
+        if not array.flags.forc:
+            array = array.copy() if self._like_torch else _array_with_blank_gaps(array)
+        span = span_of(array.shape, array.strides, array.itemsize)
+        memory = self.lend(bytes_at(array.__array_interface__["data"][0] + span.start, len(span), array))
+        return _array, (memory, array.dtype, -span.start, array.shape, array.strides, is_writable)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.requires_grad and not tensor.is_leaf:
@@ -184,16 +202,33 @@ class Packer(pickle.Pickler):
         return _view, (whole, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
     def _reduce_viewed_bytes(self, tensor: torch.Tensor) -> Any:
-        """Permuted and expanded tensors keep their strides. A slice with gaps keeps the order of its dimensions."""
         if not tensor.numel():
             return _empty_tensor, (tensor.dtype, tuple(tensor.shape))
         size = tensor.nbytes
         if not tensor.is_contiguous():
-            size = min(size, spanned := len(extent(tensor)))
-            if spanned > size:
-                tensor = tensor.clone()
+            if len(extent(tensor)) > size:
+                tensor = _tensor_with_blank_gaps(tensor)
+            size = len(extent(tensor))
         memory = self.lend(bytes_at(tensor.data_ptr(), size, tensor))
         return _tensor, (memory, tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+
+def _tensor_with_blank_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    strides = strides_for_copy(tensor.shape, tensor.stride(), 1)
+    memory = torch.zeros(len(span_of(tensor.shape, strides, 1)), dtype=tensor.dtype, device="cpu")
+    copy = memory.as_strided(tensor.shape, strides)
+    once = tuple(slice(None if stride else 1) for stride in strides)  # torch won't write to an expanded dimension
+    copy[once].copy_(tensor[once])
+    return copy
+
+
+def _array_with_blank_gaps(array: Any) -> Any:
+    numpy = import_module("numpy")
+    strides = strides_for_copy(array.shape, array.strides, array.itemsize)
+    span = span_of(array.shape, strides, array.itemsize)
+    copy = numpy.ndarray(array.shape, array.dtype, numpy.zeros(len(span), "u1"), -span.start, strides)
+    copy[...] = array
+    return copy
 
 
 def _subclassed(plain: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
@@ -219,10 +254,16 @@ def _tensor(memory: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tup
     return tensor.as_strided_(shape, stride)
 
 
-def _array(memory: Any, dtype: Any, shape: tuple[int, ...], order: str, is_writable: bool) -> Any:
-    array = import_module("numpy").ndarray(shape, dtype, memory, order=order)
+def _array(
+    memory: Any, dtype: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], is_writable: bool
+) -> Any:
+    numpy = import_module("numpy")
+    array = numpy.ndarray(shape, dtype, memory, offset, strides)
     if not array.flags.writeable:
-        array = array.copy(order)
+        if array.flags.forc:
+            array = array.copy("K")
+        else:
+            array = numpy.ndarray(shape, dtype, numpy.frombuffer(memory, "u1").copy(), offset, strides)
     array.flags.writeable = is_writable
     return array
 
@@ -230,7 +271,4 @@ def _array(memory: Any, dtype: Any, shape: tuple[int, ...], order: str, is_writa
 def _array_view(
     whole: torch.Tensor, dtype: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], is_writable: bool
 ) -> Any:
-    memory = bytes_at(whole.data_ptr(), whole.numel(), whole)
-    array = import_module("numpy").ndarray(shape, dtype, memory, offset, strides)
-    array.flags.writeable = is_writable
-    return array
+    return _array(bytes_at(whole.data_ptr(), whole.numel(), whole), dtype, offset, shape, strides, is_writable)

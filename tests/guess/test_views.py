@@ -31,14 +31,14 @@ def edited(pair):
 
 
 class Pairs(Dataset):
-    def __init__(self, view):
-        self.view = view
+    def __init__(self, view, work=work):
+        self.view, self.work = view, work
 
     def __len__(self):
         return 30
 
     def __getitem__(self, index):
-        work()
+        self.work()
         return self.view(np.arange(8.0) + index)
 
 
@@ -58,12 +58,14 @@ def test_the_loop_edits_one_view_and_reads_the_other(view, own_workers):
 
 
 @views
+@pytest.mark.filterwarnings("error:autotune")
 def test_a_cached_sample_keeps_its_views(view):
-    plain, cached = Pairs(view), autotune.cached(Pairs(view), ram_gb=0.01)
+    plain, cached = Pairs(view, work=int), autotune.cached(Pairs(view, work=int), ram_gb=0.01)
     assert [edited(cached[item % 30]) for item in range(90)] == [edited(plain[item % 30]) for item in range(90)]
 
 
 @views
+@pytest.mark.filterwarnings("ignore:autotune.cached does not keep")
 def test_a_cached_function_keeps_its_views(view):
     @autotune.cached
     def load(item):

@@ -19,7 +19,7 @@ from autotune.dataset.raw import is_array
 from autotune.guess.state.aliases import mutable_parts
 from autotune.guess.state.natives import is_constant, is_native
 from autotune.guess.stream.modes import Modes
-from autotune.handover.packing import Packed, Packer, pack, unpack
+from autotune.handover.packing import Packed, Packer, pack, refuse_reordered_sets, unpack
 
 # So many of a call's numbers and short strings may lead to an entry of a very large container.
 _MOST_KEYS, _LONGEST_KEY = 4, 200
@@ -162,6 +162,10 @@ class Call:
         whole = result, {at: self.given[at].copy() for at in edited}
         swapped = _swapped(whole, lambda one: _Given(places[id(one)]) if id(one) in places else one, {})
         if any(id(one) in places or not _is_copied_whole(one) for one in mutable_parts(swapped)):
+            return None
+        try:
+            refuse_reordered_sets(swapped)
+        except Exception:  # or whatever its own pickling raises
             return None
         return Outcome(swapped[0], swapped[1], refers_back=swapped is not whole)
 
