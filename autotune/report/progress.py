@@ -15,13 +15,20 @@ from autotune.units import format_duration
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
+class _Console(Console):
+    """A console that falls silent when its reader has gone, as `tee` does at Ctrl-C. Rich's own ends the program."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+
 class Progress:
     """Says what a search does. Set `seconds_left` once the search can tell."""
 
     def __init__(self, stream: TextIO) -> None:
         self.seconds_left: Callable[[], float] = lambda: math.inf
         self._began = time.monotonic()
-        self._console = Console(file=stream, force_jupyter=False, markup=False, emoji=False, highlight=False)
+        self._console = _Console(file=stream, force_jupyter=False, markup=False, emoji=False, highlight=False)
         self._live = None
         if self._console.is_terminal:
             # Once a second: drawing takes CPU time from the trials.

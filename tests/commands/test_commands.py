@@ -143,6 +143,29 @@ finally:
         assert b"the last run's" in snapshot(tmp_path / "state").values()
 
 
+CTRL_C_IN_A_FINALIZER = """
+import os, runpy, signal
+from autotune.report.progress import Progress
+class Garbage:
+    def __del__(self): signal.raise_signal(signal.SIGINT)
+def say(progress, text, say=Progress.say):
+    if text.startswith("ceiling"):
+        Garbage()
+        reader, writer = os.pipe()
+        os.close(reader), os.dup2(writer, 2)
+    say(progress, text)
+Progress.say = say
+runpy.run_module("autotune", run_name="__main__")
+"""
+
+
+def test_a_ctrl_c_that_python_drops_and_that_ends_the_pipes_reader_still_leaves_a_profile(script, tmp_path):
+    command = script("for batch in DataLoader(range(99999), collate_fn=lambda rows: time.sleep(0.04)): step(batch)")
+    search = [sys.executable, "-c", CTRL_C_IN_A_FINALIZER, "search", "--out", "p.yaml", "--", *command]
+    subprocess.run(search, cwd=tmp_path, capture_output=True, check=False)
+    assert load_profile(tmp_path / "p.yaml").evidence["ended_because"] == "the search was interrupted."
+
+
 @pytest.mark.usefixtures("forked")
 def test_every_epoch_of_a_search_is_whole_and_accumulation_is_timed_in_whole_steps(script, search_until):
     command = script("""

@@ -74,6 +74,12 @@ def until_measured() -> Iterator[None]:
         interruptions.is_between_searches = True
 
 
+def interrupt_if_signalled() -> None:
+    """Python drops a KeyboardInterrupt that lands in a finalizer, and some imports catch it."""
+    if _current and _current.received and threading.current_thread() is threading.main_thread():
+        raise KeyboardInterrupt
+
+
 @contextlib.contextmanager
 def held(*, interrupt_after: bool = True) -> Iterator[None]:
     """Signals wait for the end of this block. That includes those that the program handles itself."""

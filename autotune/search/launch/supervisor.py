@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from autotune.errors import AutotuneError
 from autotune.findings.kind import NEEDS_NONE
+from autotune.search.guard import signals
 from autotune.search.launch.diagnose_start import too_soon, why_it_never_trained
 from autotune.search.launch.failures import explain, is_unexplained, with_last_lines
 from autotune.search.launch.launch import LaunchEnded
@@ -169,6 +170,7 @@ class Supervisor:
             history.has_replayed |= isinstance(order, Window) and order.replay
             history.loaded_in_process |= not settings.processes
             try:
+                signals.interrupt_if_signalled()
                 return launch.ask(order, self._real_deadline, history.patience_seconds)
             except LaunchEnded as ended:
                 ending = ended.ending
