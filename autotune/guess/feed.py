@@ -52,6 +52,8 @@ class CheckedFeed(Delivery):
 
     def start_epoch(self) -> None:
         self._stop_guessing()
+        if self.settings.family != "queue":
+            Prefetcher(self._standby).dismiss_loading_threads()
         self._evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
         self._has_ended, self._resumes_at = False, 0
         if isinstance(own := self._own, InTrainer):

@@ -13,10 +13,13 @@ from autotune.dataset.handles import Offsets, read_offsets, restore_offsets
 from autotune.findings.finding import Finding
 from autotune.guess.batch_edits import BatchEdits
 from autotune.guess.feed import CheckedFeed
+from autotune.guess.guessers import GuessersStandby
 from autotune.job.live.step_watch import StepWatch
 from autotune.loading import accelerator
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
+from autotune.loading.prefetcher import Prefetcher
+from autotune.loading.processes import Standby
 from autotune.loading.state import trusting_state
 from autotune.profiler.line_profile import LineProfile
 from autotune.search.checks.engine import Engine
@@ -161,6 +164,8 @@ class Supply:
         if feed:
             feed.close()
             self.epochs.feed_was_closed()
+        for standby in (Standby.shared(), GuessersStandby.shared()):  # or later trials would time another step
+            Prefetcher(standby).dismiss_loading_threads()
         restore_offsets(self._offsets)  # forked workers move the files that they share with us
         self._offsets = {}
 
