@@ -123,6 +123,17 @@ def test_the_thread_that_loaded_for_the_queue_ends_with_its_use(afterwards):
     assert not any(counts[10:])
 
 
+@pytest.mark.usefixtures("two_torch_threads")
+def test_the_thread_that_loaded_for_the_queue_ends_when_an_epoch_begins_without_it():
+    earlier, loader = set(threading.enumerate()), wrap(DataLoader(Numbers(12), None))
+    with forced(QUEUE):
+        list(loader)
+    waiting = [one for one in set(threading.enumerate()) - earlier if one.name == "autotune-queue"]
+    with forced(None):
+        list(loader)
+    assert [one.is_alive() for one in waiting] == [False]
+
+
 def test_the_counters_count_wherever_batches_are_loaded():
     train(loader := DataLoader(Numbers(24), 2), {4: workers(2)})
     (tuner,) = job.current()._tuners.values()

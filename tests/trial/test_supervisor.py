@@ -72,6 +72,18 @@ def test_a_killed_worker_a_hang_and_a_leak_each_cost_one_trial_and_leave_no_proc
 
 
 @pytest.mark.usefixtures("forked")
+def test_the_queues_thread_and_its_openmp_team_are_gone_in_later_trials(supervise, launchers):
+    def counts():
+        return re.findall(r"queue threads: (\d)", launchers[0].current.output())[-5:]
+
+    supervisor = supervise("notes_queue_threads")
+    supervisor.time(Window(settings=Settings(stock=False).updated(collation_queue_size=2), warm=2, batches=30))
+    assert counts() == ["1"] * 5
+    supervisor.time(window(1))
+    assert counts() == ["0"] * 5
+
+
+@pytest.mark.usefixtures("forked")
 def test_workers_that_in_process_loading_has_spoilt_get_a_clean_launch(supervise):
     supervisor = supervise("opens_a_global")
     assert (supervisor.time(window(1)).batches, supervisor.launches) == (12, 2)

@@ -49,3 +49,12 @@ class OpensAGlobal(Dataset):
 
 def opens_a_global():
     return DataLoader(OpensAGlobal()), lambda batch: None
+
+
+def notes_queue_threads():
+    def step(_batch):
+        count = sum(one.name == "autotune-queue" for one in threading.enumerate())
+        print(f"queue threads: {count}", flush=True)
+
+    torch.set_num_threads(2)
+    return DataLoader(range(5000), batch_size=2), step
