@@ -223,8 +223,13 @@ class SampleCache(Opaque):
         elif self._has_room_for(indices) and self._do_repeat(samples, load, indices, has_drawn=has_drawn):
             self._keep(indices, samples, stamps)
             with serving(beneath_a_sample()):
-                self.own_seconds += self._slowdown.watching_seconds(conduct, partial(load, indices))
+                self.own_seconds += self._slowdown.watching_seconds(conduct, partial(load, indices), self._is_unchanged)
         return samples
+
+    def _is_unchanged(self) -> bool:
+        """The glance after a load can miss a write to a large array."""
+        self.watch.look(wholly=True)
+        return not self.is_refused()
 
     def _load_for_real(self, indices: list[Any], load: _Load) -> Any:
         began = time.thread_time()

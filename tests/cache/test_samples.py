@@ -1,4 +1,5 @@
 import itertools
+import math
 import multiprocessing
 import os
 import queue
@@ -320,6 +321,17 @@ class Effects(Numbers):
 
 IN_MEMORY = ["counts", "counts_in_a_new_attribute", "counts_by_key", "counts_in_a_large_array", "appends"]
 OUTSIDE = ["counts_in_shared_memory", "prints", "writes"]
+
+
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_a_load_that_wrote_to_a_large_array_is_not_repeated_to_time_it(tmp_path, monkeypatch):
+    dataset = Effects("counts_in_a_large_array", 10, tmp_path)
+    monkeypatch.setattr("autotune.cache.dataset_watch._SHARE_OF_TIME", 0)
+    monkeypatch.setattr("autotune.cache.slowdown._NOTABLE_SHARE", math.inf)
+    for number, _ in enumerate(wrap(DataLoader(dataset, 2), pipeline(cache_ram_gb=1))):
+        if number == 4:  # the next batch is the first whose watching seems dear
+            monkeypatch.setattr("autotune.cache.slowdown._NOTABLE_SHARE", -1)
+    assert dataset.total() == 1
 
 
 @pytest.mark.parametrize("only", [None, 0, 10], ids=["all", "the first", "a late one"])
