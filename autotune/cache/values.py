@@ -94,6 +94,8 @@ def _reduce_exactly(arrays: list[Any], packer: Packer, value: Any) -> Any:
         arrays.append(value)
         if type(value).__name__ != "ndarray":
             raise TypeError("a subclassed array is not kept, but `numpy.array` of it is")
+        if value.dtype.hasobject and not (value.flags.forc and value.flags.writeable):
+            raise TypeError("a strided or read-only array of objects is not kept, but `numpy.array` of it is")
     if is_image(value) and type(value) is not sys.modules["PIL.Image"].Image:
         raise TypeError("an image that belongs to a file is not kept")
     if isinstance(value, torch.UntypedStorage | torch.TypedStorage):

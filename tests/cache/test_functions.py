@@ -184,6 +184,14 @@ def test_a_strided_or_read_only_array_comes_back_as_it_was(view):
     assert np.array_equal(original, kept)
 
 
+@pytest.mark.parametrize("view", [lambda one: one[::2], lambda one: np.broadcast_to(one, one.shape)])
+def test_a_strided_or_read_only_array_of_objects_stays_as_it_was(view):
+    made = autotune.cached(lambda: view(np.array(list("abcd"), dtype=object)))
+    with pytest.warns(UserWarning, match="array of objects"):
+        first, _, last = made(), made(), made()
+    assert (last.strides, last.flags.writeable) == (first.strides, first.flags.writeable)
+
+
 def test_a_function_whose_native_draws_rarely_show_is_not_kept(monkeypatch):
     class Dropping(Dataset):
         def __len__(self):
