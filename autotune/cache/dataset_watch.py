@@ -24,6 +24,8 @@ from autotune.findings.finding import Finding
 _MOST_SECONDS = 10.0
 _SHARE_OF_TIME = 0.02
 _QUICK_SECONDS = 0.05
+_SECONDS_BETWEEN_FORKS = 0.01  # too short for workers to run an epoch and end
+_SECONDS_AFTER_LOADS = 1.0  # for whole looks, in one process. The first is made whatever it takes
 _MOST_FIRST_USES = 64  # each is compared on every look
 _MOST_FIRST_FILES = 4
 MOST_SHARED_FILES = 64  # that all samples depend on. Each is looked at for every hit
@@ -68,8 +70,9 @@ class DatasetWatch(Opaque):
         self._pid = os.getpid()
         self._snapshots: list[Snapshot] = []  # of the dataset, and of what each first use has added to it
         self._first_load = threading.Lock()
-        self._has_loaded = False
-        self._looked_at = self._whole_look_seconds = self._whole_look_at = 0.0
+        self._has_loaded = self._has_seen_whole_load = False
+        self._looked_at = self._seconds_after_loads = 0.0
+        self._slow_look_at = -math.inf  # when a slow, whole look ended, if nothing has been loaded or served since
         self._memos = memos_in(self._roots)
         self._fillings: dict[str, int] = {}
         self._filled_memos()
@@ -103,9 +106,30 @@ class DatasetWatch(Opaque):
 
     def look(self, *, wholly: bool = False) -> None:
         """Compare all of the dataset, or as much as a small share of the time since the last look allows."""
-        has_arrived = self._pid == os.getpid()
-        if self._looks and has_arrived and not self._is_over() and (writes := self._writes(wholly=wholly)):
+        if not self._looks or self._pid != os.getpid() or self._is_over():
+            return
+        began = time.perf_counter()
+        if wholly and self._has_just_looked:  # as when one fork follows another
+            return
+        if writes := self._writes(wholly=wholly):
             self._on_change(Finding("cache_outdated", what=writes[0].path))
+        if wholly and self._looked_at - began > _QUICK_SECONDS:
+            self._slow_look_at = self._looked_at
+
+    @property
+    def _has_just_looked(self) -> bool:
+        return time.perf_counter() - self._slow_look_at < _SECONDS_BETWEEN_FORKS
+
+    def note_use(self) -> None:
+        """The training loop is about to get samples, and may then change the dataset."""
+        self._slow_look_at = -math.inf
+
+    def may_repeat_the_load(self) -> bool:
+        """Return whether a whole look shows that the last load wrote nothing. A glance can miss a large array."""
+        first_uses = self.first_uses
+        if not self._has_seen_whole_load:
+            self._look_after_a_load([], wholly=True, is_alone=False)
+        return self._has_seen_whole_load and self.first_uses == first_uses and not self._is_over()
 
     @contextlib.contextmanager
     def loading(self, *, wholly: bool) -> Iterator[None]:
@@ -119,8 +143,15 @@ class DatasetWatch(Opaque):
                 try:
                     yield
                 finally:
-                    self._judge(self._writes(wholly=wholly), stamps, is_alone=is_alone)
-                    self._has_loaded = True
+                    self._look_after_a_load(stamps, wholly=wholly, is_alone=is_alone)
+
+    def _look_after_a_load(self, stamps: Stamps, *, wholly: bool, is_alone: bool) -> None:
+        began = time.perf_counter()
+        self._has_seen_whole_load = wholly and self._seconds_after_loads < _SECONDS_AFTER_LOADS
+        self._judge(self._writes(wholly=self._has_seen_whole_load), stamps, is_alone=is_alone)
+        self._has_loaded = True
+        if self._has_seen_whole_load:
+            self._seconds_after_loads += time.perf_counter() - began
 
     def _note_setup(self, by_loading: dict[str, int], stamps: Stamps) -> None:
         """Later loads use what this one has read, and will not read it again."""
@@ -157,15 +188,9 @@ class DatasetWatch(Opaque):
         if not self._snapshots:
             self._add(self._roots)
             return []
-        began = time.perf_counter()
-        # One fork follows another with no training between them.
-        if self._whole_look_seconds >= max(_QUICK_SECONDS, began - self._whole_look_at):
-            wholly = False
-        seconds = math.inf if wholly else _SHARE_OF_TIME * (began - self._looked_at)
+        seconds = math.inf if wholly else _SHARE_OF_TIME * (time.perf_counter() - self._looked_at)
         writes = [write for snapshot in self._snapshots for write in snapshot.writes(seconds)]
         self._looked_at = time.perf_counter()
-        if wholly:
-            self._whole_look_seconds, self._whole_look_at = self._looked_at - began, self._looked_at
         return writes
 
 
@@ -181,5 +206,12 @@ def _look_before_forking() -> None:
         watch._filled_memos()
 
 
+def _leave_out_the_fork() -> None:
+    """A large process forks slowly, and none of the user's code runs meanwhile."""
+    for watch in list(_watches):
+        if math.isfinite(watch._slow_look_at):
+            watch._slow_look_at = time.perf_counter()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_look_before_forking)
+    os.register_at_fork(before=_look_before_forking, after_in_parent=_leave_out_the_fork)

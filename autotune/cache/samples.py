@@ -158,6 +158,7 @@ class SampleCache(Opaque):
         if self.watch.arrive():
             self._generators = self._held_files = None
         self.watch.look(wholly=self._asked_this_epoch == 0)
+        self.watch.note_use()
         self._asked_this_epoch += len(indices)
         if self._asked_this_epoch >= len(self.dataset):
             self._asked_this_epoch = 0
@@ -223,13 +224,9 @@ class SampleCache(Opaque):
         elif self._has_room_for(indices) and self._do_repeat(samples, load, indices, has_drawn=has_drawn):
             self._keep(indices, samples, stamps)
             with serving(beneath_a_sample()):
-                self.own_seconds += self._slowdown.watching_seconds(conduct, partial(load, indices), self._is_unchanged)
+                again = partial(load, indices)
+                self.own_seconds += self._slowdown.watching_seconds(conduct, again, self.watch.may_repeat_the_load)
         return samples
-
-    def _is_unchanged(self) -> bool:
-        """The glance after a load can miss a write to a large array."""
-        self.watch.look(wholly=True)
-        return not self.is_refused()
 
     def _load_for_real(self, indices: list[Any], load: _Load) -> Any:
         began = time.thread_time()
@@ -252,12 +249,12 @@ class SampleCache(Opaque):
         """Return whether these samples are the same in every epoch. Refuse all samples if they are not."""
         if has_drawn:
             self._doubts += 1  # the trainer may have drawn, so these are only left out unless they do vary
-            is_random = self._doubts <= _CHECKED_FIRST and not _loads_alike(samples, load, indices)
+            is_due = self._doubts <= _CHECKED_FIRST
         else:
-            is_random = self._is_new and not _loads_alike(samples, load, indices)
-        if is_random:
+            is_due = self._is_new
+        if is_due and self.watch.may_repeat_the_load() and not _loads_alike(samples, load, indices):
             self.refuse(Finding("cache_random"))
-        return not (is_random or has_drawn)
+        return not (has_drawn or self.is_refused())
 
     def _keep(self, indices: list[Any], samples: list[Any], stamps: Stamps) -> None:
         setup = self.watch.setup

@@ -17,12 +17,12 @@ class Slowdown(Opaque):
         self._plain_share = 1.0
 
     def watching_seconds(
-        self, conduct: Conduct, load: Callable[[], object], had_no_effect: Callable[[], bool] = lambda: True
+        self, conduct: Conduct, load: Callable[[], object], may_repeat: Callable[[], bool] = lambda: True
     ) -> float:
-        """Return the part of that load's CPU time that went on watching. `had_no_effect` is asked before a repeat."""
+        """Return the part of that load's CPU time that went on watching."""
         if conduct.followed_calls * SECONDS_A_CALL <= _NOTABLE_SHARE * conduct.cpu_seconds or not conduct.cpu_seconds:
             return 0
-        if self._loads == self._due and had_no_effect():  # the first ones are also traced
+        if self._loads == self._due and may_repeat():  # the first ones are also traced
             self._due = 8 * (self._loads + 1)
             began = time.thread_time()
             load()

@@ -10,6 +10,7 @@ import time
 from contextlib import closing
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -19,6 +20,7 @@ from pyarrow import parquet
 from torch.utils.data import DataLoader, Subset
 
 from autotune import AutotuneError, cached, wrap
+from autotune.dataset.changes import Snapshot
 from tests.datasets import LARGE, Augmented, Curriculum, Large, Numbers, Sharded, assert_same, pipeline
 
 SAMPLE_GB = 4 * LARGE / 1e9
@@ -331,6 +333,50 @@ def test_a_load_that_wrote_to_a_large_array_is_not_repeated_to_time_it(tmp_path,
     for number, _ in enumerate(wrap(DataLoader(dataset, 2), pipeline(cache_ram_gb=1))):
         if number == 4:  # the next batch is the first whose watching seems dear
             monkeypatch.setattr("autotune.cache.slowdown._NOTABLE_SHARE", -1)
+    assert dataset.total() == 1
+
+
+@pytest.fixture
+def slow_looks(monkeypatch):
+    """A clock on which a whole look takes 0.2 s, and nothing else any time."""
+    clock, writes = SimpleNamespace(now=0.0), Snapshot.writes
+
+    def slow_writes(snapshot, seconds=0):
+        clock.now += 0.2 * (seconds == math.inf)
+        return writes(snapshot, seconds)
+
+    monkeypatch.setattr(Snapshot, "writes", slow_writes)
+    monkeypatch.setattr("autotune.cache.dataset_watch.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr("autotune.cache.dataset_watch._SHARE_OF_TIME", 0)
+    return clock
+
+
+class LargeTable(Numbers):
+    def __init__(self):
+        super().__init__(12)
+        self.labels = np.zeros(10**6, "i4")
+
+    def __getitem__(self, index):
+        return self.labels[index + 77_777]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_an_edit_between_epochs_that_are_shorter_than_a_look_arrives(workers, slow_looks):
+    dataset = LargeTable()
+    loader = DataLoader(cached(dataset, ram_gb=0.01), 4, num_workers=workers)
+    for _ in range(3):
+        assert not torch.cat(list(loader)).any()
+        slow_looks.now += 0.02
+    dataset.labels[77_777 + 7] = 1
+    assert torch.cat(list(loader)).nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize("only", [1, 3, 7])
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_a_load_that_wrote_to_a_large_array_is_not_repeated_where_looks_are_slow(only, slow_looks, tmp_path):
+    dataset = Effects("counts_in_a_large_array", only, tmp_path)
+    list(DataLoader(cached(dataset, ram_gb=0.01), 2))
     assert dataset.total() == 1
 
 
