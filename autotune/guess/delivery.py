@@ -9,11 +9,12 @@ from autotune.dataset.fetching import Ticket
 from autotune.guess.evidence import Evidence
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
-from autotune.loading.counters import Cost, Loaded, raise_error_of
+from autotune.loading.counters import Loaded, raise_error_of
 from autotune.loading.indices import END
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
+from autotune.tuning.cost import Cost
 from autotune.tuning.settings import Settings
 
 

@@ -30,7 +30,6 @@ from autotune.loading.counters import Loaded
 from autotune.loading.indices import is_harmless_to_copy
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.plan import Plan
-from autotune.loading.prefetcher import Prefetcher
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
 from autotune.tuning.settings import Settings
@@ -53,7 +52,7 @@ class CheckedFeed(Delivery):
     def start_epoch(self) -> None:
         self._stop_guessing()
         if self.settings.family != "queue":
-            Prefetcher(self._standby).dismiss_loading_threads()
+            self._standby.dismiss_loading_threads()
         self._evidence.is_exact |= torch.are_deterministic_algorithms_enabled()
         self._has_ended, self._resumes_at = False, 0
         if isinstance(own := self._own, InTrainer):
@@ -83,7 +82,7 @@ class CheckedFeed(Delivery):
         """From the next batch on."""
         if settings.family != self.settings.family:
             self._stop_guessing()
-            Prefetcher(self._standby).dismiss_loading_threads()
+            self._standby.dismiss_loading_threads()
         self.settings, self._resumes_at = settings, 0
 
     def is_ready_for(self, settings: Settings) -> bool:

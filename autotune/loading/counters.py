@@ -1,12 +1,11 @@
 """What loading has cost so far. They are always on, and cost a few microseconds a batch."""
 
-import operator
 import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from torch._utils import ExceptionWrapper
 
@@ -15,23 +14,11 @@ from autotune.dataset.fetching import Fetch, Ticket
 from autotune.findings.finding import Finding
 from autotune.loading.refaults import read_usage, refault_seconds
 from autotune.profiler.stack_samples import Samples
+from autotune.tuning.cost import Cost
 
 # Reading every thread's clock takes some microseconds, which would show against faster batches.
 _LEAST_SECONDS_FOR_ALL_CLOCKS = 0.002
 _LEAST_SECONDS_FOR_FAULTS = 0.01
-
-
-class Cost(NamedTuple):
-    """What loading one batch took, wherever that ran."""
-
-    seconds: float = 0
-    cpu_seconds: float = 0
-    native_seconds: float = 0  # of native threads, as in `Loaded`
-    refault_seconds: float = 0  # of the CPU time
-    queued_seconds: float = 0  # of `seconds`
-
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost(*map(operator.add, self, other))
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from autotune.dataset.changes import Snapshot
 from autotune.findings.finding import Finding
 from autotune.handover.packing import copied, points_into
-from autotune.loading.counters import Cost, Loaded, last_line_of, raise_error_of
+from autotune.loading.counters import Loaded, last_line_of, raise_error_of
 from autotune.loading.finishing import Finisher
 from autotune.loading.indices import END, Indices
 from autotune.loading.plan import Plan
@@ -19,6 +19,7 @@ from autotune.loading.recipe import Recipe
 from autotune.loading.seeding import draw_seed, mixed
 from autotune.loading.sources import Sources
 from autotune.loading.state import LoaderState
+from autotune.tuning.cost import Cost
 from autotune.tuning.settings import Settings
 
 # For comparing the large parts of a dataset, at the start and then as a share of the time between batches.

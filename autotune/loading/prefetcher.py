@@ -12,7 +12,7 @@ from autotune.loading import captures
 from autotune.loading.counters import Loaded
 from autotune.loading.pinning import training_cuda_device
 from autotune.loading.processes import Standby
-from autotune.loading.thread_pool import SHUTDOWN_SECONDS, ThreadPool
+from autotune.loading.thread_pool import SHUTDOWN_SECONDS, ThreadKind, ThreadPool, end_threads_with_a_team
 
 Finish = Callable[[Loaded], Loaded]
 
@@ -40,7 +40,7 @@ class Prefetcher:
     def __init__(self, standby: Standby) -> None:
         self.coming: deque[Coming] = deque()
         self._standby = standby
-        self._threads: dict[tuple[int, int | None, torch.device], ThreadPool] = {}
+        self._threads: dict[ThreadKind, ThreadPool] = {}
         self._last: tuple[object, Future[Loaded]] | None = None
 
     def advance(self, count: int, finish: Finish, *, may_load: bool) -> None:
@@ -52,22 +52,21 @@ class Prefetcher:
                 self.wait_until_idle()
                 one.get, one.loads_here = partial(_same, one.get()), False
             # A thread that only pins or copies must not start a second team of OpenMP threads.
-            kind = torch.get_num_threads() if one.loads_here else 1, training_cuda_device(), torch.get_default_device()
+            torch_threads = torch.get_num_threads() if one.loads_here else 1
+            kind = ThreadKind(torch_threads, training_cuda_device(), torch.get_default_device())
             if kind not in self._threads:
-                self._threads[kind] = self._standby.threads.pop(kind, None) or ThreadPool(
-                    1, "queue", torch_threads=kind[0]
-                )
+                waiting = self._standby.threads.pop(kind, None)
+                self._threads[kind] = waiting or ThreadPool(1, "queue", torch_threads=torch_threads)
             earlier = self._last[1] if self._last and self._last[0] != kind else None
             one.future = self._threads[kind].submit(partial(_finished, earlier, one.get, finish))
             one.get, self._last = one.future.result, (kind, one.future)
 
     def dismiss_loading_threads(self) -> None:
-        """Once OpenMP has more threads than cores, even idle ones, the trainer's sleep after every operation."""
-        for threads in (self._threads, self._standby.threads):
-            if threads and not any(one.future and one.loads_here for one in self.coming):
-                for kind in list(threads):
-                    if kind[0] > 1 and (thread := threads.pop(kind, None)):
-                        thread.close()
+        """End those that have loaded, once no batch is left with them."""
+        if self._threads and any(one.future and one.loads_here for one in self.coming):
+            return
+        end_threads_with_a_team(self._threads)
+        self._standby.dismiss_loading_threads()
 
     def wait_until_idle(self) -> None:
         """For the dataset to be running in no thread of ours."""

@@ -22,7 +22,7 @@ from autotune.loading import worker
 from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded
 from autotune.loading.deadlocks import sleeping_for_good
-from autotune.loading.thread_pool import SHUTDOWN_SECONDS
+from autotune.loading.thread_pool import SHUTDOWN_SECONDS, ThreadKind, ThreadPool, end_threads_with_a_team
 from autotune.probe.share import usable_cores
 from autotune.tuning.settings import Settings
 
@@ -207,7 +207,7 @@ class Standby:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.workers: list[Worker] = []
-        self.threads: dict[Any, Any] = {}
+        self.threads: dict[ThreadKind, ThreadPool] = {}
         weakref.finalize(self, _dismiss, self.workers, self.threads, self.pid)
 
     def warm_up(self, method: str, count: int) -> bool:
@@ -219,6 +219,9 @@ class Standby:
             self.workers.insert(0, Worker(method, None, {}, self.process_name))
         return len(self.workers) >= count and all(one.has_spoken for one in self.workers)
 
+    def dismiss_loading_threads(self) -> None:
+        end_threads_with_a_team(self.threads)
+
     @classmethod
     def shared(cls) -> "Standby":
         if (standby := cls._current() if cls._current else None) is None or standby.pid != os.getpid():
@@ -227,7 +230,7 @@ class Standby:
         return standby
 
 
-def _dismiss(workers: list[Worker], threads: dict[Any, Any], pid: int) -> None:
+def _dismiss(workers: list[Worker], threads: dict[ThreadKind, ThreadPool], pid: int) -> None:
     if os.getpid() == pid:
         for one in workers:
             one.is_lost |= not one.has_spoken  # it is still at its imports

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -57,6 +57,21 @@ class ThreadPool:
         for thread in self._threads:
             if thread is not threading.current_thread():  # the garbage collector may close us from any thread
                 thread.join(max(0, deadline - time.monotonic()))
+
+
+class ThreadKind(NamedTuple):
+    """What a thread is set up with when it starts. It serves only those who ask for the same."""
+
+    torch_threads: int
+    cuda_device: int | None
+    default_device: torch.device
+
+
+def end_threads_with_a_team(threads: dict[ThreadKind, ThreadPool]) -> None:
+    """Once OpenMP has more threads than cores, even idle ones, the trainer's sleep after every operation."""
+    for kind in list(threads):
+        if kind.torch_threads > 1 and (thread := threads.pop(kind, None)):
+            thread.close()
 
 
 def _work(

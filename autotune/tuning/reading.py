@@ -4,6 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, field, replace
 
+from autotune.tuning.cost import Cost
 from autotune.tuning.rhythm import MOST_BURST, Rhythm
 from autotune.tuning.settings import Settings
 
@@ -135,25 +136,12 @@ class Window:
     _step_sum: float = 0
     _longest_step: float = 0
     _wait_sum: float = 0
-    _cpu_sum: float = 0
-    _native_sum: float = 0
-    _refault_sum: float = 0
-    _queued_sum: float = 0
+    _cost_sum: Cost = field(default_factory=Cost)
     _round_began: tuple[int, float] = (0, 0)
     _round_sum: float = 0
     _round_squares: float = 0
 
-    def add(
-        self,
-        wait: float,
-        step: float,
-        load: float,
-        load_cpu: float,
-        is_first: bool,
-        native_cpu: float = 0,
-        refault_cpu: float = 0,
-        load_queued: float = 0,
-    ) -> bool:
+    def add(self, wait: float, step: float, cost: Cost, *, is_first: bool = False) -> bool:
         """One batch and the step that followed it. True once there are enough."""
         self.seconds += wait + step
         self.waited += wait
@@ -161,7 +149,7 @@ class Window:
         self.epoch_starts += is_first
         self.gaps.append(step)
         if self.taken <= self.skip:
-            if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * load:
+            if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * cost.seconds:
                 self.skip = self.taken
             if self.taken == self.skip and self._is_within_a_burst():
                 self.skip += 1
@@ -170,12 +158,9 @@ class Window:
             step, self.last_pause = self._usual_step, self.taken
         self._longest_step = max(self._longest_step, step)
         self._steps.append(step)
-        self._loads.append(load)
+        self._loads.append(cost.seconds)
         self._step_sum += step
-        self._cpu_sum += load_cpu
-        self._native_sum += native_cpu
-        self._refault_sum += refault_cpu
-        self._queued_sum += load_queued
+        self._cost_sum = self._cost_sum.plus(cost)
         if is_first:
             self._first_waits.append(wait)
         else:
@@ -262,7 +247,7 @@ class Window:
             # The other workers' first batches come with it, and are not waited for.
             first_wait = max(wait, load - max(0, self.settings.num_workers - 1) * wait) + likely_first_wait
         share = 1 / epoch_batches
-        load_cpu = self._cpu_sum / count
+        load_cpu = self._cost_sum.cpu_seconds / count
         real = [one for one in steps if one > step / 50] or [0]  # the others lie between accumulated batches
         return Reading(
             self.settings,
@@ -272,9 +257,9 @@ class Window:
             load=load,
             load_cpu=load_cpu,
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),
-            native_cpu=self._native_sum / count,
-            refault_cpu=self._refault_sum / count,
-            load_queued=self._queued_sum / count,
+            native_cpu=self._cost_sum.native_seconds / count,
+            refault_cpu=self._cost_sum.refault_seconds / count,
+            load_queued=self._cost_sum.queued_seconds / count,
             batches=count,
             slowest_load=max(self._loads),
             median_load=statistics.median_low(self._loads),

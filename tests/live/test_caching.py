@@ -16,8 +16,8 @@ from autotune import wrap
 from autotune.cache.estimate import Survey
 from autotune.findings.finding import Finding
 from autotune.job.live import cached_loader, caching, job
-from autotune.loading.counters import Cost
 from autotune.profiler.costly_lines import CostlyLine, Place
+from autotune.tuning.cost import Cost
 from autotune.tuning.reading import Reading
 from tests.cache.fixtures import no_checks_and_no_clock, own_place, settle  # noqa: F401
 from tests.guess.forcing import forced, workers

@@ -17,6 +17,7 @@ from autotune.job.live import iterator, job, timeline
 from autotune.job.live.summary import _Account, summary
 from autotune.job.live.timeline import Stopwatch, Timeline
 from autotune.loading import accelerator
+from autotune.tuning.cost import Cost
 from autotune.tuning.reading import Window
 from autotune.tuning.settings import Settings
 from autotune.tuning.trial import Trial
@@ -158,7 +159,7 @@ def test_time_that_was_saved_during_trials_is_claimed_only_if_one_of_them_won(gp
     (tuner,) = job.current()._tuners.values()
     trial = Window(Settings(num_workers=2, stock=False), 0, 1)
     for _ in range(100):
-        trial.add(0, STEP, 0.1, 0, False)
+        trial.add(0, STEP, Cost(0.1))
     tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
     tuner.controller.has_changed = has_won
     assert ("saved about" in closing_report(gpu)) == has_won
@@ -174,7 +175,7 @@ def test_a_trial_that_is_still_open_when_the_job_ends_is_judged(gpu, new_job, mo
     controller._trial = Trial(trial)
     controller._switch(trial, math.inf)
     for _ in range(100):
-        controller.window.add(0, STEP, 0.1, 0, False)
+        controller.window.add(0, STEP, Cost(0.1))
     assert "saved about" not in closing_report(gpu)
     tuner.judge_last_trial()
     assert "saved about" in closing_report(gpu)
@@ -194,7 +195,7 @@ def test_what_a_lost_trial_cost_is_owned_up_to(gpu, new_job):
     assert "cost the job" not in closing_report(gpu)
     trial = Window(Settings(num_workers=2, stock=False), 0, 1)
     for _ in range(20):
-        trial.add(0.3, STEP, 0.1, 0, False)
+        trial.add(0.3, STEP, Cost(0.1))
     tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
     assert "Trying other settings cost the job up to 4" in closing_report(gpu)
 
@@ -205,7 +206,7 @@ def test_the_wait_for_workers_to_get_ready_comes_off_the_gain(gpu, new_job):
     (tuner,) = job.current()._tuners.values()
     trial = Window(Settings(num_workers=2, stock=False), 0, 1)
     for _ in range(100):
-        trial.add(0, STEP, 0.1, 0, False)
+        trial.add(0, STEP, Cost(0.1))
     tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
     tuner.controller.has_changed = True
     assert "saved about" in closing_report(gpu)

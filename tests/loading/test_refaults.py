@@ -12,6 +12,7 @@ from autotune.cache.estimate import PlainCost, Survey
 from autotune.job.live import job
 from autotune.loading import counters, worker
 from autotune.loading.refaults import read_usage
+from autotune.tuning.cost import Cost
 from autotune.tuning.reading import Window
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
@@ -46,8 +47,8 @@ def test_loading_that_is_cheaper_in_a_worker_is_a_gain_only_as_far_as_refaults_e
     own, pooled = Window(Settings(), 0, 0), Window(Settings(stock=False).updated(num_workers=2), 0, 0)
     savings = Savings(Settings())
     for _ in range(50):
-        own.add(0.23, 0.03, 0.23, 0.23, False, refault_cpu=refaults)
-        pooled.add(0.045, 0.03, 0.15, 0.15, False)
+        own.add(0.23, 0.03, Cost(0.23, 0.23, refault_seconds=refaults))
+        pooled.add(0.045, 0.03, Cost(0.15, 0.15))
     for window in (own, pooled):
         savings.add(window, window.reading(float("inf"), 0, 0), is_crowded=False)
     assert savings.seconds == pytest.approx(50 * (plain_load - 0.045), rel=0.02)

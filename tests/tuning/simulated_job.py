@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from autotune.tuning.controller import Controller
+from autotune.tuning.cost import Cost
 from autotune.tuning.policy import Allowed, Room
 from autotune.tuning.settings import Settings
 
@@ -66,7 +67,7 @@ class Rank:
 
     def count(self, wait, step, load, cpu):
         controller = self.controller
-        if controller.window.add(wait, step, load, cpu[0], False, cpu[1]):
+        if controller.window.add(wait, step, Cost(load, cpu[0], cpu[1])):
             reading = controller.window.reading(math.inf, 0, 0, has_peers=controller.has_peers)
             self.changes += filter(None, [controller.conclude(reading, self.allowed, self.room)])
             self.tried.add(controller.settings)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from autotune.tuning.cost import Cost
 from autotune.tuning.policy import Allowed, Room, propose
 from autotune.tuning.reading import Reading, Window
 from autotune.tuning.savings import Savings
@@ -54,7 +55,7 @@ def test_it_lasts_while_the_step_needs_the_cores(step_cores, goes_on):
 
 def test_a_window_holds_whole_rounds_wherever_it_begins():
     window, number = Window(BETWEEN, skip=1, least_seconds=0.5), 0
-    while not window.add(0.04 * (number % 4 == 0), 0.01, 0.02, 0.02, is_first=False):
+    while not window.add(0.04 * (number % 4 == 0), 0.01, Cost(0.02, 0.02)):
         number += 1
     assert window.reading(1000, 0, 0).wait == pytest.approx(0.01, rel=0.01)
 

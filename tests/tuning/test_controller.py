@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.tuning.controller import Controller, Remembered
+from autotune.tuning.cost import Cost
 from autotune.tuning.policy import Allowed, Room, is_storage_saturated, propose
 from autotune.tuning.reading import Reading, Window
 from autotune.tuning.savings import Savings
@@ -131,7 +132,7 @@ def test_a_save_is_no_step_but_a_burst_of_accumulated_batches_is():
     def step_seen(steps):
         window = Window(Settings(), 0, 1e9)
         for step in steps:
-            window.add(0, step, 0, 0, False)
+            window.add(0, step, Cost())
         return window.reading(1000, 0, 0).step
 
     assert step_seen([0.02] * 20 + [5] + [0.02] * 20) == pytest.approx(0.02)
@@ -204,7 +205,7 @@ def test_behind_a_queue_that_keeps_up_workers_are_tried_only_for_large_batches(b
 @pytest.mark.parametrize(("to_beat", "is_cut_short"), [(0.04, True), (0.06, False)])
 def test_a_noisy_trial_that_is_behind_is_not_timed_to_the_end(to_beat, is_cut_short):
     window, steps = Window(workers(1), 0, 0.5, to_beat=to_beat), itertools.cycle([0.035, 0.065])
-    while not window.add(0, next(steps), 0.01, 0.01, False):
+    while not window.add(0, next(steps), Cost(0.01, 0.01)):
         pass
     assert (window.seconds < 1) == is_cut_short
 
@@ -225,7 +226,7 @@ def test_a_modest_gain_is_soon_checked_only_if_the_first_reading_may_have_been_c
 def test_after_a_setback_a_job_that_waits_is_soon_looked_at_again():
     (rank,), _ = simulate(KINDS["storage"], 5, allowed={"most_workers": 0, "queue": False})
     rank.controller.impose(Settings())
-    assert any(rank.controller.window.add(0.2, 0.02, 0.2, 0, False) for _ in range(4))
+    assert any(rank.controller.window.add(0.2, 0.02, Cost(0.2)) for _ in range(4))
 
 
 def test_workers_that_are_slow_to_start_come_as_the_wait_pays_for_them():
@@ -319,7 +320,7 @@ def test_steps_that_begin_after_skipped_batches_are_not_charged_to_the_workers()
 def test_an_epochs_first_wait_brings_a_batch_from_every_worker():
     window = Window(workers(4), 0, 0)
     for wait in [0.28, 0, 0, 0] * 3:
-        window.add(wait, 0.03, 0.4, 0.2, False)
+        window.add(wait, 0.03, Cost(0.4, 0.2))
     assert 20 * window.reading(20, 0, 0).period == pytest.approx(5 * 0.4 + 4 * 0.03)
 
 
@@ -352,7 +353,7 @@ def test_storage_that_got_faster_is_not_taken_for_saturated():
 
 def test_a_noisy_trial_that_is_far_behind_ends_once_it_has_lost_half_a_second():
     window, waits = Window(workers(1), 0, 0.5, against=0.03, to_beat=0.03), itertools.cycle([0.3, 0, 0, 0])
-    while not window.add(next(waits), 0.01, 0.03, 0, False):
+    while not window.add(next(waits), 0.01, Cost(0.03)):
         pass
     assert window.seconds - window.taken * 0.03 < 0.8
 

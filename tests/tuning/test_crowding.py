@@ -7,6 +7,7 @@ import time
 import pytest
 
 from autotune.probe.thread import CoreWait
+from autotune.tuning.cost import Cost
 from autotune.tuning.reading import Window
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
@@ -20,7 +21,7 @@ def saved(*tuned):
     for workers, storage, cpu, queued, is_crowded in ((0, STORAGE, 1.5 * CPU, 0, False), *tuned):
         window, load = Window(Settings().updated(num_workers=workers), 0, 0), storage + cpu + queued
         for _ in range(BATCHES):
-            window.add(0 if workers else load, STEP, load, cpu, is_first=False, load_queued=queued)
+            window.add(0 if workers else load, STEP, Cost(load, cpu, queued_seconds=queued))
         savings.add(window, window.reading(float("inf"), 0, 0), is_crowded=is_crowded)
     return savings.seconds / BATCHES / len(tuned)
 

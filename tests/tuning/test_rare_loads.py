@@ -2,6 +2,7 @@
 
 import pytest
 
+from autotune.tuning.cost import Cost
 from autotune.tuning.reading import Window
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
@@ -17,7 +18,7 @@ def saved(own_wait, usual_load):
     ):
         window = Window(settings, 0, 0)
         for wait, load in zip(waits, loads, strict=True):
-            window.add(wait, STEP, load, 0, is_first=False)
+            window.add(wait, STEP, Cost(load))
         savings.add(window, window.reading(float("inf"), 0, 0), is_crowded=False)
     return savings.seconds
 

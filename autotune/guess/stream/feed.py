@@ -25,10 +25,10 @@ from autotune.guess.stream.fusing import fused
 from autotune.guess.stream.guessing import StageEvidence, StageFeed
 from autotune.guess.stream.stage import Stage, StageGroup
 from autotune.handover.stacking import collate_in_this_thread
-from autotune.loading.counters import Cost
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
+from autotune.tuning.cost import Cost
 from autotune.tuning.settings import Settings
 
 # Of the loading time. Every worker reads the rest of the stream again.

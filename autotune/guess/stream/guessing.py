@@ -26,10 +26,11 @@ from autotune.guess.stream.checking import StageChecker
 from autotune.guess.stream.guessers import StageGuessers, run_length
 from autotune.guess.stream.stage import StageGroup, StageReach
 from autotune.guess.stream.worker import Source
-from autotune.loading.counters import Cost, Loaded, load_untimed, raise_error_of
+from autotune.loading.counters import Loaded, load_untimed, raise_error_of
 from autotune.loading.plan import Plan
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
+from autotune.tuning.cost import Cost
 from autotune.tuning.settings import Settings
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from autotune.guess.feed import CheckedFeed
 from autotune.job.iterator import CheckedIterator
 from autotune.job.live.tuner import LiveTuner
-from autotune.loading.counters import Cost
+from autotune.tuning.cost import Cost
 from autotune.tuning.reading import LEAST_CURABLE_SECONDS
 
 _MAIN_THREAD = threading.main_thread()

@@ -28,12 +28,12 @@ from autotune.job.live.timeline import Lap, Stopwatch, Timeline
 from autotune.job.tuner import Knowledge, Tuner
 from autotune.job.watching import say_from_any_rank
 from autotune.loading import accelerator, pinning
-from autotune.loading.counters import Cost
 from autotune.loading.main_guard import unguarded_script
 from autotune.loading.processes import end
 from autotune.loading.seeding import has_ranks, rank
 from autotune.profiler.line_profile import LineProfile
 from autotune.tuning.controller import Change, Controller, Remembered
+from autotune.tuning.cost import Cost
 from autotune.tuning.policy import Allowed, Room, competes_with_the_step
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
@@ -182,8 +182,7 @@ class LiveTuner(Tuner):
         if self.known.evidence.has_missed_within(controller.window.taken + 1):
             controller.note_miss()
         wait = max(0, lap.wait - our_delay)
-        parts = cost.native_seconds, cost.refault_seconds, cost.queued_seconds
-        if controller.window.add(wait, lap.step, cost.seconds, cost.cpu_seconds, lap.is_first, *parts):
+        if controller.window.add(wait, lap.step, cost, is_first=lap.is_first):
             self.guarded(self._conclude)
 
     def judge_last_trial(self) -> None:

@@ -18,7 +18,6 @@ from autotune.job.live.step_watch import StepWatch
 from autotune.loading import accelerator
 from autotune.loading.feed import Feed
 from autotune.loading.plan import Plan
-from autotune.loading.prefetcher import Prefetcher
 from autotune.loading.processes import Standby
 from autotune.loading.state import trusting_state
 from autotune.profiler.line_profile import LineProfile
@@ -165,7 +164,7 @@ class Supply:
             feed.close()
             self.epochs.feed_was_closed()
         for standby in (Standby.shared(), GuessersStandby.shared()):  # or later trials would time another step
-            Prefetcher(standby).dismiss_loading_threads()
+            standby.dismiss_loading_threads()
         restore_offsets(self._offsets)  # forked workers move the files that they share with us
         self._offsets = {}
 
