@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +14,25 @@ Wrapper = Callable[..., Any]
 _LOADERS = "torch.utils.data.dataloader"
 
 
+def routed(wrapper: Wrapper, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Python empties our modules as it exits, while a `__del__` of the job's may still have a file to write."""
+    is_finalizing = sys.is_finalizing
+
+    def surrounded(*arguments: Any, **options: Any) -> Any:
+        if is_finalizing():
+            return original(*arguments, **options)
+        return wrapper(original, *arguments, **options)
+
+    return surrounded
+
+
 def surround(owner: Any, name: str, wrapper: Wrapper) -> None:
     """Route `owner.name` through `wrapper`, if this version of the library has it."""
     if (original := getattr(owner, name, None)) is None:
         return
 
-    @functools.wraps(original)
-    def surrounded(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
     with contextlib.suppress(TypeError):  # some builds of a native class are immutable
-        setattr(owner, name, surrounded)
+        setattr(owner, name, functools.wraps(original)(routed(wrapper, original)))
 
 
 def surround_in_place(owner: Any, name: str, wrapper: Wrapper) -> None:
@@ -39,7 +48,7 @@ def surround_in_place(owner: Any, name: str, wrapper: Wrapper) -> None:
         return _autotune(*arguments, **options)
 
     vars(function)["__wrapped__"] = original
-    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_autotune": functools.partial(wrapper, original)}
+    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_autotune": routed(wrapper, original)}
     function.__code__ = surrounded.__code__
 
 

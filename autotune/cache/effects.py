@@ -176,8 +176,10 @@ def _as_profiled(function: Any) -> object:
 
 @functools.cache
 def _listen() -> None:
+    watched = _watched  # the hook outlives this module's globals
+
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if (conduct := _watched.conduct) is None:
+        if (conduct := watched.conduct) is None:
             return
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             note_effect("writes a file")

@@ -66,8 +66,10 @@ def _recordings() -> list[Stamps]:
 
 @functools.cache
 def _listen() -> None:
+    open_recordings, stat_of = _open_recordings, _stat  # what is patched in outlives this module's globals
+
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in READING_EVENTS or not _recordings():
+        if not open_recordings or event not in READING_EVENTS or not _recordings():
             return
         if event == "sqlite3.connect":
             database = unquote(re.sub(r"^file:|\?.*", "", os.fsdecode(arguments[0])))
@@ -80,12 +82,12 @@ def _listen() -> None:
             note_read(arguments[0] or os.curdir)
 
     def noting_stat(*arguments: Any, **options: Any) -> os.stat_result:
-        if arguments:
+        if open_recordings and arguments:
             note_read(arguments[0])
-        return _stat(*arguments, **options)
+        return stat_of(*arguments, **options)
 
     def noting_access(*arguments: Any, **options: Any) -> bool:
-        if arguments:
+        if open_recordings and arguments:
             note_read(arguments[0])
         return access(*arguments, **options)
 

@@ -11,13 +11,13 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import PurePath
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from autotune import patches
-from autotune.job.record import attach, note_of
 
 _REBUILDERS = {"accelerate", "lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS = {*_REBUILDERS, "torch", "transformers", "autotune", "torchdata", "torch_geometric", "hydra"}
@@ -63,6 +63,7 @@ class Origin:
 
 made: dict[str, list[Origin]] = defaultdict(list)
 _living: "weakref.WeakValueDictionary[int, DataLoader[Any]]" = weakref.WeakValueDictionary()
+_origins: dict[int, Origin] = {}  # of those. A loader itself holds nothing of ours
 _by_dataset: dict[int, Origin] = {}
 
 
@@ -72,10 +73,19 @@ def record_origins() -> None:
 
 def note_origin(loader: DataLoader[Any]) -> None:
     with contextlib.suppress(Exception):  # a subclass that we cannot look into simply has no origin
-        _living[id(loader)] = loader
-        if (note := note_of(loader)) is None or note.origin is None:
-            attach(loader, origin=(origin := _origin_of(loader)))
-            _by_dataset[id(loader.dataset)] = origin
+        if id(loader) not in _living:
+            _note(loader, _origin_of(loader))
+
+
+def note_copy(copy: DataLoader[Any], loader: DataLoader[Any]) -> None:
+    if origin := _origins.get(id(loader)):
+        _note(copy, origin)
+
+
+def _note(loader: DataLoader[Any], origin: Origin) -> None:
+    _origins[id(loader)] = _by_dataset[id(loader.dataset)] = origin
+    _living[id(loader)] = loader
+    weakref.finalize(loader, _origins.pop, id(loader)).atexit = False
 
 
 def living() -> list[DataLoader[Any]]:
@@ -83,10 +93,15 @@ def living() -> list[DataLoader[Any]]:
 
 
 def origin_of(loader: Any) -> Origin | None:
-    note = note_of(loader)
-    if note is not None and note.origin:
-        return note.origin  # type: ignore[no-any-return]
-    return _by_dataset.get(id(getattr(loader, "dataset", None)))
+    return _origins.get(id(loader)) or _by_dataset.get(id(getattr(loader, "dataset", None)))
+
+
+def _being_rebuilt(frame: FrameType) -> Origin | None:
+    """Return that of the loader which this function of a trainer's was given."""
+    given = frame.f_locals.get(frame.f_code.co_varnames[0])
+    if not isinstance(given, DataLoader):
+        return None
+    return origin_of(vars(given).get("base_dataloader", given))  # accelerate's loaders hold one of torch's
 
 
 def _origin_of(loader: DataLoader[Any]) -> Origin:
@@ -97,8 +112,8 @@ def _origin_of(loader: DataLoader[Any]) -> Origin:
         is_rebuilding = package in _REBUILDERS and function.startswith(
             ("_reinstantiate", "prepare_data_loader", "skip_")
         )
-        if is_rebuilding and not places and id(loader.dataset) in _by_dataset:
-            return _by_dataset[id(loader.dataset)]
+        if is_rebuilding and not places and (earlier := _being_rebuilt(frame)):
+            return earlier
         if function == "__init__" and frame.f_locals.get("self") is loader:
             continue
         if package in _FRAMEWORKS or (package in sys.stdlib_module_names and package != "__main__"):

@@ -46,20 +46,13 @@ class Record:
 
 
 class Note(float):
-    """What we know of a loader object. It also stands in for its `timeout`, and still equals the user's value.
+    """The record of a loader that was wrapped. It also stands in for its `timeout`, and still equals the user's value.
 
     Lightning and accelerate rebuild a loader from its constructor arguments, and pass that one on untouched.
     """
 
     dataset: Any
-    record: Record | None
-    origin: Any
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A checkpoint that holds a loader must open without autotune, unless the script itself wrapped it."""
-        if self.record:
-            return super().__reduce_ex__(protocol)
-        return (float, (float(self),))
+    record: Record
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Note":
         memo[id(self)] = twin = Note(self)
@@ -68,11 +61,10 @@ class Note(float):
 
 
 def note_of(loader: Any) -> Note | None:
-    note: Note | None = getattr(loader, "__dict__", {}).get(_NOTE)
-    if note is not None or not isinstance(note := getattr(loader, "timeout", None), Note):
-        if not isinstance(note, Note):
-            return None
+    if isinstance(note := getattr(loader, "__dict__", {}).get(_NOTE), Note):
         return note
+    if not isinstance(note := getattr(loader, "timeout", None), Note):
+        return None
     # accelerate wraps a stream in a shard of it. Any other dataset has only borrowed the timeout.
     dataset = loader.dataset
     is_shard = type(dataset).__module__.startswith("accelerate") and getattr(dataset, "dataset", None) is note.dataset
@@ -82,17 +74,14 @@ def note_of(loader: Any) -> Note | None:
 
 
 def record_of(loader: Any) -> Record | None:
-    if (note := note_of(loader)) is not None and note.record:
+    if (note := note_of(loader)) is not None:
         return note.record
     return Record.default
 
 
-def attach(loader: Any, **changes: Any) -> None:
-    note, earlier = Note(loader.timeout), note_of(loader)
-    vars(note).update(record=None, origin=None)
-    if earlier is not None:
-        vars(note).update(vars(earlier))
-    vars(note).update(changes, dataset=loader.dataset)
+def attach(loader: Any, record: Record) -> None:
+    note = Note(loader.timeout)
+    note.record, note.dataset = record, loader.dataset
     vars(loader).update({"timeout": note, _NOTE: note})
 
 

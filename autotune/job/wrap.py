@@ -94,4 +94,5 @@ def _copied(loader: _Loader) -> _Loader:
     vars(clone).update(vars(loader))
     if base_loader(loader) is not loader:
         vars(clone)["base_dataloader"] = copy.copy(base_loader(loader))
+    origins.note_copy(base_loader(clone), base_loader(loader))
     return clone

@@ -3,8 +3,10 @@
 import ast
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from autotune.profiler.work import Site
 
@@ -17,9 +19,7 @@ class Source:
     """One file. It is only parsed, so asking runs none of the user's code and holds none of their objects."""
 
     def __init__(self, text: str) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has shown them already
-            self._tree = ast.parse(text)
+        self._tree = _parsed(text)
         self._nodes = list(ast.walk(self._tree))
         self._parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
         self._imports = dict(_imports(self._nodes))
@@ -119,6 +119,16 @@ def source_of(file: str) -> Source:
         return Source("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError, RecursionError):  # it has been edited since
         return Source("")
+
+
+def _parsed(text: str) -> ast.Module:
+    """Python has shown its warnings already. After `catch_warnings`, the job would repeat those that show once."""
+    filters: Any = warnings.filters
+    filters.insert(0, quiet := ("ignore", None, Warning, re.compile("<parsed>"), 0))
+    try:
+        return ast.parse(text, "<parsed>")
+    finally:
+        filters.remove(quiet)
 
 
 def _makes_a_list(node: ast.expr) -> bool:

@@ -162,3 +162,31 @@ def test_a_loader_that_an_installed_trainer_makes_is_named_from_its_package(tmp_
     (package / "__init__.py").write_text("import torch\nlist(torch.utils.data.DataLoader(range(4)))\n")
     code = "import sys; sys.path.append('env/site-packages'); import trainer"
     assert "the loader at trainer/__init__.py:2" in autotune_cli("run", "--", sys.executable, "-c", code).stderr
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_loader_holds_nothing_of_ours_and_a_warning_shows_once(script, autotune_cli):
+    body = """import warnings; names = set(vars(train_loader))
+    for _ in train_loader: time.sleep(0.01); warnings.warn("shown once")
+    print(repr(train_loader.timeout), [name for name in names | set(vars(train_loader)) if "autotune" in name])"""
+    done = autotune_cli("run", "--out", "p.yaml", "--", *script(body))
+    assert (done.stdout, done.stderr.count("UserWarning: shown once")) == ("0 []\n", 1)
+
+
+@pytest.mark.parametrize("options", [[], ["--cache"]])
+def test_a_file_that_is_written_as_python_exits_is_written(script, autotune_cli, tmp_path, options):
+    ending = """import pathlib
+class Log:
+    path = pathlib.Path("summary.txt")
+    def __del__(self): self.path.exists() or self.path.write_text("done")
+log = Log()
+if __name__ == "__main__": main()"""
+    done = autotune_cli("run", *options, "--", *script(ending=ending))
+    assert ("Exception" in done.stderr, (tmp_path / "summary.txt").read_text()) == (False, "done")
+
+
+def test_loaders_that_accelerate_rebuilds_over_one_dataset_keep_their_own_lines(script, autotune_cli):
+    body = """import accelerate; again = DataLoader(validation.dataset, 4)
+    for loader in accelerate.Accelerator(cpu=True).prepare(validation, again): list(loader)"""
+    said = autotune_cli("run", "--watch", "--", *script(body)).stderr
+    assert ("loader at träin.py:11: " in said, "loader at träin.py:12: " in said) == (True, True)

@@ -57,8 +57,10 @@ _listening = _Listening()
 
 @functools.cache
 def _add_hook() -> None:
+    listening = _listening  # the hook outlives this module's globals
+
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if (listener := _listening.listener) is not None:
+        if (listener := listening.listener) is not None:
             listener(event, arguments)
 
     sys.addaudithook(hook)
