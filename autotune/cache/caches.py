@@ -244,7 +244,10 @@ class CachedFetch(Opaque):
             elif self.is_in_turn and type(ticket) is list:
                 return self._load_minding(cache.notice, ticket)
         with cache.serving(samples):
-            return self.plain(ticket)
+            batch = self.plain(ticket)
+        if cache.samples:
+            cache.samples.mind_batch(batch)
+        return batch
 
     def _load_minding(self, notice: Notice, ticket: list[Any]) -> Any:
         """Begin without the cache, and go on with it as soon as it is on."""

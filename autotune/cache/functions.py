@@ -16,7 +16,6 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from autotune.cache import place
@@ -29,12 +28,11 @@ from autotune.cache.inputs import Inputs, Unknowable, is_users
 from autotune.cache.parts import Parts, Terms, costs, current, forget_output, serving
 from autotune.cache.slowdown import Slowdown
 from autotune.cache.store import Store, shared_store
-from autotune.cache.values import key_of, pack_exactly
+from autotune.cache.values import editable_parts, key_of, pack_exactly
 from autotune.dataset.contents import MISSING, Opaque, names_used, own_methods, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import global_generators, marks, states_kept
-from autotune.dataset.raw import extent
 from autotune.dataset.summary import length_of
 from autotune.patches import precede, restore_in_place, surround, surround_in_place
 from autotune.stamps import stamp_of
@@ -322,14 +320,7 @@ def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _St
             return "it draws random numbers, or seeds them"
     if digest(again) != digest(made):
         return _VARIES
-    if _shared_parts(made) & _shared_parts(again):
+    if editable_parts(made) & editable_parts(again):
         return "it returns what the dataset holds"
     standing.repeats += 1
     return None
-
-
-def _shared_parts(result: Any) -> set[int]:
-    """Return the addresses of what can be edited in it."""
-    parts = tree_leaves(result, lambda one: isinstance(one, list | dict) and one is not result)
-    containers = {id(one) for one in (result, *parts) if isinstance(one, list | dict | set)}
-    return containers | {span.start for span in map(extent, tree_leaves(result)) if span}

@@ -20,6 +20,7 @@ from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
 from autotune.cache.setup import Setup
 from autotune.cache.slowdown import Slowdown
 from autotune.cache.store import KEY_BYTES, Store
+from autotune.cache.values import editable_parts
 from autotune.dataset.contents import MISSING, Opaque, held_iterator, walk
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetching
@@ -73,6 +74,7 @@ class SampleCache(Opaque):
         self._doubts = self._strikes = 0
         self._generators: list[Generator] | None = None
         self._held_files: set[str] | None = None
+        self._datasets_parts: set[int] = set()  # in this batch's samples, as far as they were loaded twice
         self._file_arguments, self._slowdown = FileArguments(), Slowdown()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,7 +187,7 @@ class SampleCache(Opaque):
             self.refuse(Finding("cache_outdated", what=file))
         elif self._hits % HITS_BETWEEN_CHECKS == 1:
             with self.watch.loading(wholly=False):
-                if not _loads_alike([sample], load, [index]):
+                if not self._loads_alike([sample], load, [index]):
                     self.refuse(Finding("cache_was_stale", index=operator.index(index)))
         return sample
 
@@ -252,9 +254,23 @@ class SampleCache(Opaque):
             is_due = self._doubts <= _CHECKED_FIRST
         else:
             is_due = self._is_new
-        if is_due and self.watch.may_repeat_the_load() and not _loads_alike(samples, load, indices):
+        if is_due and self.watch.may_repeat_the_load() and not self._loads_alike(samples, load, indices):
             self.refuse(Finding("cache_random"))
         return not (has_drawn or self.is_refused())
+
+    def _loads_alike(self, samples: list[Any], load: _Load, indices: list[Any]) -> bool:
+        expected = digest(samples)  # before the load, which may fill the same memory again
+        with serving(None):
+            again = load(indices)
+        if self.has_parts and not get_worker_info():  # from torch's workers, the loop gets copies anyway
+            self._datasets_parts |= editable_parts(samples) & editable_parts(again)
+        return digest(again) == expected
+
+    def mind_batch(self, batch: Any) -> None:
+        """The loop's edits to the dataset's own objects would be lost on copies."""
+        parts, self._datasets_parts = self._datasets_parts, set()
+        if parts and parts & editable_parts(batch):
+            self.refuse(Finding("cache_would_untie"))
 
     def _keep(self, indices: list[Any], samples: list[Any], stamps: Stamps) -> None:
         setup = self.watch.setup
@@ -312,12 +328,6 @@ def _loads_batches(dataset: Any) -> bool:
 
 def _are_samples(loaded: Any, count: int) -> bool:
     return isinstance(loaded, list) and len(loaded) == count
-
-
-def _loads_alike(samples: list[Any], load: _Load, indices: list[Any]) -> bool:
-    expected = digest(samples)  # before the load, which may fill the same memory again
-    with serving(None):
-        return digest(load(indices)) == expected
 
 
 def _key(index: Any) -> bytes | None:

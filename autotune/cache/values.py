@@ -9,10 +9,11 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from autotune.cache.store import KEY_BYTES
 from autotune.dataset.contents import SCALARS
-from autotune.dataset.raw import is_array, overlap
+from autotune.dataset.raw import extent, is_array, overlap
 from autotune.handover.packing import Packed, Packer, is_plain, refuse_reordered_sets
 
 
@@ -111,3 +112,19 @@ def _image(mode: str, size: tuple[int, int], pixels: memoryview, colours: Any, i
         image.load()
     image.info, image.palette = info, palette
     return image
+
+
+def editable_parts(value: Any) -> set[int]:
+    """Return the addresses of what can be edited in it."""
+    addresses = set()
+
+    def note(part: Any) -> bool:
+        is_a_record = hasattr(part, "__dict__") and not (callable(part) or isinstance(part, enum.Enum))
+        if span := extent(part):
+            addresses.add(span.start)
+        elif is_a_record or isinstance(part, list | dict | set):
+            addresses.add(id(part))
+        return False
+
+    tree_leaves(value, note)
+    return addresses

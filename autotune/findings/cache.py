@@ -21,6 +21,9 @@ KINDS = {
     "cache_outdated": _uncacheable("{what} has changed since its samples were stored"),
     "cache_written_by_loading": _uncacheable("loading a sample changes {what}"),
     "cache_holds_an_iterator": _uncacheable("its samples may depend on how far {what} has been read"),
+    "cache_would_untie": _uncacheable("its batches hold its own objects, which the loop may edit")._replace(
+        fix="Put copies of them into the sample."
+    ),
     "cache_set_up_by_worker": _uncacheable("each worker sets up {what} in its own way"),
     "cache_would_skip_effect": _uncacheable("loading a sample {what}"),
     "cache_was_stale": _uncacheable("sample {index} has changed unseen, so others may have been served stale"),

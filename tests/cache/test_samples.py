@@ -450,3 +450,29 @@ def test_a_sample_that_is_fetched_is_kept_and_one_that_is_reported_is_not(method
         finally:
             server.shutdown()
     assert len(server.requests) == in_a_later_epoch
+
+
+class Records(Numbers):
+    def __init__(self, record):
+        super().__init__(3000)
+        self.records = [record() for _ in range(3000)]
+
+    def __getitem__(self, index):
+        return {"index": index, "target": self.records[index]}
+
+
+@pytest.mark.parametrize("record", [lambda: {0: 1}, lambda: [1], lambda: np.ones(1), lambda: torch.ones(1)])
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_the_loops_edits_to_the_datasets_own_records_stay(record):
+    loader = wrap(DataLoader(Records(record), 4, sampler=range(500, 540), collate_fn=list), pipeline(cache_ram_gb=1))
+    for epoch in range(4):
+        for target in (sample["target"] for batch in loader for sample in batch):
+            assert target[0] == max(1, epoch)
+            target[0] += epoch > 0
+
+
+def test_samples_that_hold_the_datasets_records_are_kept_if_collating_copies_those():
+    dataset = Records(lambda: torch.ones(1))
+    loader = wrap(DataLoader(dataset, 4, sampler=range(40)), pipeline(cache_ram_gb=1))
+    assert len(list(loader) + list(loader)) == 20
+    assert loader.timeout.record.plan.cache.samples.hits == 40
