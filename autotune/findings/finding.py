@@ -9,6 +9,8 @@ from autotune.findings.kind import Scope
 from autotune.units import format_size
 
 KINDS = cache.KINDS | costs.KINDS | job.KINDS | settings.KINDS | streams.KINDS
+# Tells apart two things that have the same path. Users never see it.
+NAMESAKE = "\0"
 
 
 @dataclass(frozen=True, init=False)
@@ -60,4 +62,4 @@ class _Wording(string.Formatter):
             return format_spec[1:]
         if format_spec == "size":
             return format_size(value)
-        return format(value, format_spec)
+        return format(value, format_spec).replace(NAMESAKE, "")

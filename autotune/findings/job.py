@@ -77,6 +77,10 @@ KINDS = {
         "loading failed under the new settings ({error})",
         "It must work in a worker too, with batches that can be pickled. " + _SPAWNED,
     ),
+    "runs_unwatched_code": Kind(
+        "loading keeps running code of {name} that no earlier batch ran, and whose state was not checked",
+        "Import and define all that it calls before the loop, or raise num_workers yourself.",
+    ),
     "loading_writes": Kind(
         "loading writes to {path}, which depends on one process loading every batch in turn",
         "Make a sample depend on its index alone: count or record in the loop.",
@@ -171,6 +175,10 @@ KINDS = {
         "the sampler's indices depend on what happens during the epoch, so batches cannot be loaded ahead",
         "Change it only between epochs. If it draws random numbers, give it a generator of its own.",
     ),
+    "sampler_has_effect": Kind(
+        "the sampler {what}, so a copy of it cannot run ahead",
+        "Do that in the loop, or raise num_workers yourself if it may happen early.",
+    ),
     "draws_unforeseen": Kind(
         "the loop sets {generator} before each batch, so the draws cannot be made ahead",
         "Seed inside __getitem__, from the index.",
@@ -228,6 +236,10 @@ KINDS = {
     "workers_start_slowly": Kind(
         "under {method} a worker takes seconds to start, more than this loader has yet lost",
         "A longer job will try them.",
+    ),
+    "seeds_once": Kind(
+        "loading seeds a generator in its first batch alone, so each later one draws on from the one before",
+        "Seed in every sample, from its index.",
     ),
     "draws_under_exact": Kind(
         "the dataset draws from {generator}, and other workers would draw differently",

@@ -70,6 +70,7 @@ class Checker:
         self._assigned: set[Slot] = set()
         self._opened: set[Slot] = set()  # what the guessers have set up for themselves
         self._filled: set[str] = set()  # the memos, likewise
+        self._modules = set(sys.modules)
         self._find_mapped_files()
         stock.note(own.evidence, stock.against_start(own.recipe, reach, own.evidence))
 
@@ -115,6 +116,8 @@ class Checker:
             return failure_of(guess)
         if report is None or report.ticket != digest(ticket):
             return Finding("sampler_unforeseen")
+        if name := self._unwatched_code(report):
+            return Finding("runs_unwatched_code", name=name)
         if guess.finding and not report.has_only_failed:
             return guess.finding
         if guess.finding and not self._may_go_on_after_failing(report):
@@ -135,6 +138,14 @@ class Checker:
         if isinstance(self._own, InTrainer) and (logger := logger_at_another_level(report.log_levels)):
             return Finding("dataset_changed", path=f"the level of the logger {logger}")
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
+
+    def _unwatched_code(self, report: Report) -> str | None:
+        """Return the module of some that this guess ran. The real load imports it, and the next start watches it."""
+        late_imports = self._own.evidence.late_imports
+        if isinstance(self._own, InTrainer) and (imported := report.imported - self._modules - late_imports):
+            late_imports |= imported
+            return min(imported)
+        return next((one.module for one in report.codes), None)
 
     def _may_go_on_after_failing(self, report: Report) -> bool:
         """The real load may fail at another sample and write something else, so later guesses must not read it."""

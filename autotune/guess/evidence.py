@@ -43,6 +43,9 @@ class Evidence:
     # The steps of batches that changed and drew nothing. A thread may take only these.
     harmless: Recording = field(default_factory=Recording)
     has_own_generators: bool = False
+    can_seed: bool = False  # its code has a call that seeds a global generator
+    first_has_seeded: bool = False  # the first batch
+    seeds_once: bool = False  # and the second drew on from there
     uses_weights: bool = False  # of a model that it can reach
     needs_own_workers: bool = False  # which a profile would take away
     is_slow_to_record: bool = False
@@ -58,6 +61,7 @@ class Evidence:
     plain_memos: set[str] = field(default_factory=set)  # whose entries a hit was seen to leave alone
     doubted_memo: str | None = None  # which the next real load will hit
     unforeseen: set[str] = field(default_factory=set)  # generators that a guess has drawn from without a seed
+    late_imports: set[str] = field(default_factory=set)  # modules that a guess was the first to import
     scratch_folders: set[str] = field(default_factory=set)
     removed: list[str] = field(default_factory=list)  # by the last batch that was observed
     rehearsed: set[bool] = field(default_factory=set)  # with native threads capped, or not

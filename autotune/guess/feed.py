@@ -314,7 +314,7 @@ class CheckedFeed(Delivery):
 
     def _knowledge(self) -> tuple[int, ...]:
         evidence = self._evidence
-        return len(evidence.assigned), len(evidence.local), bool(evidence.recording.codes)
+        return len(evidence.assigned), len(evidence.local), len(evidence.recording.codes), len(evidence.late_imports)
 
     @contextlib.contextmanager
     def _minding_misses(self) -> Iterator[None]:

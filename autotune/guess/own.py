@@ -14,6 +14,7 @@ from autotune.guess.draws import TrainerDraws
 from autotune.guess.evidence import Evidence
 from autotune.guess.probation import Observation
 from autotune.guess.report import Order
+from autotune.guess.state.code import seedings_in
 from autotune.guess.state.reach import Reach
 from autotune.loading.counters import Loaded, load, load_alone, load_untimed
 from autotune.loading.finishing import Finisher
@@ -131,11 +132,12 @@ class InTrainer(OwnWay):
     def _find_generators(self) -> None:
         reach = Reach(self.recipe.fetching.roots, self.evidence.recording)
         self.evidence.has_own_generators |= bool(reach.generators)
+        self.evidence.can_seed |= any(map(seedings_in, reach.codes.values()))
         self.draws.generators = global_generators() + reach.generators
         self._reach = reach if self.evidence.batches == self.number == 0 else None  # spares the first batches a walk
 
     def _seeded_generators(self) -> set[str]:
-        if self.evidence.is_exact:
+        if self.evidence.is_exact or (self.evidence.is_on_probation and self.evidence.can_seed):
             return set()
         if self.evidence.is_on_probation:
             return {one.name for one in self.draws.generators}

@@ -62,6 +62,7 @@ class Observation:
         self._note_scratch_folders()
         self._note_writes()
         self._judge_doubted_memo()
+        self._note_seeding(loaded)
         if _COLLECTIVES in recording.modules:
             evidence.hold(Finding("loading_is_collective"), EVERYTHING)
         namespaces = (part for part in self.reach.of_type(parts.Namespace) if not isinstance(part.holder, type))
@@ -71,6 +72,15 @@ class Observation:
             evidence.harmless.add(recording)
         elif evidence.batches == 1:
             evidence.hold(None, ["threads"], for_good=False)
+
+    def _note_seeding(self, loaded: Loaded) -> None:
+        """Where a pass seeds at its first sample, all later draws follow from that, so no batch may get other seeds."""
+        evidence = self._evidence
+        if evidence.earlier_loads == 0:
+            evidence.first_has_seeded = self._recording.has_seeded
+        elif evidence.is_on_probation and evidence.first_has_seeded and self._is_recorded:
+            evidence.seeds_once = bool(loaded.drew) and not self._recording.has_seeded
+            evidence.is_exact |= evidence.seeds_once
 
     def _judge_doubted_memo(self) -> None:
         path, self._evidence.doubted_memo = self._evidence.doubted_memo, None

@@ -48,8 +48,9 @@ class Report:
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
     has_only_failed: bool = False  # loading raised an error, and nothing else stands against the guess
     may_be_pinned: bool = True
-    codes: list[PackedCode] = field(default_factory=list)  # that ran, if the order asked for them
-    written: Written | None = None  # by one of the user's own workers, likewise
+    codes: list[PackedCode] = field(default_factory=list)  # that ran: all if the order asked, or else the unread
+    imported: set[str] = field(default_factory=set)  # modules, outside the common libraries
+    written: Written | None = None  # by one of the user's own workers, if the order asked
 
     @property
     def has_changed_the_worker(self) -> bool:

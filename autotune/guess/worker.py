@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,13 +26,14 @@ from autotune.guess.sandbox.monitor import Address
 from autotune.guess.sandbox.output import Recorder, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned, mutable_parts
-from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline
+from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
 from autotune.guess.state.code import Recording
 from autotune.guess.state.memos import Memos
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Record, Records
+from autotune.guess.state.tripwires import Tripwires
 from autotune.guess.writes import AttributeWatch, Sorter, Write
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
@@ -72,7 +74,8 @@ class Guesser(Keepable):
     def begin(self, own_socket: int) -> None:
         self._is_spoilt = False
         calls.listen_in_all_threads(None)
-        self._recorder = _recorder()
+        self._recorder, self._tripwires = _recorder(), _tripwires()
+        self._tripwires.clear()
         recording = self.shipment.install() if self.shipment else None
         if self.baseline:
             reach = self.baseline.reach
@@ -140,6 +143,7 @@ class Guesser(Keepable):
                 and (watch := AttributeWatch.on(type(part.holder), key))
             ):
                 self._watches[path, key] = part, watch
+        self._tripwires.lay(reach, in_packages_datasets=self.stands_in_for_trainer)
         if self.baseline and self.baseline.reach is reach:
             self._baseline = self.baseline
             # We and the libraries' fork handlers have been at work. What the loop changed, the trainer sees for itself.
@@ -165,7 +169,12 @@ class Guesser(Keepable):
         self.follow_order(order)
         if not order.has_ticket:
             assert self.forecast is not None
-            ticket = self.forecast.ticket(number)
+            try:
+                ticket = self.forecast.ticket(number)
+            except PermissionError:
+                if not (what := self._guard.end_batch().refused):
+                    raise
+                return Loaded(number, finding=Finding("sampler_has_effect", what=what))
             self._recorder.take()  # the real sampler prints for itself
         if ticket is END or self._objection:
             return Loaded(number, finding=self._objection, report=Report(digest(ticket) if self._objection else None))
@@ -177,12 +186,18 @@ class Guesser(Keepable):
         if order.is_recorded:
             fetch = partial(_recorded, recording, fetch)
         plain = partial(self._memos.during, partial(load, fetch, number, ticket, is_sampled))
+        self._tripwires.take()  # the sampler's
+        before = surroundings(), len(sys.modules)
         loaded = self._load(
             partial(self._records.during, plain, ticket, number), report, keeps_states=not order.has_ticket
         )
         report.records, report.objects_in_records = self._records.taken, self._records.object_count
+        tripped, report.imported = self._tripwires.take()
+        recording.add(tripped)
         loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._note_effects(loaded, report, ticket)
+        if finding := self._changed_surroundings(*before):
+            loaded.finding, report.has_only_failed = finding, False
         if not report.has_only_failed:
             self._objection = loaded.finding
         if loaded.finding:
@@ -195,6 +210,12 @@ class Guesser(Keepable):
         # The copy of the sampler may draw from the same generators.
         with states_kept([one for one in self._generators if keeps_states and one.name in report.seeds]):
             return load_seeded(plain, self._generators, report.seeds)
+
+    def _changed_surroundings(self, before: dict[str, Any], modules: int) -> Finding | None:
+        """What an import sets up, a spawned worker's trainer has had all along."""
+        if not self.stands_in_for_trainer or len(sys.modules) != modules or (now := surroundings()) == before:
+            return None
+        return Finding("loading_has_effect", what=f"changes {next(key for key in now if now[key] != before[key])}")
 
     def _note_effects(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
         report.events, problem = self._recorder.take()
@@ -298,8 +319,9 @@ def first_uses_undone(reach: Reach, first_uses: dict[Slot, Any]) -> Iterator[Non
         yield
 
 
-# A warm worker has several assignments, and these two cannot be taken back.
+# A warm worker has several assignments, and these cannot be taken back.
 _recorder = functools.cache(Recorder)
+_tripwires = functools.cache(Tripwires)
 _guards: list[calls.CallGuard] = []
 
 

@@ -36,6 +36,8 @@ class Knowledge:
 
     @property
     def why_draws_must_stay(self) -> Finding | None:
+        if self.evidence.seeds_once:
+            return Finding("seeds_once")
         if self.evidence.is_exact and self.state.drawn_from:
             return Finding("draws_under_exact", generator=min(self.state.drawn_from))
         return None

@@ -117,3 +117,26 @@ def test_each_of_many_joined_datasets_may_have_its_own_generator():
     with forced(workers(2)) as outcome:
         assert len({*loader, *loader}) == 160
     assert outcome.guessed > 70
+
+
+SEEDED = {
+    "NumPy": (lambda seed: np.random.seed(seed), np.random.rand),
+    "Python": (lambda seed: random.seed(seed), random.random),
+    "torch": (lambda seed: torch.manual_seed(seed), lambda: torch.rand(1).item()),
+}
+
+
+@pytest.mark.parametrize(("seed", "draw"), SEEDED.values(), ids=SEEDED)
+@pytest.mark.parametrize("in_every_sample", [False, True])
+def test_a_dataset_that_seeds_itself_gives_the_plain_runs_draws_in_every_pass(seed, draw, in_every_sample):
+    def read(_, index):
+        if in_every_sample or index == 0:
+            seed(index)
+        return draw()
+
+    loader = DataLoader(Reading(read), 2)
+    plain = torch.cat(list(loader)).tolist()
+    with forced(workers(2)) as outcome:
+        tuned = wrap(loader)
+        assert [torch.cat(list(tuned)).tolist() for _ in range(3)] == 3 * [plain]
+    assert (outcome.guessed > 50) == in_every_sample

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import urllib.request
 
 import cv2
@@ -347,3 +348,11 @@ def test_errors_that_the_plain_run_has_too_are_not_blamed_on_workers():
             with contextlib.suppress(KeyError):
                 next(batches)
     assert outcome.findings == []
+
+
+def test_a_standard_output_that_can_only_write_and_flush_gets_workers_and_their_prints(monkeypatch):
+    written = []
+    monkeypatch.setattr("sys.stdout", types.SimpleNamespace(write=written.append, flush=lambda: None))
+    with forced(workers(2)) as outcome:
+        list(wrap(DataLoader(Reading(lambda _, index: print(index, end="") or index), None)))
+    assert ("".join(written), outcome.guessed > 30) == ("".join(map(str, range(40))), True)

@@ -336,3 +336,29 @@ def test_a_dataset_that_several_workers_cannot_load_costs_few_starts_to_find_out
     assert outcome.kinds == ["loading_keeps_state"] * 2
     # A rehearsal, all eight, two cautious starts, and one worker. Later seven join it, and one start confirms.
     assert (at_first, tuners()[0].worker_starts - at_first) == (1 + 8 + 2 + 2 + 1, 7 + 8 + 1)
+
+
+def test_a_sampler_that_writes_a_file_is_named_as_the_cause(tmp_path):
+    class Logging:
+        def __iter__(self):
+            for index in range(40):
+                with (tmp_path / "log").open("a") as log:
+                    log.write("x")
+                yield index
+
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(Reading(), None, sampler=Logging()))) == EVERY
+    assert (outcome.kinds, (tmp_path / "log").read_text()) == (["sampler_has_effect"], 40 * "x")
+
+
+def test_a_buffer_that_batches_share_is_named_as_the_script_has_it():
+    class Stacking:
+        def __init__(self):
+            self.buffer = torch.zeros(2, 1)
+
+        def __call__(self, samples):
+            return torch.stack([torch.ones(1) * one for one in samples], out=self.buffer)
+
+    with forced(workers(2)) as outcome:
+        list(wrap(DataLoader(Reading(), 2, collate_fn=Stacking())))
+    assert "hold collate_fn.buffer itself" in str(outcome.findings[0])

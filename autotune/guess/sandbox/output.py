@@ -175,7 +175,7 @@ class Recorder:
         """Return what has happened since the last call, and what of it cannot be replayed."""
         for file in self._files + self._standard:
             try:
-                file and not file.closed and file.flush()
+                file and not getattr(file, "closed", False) and file.flush()  # a script's own may only write and flush
             except OSError:
                 self._problem = f"writes to {getattr(file, 'name', 'an open file')}"
         for descriptor, capture in self._captures.items():

@@ -26,6 +26,7 @@ _EDITS = frozenset(("add", "add_", "update", "extend", "setdefault", "discard", 
 NO_MODULE = "<exec>"  # such code is the script's own
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _WAYS_TO_A_MODULE = ("import_module", "__import__", "modules")
+_SEEDINGS = (("random", "seed"), ("random", "manual_seed"), ("torch", "manual_seed"))
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
@@ -79,6 +80,12 @@ class Recording:
     @property
     def modules(self) -> set[str]:
         return {str(namespace.get("__name__")) for _, namespace in self.codes.values()}
+
+    @property
+    def has_seeded(self) -> bool:
+        """Whether a step has seeded a global generator."""
+        seedings = ((identity, at) for identity, (code, _) in self.codes.items() for at in seedings_in(code))
+        return not self.steps.isdisjoint(seedings)
 
     def may_have_effects(self, attributes: Collection[str]) -> bool:
         """Whether a step prints, or writes to one of these. Adding 0 to a count changes nothing only this once."""
@@ -203,6 +210,26 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 @functools.lru_cache(8192)
 def globals_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_operands(code, _GLOBAL_OPERATIONS)))
+
+
+@functools.lru_cache(8192)
+def seedings_in(code: CodeType) -> tuple[int, ...]:
+    """Return the offsets at which it seeds a global generator."""
+    if not any(name in code.co_names for _, name in _SEEDINGS):
+        return ()
+    return tuple(step.offset for owner, step in pairwise(_instructions(code)) if _is_a_seeding(owner, step))
+
+
+def _is_a_seeding(owner: dis.Instruction, step: dis.Instruction) -> bool:
+    return step.opname in _NAMED_LOADS and (owner.argval, step.argval) in _SEEDINGS
+
+
+@functools.lru_cache(8192)
+def assigned_in(code: CodeType) -> tuple[str, ...]:
+    """Return the attributes that it can set."""
+    if "setattr" in (names := names_in(code)):
+        return names
+    return tuple(_operands(code, ("STORE_ATTR",)))
 
 
 @functools.lru_cache(8192)

@@ -72,6 +72,13 @@ class Names:
         if not is_installed(module) and (_ANY_MODULE.intersection(names) or {"sys", "modules"}.issubset(names)):
             self._take_own_modules(names, packages_asked_for(code), hops + 1)
 
+    def function_of(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Take the user's function that ran this code, with its defaults. It may have been called by no name."""
+        if not is_installed(namespace.get("__name__", NO_MODULE)):
+            self._name(code.co_name, 1)
+            if type(namespace.get(code.co_name)) is types.FunctionType:
+                self._take(self._globals(namespace), code.co_name, 1, False)
+
     def _take_own_modules(self, names: tuple[str, ...], packages: frozenset[str] | None, hops: int) -> None:
         """Some code works out a module's name, and perhaps what it calls there. Unless spelt out, it may be any."""
         calls_anything = bool(_ANY_ATTRIBUTE.intersection(names))

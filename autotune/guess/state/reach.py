@@ -19,7 +19,7 @@ from autotune.dataset.contents import MEMO, SCALARS, entries_of, is_installed, i
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import kinds, natives, parts, tables
-from autotune.guess.state.code import NO_MODULE, Recording
+from autotune.guess.state.code import NO_MODULE, Recording, assigned_in
 from autotune.guess.state.names import NOT_FOR_LOADING, Names
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Namespace, Part
@@ -62,6 +62,7 @@ class Reach:
         for code, namespace in self._recorded.values():
             if not is_library(namespace.get("__name__", NO_MODULE)):
                 self._names.code(code, namespace, 0)
+                self._names.function_of(code, namespace)
         self._visit_all()
         for code, namespace in self._recorded.values():
             self._names.code(code, namespace, 0)
@@ -280,10 +281,15 @@ class Reach:
                 self._walk.follow(place, f"{place.path}[{key if type(key) in SCALARS else '...'!r}]", value)
 
     def librarys_own(self) -> set[Part]:
-        """Return the parts in the globals of the common libraries, which keep notes there as they are used."""
-        modules = [part.path for part in self.of_type(Namespace) if part.holder is None and is_library(part.path)]
-        prefixes = tuple(f"{module}." for module in modules)
-        return {part for path, part in self.parts.items() if path in modules or path.startswith(prefixes)}
+        """Return the parts in the globals of the common libraries, which keep notes there as they are used.
+
+        A module in which other code can set a name, such as Pillow's LOAD_TRUNCATED_IMAGES, is not among them.
+        """
+        modules = [part for part in self.of_type(Namespace) if part.holder is None and is_library(part.path)]
+        prefixes = tuple(f"{module.path}." for module in modules)
+        settable = {name for code in self.codes.values() for name in assigned_in(code)}
+        within = {part for path, part in self.parts.items() if path.startswith(prefixes)}
+        return (within | set(modules)) - {module for module in modules if not settable.isdisjoint(module.keys)}
 
     def of_type(self, kind: type[Any]) -> Iterator[Any]:
         return (part for part in self.parts.values() if isinstance(part, kind))

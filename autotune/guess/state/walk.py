@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from autotune.dataset.contents import MISSING, SCALARS
+from autotune.findings.finding import NAMESAKE
 from autotune.guess.state import kinds
 from autotune.guess.state.parts import Part
 
@@ -34,5 +35,5 @@ class Walk:
 
     def add(self, part: Part) -> None:
         while part.path in self.parts:
-            part.path += "'"
+            part.path += NAMESAKE
         self.parts[part.path] = part

@@ -1,0 +1,183 @@
+"""Noticing in a worker that a batch has gone where the walk of its code did not lead, as by a computed name."""
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator, MutableMapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from autotune.dataset.contents import MEMO, is_installed, is_library
+from autotune.guess.state.code import Recording, globals_in
+from autotune.guess.state.parts import Namespace
+from autotune.guess.state.reach import Reach
+
+Globals = dict[str, Any]
+
+_TRIPWIRE = """
+def outer({variables}):
+    def tripwire(*arguments, _tripwire, **options):
+        return _tripwire(*arguments, **options)
+        ({variables})
+    return tripwire
+"""
+
+
+class Tripwires:
+    """A worker's, for as long as it lives. Nothing watches the state behind them, so a batch that trips one is dropped.
+
+    They lie in each of the user's functions that the walk did not read, in `globals()` and in `eval`.
+    """
+
+    def __init__(self) -> None:
+        self._tripped = Recording()
+        self._armed: dict[FunctionType, FunctionType] = {}  # each with a copy of what it was
+        self._watched: dict[int, Namespace] = {}  # by the id of a module's globals
+        self._own: dict[int, Globals] = {}
+        self._modules: set[str] = set()
+        self._hears_eval = False
+
+    def lay(self, reach: Reach, *, in_packages_datasets: bool) -> None:
+        """Until `clear`."""
+        namespaces = list(reach.of_type(Namespace))
+        self._watched = {id(part.namespace): part for part in namespaces if part.holder is None}
+        self._modules = set(sys.modules)
+        holders = [module for name, module in list(sys.modules.items()) if not is_installed(name)]
+        holders += [part.holder for part in namespaces if _needs_tripwires(part.holder, in_packages_datasets)]
+        read = set(map(_place_of, reach.codes.values()))
+        for function in list(_functions_in(holders)):
+            if not is_installed(function.__globals__.get("__name__")):
+                self._own[id(function.__globals__)] = function.__globals__
+            if _place_of(_unpatched(function).__code__) not in read:
+                self._arm(function)
+        asked_for = {name for code in reach.codes.values() for name in globals_in(code)}
+        if "globals" in asked_for:
+            for namespace in self._own.values():
+                namespace.setdefault("globals", functools.partial(_NotedGlobals, self, namespace))
+        if asked_for & {"eval", "exec"} and not self._hears_eval:
+            self._hears_eval = True
+            sys.addaudithook(self._on_event)
+
+    def clear(self) -> None:
+        """A warm worker's next walk must see the functions as they were."""
+        for function, original in self._armed.items():
+            function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+            if function.__wrapped__ is original:  # type: ignore[attr-defined]
+                del function.__wrapped__  # type: ignore[attr-defined]
+        self._armed = {}
+
+    def take(self) -> tuple[Recording, set[str]]:
+        """Return the code that has tripped one since the last call, and the modules that were imported."""
+        tripped, self._tripped = self._tripped, Recording()
+        if len(sys.modules) == len(self._modules):
+            return tripped, set()
+        earlier, self._modules = self._modules, set(sys.modules)
+        return tripped, {name for name in self._modules - earlier if not is_library(name)}
+
+    def note_global(self, namespace: Globals, name: str) -> None:
+        """Loading has used that global without spelling it out. Code that does stands for it."""
+        part = self._watched.get(id(namespace))
+        if name.isidentifier() and not (part and name in part.keys):
+            self._note(compile(name, name, "eval").replace(co_name=name), namespace)
+
+    def _note(self, code: CodeType, namespace: Globals) -> None:
+        self._tripped.codes[id(code)] = code, namespace
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "exec" and id(namespace := sys._getframe(1).f_globals) in self._own:
+            for name in namespace.keys() & set(globals_in(arguments[0])):
+                self.note_global(namespace, name)
+
+    def _arm(self, function: FunctionType) -> None:
+        code, unpatched = function.__code__, _unpatched(function).__code__
+        original = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+        original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, {}
+
+        def trip(*arguments: Any, **options: Any) -> Any:
+            self._note(unpatched, function.__globals__)
+            return original(*arguments, **options)
+
+        self._armed[function] = original
+        vars(function).setdefault("__wrapped__", original)  # for its signature
+        function.__code__, function.__kwdefaults__ = _tripwire(len(code.co_freevars)), {"_tripwire": trip}
+
+
+class _NotedGlobals(MutableMapping[str, Any]):
+    """What `globals()` returns in a worker."""
+
+    def __init__(self, tripwires: Tripwires, namespace: Globals) -> None:
+        self._note = functools.partial(tripwires.note_global, namespace)
+        self._namespace = namespace
+
+    def __getitem__(self, name: str) -> Any:
+        self._note(name)
+        return self._namespace[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._note(name)
+        self._namespace[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self._note(name)
+        del self._namespace[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._namespace)
+
+    def __len__(self) -> int:
+        return len(self._namespace)
+
+
+def _needs_tripwires(holder: Any, in_packages_datasets: bool) -> bool:
+    """Whether it is a class of the user's, which no module need hold, or else a package's dataset."""
+    if not issubclass(type(holder), type):
+        return False
+    return not is_installed(holder.__module__) or (in_packages_datasets and Dataset in holder.__mro__)
+
+
+def _functions_in(holders: Iterable[Any]) -> Iterator[FunctionType]:
+    """Yield those that these modules and classes define."""
+    waiting = [(holder, None) for holder in holders if issubclass(type(holder), ModuleType | type)]
+    seen = set()
+    while waiting:
+        value, module = waiting.pop()
+        if id(value) in seen:
+            continue
+        kind = type(value)
+        if kind is ModuleType:
+            waiting += [(one, vars(value).get("__name__")) for one in list(vars(value).values()) if callable(one)]
+        elif issubclass(kind, type) and module in (None, value.__module__):
+            waiting += [(one, value.__module__) for one in vars(value).values() if type(one) is not ModuleType]
+        elif kind in (staticmethod, classmethod, MEMO):
+            waiting.append((value.__wrapped__, module))
+        elif kind is property:
+            waiting.append((value.fget, module))
+        elif kind is FunctionType and value.__globals__.get("__name__") == module:
+            yield value
+        elif not (kind is FunctionType and "__wrapped__" in vars(value)):
+            continue
+        if kind is FunctionType and _unpatched(value) is value:
+            waiting.append((vars(value).get("__wrapped__"), module))
+        seen.add(id(value))
+
+
+def _unpatched(function: FunctionType) -> FunctionType:
+    """The cache may have put its own code in."""
+    if "_autotune" in (function.__kwdefaults__ or ()):
+        return function.__wrapped__  # type: ignore[attr-defined,no-any-return]
+    return function
+
+
+def _place_of(code: CodeType) -> tuple[str, int, str]:
+    """The same in every process."""
+    return code.co_filename, code.co_firstlineno, code.co_name
+
+
+@functools.cache
+def _tripwire(free_variables: int) -> CodeType:
+    """A function takes only code with as many free variables as its own."""
+    variables = "".join(f"v{number}," for number in range(free_variables))
+    namespace: Globals = {}
+    exec(_TRIPWIRE.format(variables=variables), namespace)
+    return namespace["outer"](*range(free_variables)).__code__  # type: ignore[no-any-return]
