@@ -20,6 +20,7 @@ from autotune.guess.misses import Miss
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
+from autotune.guess.report import Report
 from autotune.guess.sampler_watch import SamplerWatch
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.shelf import Kept, Shelf
@@ -297,8 +298,8 @@ class CheckedFeed(Delivery):
         for guess in guesses:
             self._learn_from(guess)
         if self._knowledge() != self._known:  # a worker would now watch more, so this has shown too little
-            if not misses.may_learn_more(evidence) and (writes := guesses[0].report.writes):
-                raise Miss(Finding("loading_writes", path=writes[0].path), is_final=True)
+            if not misses.may_learn_more(evidence):
+                raise Miss(_lesson_in(guesses[0].report), is_final=True)
             return
         rehearsal.conclude(own, real, guesses, guessers.baseline.reach)
 
@@ -364,3 +365,11 @@ class CheckedFeed(Delivery):
 
     def _stop_working_ahead(self) -> None:
         self._stop_guessing(may_keep=True)
+
+
+def _lesson_in(report: Report) -> Finding | None:
+    if report.writes:
+        return Finding("loading_writes", path=report.writes[0].path)
+    if report.codes:
+        return Finding("runs_unwatched_code", name=report.codes[0].module)
+    return None

@@ -233,7 +233,7 @@ class Guessers:
             may_use_weights=evidence.uses_weights,
             baseline=self.baseline,
             first_uses=evidence.first_uses,
-            recording=evidence.recording if is_forked else None,
+            recording=evidence.recording,
             inherited=isolation.open_descriptors() if is_forked else {},
         )
 

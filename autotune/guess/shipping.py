@@ -55,7 +55,6 @@ class Shipment:
     globals: list[tuple[str, str, Any]]  # a module's name, a name in it, and the value
     class_attributes: list[tuple[type, str, Any]]
     cells: list[tuple[types.FunctionType, int, Any]]
-    codes: list[PackedCode]  # that were recorded
     levels: dict[str, int]
     disabled_level: int
     filters: list[Any]
@@ -65,7 +64,7 @@ class Shipment:
     decimal_context: decimal.Context
 
     @classmethod
-    def of(cls, reach: Reach, recording: Recording) -> "Shipment":
+    def of(cls, reach: Reach) -> "Shipment":
         loggers = {
             name: one for name, one in logging.root.manager.loggerDict.items() if isinstance(one, logging.Logger)
         }
@@ -73,7 +72,6 @@ class Shipment:
             globals=[],
             class_attributes=[],
             cells=[],
-            codes=[one for one in recording.packed() if not is_library(one.module)],
             levels={"": logging.root.level} | {name: one.level for name, one in loggers.items() if one.level},
             disabled_level=logging.root.manager.disable,
             filters=[one for one in warnings.filters if one[2].__module__ in ("builtins", _MAIN) or one[0] == "error"],
@@ -101,7 +99,7 @@ class Shipment:
             data = [(key, value) for key, value in values if not hasattr(type(value), "__get__")]
             self.class_attributes += [(kind, key, one) for key, one in data if _must_travel(kind.__module__, key, one)]
 
-    def install(self) -> Recording:
+    def install(self) -> None:
         """In the worker."""
         for module, key, value in self.globals:
             for namespace in _globals_of(module):
@@ -122,9 +120,17 @@ class Shipment:
         decimal.setcontext(self.decimal_context)
         if self.numpy_errors:
             import_module("numpy").seterr(**self.numpy_errors)
-        imported = [one for one in self.codes if one.module in sys.modules]
-        codes = [(marshal.loads(one.marshalled), _globals_of(one.module)[0]) for one in imported]
-        return Recording({id(code): (code, namespace) for code, namespace in codes})
+
+
+def codes_to_send(recording: Recording) -> list[PackedCode]:
+    return [one for one in recording.packed() if not is_library(one.module)]
+
+
+def recording_of(sent: list[PackedCode]) -> Recording:
+    """In the worker."""
+    imported = [one for one in sent if one.module in sys.modules]
+    codes = [(marshal.loads(one.marshalled), _globals_of(one.module)[0]) for one in imported]
+    return Recording({id(code): (code, namespace) for code, namespace in codes})
 
 
 def _must_travel(module: Any, key: str, value: Any) -> bool:

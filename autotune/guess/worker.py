@@ -27,7 +27,7 @@ from autotune.guess.sandbox.output import Recorder, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned, mutable_parts
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
-from autotune.guess.state.code import Recording
+from autotune.guess.state.code import PackedCode, Recording
 from autotune.guess.state.memos import Memos
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
@@ -56,16 +56,19 @@ class Guesser(Keepable):
     baseline: Baseline | None = None
     first_uses: dict[Slot, Any] = field(default_factory=dict)
     inherited: isolation.Descriptors = field(default_factory=dict)
-    recording: Recording | None = None
+    recording: Recording | None
+    codes: list[PackedCode] = field(default_factory=list)  # of that, as they are sent
     shipment: shipping.Shipment | None = None
 
     def pickled(self, copies: dict[int, Any]) -> bytes:
         assert self.baseline is not None
+        reach = self.baseline.reach
+        sent = dataclasses.replace(self, baseline=None, recording=None, codes=shipping.codes_to_send(reach.recording))
         if not self.stands_in_for_trainer:  # the user's own workers go by their imports
-            return shipping.pickled(dataclasses.replace(self, baseline=None), copies)
-        with first_uses_undone(self.baseline.reach, self.first_uses):
-            shipment = shipping.Shipment.of(self.baseline.reach, self.baseline.reach.recording)
-            return shipping.pickled(dataclasses.replace(self, baseline=None, first_uses={}, shipment=shipment), copies)
+            return shipping.pickled(sent, copies)
+        with first_uses_undone(reach, self.first_uses):
+            sent.first_uses, sent.shipment = {}, shipping.Shipment.of(reach)
+            return shipping.pickled(sent, copies)
 
     def left_no_trace(self) -> bool:
         """Its next assignment brings all the state that this one could have changed."""
@@ -76,7 +79,9 @@ class Guesser(Keepable):
         calls.listen_in_all_threads(None)
         self._recorder, self._tripwires = _recorder(), _tripwires()
         self._tripwires.clear()
-        recording = self.shipment.install() if self.shipment else None
+        if self.shipment:
+            self.shipment.install()
+        recording = self.recording or shipping.recording_of(self.codes)
         if self.baseline:
             reach = self.baseline.reach
         else:
@@ -96,7 +101,7 @@ class Guesser(Keepable):
             self._objection = self._stand_in_for_own_worker()
         self._natives = NativeGenerators(is_alone=True, may_seed=not self.is_exact)
         if not self.stands_in_for_trainer:  # `worker_init_fn` may have changed what loading reaches
-            reach = Reach(self.fetching.roots, self.recording)
+            reach = Reach(self.fetching.roots, recording)
         self._watch_state(reach)
         self._thread: ThreadPool | None = None
         if self.needs_a_new_thread:

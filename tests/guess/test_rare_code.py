@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from PIL import ImageFile
 from torch.utils.data import DataLoader
 
@@ -64,6 +65,8 @@ CALLS = [
     "log.append(index) or globals()['fill'.upper()]",
     "log.append(index) or eval('fill'.upper())",
     "eval(name('FUNCTION'))(index)",
+    "eval(name('FUNCTION') + '(at)', globals(), {'at': index})",
+    "globals().get('class', globals()[name('FUNCTION')])(index)",
 ]
 
 
@@ -85,6 +88,16 @@ def test_code_that_a_computed_name_leads_to_sees_the_loops_change_and_leaves_its
             formats.FILL, formats.STEP = -(len(seen) > 38), len(seen)
     assert (seen[9::10], formats.log) == ([0, 0, 0, -1, -1, -1], [9, 19, 29, 39, 49, 59])
     assert outcome.guessed > 40
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_stand_ins_for_the_users_workers_learn_of_such_code_once(module_of, method):
+    module_of(f"{SCRIPT}\ndef call(own, index): return getattr(own, name('SIZE'))()\nFormats.read_size = lambda _: -1")
+    formats = __import__("formats")
+    loader = DataLoader(formats.Formats(formats.call), 5, num_workers=1, multiprocessing_context=method)
+    with forced(workers(2)) as outcome:
+        assert torch.cat(list(wrap(loader))).tolist() == [-1 if one % 10 == 9 else one for one in range(60)]
+    assert (outcome.kinds, outcome.guessed > 0) == ([], True)
 
 
 def test_a_function_that_no_batch_has_run_keeps_its_signature(module_of):

@@ -15,6 +15,7 @@ from autotune.guess.state.reach import Reach
 
 Globals = dict[str, Any]
 
+_NAMING = compile("a_global", "<globals>", "eval")
 _TRIPWIRE = """
 def outer({variables}):
     def tripwire(*arguments, _tripwire, **options):
@@ -35,6 +36,7 @@ class Tripwires:
         self._armed: dict[FunctionType, FunctionType] = {}  # each with a copy of what it was
         self._watched: dict[int, Namespace] = {}  # by the id of a module's globals
         self._own: dict[int, Globals] = {}
+        self._shadowed: list[Globals] = []  # those that have our `globals`
         self._modules: set[str] = set()
         self._hears_eval = False
 
@@ -53,8 +55,9 @@ class Tripwires:
                 self._arm(function)
         asked_for = {name for code in reach.codes.values() for name in globals_in(code)}
         if "globals" in asked_for:
-            for namespace in self._own.values():
-                namespace.setdefault("globals", functools.partial(_NotedGlobals, self, namespace))
+            self._shadowed = [namespace for namespace in self._own.values() if "globals" not in namespace]
+        for namespace in self._shadowed:
+            namespace["globals"] = functools.partial(_NotedGlobals, self, namespace)
         if asked_for & {"eval", "exec"} and not self._hears_eval:
             self._hears_eval = True
             sys.addaudithook(self._on_event)
@@ -65,7 +68,9 @@ class Tripwires:
             function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
             if function.__wrapped__ is original:  # type: ignore[attr-defined]
                 del function.__wrapped__  # type: ignore[attr-defined]
-        self._armed = {}
+        for namespace in self._shadowed:
+            del namespace["globals"]
+        self._armed, self._shadowed = {}, []
 
     def take(self) -> tuple[Recording, set[str]]:
         """Return the code that has tripped one since the last call, and the modules that were imported."""
@@ -78,8 +83,8 @@ class Tripwires:
     def note_global(self, namespace: Globals, name: str) -> None:
         """Loading has used that global without spelling it out. Code that does stands for it."""
         part = self._watched.get(id(namespace))
-        if name.isidentifier() and not (part and name in part.keys):
-            self._note(compile(name, name, "eval").replace(co_name=name), namespace)
+        if type(name) is str and not (part and name in part.keys):
+            self._note(_NAMING.replace(co_names=(name,), co_name=name), namespace)
 
     def _note(self, code: CodeType, namespace: Globals) -> None:
         self._tripped.codes[id(code)] = code, namespace
@@ -103,10 +108,11 @@ class Tripwires:
         function.__code__, function.__kwdefaults__ = _tripwire(len(code.co_freevars)), {"_tripwire": trip}
 
 
-class _NotedGlobals(MutableMapping[str, Any]):
-    """What `globals()` returns in a worker."""
+class _NotedGlobals(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+    """What `globals()` returns in a worker. It is also a copy, since `eval` takes nothing but a dict."""
 
     def __init__(self, tripwires: Tripwires, namespace: Globals) -> None:
+        dict.__init__(self, namespace)
         self._note = functools.partial(tripwires.note_global, namespace)
         self._namespace = namespace
 
