@@ -244,8 +244,10 @@ class Controller:
         is_due = reading.is_starved and self._seconds > self._retry_at
         has_shifted, self._was_off = off > 2 or (off > 1 and self._was_off), off > 1
         if has_shifted or is_due:
-            # The oldest is the one with the fewest readers, by which crowding shows.
-            self._history = {} if has_shifted else dict(list(self._history.items())[:1])
+            fewest = min(self.history, key=lambda one: one.settings.batches_ahead, default=None)
+            self._history = {}
+            if fewest and not has_shifted:  # crowding shows against the reading with the fewest readers
+                self._history = {fewest.settings: fewest}
             self._usual, self._quiet_until, self._was_off = None, 0, False
             if off > 2:
                 self._lost = 0

@@ -397,3 +397,13 @@ def test_a_longer_wait_refutes_a_setting_only_if_the_job_is_slower_for_it(step, 
     savings = Savings(Settings())
     savings.add(Window(Settings(), 0, 0), Reading(Settings(), step=0.05, wait=0.01, load=0.04), is_crowded=False)
     assert savings.refutes(Reading(workers(2), step=step, wait=0.025, load=0.04)) == is_refuted
+
+
+@pytest.mark.parametrize("queue", [False, True])
+def test_a_trial_that_lost_to_a_neighbours_burst_of_work_is_tried_again(queue):
+    def costs_at(now):
+        return Costs(step=0.04, reading=0.02, step_cost_of_workers=0.05 * (now < 10))
+
+    (rank,), ends = simulate(costs_at, 120, allowed={"queue": queue, "most_workers": 1})
+    assert rate(ends, since=90) > 0.9 / 0.04
+    assert rank.controller.kept != Settings()

@@ -108,11 +108,11 @@ class Tripwires:
         function.__code__, function.__kwdefaults__ = _tripwire(len(code.co_freevars)), {"_tripwire": trip}
 
 
-class _NotedGlobals(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+class _NotedGlobals(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[metaclass,misc]
     """What `globals()` returns in a worker. It is also a copy, since `eval` takes nothing but a dict."""
 
     def __init__(self, tripwires: Tripwires, namespace: Globals) -> None:
-        dict.__init__(self, namespace)
+        dict.update(self, namespace)
         self._note = functools.partial(tripwires.note_global, namespace)
         self._namespace = namespace
 
