@@ -27,6 +27,7 @@ _MOST_READS_OF_A_FILE = 4  # by one decoder
 SECONDS_A_CALL = 3e-7  # what following it costs
 _REACHES_OUT = ("os.", "subprocess.", "shutil.")
 _PRINTS = "prints, or adds to an open file"
+_PILLOWS_LIMITS = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES", False), ("PIL.Image", "MAX_IMAGE_PIXELS", 89_478_485))
 READS_UNSEEN = "reads files in a way that cannot be watched"
 _DRAWS_UNSEEDED = "uses a generator that has no fixed seed"
 OPENCV_DRAWS = {"randu", "randn", "randShuffle"}  # its generator's state cannot be read
@@ -131,11 +132,12 @@ def note_effect(what: str) -> None:
         _watched.conduct.effects.append(what)
 
 
-def logging_levels() -> list[object]:
-    """A call that logs nothing under these may do so under others."""
+def process_settings() -> list[object]:
+    """Return the levels of logging, and Pillow's limits. Under others, the same call may log or fail."""
+    limits = [getattr(sys.modules.get(module), name, usual) for module, name, usual in _PILLOWS_LIMITS]
     loggers = list(logging.root.manager.loggerDict.items())
     levels = sorted((name, one.level) for name, one in loggers if isinstance(one, logging.Logger) and one.level)
-    return [logging.root.level, logging.root.manager.disable, *levels]
+    return [logging.root.level, logging.root.manager.disable, *levels, *limits]
 
 
 def _started_profile() -> cProfile.Profile | None:

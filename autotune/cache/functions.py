@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from autotune.cache import place
-from autotune.cache.effects import OPENCV_DRAWS, READS_UNSEEN, conduct_seen, logging_levels
+from autotune.cache.effects import OPENCV_DRAWS, READS_UNSEEN, conduct_seen, process_settings
 from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.file_arguments import FileArguments
 from autotune.cache.files import Stamps, announce_read, changed_file, files_read, may_change_unseen
@@ -263,7 +263,7 @@ def _inputs_of(make: "partial[Any]") -> Inputs:
 
 
 def _key_with(inputs: Inputs, stamps: Stamps) -> bytes:
-    return key_of(inputs.key, stamps, os.getcwd(), torch.get_default_dtype(), logging_levels()) or b""
+    return key_of(inputs.key, stamps, os.getcwd(), torch.get_default_dtype(), process_settings()) or b""
 
 
 def _observe(

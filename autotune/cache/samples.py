@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, Sampler, Subset, default_collate, get_worker_info
 
 from autotune.cache.dataset_watch import MOST_SHARED_FILES, DatasetWatch
-from autotune.cache.effects import READS_UNSEEN, conduct_seen, logging_levels
+from autotune.cache.effects import READS_UNSEEN, conduct_seen, process_settings
 from autotune.cache.file_arguments import FileArguments
 from autotune.cache.files import Stamps, changed_file, files_read, may_change_unseen, note_read, note_stamps
 from autotune.cache.parts import HITS_BETWEEN_CHECKS, beneath_a_sample, serving
@@ -69,7 +69,7 @@ class SampleCache(Opaque):
         self.own_seconds = 0.0  # on a core, beyond what loading the missing samples took
         self._is_refused = False
         self._hits = 0
-        self._levels = b""  # of logging, as part of each key
+        self._settings = b""  # of the process, as part of each key
         self._asked_this_epoch = 0
         self._doubts = self._strikes = 0
         self._generators: list[Generator] | None = None
@@ -156,7 +156,7 @@ class SampleCache(Opaque):
         if self.is_refused():
             return False
         self.store.give_way()
-        self._levels = ascii(logging_levels()).encode()
+        self._settings = ascii(process_settings()).encode()
         if self.watch.arrive():
             self._generators = self._held_files = None
         self.watch.look(wholly=self._asked_this_epoch == 0)
@@ -173,7 +173,7 @@ class SampleCache(Opaque):
         return samples
 
     def _recall(self, index: Any, load: _Load) -> Any:
-        if not (key := _key(index)) or (entry := self.store.get(key + self._levels, may_view=True)[0]) is MISSING:
+        if not (key := _key(index)) or (entry := self.store.get(key + self._settings, may_view=True)[0]) is MISSING:
             return MISSING
         sample, stamps, setup = entry
         if path := self.watch.setup.difference(setup):
@@ -281,7 +281,7 @@ class SampleCache(Opaque):
             for index, sample in zip(indices, samples, strict=True):
                 if key := _key(index):
                     refuse_reordered_sets(sample)
-                    size = self.store.put(key + self._levels, pack((sample, stamps, setup), for_one_reader=False))
+                    size = self.store.put(key + self._settings, pack((sample, stamps, setup), for_one_reader=False))
                     self.kept_bytes, self._stored = self.kept_bytes + size, self._stored + bool(size)
             if self._stored >= _CHECKED_FIRST and self._is_new:
                 self.store.put(_PAST_THE_FIRST, pack(None, for_one_reader=False))

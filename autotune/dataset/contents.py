@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Opaque:
 CLOSED = (*SCALARS, Opaque, PurePath, logging.Logger, io.IOBase, DataLoader, torch.optim.Optimizer)
 _LIBRARIES = {"torch", "torchvision", "numpy", "datasets", "transformers", "pandas", "PIL", "h5py", "autotune"}
 MISSING = object()
+WEAK = (weakref.ReferenceType, weakref.ProxyType, weakref.CallableProxyType)
 MEMO = type(functools.cache(int))
 
 
@@ -142,6 +144,11 @@ def kept_by(memo: Any) -> list[Any]:
     return [one for one in gc.get_referents(memo) if one is not table and one is not vars(memo)] + list(table.values())
 
 
+def referent_of(weak: Any) -> Any:
+    """Return what a weak reference or proxy stands for, or None. It is the first field of both."""
+    return ctypes.py_object.from_address(id(weak) + object.__basicsize__).value
+
+
 def is_container(value: Any) -> bool:
     return issubclass(type(value), (list, tuple, deque, dict))
 
@@ -166,6 +173,8 @@ def members(value: Any) -> dict[Any, Any]:
         if is_installed(name):
             return {}
         return {key: one for key, one in vars(value).items() if key[:2] != "__"}
+    if issubclass(kind, WEAK):
+        return {"": referent_of(value)}
     if kind is functools.partial:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     is_opaque = issubclass(kind, types.MethodType | torch.Tensor) or kind.__module__.startswith("pandas")

@@ -77,6 +77,10 @@ KINDS = {
         "loading failed under the new settings ({error})",
         "It must work in a worker too, with batches that can be pickled. " + _SPAWNED,
     ),
+    "import_reads_changing_file": Kind(
+        "each worker reads {path} as it imports the script, and that file changes",
+        "Read it under the main guard, and give what it holds to the dataset.",
+    ),
     "runs_unwatched_code": Kind(
         "loading keeps running code of {name} that no earlier batch ran, and whose state was not checked",
         "Import and define all that it calls before the loop, or raise num_workers yourself.",
@@ -180,7 +184,7 @@ KINDS = {
         "Do that in the loop, or raise num_workers yourself if it may happen early.",
     ),
     "draws_unforeseen": Kind(
-        "the loop sets {generator} before each batch, so the draws cannot be made ahead",
+        "{generator} is set before each batch, or was seeded like another, so the draws cannot be made ahead",
         "Seed inside __getitem__, from the index.",
     ),
     "draws_natively": Kind(
@@ -192,8 +196,8 @@ KINDS = {
         "Use worker processes.",
     ),
     "runs_new_code": Kind(
-        "some batches take a branch that draws or has an effect, which a thread may not do early",
-        "Move that branch out of loading.",
+        "some batches run code that was not seen to be harmless, which a thread may not do early",
+        "Move rare branches and eval out of loading.",
     ),
     "newer_than_workers": Kind(
         "{path} has changed since your workers started, and new ones would see that",

@@ -240,7 +240,7 @@ class Guessers:
     def _identity(self, lane: int) -> dict[str, Any]:
         own = self._own
         if isinstance(own, InOwnWorkers):
-            return own.assignment(lane % own.plan.real.processes)
+            return own.assignment(lane % own.plan.real.processes) | {"own_started_ns": own.started_ns}
         return {
             "worker": lane,
             "workers": 0,

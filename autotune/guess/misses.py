@@ -17,7 +17,7 @@ ABOUT_THE_COUNT = ("worker_lost", "worker_hung", "batch_not_received")
 _FOR_GOOD = (
     *("differs_from_own_way", "cap_changes_batches", "fork_deadlocks", "holds_device_tensor", "init_has_effect"),
     *("import_has_effect", "workers_cannot_start", "batch_not_finished", "draws_under_exact", "draws_natively"),
-    *("own_error", "reads_too_many_entries"),
+    *("own_error", "reads_too_many_entries", "import_reads_changing_file"),
 )
 # What the user's own worker writes to its copy of the dataset, no stand-in will ever have.
 _FOR_GOOD_WITH_OWN_WORKERS = (

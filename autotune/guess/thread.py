@@ -37,7 +37,11 @@ def is_fit_for_a_thread(reach: Reach, harmless: Recording) -> bool:
     """The loop or another loader may use a handle at the same time, and each thread has its own thread-locals.
 
     Only a worker can see which entries a batch takes from a very large container or a `functools` cache.
+    A library's steps are not traced, and in training mode a layer may draw or keep statistics.
     """
+    librarys = (code for identity, (code, _) in harmless.codes.items() if identity not in reach.codes)
+    if any("training" in code.co_names for code in librarys):
+        return False
     has_locals = any(isinstance(part.holder, threading.local) and part.keys for part in reach.of_type(parts.Namespace))
     is_unstoppable = any(
         catches_everything(code) for identity, code in reach.codes.items() if identity in harmless.codes

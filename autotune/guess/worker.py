@@ -35,9 +35,11 @@ from autotune.guess.state.reach import Reach
 from autotune.guess.state.records import Record, Records
 from autotune.guess.state.tripwires import Tripwires
 from autotune.guess.writes import AttributeWatch, Sorter, Write
+from autotune.loading import imported
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
 from autotune.loading.thread_pool import ThreadPool
+from autotune.stamps import stamp_of
 
 
 @dataclass(kw_only=True)
@@ -52,6 +54,7 @@ class Guesser(Keepable):
     needs_a_new_thread: bool
     may_use_weights: bool
     is_exact: bool
+    own_started_ns: int = 0  # when the workers that it stands in for did
     # A fork has the trainer's baseline and descriptors. Any other worker is sent the state that it must have.
     baseline: Baseline | None = None
     first_uses: dict[Slot, Any] = field(default_factory=dict)
@@ -69,6 +72,11 @@ class Guesser(Keepable):
         with first_uses_undone(reach, self.first_uses):
             sent.first_uses, sent.shipment = {}, shipping.Shipment.of(reach)
             return shipping.pickled(sent, copies)
+
+    @property
+    def needs_fresh_imports(self) -> bool:
+        """A stand-in objects instead, since importing anew in each epoch would cost more than it gains."""
+        return False
 
     def left_no_trace(self) -> bool:
         """Its next assignment brings all the state that this one could have changed."""
@@ -98,7 +106,7 @@ class Guesser(Keepable):
         if self.stands_in_for_trainer:
             self._objection = None
         else:
-            self._objection = self._stand_in_for_own_worker()
+            self._objection = self._stand_in_for_own_worker() or self._why_imports_differ()
         self._natives = NativeGenerators(is_alone=True, may_seed=not self.is_exact)
         if not self.stands_in_for_trainer:  # `worker_init_fn` may have changed what loading reaches
             reach = Reach(self.fetching.roots, recording)
@@ -123,6 +131,13 @@ class Guesser(Keepable):
             what = what or "writes to shared memory"
         if what:
             return Finding("init_has_effect", what=what)
+        return None
+
+    def _why_imports_differ(self) -> Finding | None:
+        """The user's own workers go by what the script read when they started."""
+        for path, stamp in imported.files.items():
+            if stamp != stamp_of(path) or (stamp and stamp[4] > self.own_started_ns):
+                return Finding("import_reads_changing_file", path=path)
         return None
 
     def _is_shared(self, part: parts.Part) -> bool:

@@ -120,6 +120,11 @@ class Assignment:
             return writes[0].path
         return rewritten_files().found
 
+    @property
+    def needs_fresh_imports(self) -> bool:
+        """Whether a warm process is unfit once a file that its import read has changed."""
+        return True
+
     def left_no_trace(self) -> bool:
         """Whether the modules here are still as a new process would have them."""
         return self._surroundings is not None and not self._surroundings.writes(math.inf)

@@ -22,8 +22,10 @@ from autotune.loading import worker
 from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded
 from autotune.loading.deadlocks import sleeping_for_good
+from autotune.loading.imported import NotingName
 from autotune.loading.thread_pool import SHUTDOWN_SECONDS, ThreadKind, ThreadPool, end_threads_with_a_team
 from autotune.probe.share import usable_cores
+from autotune.stamps import Stamp, stamp_of
 from autotune.tuning.settings import Settings
 
 # Batches that the caller may hold, as under gradient accumulation, before a worker stops adding buffers.
@@ -51,6 +53,7 @@ class Worker:
         """Without an assignment, it does its imports and is then as if released."""
         context: Any = multiprocessing.get_context(method)
         self.minds_deadlocks = False
+        self._imported: dict[str, Stamp | None] = {}
         self.started_under = surroundings(method)
         self.connection, theirs = context.Pipe()
         sealed: Assignment | _Sealed | None
@@ -59,6 +62,8 @@ class Worker:
         else:
             sealed = _Sealed(partial(assignment.pickled, copies))
         self.process = context.Process(target=worker.serve, args=(theirs, sealed), daemon=True, name=name)
+        if name is None and method != "fork":
+            self.process.name = NotingName(self.process.name)
         with theirs:
             self.process.start()
         self._begin()
@@ -79,12 +84,15 @@ class Worker:
             if self.process.is_alive():
                 self.connection.send(order)
 
-    def reassign(self, pickled: bytes) -> bool:
+    def reassign(self, assignment: Assignment, copies: dict[int, Any]) -> bool:
         """For a worker that has been released. False if it must be replaced."""
+        pickled = assignment.pickled(copies)
         while self.is_reusable is None and not self.is_lost:
             self.owed.append(-1)
             self.receive(SHUTDOWN_SECONDS)
         if not (self.is_reusable and self.process.is_alive()):
+            return False
+        if assignment.needs_fresh_imports and any(stamp_of(path) != stamp for path, stamp in self._imported.items()):
             return False
         self._begin()
         self.send(pickled)
@@ -125,8 +133,8 @@ class Worker:
             if self.connection not in ready and not self.connection.poll():
                 raise EOFError
             loaded, handle = self.connection.recv()
-            if isinstance(loaded, bool):
-                self.is_reusable, self.is_lost = loaded, False
+            if isinstance(loaded, worker.Released):
+                self.is_reusable, self._imported, self.is_lost = loaded.is_reusable, loaded.imported, False
                 return Loaded(number, finding=Finding("worker_lost", pid=pid))
             if type(parcel := loaded.batch) is Parcel:
                 if parcel.new_bytes and handle is None:
@@ -267,7 +275,7 @@ class Workers:
             candidate = self.standby.workers.pop()
             try:
                 is_fit = candidate.started_under == surroundings(self._method)
-                if is_fit and candidate.reassign(assignment.pickled(copies)):
+                if is_fit and candidate.reassign(assignment, copies):
                     return candidate
             except RuntimeError:  # a lock or a shared value can be pickled only for a process that is starting
                 self.standby.workers.append(candidate)

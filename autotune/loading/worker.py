@@ -15,7 +15,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._utils import ExceptionWrapper
@@ -27,11 +27,13 @@ from autotune.handover.descriptors import send_descriptor
 from autotune.handover.packing import copied, points_into
 from autotune.handover.shared import SharedBlock
 from autotune.handover.stacking import can_stack, stack
+from autotune.loading import imported
 from autotune.loading.assignment import Assignment
 from autotune.loading.counters import Loaded, other_python_threads_cpu_seconds
 from autotune.loading.native_threads import ThreadCap
 from autotune.loading.refaults import read_usage, refault_seconds
 from autotune.probe.thread import CoreWait
+from autotune.stamps import Stamp
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _PARENT_CHECK_SECONDS = 1.0
@@ -52,16 +54,24 @@ class Task:
     is_sampled: bool
 
 
+class Released(NamedTuple):
+    """A worker's reply to a release."""
+
+    is_reusable: bool
+    imported: dict[str, Stamp | None]  # the files that the script read as it was imported there
+
+
 def serve(connection: Any, assignment: Assignment | bytes | None) -> None:
-    """Each task gets one reply, in order. A release gets a bool: whether this process may be used again."""
+    """Each task gets one reply, in order. So does a release."""
     # Collecting the trainer's garbage here would run its finalizers twice, copy its pages, and take long.
     gc.freeze()
+    imported.end()
     _leave_signals_to_the_trainer()
     torch.set_num_threads(1)
     line = _Line(connection)
     patches.around_default_stacking(partial(_stack, line))
     if assignment is None:
-        line.send(True)
+        line.send(Released(True, imported.files))
     while (assignment is None or _work(line, assignment)) and isinstance(assignment := line.orders.get(), bytes):
         pass
 
@@ -124,7 +134,7 @@ def _work(line: "_Line", sealed: Assignment | bytes) -> bool:
         line.outbox = Outbox()  # a worker on standby holds no buffers
         cap.set(False)
         line.is_ending = False
-        line.send(failure is None and assignment.left_no_trace())
+        line.send(Released(failure is None and assignment.left_no_trace(), imported.files))
     return bool(order == RELEASE)
 
 

@@ -1,3 +1,4 @@
+import io
 import itertools
 import math
 import multiprocessing
@@ -16,6 +17,7 @@ import numpy as np
 import pyarrow
 import pytest
 import torch
+from PIL import Image
 from pyarrow import parquet
 from torch.utils.data import DataLoader, Subset
 
@@ -476,3 +478,23 @@ def test_samples_that_hold_the_datasets_records_are_kept_if_collating_copies_tho
     loader = wrap(DataLoader(dataset, 4, sampler=range(40)), pipeline(cache_ram_gb=1))
     assert len(list(loader) + list(loader)) == 20
     assert loader.timeout.record.plan.cache.samples.hits == 40
+
+
+class Cut(Numbers):
+    def __init__(self, path):
+        super().__init__(12)
+        Image.effect_noise((64, 64), 50).save(path, "JPEG")
+        self.content = path.read_bytes()[:1000]
+
+    def __getitem__(self, index):
+        try:
+            return index == 7 and Image.open(io.BytesIO(self.content)).load() is not None
+        except OSError:
+            return False
+
+
+def test_a_sample_follows_pillows_tolerance_of_truncated_files(tmp_path, monkeypatch):
+    loader = wrap(DataLoader(Cut(tmp_path / "cut"), None), pipeline(cache_ram_gb=1))
+    for is_tolerant in (True, True, False, True):
+        monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", is_tolerant)
+        assert list(loader)[7] == is_tolerant

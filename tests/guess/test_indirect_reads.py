@@ -1,13 +1,17 @@
 """State that loading reaches by a key or a name that it works out as it runs."""
 
+import argparse
+import dataclasses
 import decimal
 import importlib
 import sys
+import weakref
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
-from autotune import wrap
+from autotune import cached, wrap
 from tests.guess.forcing import QUEUE, forced, workers
 from tests.guess.reading import Reading
 
@@ -59,3 +63,73 @@ def test_decimals_precision_reaches_the_very_next_batch():
             context.prec = 4 if len(seen) >= 20 else 28
     assert seen == 20 * [30] + 20 * [6]
     assert outcome.guessed > 25
+
+
+class Trainer:
+    scale = 1
+
+    def __call__(self):
+        return self
+
+
+@pytest.mark.parametrize("weak", [weakref.proxy, weakref.ref])
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_a_change_behind_a_weak_reference_reaches_the_very_next_batch(weak, is_cached):
+    trainer, seen = Trainer(), []
+    dataset = Reading(lambda own, _: own.trainer().scale, trainer=weak(trainer))
+    with forced(workers(2)) as outcome:
+        loader = wrap(DataLoader(cached(dataset, ram_gb=0.01) if is_cached else dataset, None))
+        for _ in range(2):
+            for sample in loader:
+                seen.append(sample)
+                trainer.scale = 1 + (len(seen) >= 60)
+    assert seen == 60 * [1] + 20 * [2]
+    assert outcome.guessed > 40
+
+
+@dataclasses.dataclass
+class Config:
+    size: int = 1
+    step: int = 0
+
+
+@pytest.mark.parametrize("config", [Config, lambda: argparse.Namespace(size=1, step=0)], ids=["dataclass", "argparse"])
+def test_a_count_that_the_loop_keeps_in_the_datasets_config_stops_no_workers(config):
+    dataset, seen = Reading(lambda own, _: own.config.size, config=config()), []
+    with forced(workers(2)) as outcome:
+        for sample in wrap(DataLoader(dataset, None)):
+            seen.append(sample)
+            dataset.config.step, dataset.config.size = len(seen), 1 + (len(seen) >= 20)
+    assert (seen, outcome.guessed > 30) == (20 * [1] + 20 * [2], True)
+
+
+READING_EVERY_FIELD = {
+    "a late comparison": (Config, lambda own, index: index > 10 and own.config == own.usual),
+    "a late repr": (Config, lambda own, index: index > 10 and f"{own.config}"),
+    "argparse's repr": (lambda: argparse.Namespace(step=0), lambda own, _: f"{own.config}"),
+}
+
+
+@pytest.mark.parametrize(("config", "read"), READING_EVERY_FIELD.values(), ids=READING_EVERY_FIELD)
+def test_a_field_that_loading_reads_without_naming_it_is_watched(config, read):
+    def run(wrapped):
+        dataset, seen = Reading(read, config=config(), usual=config()), []
+        for sample in wrapped(DataLoader(dataset, None)):
+            seen.append(sample)
+            dataset.config.step = len(seen) // 25
+        return seen
+
+    with forced(workers(2)) as outcome:
+        assert run(wrap) == run(iter)
+    assert outcome.guessed > 25
+
+
+def test_the_queue_leaves_no_trace_in_a_layer_that_the_loop_sets_to_training():
+    layer = torch.nn.BatchNorm1d(1).eval()
+    with torch.no_grad(), forced(QUEUE):
+        loader = wrap(DataLoader(Reading(lambda own, _: own.layer(torch.ones(2, 1)), 10, layer=layer), None))
+        list(loader)
+        layer.train()
+        list(loader)
+    assert layer.num_batches_tracked == 10

@@ -3,7 +3,11 @@
 import contextlib
 import functools
 import http.server
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -72,3 +76,47 @@ def test_the_users_own_forked_workers_fail_as_they_would_have_and_the_cure_is_na
     with pytest.raises(RuntimeError, match="not fork-safe"):
         list(wrap(DataLoader(Stream(), num_workers=1)))
     assert 'multiprocessing_context="spawn"' in capsys.readouterr().err
+
+
+STAGED = """
+import multiprocessing, os, pathlib, sys, torch, autotune
+
+STAGE = int(pathlib.Path("stage").read_text()) if os.path.exists("stage") else 0
+
+class Staged:
+    def __len__(self): return 12
+    def __getitem__(self, index): return STAGE, os.getpid() * ('counting' in sys.argv)
+
+if __name__ == "__main__":
+    loader = torch.utils.data.DataLoader(Staged(), None, num_workers=1, multiprocessing_context="spawn")
+    profile = autotune.Profile(pipeline={"num_workers": 1, "persistent_workers": True})
+    loader, pids = autotune.wrap(loader, profile), set()
+    for epoch in range(4):
+        stages, workers = zip(*loader)
+        print(*set(stages), end=" ")
+        pids |= set(workers)
+        if epoch != 1:
+            pathlib.Path("stage").write_text(str(epoch + 1))
+    print(len(pids))
+"""
+
+
+def printed_by_staged(folder, *arguments):
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    return subprocess.check_output([sys.executable, "staged.py", *arguments], cwd=folder, env=environment, text=True)
+
+
+def test_spawned_stand_ins_give_way_where_the_scripts_import_reads_a_file_that_changes(tmp_path):
+    script = STAGED.replace("autotune.wrap(loader, profile)", "autotune.wrap(loader)").replace(
+        "    for epoch in range(4):",
+        "    from tests.guess.forcing import forced, workers\n"
+        "    outcome = (forcing := forced(workers(2))).__enter__()\n"
+        "    for epoch in range(2):",
+    )
+    (tmp_path / "staged.py").write_text(script.replace("len(pids)", "outcome.guessed > 0, *outcome.kinds"))
+    assert printed_by_staged(tmp_path) == "0 1 True import_reads_changing_file\n"
+
+
+def test_a_spawned_worker_stays_only_while_the_files_that_its_import_read_do(tmp_path):
+    (tmp_path / "staged.py").write_text(STAGED)
+    assert printed_by_staged(tmp_path, "counting") == "0 1 1 3 3\n"

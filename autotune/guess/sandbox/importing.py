@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import traceback
 from typing import Any
 
 from autotune.guess.sandbox import calls
-from autotune.profiler.authors import Author, author_of
+from autotune.loading import imported
 from autotune.seccomp import WRITING
 
 EXIT_CODE = 86
@@ -14,7 +13,7 @@ _OTHER_EFFECTS = ("subprocess.Popen", "os.system", "socket.connect")
 
 
 class GuardedName(str):
-    """A process's name is the first thing that its child unpickles, before the script is imported."""
+    """As a `NotingName`, and its process also ends if the import has an effect."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _guard_the_import, (str.__str__(self),)
@@ -25,12 +24,13 @@ def _guard_the_import(name: str) -> str:
         for descriptor in (1, 2):
             with contextlib.suppress(OSError):
                 os.dup2(nowhere.fileno(), descriptor)
+    imported.begin()
     calls.listen_in_all_threads(_on_event)
     return name
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if _has_effect(event, arguments) and _is_the_scripts_doing():
+    if _has_effect(event, arguments) and imported.is_the_scripts_doing():
         os._exit(EXIT_CODE)
 
 
@@ -41,10 +41,3 @@ def _has_effect(event: str, arguments: tuple[Any, ...]) -> bool:
     if call.action == "open":
         return bool(call.number & WRITING) and path != os.devnull and "__pycache__" not in path
     return "__pycache__" not in path and not (call.action == "mkdir" and os.path.exists(path))
-
-
-def _is_the_scripts_doing() -> bool:
-    """A package may prepare its caches as it is imported, in every process."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"]
-    innermost = next((file for file in files if not file.startswith("<")), None)
-    return innermost is not None and author_of(innermost) is Author.USER

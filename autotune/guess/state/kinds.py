@@ -1,6 +1,7 @@
 """What the walk asks of a value: whether to follow it, and what it would cost to watch."""
 
 import abc
+import argparse
 import functools
 import gc
 import math
@@ -63,8 +64,10 @@ def is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
 
 
-def is_read_whole(kind: type) -> bool:
+def is_read_whole(kind: type, recorded_modules: set[str]) -> bool:
     """Whether a library's code, which we do not follow, may read its attributes."""
+    if kind is argparse.Namespace:  # which scripts also keep their step count in
+        return "argparse" in recorded_modules
     return any(is_library(base.__module__) and base not in _EMPTY_BASES for base in kind.__mro__)
 
 

@@ -165,7 +165,7 @@ class Names:
                 continue
             elif key in self._names:
                 self._take(part, key, self._names[key], is_librarys)
-            elif key.startswith("__") and callable(part.namespace[key]):
+            elif key.startswith("__") and callable(part.namespace[key]) and not _is_generated(part.namespace[key]):
                 self._take(part, key, 1, is_librarys)
             else:
                 self._unnamed[key].append((part, is_librarys))
@@ -173,6 +173,12 @@ class Names:
     def module(self, module: types.ModuleType) -> None:
         if not is_installed(vars(module).get("__name__", NO_MODULE)):
             self.attributes(self._globals(vars(module)), False, is_whole=False)
+
+
+def _is_generated(method: Any) -> bool:
+    """A dataclass's `__eq__` names every field. If loading does run it, that is recorded or trips a wire."""
+    is_a_function = type(method) is types.FunctionType
+    return is_a_function and method.__code__.co_filename == "<string>" and method.__name__ in ("__eq__", "__hash__")
 
 
 def _is_defined_in(module: str, value: Any) -> bool:

@@ -18,7 +18,6 @@ import sys
 import threading
 import types
 import typing
-import weakref
 import zlib
 from collections.abc import Callable
 from itertools import chain
@@ -27,7 +26,7 @@ from typing import Any
 
 import torch
 
-from autotune.dataset.contents import SCALARS, Opaque
+from autotune.dataset.contents import SCALARS, WEAK, Opaque, referent_of
 from autotune.dataset.raw import is_array
 from autotune.guess.state import tables
 
@@ -108,8 +107,8 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
         return _fields
     if kind is contextvars.ContextVar:
         return lambda variable: [variable.get(None)]
-    if issubclass(kind, weakref.ref):
-        return lambda reference: [weakref.ref.__call__(reference)]
+    if issubclass(kind, WEAK):
+        return lambda weak: [referent_of(weak)]
     if issubclass(kind, collections.deque):
         return list
     is_iterator = (

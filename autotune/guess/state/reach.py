@@ -53,7 +53,7 @@ class Reach:
         self.functions: dict[str, types.FunctionType] = {}  # whose cells are parts, by the cell's path
         self.has_entropy = False  # it can read the clock, or ask the system for random bytes
         self.recording = recording or Recording()
-        self._recorded = self.recording.codes
+        self._recorded, self._recorded_modules = self.recording.codes, self.recording.modules
         self._seen: dict[int, Any] = {}
         self._containers: dict[int, parts.Container] = {}
         self._names = Names(self._walk, self.recording, self.not_for_loading)
@@ -240,7 +240,9 @@ class Reach:
                 return
         if type(namespace) is dict:
             self._names.attributes(
-                Namespace(path, value, namespace), place.is_librarys, is_whole=kinds.is_read_whole(kind)
+                Namespace(path, value, namespace),
+                place.is_librarys,
+                is_whole=kinds.is_read_whole(kind, self._recorded_modules),
             )
 
     def _container(self, place: Place) -> None:

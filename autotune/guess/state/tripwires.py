@@ -175,9 +175,9 @@ def _unpatched(function: FunctionType) -> FunctionType:
     return function
 
 
-def _place_of(code: CodeType) -> tuple[str, int, str]:
+def _place_of(code: CodeType) -> tuple[object, ...]:
     """The same in every process."""
-    return code.co_filename, code.co_firstlineno, code.co_name
+    return code.co_filename, code.co_firstlineno, code.co_name, code.co_names
 
 
 @functools.cache
