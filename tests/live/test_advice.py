@@ -271,3 +271,9 @@ def test_a_job_that_is_killed_leaves_a_profile_that_has_kept_up(tmp_path):
             os.killpg(running.pid, signal.SIGKILL)
     assert stretches()[-1]["seconds"] >= 2
     assert stretches()[0]["ram_gb"] > 0
+
+
+def test_the_restart_of_the_users_spawned_workers_is_priced_at_what_their_first_start_took(clock):
+    clock.load, clock.step, clock.restart = 0.001, 0.01, 0.8
+    list(wrap(DataLoader(Numbers(200), num_workers=1, multiprocessing_context="spawn")))
+    assert 200 * tuners()[0].controller.earliest.start_wait == pytest.approx(0.8, abs=0.01)

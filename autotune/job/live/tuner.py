@@ -70,6 +70,7 @@ class LiveTuner(Tuner):
         self.last_load, self.last_surveying = Cost(), 0.0
         self.last_deciding = 0.0  # the part of the last wait that went on tuning
         self.worker_starts, self.start_seconds = 0, 0.0
+        self._own_start_wait = math.inf  # the shortest for an epoch's first batch, beyond its loading
         self.stopwatch = Stopwatch(timeline, self._receiver)
         self.lately = Lately(self.stopwatch)
         self.spared_seconds = 0.0  # of loading, by the cache
@@ -182,6 +183,8 @@ class LiveTuner(Tuner):
         if self.known.evidence.has_missed_within(controller.window.taken + 1):
             controller.note_miss()
         wait = max(0, lap.wait - our_delay)
+        if lap.is_first and controller.settings == self.own:
+            self._own_start_wait = min(self._own_start_wait, max(0, wait - cost.seconds))
         if controller.window.add(wait, lap.step, cost, is_first=lap.is_first):
             self.guarded(self._conclude)
 
@@ -200,9 +203,10 @@ class LiveTuner(Tuner):
         before, self._clocks = self._clocks, self._read_clocks()
         other_cores = (self._clocks[1] - before[1] - self._own_worker_cpu) / max(self._clocks[0] - before[0], 1e-9)
         self._own_worker_cpu = 0
-        reading = window.reading(
-            allowed.epoch_batches, allowed.restart_seconds(window.settings), other_cores, has_peers=controller.has_peers
-        )
+        restart_seconds = allowed.restart_seconds(window.settings)
+        if not self.forks:  # then that is only a guess, on which no gain may rest
+            restart_seconds = min(restart_seconds, self._own_start_wait)
+        reading = window.reading(allowed.epoch_batches, restart_seconds, other_cores, has_peers=controller.has_peers)
         has_cause = reading.is_starved or reading.has_busy_pools or allowed.pinning or not window.settings.stock
         has_cause |= allowed.between_steps and competes_with_the_step(reading)
         may_move = has_cause and not self.only_timed
