@@ -36,6 +36,10 @@ def closing_over():
 read_function = lambda index: repair(index)
 read_closure = closing_over()
 
+class Plugin: pass
+class Gif(Plugin):
+    def read_plugin(index): return repair(index)
+
 class Base:
     def read_inherited(self, index): return repair(index)
 
@@ -65,6 +69,7 @@ CALLS = [
     "log.append(index) or globals()['fill'.upper()]",
     "log.append(index) or eval('fill'.upper())",
     "eval(name('FUNCTION'))(index)",
+    "getattr(Plugin.__subclasses__()[0], name('PLUGIN'))(index)",
     "eval(name('FUNCTION') + '(at)', globals(), {'at': index})",
     "globals().get('class', globals()[name('FUNCTION')])(index)",
 ]
@@ -98,6 +103,17 @@ def test_stand_ins_for_the_users_workers_learn_of_such_code_once(module_of, meth
     with forced(workers(2)) as outcome:
         assert torch.cat(list(wrap(loader))).tolist() == [-1 if one % 10 == 9 else one for one in range(60)]
     assert (outcome.kinds, outcome.guessed > 0) == ([], True)
+
+
+def test_a_function_that_a_computed_name_finds_in_another_module_is_watched(module_of):
+    module_of(SCRIPT)
+    formats, seen = __import__("formats"), []
+    dataset = Reading(lambda own, index: index % 10 == 9 and getattr(formats, own.name)(index), name="read_function")
+    with forced(workers(2)) as outcome:
+        for sample in wrap(DataLoader(dataset, None)):
+            seen.append(sample)
+            formats.FILL = -(len(seen) > 28)
+    assert (seen[9::10], formats.log, outcome.guessed > 25) == ([0, 0, -1, -1], [9, 19, 29, 39], True)
 
 
 def test_a_function_that_no_batch_has_run_keeps_its_signature(module_of):

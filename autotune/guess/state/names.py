@@ -170,6 +170,11 @@ class Names:
             else:
                 self._unnamed[key].append((part, is_librarys))
 
+    def own_globals(self) -> list[dict[str, Any]]:
+        """Return those of the user's modules that loading can get at."""
+        modules = (part for part in self._namespaces.values() if part.holder is None)
+        return [part.namespace for part in modules if not is_installed(part.namespace.get("__name__", NO_MODULE))]
+
     def module(self, module: types.ModuleType) -> None:
         if not is_installed(vars(module).get("__name__", NO_MODULE)):
             self.attributes(self._globals(vars(module)), False, is_whole=False)

@@ -68,6 +68,7 @@ class Reach:
             self._names.code(code, namespace, 0)
         self._visit_all()
         self.has_entropy |= self._names.has_entropy
+        self.own_globals = self._names.own_globals
 
     def _visit_all(self) -> None:
         while self._walk.waiting:

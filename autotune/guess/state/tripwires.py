@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -28,7 +28,7 @@ def outer({variables}):
 class Tripwires:
     """A worker's, for as long as it lives. Nothing watches the state behind them, so a batch that trips one is dropped.
 
-    They lie in each of the user's functions that the walk did not read, in `globals()` and in `eval`.
+    They lie in `globals()`, in `eval`, and in each unread function of the modules and classes that the walk met.
     """
 
     def __init__(self) -> None:
@@ -45,12 +45,10 @@ class Tripwires:
         namespaces = list(reach.of_type(Namespace))
         self._watched = {id(part.namespace): part for part in namespaces if part.holder is None}
         self._modules = set(sys.modules)
-        holders = [module for name, module in list(sys.modules.items()) if not is_installed(name)]
-        holders += [part.holder for part in namespaces if _needs_tripwires(part.holder, in_packages_datasets)]
+        self._own = {id(namespace): namespace for namespace in reach.own_globals()}
+        classes = [part.holder for part in namespaces if _needs_tripwires(part.holder, in_packages_datasets)]
         read = set(map(_place_of, reach.codes.values()))
-        for function in list(_functions_in(holders)):
-            if not is_installed(function.__globals__.get("__name__")):
-                self._own[id(function.__globals__)] = function.__globals__
+        for function in _functions_in(self._own.values(), classes):
             if _place_of(_unpatched(function).__code__) not in read:
                 self._arm(function)
         asked_for = {name for code in reach.codes.values() for name in globals_in(code)}
@@ -136,36 +134,36 @@ class _NotedGlobals(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[m
 
 
 def _needs_tripwires(holder: Any, in_packages_datasets: bool) -> bool:
-    """Whether it is a class of the user's, which no module need hold, or else a package's dataset."""
+    """Whether it is a class of the user's, or else a package's dataset."""
     if not issubclass(type(holder), type):
         return False
     return not is_installed(holder.__module__) or (in_packages_datasets and Dataset in holder.__mro__)
 
 
-def _functions_in(holders: Iterable[Any]) -> Iterator[FunctionType]:
-    """Yield those that these modules and classes define."""
-    waiting = [(holder, None) for holder in holders if issubclass(type(holder), ModuleType | type)]
-    seen = set()
+def _functions_in(modules: Iterable[Globals], classes: Iterable[type]) -> set[FunctionType]:
+    """Return those that they hold, also in the user's classes and beneath decorators."""
+    waiting: list[Any] = [*classes, *(one for module in modules for one in list(module.values()) if _is_the_users(one))]
+    seen: dict[int, Any] = {}
     while waiting:
-        value, module = waiting.pop()
+        value = waiting.pop()
         if id(value) in seen:
             continue
-        kind = type(value)
-        if kind is ModuleType:
-            waiting += [(one, vars(value).get("__name__")) for one in list(vars(value).values()) if callable(one)]
-        elif issubclass(kind, type) and module in (None, value.__module__):
-            waiting += [(one, value.__module__) for one in vars(value).values() if type(one) is not ModuleType]
+        seen[id(value)], kind = value, type(value)
+        if issubclass(kind, type):
+            waiting += [one for one in vars(value).values() if not issubclass(type(one), type) or _is_the_users(one)]
+            waiting += filter(_is_the_users, (*value.__mro__, *type.__subclasses__(value)))
         elif kind in (staticmethod, classmethod, MEMO):
-            waiting.append((value.__wrapped__, module))
+            waiting.append(value.__wrapped__)
         elif kind is property:
-            waiting.append((value.fget, module))
-        elif kind is FunctionType and value.__globals__.get("__name__") == module:
-            yield value
-        elif not (kind is FunctionType and "__wrapped__" in vars(value)):
-            continue
-        if kind is FunctionType and _unpatched(value) is value:
-            waiting.append((vars(value).get("__wrapped__"), module))
-        seen.add(id(value))
+            waiting.append(value.fget)
+        elif kind is FunctionType and _unpatched(value) is value:
+            waiting.append(vars(value).get("__wrapped__"))
+    functions = (one for one in seen.values() if type(one) is FunctionType)
+    return {one for one in functions if not is_library(one.__globals__.get("__name__"))}
+
+
+def _is_the_users(value: Any) -> bool:
+    return issubclass(type(value), (FunctionType, type, MEMO)) and not is_installed(str(value.__module__))
 
 
 def _unpatched(function: FunctionType) -> FunctionType:
