@@ -1,6 +1,7 @@
 """Noticing in a worker that a batch has gone where the walk of its code did not lead, as by a computed name."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
 from types import CodeType, FunctionType
@@ -15,11 +16,12 @@ from autotune.guess.state.reach import Reach
 
 Globals = dict[str, Any]
 
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NAMING = compile("a_global", "<globals>", "eval")
 _TRIPWIRE = """
 def outer({variables}):
     def tripwire(*arguments, _tripwire, **options):
-        return _tripwire(*arguments, **options)
+        return ({delegation} _tripwire(*arguments, **options))
         ({variables})
     return tripwire
 """
@@ -49,7 +51,7 @@ class Tripwires:
         classes = [part.holder for part in namespaces if _needs_tripwires(part.holder, in_packages_datasets)]
         read = set(map(_place_of, reach.codes.values()))
         for function in _functions_in(self._own.values(), classes):
-            if _place_of(_unpatched(function).__code__) not in read:
+            if _place_of(_unpatched(function).__code__) not in read and not function.__code__.co_flags & _ASYNC:
                 self._arm(function)
         asked_for = {name for code in reach.codes.values() for name in globals_in(code)}
         if "globals" in asked_for:
@@ -103,7 +105,8 @@ class Tripwires:
 
         self._armed[function] = original
         vars(function).setdefault("__wrapped__", original)  # for its signature
-        function.__code__, function.__kwdefaults__ = _tripwire(len(code.co_freevars)), {"_tripwire": trip}
+        function.__code__ = _tripwire(len(code.co_freevars), bool(code.co_flags & inspect.CO_GENERATOR))
+        function.__kwdefaults__ = {"_tripwire": trip}
 
 
 class _NotedGlobals(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[metaclass,misc]
@@ -179,9 +182,9 @@ def _place_of(code: CodeType) -> tuple[object, ...]:
 
 
 @functools.cache
-def _tripwire(free_variables: int) -> CodeType:
-    """A function takes only code with as many free variables as its own."""
+def _tripwire(free_variables: int, is_a_generator: bool) -> CodeType:
+    """A function takes only code of its own kind, with as many free variables."""
     variables = "".join(f"v{number}," for number in range(free_variables))
     namespace: Globals = {}
-    exec(_TRIPWIRE.format(variables=variables), namespace)
+    exec(_TRIPWIRE.format(variables=variables, delegation="yield from" * is_a_generator), namespace)
     return namespace["outer"](*range(free_variables)).__code__  # type: ignore[no-any-return]
