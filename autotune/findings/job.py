@@ -115,7 +115,9 @@ KINDS = {
         "If it splits itself between workers, raise num_workers for a new run; `autotune search` can check that.",
     ),
     "is_a_datapipe": Kind("it is a DataPipe", "Raise num_workers by hand; `autotune search` can find how far."),
-    "trial_is_open": Kind("the job ended during a trial of {settings}", "A longer job will see that through."),
+    "trial_is_open": Kind(
+        "its last pass ended during a trial of {settings}", "More passes over this loader will see that through."
+    ),
     "only_watching": Kind("--watch changes nothing", "Drop --watch to have it tuned."),
     "has_a_profile": Kind("it follows a profile", "Leave the profile out of wrap() to have it tuned."),
     "batches_on_device": Kind("its batches are already on the {device} device", "Move them there in the step."),

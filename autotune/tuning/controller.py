@@ -113,10 +113,10 @@ class Controller:
         elif self._is_in_flux and self._trial is None:
             self.window.is_cut_short = True
 
-    def note_getting_ready(self, wait: float) -> None:
+    def note_getting_ready(self, wait: float, *, is_first: bool = False) -> None:
         """A batch was waited for that long while the next settings got ready. It belongs to no window."""
         if self.latest:
-            self.savings.readying_seconds += wait - self.latest.wait
+            self.savings.readying_seconds += wait - self.latest.wait - self.latest.wait_beyond_share(1, is_first)
 
     def note_miss(self) -> None:
         """A guess was wrong during the open window. A short trial could win between two such restarts."""

@@ -60,6 +60,13 @@ class Reading:
     refault_cpu: float = 0  # of `load_cpu`, what a pooled worker would not spend
     load_queued: float = 0  # of `load`, what workers waited for a core, where the system counts that
     start_wait: float = 0  # of `wait`, the share of an epoch's first batch
+    first_wait: float = 0  # for that batch
+
+    def wait_beyond_share(self, batches: int, epoch_starts: int) -> float:
+        """Return what so many starts of workers cost, beyond the share of one that `wait` gives each batch."""
+        if not self.settings.processes:
+            return 0
+        return epoch_starts * self.first_wait - batches * self.start_wait
 
     @property
     def has_busy_pools(self) -> bool:
@@ -254,6 +261,7 @@ class Window:
             step=step,
             wait=wait * (1 - share) + first_wait * share,
             start_wait=first_wait * share,
+            first_wait=first_wait,
             load=load,
             load_cpu=load_cpu,
             load_deviation=math.sqrt(max(0, sum(one * one for one in self._loads) / count - load * load)),

@@ -49,6 +49,7 @@ class _Phase:
     tuned: Tally = field(default_factory=Tally)
     doubted_wait: float = 0  # by which later readings of the user's settings would price earlier batches higher
     freed_seconds: float = 0  # that the user's own workers would have taken from the steps
+    start_seconds: float = 0  # their starts as they fell, less the batches' shares. A start already paid is no saving
     calm_cpu: float = math.inf  # of a load, when the cores last had room
     longest_period: float = 0  # of `plain_period`, since its last readings may hold batches of the next phase
 
@@ -61,7 +62,8 @@ class _Phase:
 
     @property
     def saved_wait(self) -> float:
-        return self.plain_wait(self.tuned) + self.freed_seconds - self.doubted_wait - self.tuned.wait
+        plain_wait = self.plain_wait(self.tuned) + self.freed_seconds + self.start_seconds
+        return plain_wait - self.doubted_wait - self.tuned.wait
 
     def freed_step(self, reading: Reading) -> float:
         """Return how much longer that step would have been beside the user's own workers, which is a wait for data."""
@@ -196,6 +198,8 @@ class Savings:
         else:
             phase.tuned.add(phase.comparable(reading), window.taken, window.waited)
             phase.freed_seconds += window.taken * phase.freed_step(reading)
+            if phase.own:
+                phase.start_seconds += phase.own.wait_beyond_share(window.taken, window.epoch_starts)
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
         phase.longest_period = max(phase.longest_period, phase.plain_period())

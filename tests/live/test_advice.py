@@ -1,5 +1,6 @@
 """What the report tells the user to do."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -277,3 +278,14 @@ def test_the_restart_of_the_users_spawned_workers_is_priced_at_what_their_first_
     clock.load, clock.step, clock.restart = 0.001, 0.01, 0.8
     list(wrap(DataLoader(Numbers(200), num_workers=1, multiprocessing_context="spawn")))
     assert 200 * tuners()[0].controller.earliest.start_wait == pytest.approx(0.8, abs=0.01)
+
+
+def test_persistence_is_not_advised_where_a_break_would_leave_it_as_much_to_finish(clock):
+    clock.load, clock.step, clock.restart = 5, 0.01, 10
+    loader = wrap(DataLoader(Numbers(12), num_workers=1, worker_init_fn=abs))
+    for _ in range(4):
+        list(itertools.islice(loader, 2))
+    counters = tuners()[0].known.state.counters
+    counters.load_seconds = 5 * counters.batches
+    assert tuners()[0].habits.restart_seconds > 20
+    assert not any("anew in each epoch" in line for line in advice(tuners(), 100))

@@ -211,7 +211,7 @@ def test_the_wait_for_workers_to_get_ready_comes_off_the_gain(gpu, new_job):
     tuner.controller.has_changed = True
     assert "saved about" in closing_report(gpu)
     tuner.held_at = trial.settings
-    tuner._receiver()(types.SimpleNamespace(wait=10))
+    tuner._receiver()(types.SimpleNamespace(is_first=False, wait=10))
     assert "saved about" not in closing_report(gpu)
 
 

@@ -407,3 +407,16 @@ def test_a_trial_that_lost_to_a_neighbours_burst_of_work_is_tried_again(queue):
     (rank,), ends = simulate(costs_at, 120, allowed={"queue": queue, "most_workers": 1})
     assert rate(ends, since=90) > 0.9 / 0.04
     assert rank.controller.kept != Settings()
+
+
+@pytest.mark.parametrize("later_starts", [0, 2])
+def test_a_start_of_the_users_workers_that_the_job_has_paid_for_is_not_counted_as_saved(later_starts):
+    own, savings = Window(workers(1), 0, 0), Savings(workers(1))
+    tuned = Window(workers(1).updated(persistent_workers=True, stock=False), 0, 0)
+    for number in range(10):
+        own.add(2.0 * (number == 0), 0.01, Cost(0.001), is_first=number == 0)
+    for number in range(10, 100 * (1 + later_starts)):
+        tuned.add(0, 0.01, Cost(0.001), is_first=number % 100 == 0)
+    for window in (own, tuned):
+        savings.add(window, window.reading(100, 0, 0), is_crowded=False)
+    assert savings.seconds == pytest.approx(2.0 * later_starts, abs=0.01)

@@ -79,6 +79,9 @@ def _wasteful_habits(tuner: LiveTuner, seconds: float) -> Iterator[Finding]:
     restarting = tuner.start_seconds * min(1, own.processes * (epochs - 1) / tuner.worker_starts)
     if own.processes and not own.persistent_workers:  # the rest of a start, such as `worker_init_fn`, is theirs
         restarting += max(0, tuner.habits.restart_seconds - tuner.start_seconds)
+    if tuner.length and tuner.stopwatch.batches < tuner.length * (epochs - 1):
+        # After a `break`, persistent workers first finish all that was read ahead.
+        restarting -= (epochs - 1) * (own.prefetch_factor or 0) * tuner.known.state.counters.mean_load_seconds
     if restarting > _NOTABLE_SHARE * seconds:
         yield Finding("restarts_workers", loader=tuner.name, share=restarting / seconds)
 

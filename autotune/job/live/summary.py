@@ -25,7 +25,7 @@ class _Account:
     present_wait: float  # had all been loaded as the last ones were
     saved: float  # by the settings, as far as the job bears that out
     saved_by_cache: float
-    lost_to_trials: float  # of waiting, where the user's settings were kept
+    lost_to_trials: float  # of waiting
 
     @classmethod
     def of(cls, tuner: LiveTuner, *, has_device: bool) -> "_Account":
@@ -34,9 +34,9 @@ class _Account:
         saved, saved_wait = savings.seconds, max(0, savings.waiting_seconds)
         if not (savings.is_borne_out and controller.has_changed):
             saved = min(0, saved)
-        lost = 0.0
+        lost = max(0, -savings.waiting_seconds)
         if not controller.has_changed:  # trials that lost have saved nothing
-            saved_wait, lost = 0, max(0, -savings.waiting_seconds)
+            saved_wait = 0
         uncached_wait, by_cache = stopwatch.idle_seconds + saved_wait, 0.0
         if tuner.spared_seconds and (earliest := controller.earliest):
             readers = max(1, min(tuner.own.num_workers, tuner.room().cores))
@@ -130,10 +130,15 @@ def _gain(total: float, accounts: list[_Account], own_start_seconds: float) -> l
             cause = f", {min(1, by_cache / gross):.0%} of it by the cache"
         gain = 1 + saved / (total + _EXIT_SECONDS)
         return [f"Tuning saved about {format_duration(saved)}{cause}: the job ran {gain:.2f}x as fast."]
-    if any(one.tuner.controller.kept != one.tuner.own for one in accounts):
+    lost = sum(one.lost_to_trials for one in accounts)
+    has_changed = any(one.tuner.controller.kept != one.tuner.own for one in accounts)
+    cost = f"Trying other settings cost the job up to {format_duration(lost)}"
+    if lost > _LEAST_SAVED_SHARE * total and has_changed:
+        return [f"The job's timing does not bear out a gain. {cost}."]
+    if lost > _LEAST_SAVED_SHARE * total:
+        return [f"{cost}, and yours were kept."]
+    if has_changed:
         return ["The job's timing does not bear out a gain."]
-    if (lost := sum(one.lost_to_trials for one in accounts)) > _LEAST_SAVED_SHARE * total:
-        return [f"Trying other settings cost the job up to {format_duration(lost)}, and yours were kept."]
     return []
 
 

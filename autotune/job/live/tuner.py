@@ -164,7 +164,7 @@ class LiveTuner(Tuner):
         if self.has_failed:
             return _ignore
         if self.held_at:
-            return lambda lap: self.controller.note_getting_ready(lap.wait)
+            return lambda lap: self.controller.note_getting_ready(lap.wait, is_first=lap.is_first)
         # Our own time is left out, or getting rid of it would count as a gain.
         ours = self.last_surveying
         cost = cost._replace(seconds=cost.seconds - ours, cpu_seconds=max(0, cost.cpu_seconds - ours))
