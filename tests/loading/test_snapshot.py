@@ -38,5 +38,5 @@ class Staged(Annotated):
 def test_a_write_to_the_environment_is_named_without_its_private_parts(monkeypatch):
     snapshot = loading_snapshot(Recipe.of_loader(DataLoader(Staged())).fetching)
     monkeypatch.setenv("STAGE", "2")
-    [write] = snapshot.writes()
-    assert (write.path.startswith("os.environ"), "_data" in write.path) == (True, False)
+    [path] = {write.path for write in snapshot.writes()}  # several, if it has just become a large container
+    assert (path.startswith("os.environ"), "_data" in path) == (True, False)
