@@ -9,7 +9,6 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from autotune.cache.store import KEY_BYTES
 from autotune.dataset.contents import SCALARS
@@ -115,16 +114,21 @@ def _image(mode: str, size: tuple[int, int], pixels: memoryview, colours: Any, i
 
 
 def editable_parts(value: Any) -> set[int]:
-    """Return the addresses of what can be edited in it."""
-    addresses = set()
-
-    def note(part: Any) -> bool:
-        is_a_record = hasattr(part, "__dict__") and not (callable(part) or isinstance(part, enum.Enum))
+    """Return the addresses of what can be edited in it. None of the user's code runs."""
+    addresses, waiting = set(), [value]
+    while waiting:
+        part = waiting.pop()
+        kind = type(part)
+        if kind in SCALARS or id(part) in addresses or callable(part) or issubclass(kind, enum.Enum):
+            continue
         if span := extent(part):
             addresses.add(span.start)
-        elif is_a_record or isinstance(part, list | dict | set):
+        elif issubclass(kind, list | dict | set) or kind.__dictoffset__:
             addresses.add(id(part))
-        return False
-
-    tree_leaves(value, note)
+        if issubclass(kind, dict):
+            waiting += dict.values(part)
+        elif issubclass(kind, list):
+            waiting += list.__iter__(part)
+        elif issubclass(kind, tuple):
+            waiting += tuple.__iter__(part)
     return addresses

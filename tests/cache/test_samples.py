@@ -498,3 +498,30 @@ def test_a_sample_follows_pillows_tolerance_of_truncated_files(tmp_path, monkeyp
     for is_tolerant in (True, True, False, True):
         monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", is_tolerant)
         assert list(loader)[7] == is_tolerant
+
+
+class Strict:
+    __slots__ = ("index",)
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+    def __reduce__(self):
+        return Strict, ()
+
+
+def holding_itself():
+    sample = {}
+    sample["whole"] = sample
+    return sample
+
+
+@pytest.mark.parametrize("make", [holding_itself, Strict])
+@pytest.mark.filterwarnings("ignore:autotune")
+def test_a_sample_that_cannot_be_looked_into_is_still_delivered(make):
+    class Odd(Numbers):
+        def __getitem__(self, index):
+            return make()
+
+    loader = wrap(DataLoader(Odd(4), 2, collate_fn=len), pipeline(cache_ram_gb=1))
+    assert list(loader) + list(loader) == 4 * [2]
