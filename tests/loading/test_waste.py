@@ -97,6 +97,11 @@ def test_another_python_is_capped_by_our_threadpoolctl_and_imports_only_its_own_
     assert printed == f"1 True {its_own} None\n"
 
 
+def is_frozen(marker):
+    """The count of frozen objects cannot tell: it falls whenever one of them is freed."""
+    return not any(tracked is marker for tracked in gc.get_objects())
+
+
 def test_the_advice_for_a_stock_loader_does_what_our_workers_do():
     advice = stock_worker_advice(cap_native_threads=True, full_collections_per_batch=1)
 
@@ -105,9 +110,9 @@ def test_the_advice_for_a_stock_loader_does_what_our_workers_do():
             exec(line.partition("worker_init_fn: ")[2])
 
     def report(_):
-        return [*threads(), gc.get_freeze_count() > frozen]
+        return [*threads(), is_frozen(marker)]
 
-    frozen = gc.get_freeze_count()
+    marker = []
     assert next(iter(DataLoader([0], num_workers=1, worker_init_fn=init, collate_fn=report))) == [1, 1, "false", True]
     assert stock_worker_advice(cap_native_threads=False, full_collections_per_batch=0) == []
 
@@ -121,14 +126,15 @@ def test_a_worker_counts_its_full_collections_which_pass_over_what_it_inherited(
         gc.collect()
         return garbage() is not None
 
-    state, frozen = LoaderState(), gc.get_freeze_count()
+    state, marker = LoaderState(), []
     gc.disable()
     try:
         garbage = weakref.ref(Cycle())
         assert list(epoch(DataLoader(Numbers(4), num_workers=1, collate_fn=collect), state=state)) == [True] * 4
     finally:
         gc.enable()
-    assert (state.counters.full_collections, gc.get_freeze_count()) == (4, frozen)
+    assert state.counters.full_collections == 4
+    assert not is_frozen(marker)
 
 
 def test_time_that_a_workers_other_threads_spend_on_a_core_is_counted_apart():
