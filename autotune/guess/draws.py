@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autotune.dataset.contents import Opaque
-from autotune.dataset.generators import Generator, marks, states_kept
+from autotune.dataset.generators import Generator, global_generators, marks, states_kept
 from autotune.loading.counters import Loaded
 from autotune.loading.seeding import load_noting_draws, mixed, note_draws
 
@@ -38,9 +38,10 @@ class _Start(NamedTuple):
     chain: _Chain | None
 
 
-# For all loaders: what the plain run draws from one state, it draws again from the same. By the state's hash, the
-# root and the place in its chain. Then all of those, and the states that a batch drew from as they were.
-_seeded_at: dict[int, tuple[int, int]] = {}
+# For all loaders: what the plain run draws from one state, it draws again from the same. By the state's hash and
+# the generator's name, the root and the place in its chain. Then all of those, and the states that a batch drew
+# from as they were.
+_seeded_at: dict[int, dict[str, tuple[int, int]]] = {}
 _seeds_taken: set[tuple[int, int]] = set()
 _unseeded_at: set[int] = set()
 
@@ -69,12 +70,20 @@ class TrainerDraws:
         mark = generator.mark()
         if (state := hash(mark)) in _unseeded_at:
             return _Start(state, None)
-        if earlier := _seeded_at.get(state):
+        if earlier := self._earlier_place(generator.name, state):
             return _Start(state, _Chain(earlier[0], self._number - earlier[1]))
         chain = self._chains.get(generator.name) or _Chain(mixed(mark), 0)
         if generator.is_just_seeded(mark) or chain.place(self._number) in _seeds_taken:
             chain = _Chain(mixed(mark), self._number)
         return _Start(state, chain)
+
+    def _earlier_place(self, name: str, state: int) -> tuple[int, int] | None:
+        """A dataset's generators that were seeded alike pass the same states, each at its own pace."""
+        places = _seeded_at.get(state, {})
+        if name in places or not places:
+            return places.get(name)
+        twins = {one.name for one in self.generators} - {one.name for one in global_generators()}
+        return next((place for other, place in places.items() if not {name, other} <= twins), None)
 
     def expected(self, number: int) -> Seeds:
         """Return those of a later batch, unless the loop intervenes."""
@@ -105,11 +114,11 @@ class TrainerDraws:
         for one in self.generators:
             if one.name in drew and (chain := self._starts[one.name].chain):
                 self._chains[one.name] = chain
-                _seeded_at[self._starts[one.name].state] = chain.place(self._number)
+                _seeded_at.setdefault(self._starts[one.name].state, {})[one.name] = chain.place(self._number)
                 _seeds_taken.add(chain.place(self._number))
                 one.draw()
         while len(_seeded_at) > _REMEMBERED_STATES:
-            _seeds_taken.discard(_seeded_at.pop(next(iter(_seeded_at))))
+            _seeds_taken.difference_update(_seeded_at.pop(next(iter(_seeded_at))).values())
 
 
 class WorkerDraws:

@@ -119,6 +119,23 @@ def test_each_of_many_joined_datasets_may_have_its_own_generator():
     assert outcome.guessed > 70
 
 
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_generators_of_one_dataset_that_were_seeded_alike_may_each_draw_at_their_own_pace(new_job, make):
+    def draw(self, index):
+        return self.image.random(), self.mask.random(), self.noise.random() if index % 7 == 3 else 0.0
+
+    runs = []
+    for settings in (None, workers(2)):
+        new_job()
+        loader = wrap(DataLoader(Reading(draw, 60, image=make(5), mask=make(5), noise=make(5)), None))
+        with forced(settings) as outcome:
+            runs.append([*loader, *loader, *loader])
+    images, masks, noise = zip(*runs[1], strict=True)
+    assert (runs[0], images) == (runs[1], masks)
+    assert (len(set(images)), len(set(noise) - {0})) == (180, 27)
+    assert (outcome.kinds, outcome.guessed > 150) == ([], True)
+
+
 SEEDED = {
     "NumPy": (lambda seed: np.random.seed(seed), np.random.rand),
     "Python": (lambda seed: random.seed(seed), random.random),
