@@ -39,7 +39,7 @@ def test_the_same_workers_go_on_after_an_error_that_the_plain_run_has_too():
     with forced(workers(2)) as outcome:
         assert survived(wrap(DataLoader(Reading(corrupt), None))) == survived(DataLoader(Reading(corrupt), None))
     (tuner,) = job.current()._tuners.values()
-    assert (outcome.kinds, tuner.worker_starts) == ([], 1 + 2)  # one rehearses
+    assert (outcome.kinds, tuner.starts.count) == ([], 1 + 2)  # one rehearses
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -64,7 +64,7 @@ def test_a_list_of_bad_samples_is_kept_without_restarting_the_workers():
     with forced(workers(2)):
         survived(wrap(DataLoader(dataset, None)))
     (tuner,) = job.current()._tuners.values()
-    assert (dataset.bad, tuner.worker_starts) == (list(range(8, 40, 4)), 1 + 2)
+    assert (dataset.bad, tuner.starts.count) == (list(range(8, 40, 4)), 1 + 2)
 
 
 class TestWithWorkersOfTheUsersOwn:
@@ -77,7 +77,7 @@ class TestWithWorkersOfTheUsersOwn:
             tuned = self.last_lines(wrap(DataLoader(Reading(corrupt), None, num_workers=2)))
         (tuner,) = job.current()._tuners.values()
         assert tuned == self.last_lines(DataLoader(Reading(corrupt), None, num_workers=2))
-        assert (outcome.guessed > 15, tuner.worker_starts) == (True, 2 + 1 + 4)
+        assert (outcome.guessed > 15, tuner.starts.count) == (True, 2 + 1 + 4)
 
     def test_what_a_worker_wrote_before_it_failed_reaches_its_later_batches(self):
         def read(self, index):

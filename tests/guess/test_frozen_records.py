@@ -72,7 +72,7 @@ def test_a_loader_whose_every_batch_holds_a_record_is_not_tried_again_and_again(
     with forced(workers(2)):
         list(wrap(DataLoader(dataset, None)))
     (tuner,) = job.current()._tuners.values()
-    assert tuner.worker_starts == 2
+    assert tuner.starts.count == 2
 
 
 def test_the_cause_names_the_record_and_not_one_of_its_slots():

@@ -49,7 +49,7 @@ def test_a_collective_in_loading_runs_once_for_each_batch_in_the_trainer(tmp_pat
         assert dist.group.WORLD._get_sequence_number_for_group() == 40
     finally:
         dist.destroy_process_group()
-    assert (outcome.guessed, tuners()[0].worker_starts, why_it_waits(tuners()[0]).kind) == (
+    assert (outcome.guessed, tuners()[0].starts.count, why_it_waits(tuners()[0]).kind) == (
         0,
         0,
         "loading_is_collective",
@@ -134,7 +134,7 @@ def test_a_fork_that_deadlocks_is_not_tried_again_in_this_run_or_the_next(new_jo
             loader = wrap(DataLoader(Reading(lambda self, i: self.pool.submit(int, i).result(), pool=pool), None))
             assert [*loader, *loader] == 2 * EVERY
         tuners()[0].save()
-        return tuners()[0].worker_starts, why_it_waits(tuners()[0]).kind
+        return tuners()[0].starts.count, why_it_waits(tuners()[0]).kind
 
     monkeypatch.setattr("autotune.guess.guessers._LEAST_PATIENCE_SECONDS", 600)
     runs = []
@@ -331,11 +331,11 @@ def test_a_dataset_that_several_workers_cannot_load_costs_few_starts_to_find_out
     loader = wrap(DataLoader(Reading(count, length=150, counts=[0]), None))
     with forced(workers(8)) as outcome:
         assert list(loader) == list(range(1, 151))
-        at_first = tuners()[0].worker_starts
+        at_first = tuners()[0].starts.count
         assert list(loader) == list(range(151, 301))
     assert outcome.kinds == ["loading_keeps_state"] * 2
     # A rehearsal, all eight, two cautious starts, and one worker. Later seven join it, and one start confirms.
-    assert (at_first, tuners()[0].worker_starts - at_first) == (1 + 8 + 2 + 2 + 1, 7 + 8 + 1)
+    assert (at_first, tuners()[0].starts.count - at_first) == (1 + 8 + 2 + 2 + 1, 7 + 8 + 1)
 
 
 def test_a_sampler_that_writes_a_file_is_named_as_the_cause(tmp_path):

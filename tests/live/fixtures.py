@@ -44,8 +44,8 @@ def clock(monkeypatch):
         on_lap(self, switches, cost, 0, lap._replace(wait=wait, step=clock.step))
 
     def count_starts(self, starts, seconds):
-        self._tuner.worker_starts += starts - self._starts[0]
-        self._tuner.start_seconds, self._starts = 0.01 * self._tuner.worker_starts, (starts, seconds)
+        self._tuner.starts.count += starts - self._starts[0]
+        self._tuner.starts.seconds, self._starts = 0.01 * self._tuner.starts.count, (starts, seconds)
 
     monkeypatch.setattr(tuner.LiveTuner, "_on_lap", simulated)
     monkeypatch.setattr(tuner.LiveTuner, "_read_clocks", lambda self: (time.perf_counter(), 0))

@@ -127,8 +127,8 @@ def test_persistence_is_advised_only_for_the_users_own_restarts(own, is_advised)
     for _ in range(4):
         list(loader)
     (only,) = tuners()
-    assert only.worker_starts
-    assert any("persistent_workers=True" in line for line in advice([only], 2 * only.start_seconds)) == is_advised
+    assert only.starts.count
+    assert any("persistent_workers=True" in line for line in advice([only], 2 * only.starts.seconds)) == is_advised
 
 
 def test_a_slow_start_inside_the_users_workers_counts_as_their_restart(clock):
@@ -145,7 +145,7 @@ def test_persistence_is_not_advised_for_a_loader_that_is_made_anew_for_each_pass
     for _ in range(4):
         list(wrap(DataLoader(Numbers(12), num_workers=1)))
     (only,) = tuners()
-    assert not any("persistent_workers=True" in line for line in advice([only], 2 * only.start_seconds))
+    assert not any("persistent_workers=True" in line for line in advice([only], 2 * only.starts.seconds))
 
 
 class Masked(Numbers):

@@ -92,7 +92,7 @@ def test_ctrl_c_gives_the_report_and_leaves_no_process(script, tmp_path):
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_workers_that_are_not_forked_need_a_main_guard(script, autotune_cli, tmp_path, method):
     body = f"""multiprocessing.set_start_method("{method}")
-    sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
+    sys.modules["autotune.job.live.starts"]._SPAWN_SECONDS = 0.01
     loader = DataLoader(Slow(), None, sampler=range(12), collate_fn=draws)
     while True:
         print([batch for batch in loader if not time.sleep(0.04)] == list(range(12)))
@@ -108,7 +108,7 @@ def draws(sample): return sample + 0 * torch.rand(1).item()  # which rules the q
 
 def test_a_script_that_writes_as_it_is_imported_gets_no_spawned_workers(script, autotune_cli, tmp_path):
     body = """multiprocessing.set_start_method("spawn")
-    sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
+    sys.modules["autotune.job.live.starts"]._SPAWN_SECONDS = 0.01
     sys.modules["autotune.tuning.policy"]._FIRST_STEP_WORKERS = 2
     print("begun", file=LOG, flush=True)
     while not any(one.known.evidence.limits.get("workers") for one in JOB.current()._tuners.values()):
@@ -120,7 +120,7 @@ def test_a_script_that_writes_as_it_is_imported_gets_no_spawned_workers(script, 
 
 def test_a_job_that_ends_before_its_workers_have_started_is_told_so(script, autotune_cli, tmp_path):
     body = """multiprocessing.set_start_method("spawn")
-    sys.modules["autotune.job.live.tuner"]._SPAWN_SECONDS = 0.01
+    sys.modules["autotune.job.live.starts"]._SPAWN_SECONDS = 0.01
     while not multiprocessing.active_children():
         for batch in train_loader: time.sleep(0.02)"""
     done = autotune_cli("run", "--", *script(body, 'if __name__ == "__main__": main()\nelse: time.sleep(600)'))

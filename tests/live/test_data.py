@@ -72,13 +72,13 @@ def augmented(_, index):
 @pytest.mark.parametrize("own", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str)
 def test_a_dataset_that_draws_nothing_gives_the_plain_run(own):
     assert_like_plain(lambda: DataLoader(Slow(), 2, shuffle=True, **own))
-    assert the_tuner().worker_starts > 2
+    assert the_tuner().starts.count > 2
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_dataset_that_draws_gives_the_same_run_whatever_is_tuned(workers, capsys, new_job, clock):
     tuned = train(wrap(DataLoader(Slow(augmented), 2, shuffle=True, num_workers=workers)))
-    assert the_tuner().worker_starts > 2
+    assert the_tuner().starts.count > 2
     assert capsys.readouterr().err.count("draws random numbers") == 1
     new_job(fresh=True)
     clock.load = 0
@@ -105,7 +105,7 @@ def test_brief_batches_that_go_unmeasured_keep_their_order_draws_and_errors(new_
         return seen
 
     with_workers = run()
-    assert the_tuner().worker_starts
+    assert the_tuner().starts.count
     new_job(fresh=True)
     clock.load, clock.step = 0, 0.0015
     assert run() == with_workers
@@ -113,7 +113,7 @@ def test_brief_batches_that_go_unmeasured_keep_their_order_draws_and_errors(new_
     new_job(fresh=True)
     clock.load, clock.delivery, clock.step = 0.0012, 0.0015, 0.01  # workers are tried, and lose
     assert run() == with_workers
-    assert the_tuner().worker_starts
+    assert the_tuner().starts.count
     assert the_tuner().known.state.counters.batches < the_tuner().stopwatch.batches
 
 
@@ -385,7 +385,7 @@ def test_workers_are_shed_before_a_limit(monkeypatch, capsys, short):
 def test_a_ram_budget_without_room_adds_no_worker(new_job):
     new_job(ram_budget_bytes=10**6)
     train(wrap(DataLoader(Slow(), 2)), 1)
-    assert (the_tuner().worker_starts, why_it_waits(the_tuner()).kind) == (0, "no_room_for_workers")
+    assert (the_tuner().starts.count, why_it_waits(the_tuner()).kind) == (0, "no_room_for_workers")
 
 
 @pytest.mark.parametrize("cause", ["VRAM is free", "times as slow", "another cause"])

@@ -42,7 +42,7 @@ def _about_waits(tuner: LiveTuner, seconds: float, told: set[str], *, is_main: b
     if tuner.lines.seconds > _NOTABLE_SHARE * seconds and not is_filling:
         costs = list(_about_lines(tuner, told, is_main=is_main))
     why = why_it_waits(tuner)
-    if why is None and tuner.known.evidence.stages and tuner.worker_starts:
+    if why is None and tuner.known.evidence.stages and tuner.starts.count:
         why = Finding("stream_is_read_by_all")
     if why is None or why.kind in told:
         return lines + costs
@@ -73,12 +73,12 @@ def _wasteful_habits(tuner: LiveTuner, seconds: float) -> Iterator[Finding]:
     skipping, epochs, own = tuner.habits.skipping, tuner.habits.epochs, tuner.own
     if skipping.is_found and skipping.wait_seconds > _NOTABLE_SHARE * seconds:
         yield Finding("skips_batches", loader=tuner.name, count=skipping.count, share=skipping.wait_seconds / seconds)
-    if tuner.controller.kept.persistent_workers or epochs < _LEAST_EPOCHS or not tuner.worker_starts or tuner.is_remade:
+    if tuner.controller.kept.persistent_workers or epochs < _LEAST_EPOCHS or not tuner.starts.count or tuner.is_remade:
         return
     # Workers that we added are counted too, and so is the first start, which persistence would not spare.
-    restarting = tuner.start_seconds * min(1, own.processes * (epochs - 1) / tuner.worker_starts)
+    restarting = tuner.starts.seconds_of(own.processes * (epochs - 1))
     if own.processes and not own.persistent_workers:  # the rest of a start, such as `worker_init_fn`, is theirs
-        restarting += max(0, tuner.habits.restart_seconds - tuner.start_seconds)
+        restarting += max(0, tuner.habits.restart_seconds - tuner.starts.seconds)
     if tuner.length and tuner.stopwatch.batches < tuner.length * (epochs - 1):
         # After a `break`, persistent workers first finish all that was read ahead.
         restarting -= (epochs - 1) * (own.prefetch_factor or 0) * tuner.known.state.counters.mean_load_seconds

@@ -101,8 +101,8 @@ class TunedIterator(CheckedIterator):
         return is_as_usual and latest.wait < _BRIEF_WAIT_SECONDS and latest.period < _BRIEF_PERIOD_SECONDS
 
     def _count_starts(self, starts: int, seconds: float) -> None:
-        self._tuner.worker_starts += starts - self._starts[0]
-        self._tuner.start_seconds += seconds - self._starts[1]
+        self._tuner.starts.count += starts - self._starts[0]
+        self._tuner.starts.seconds += seconds - self._starts[1]
         self._starts = starts, seconds
 
 

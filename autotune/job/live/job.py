@@ -220,7 +220,7 @@ class Job:
     ) -> CheckedFeed:
         recipe = Recipe.of_loader(loader)
         known = tuner.learn(loader.dataset)
-        tuner.start_method = recipe.start_method("spawn" if known.evidence.fork_failure else None)
+        tuner.starts.method = recipe.start_method("spawn" if known.evidence.fork_failure else None)
         cache = self.caches.for_an_epoch(tuner, loader.dataset)
         plan = Plan(
             tuner.settings_for(known),
@@ -228,7 +228,7 @@ class Job:
             device=device,
             pins_like_torch=tuner.own.pin_memory,
             cache=cache,
-            start_method=tuner.start_method,
+            start_method=tuner.starts.method,
         )
         feed: SpawningFeed = feed_type(recipe, plan, known.state, known.evidence, tuner.guarded)
         feed.on_start_method = functools.partial(setattr, tuner, "start_method")

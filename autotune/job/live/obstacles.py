@@ -35,8 +35,8 @@ def why_it_waits(tuner: LiveTuner) -> Finding | None:
     one_more = kept.updated(num_workers=kept.num_workers + max(1, tuner.own.processes), worker_kind="process")
     if not tuner.room().fits(one_more, kept):
         return Finding("no_room_for_workers")
-    if not (tuner.forks or tuner.worker_starts):
-        return Finding("workers_start_slowly", method=tuner.start_method)
+    if not (tuner.starts.forks or tuner.starts.count):
+        return Finding("workers_start_slowly", method=tuner.starts.method)
     stopwatch = tuner.stopwatch
     if stopwatch.epochs >= _LEAST_EPOCHS and stopwatch.batches <= _SHORT_EPOCH_BATCHES * stopwatch.epochs:
         return evidence.last_miss or Finding("epochs_are_short", batches=stopwatch.batches / stopwatch.epochs)

@@ -62,7 +62,7 @@ def _seconds_without_loading(tuner: LiveTuner) -> float:
     last_round = tuner.length % own.processes or own.processes  # which they deliver together
     last_steps = stopwatch.batches // tuner.length * last_round * stopwatch.mean_step
     starts = own.processes * (1 if own.persistent_workers else stopwatch.epochs)
-    return last_steps + tuner.start_seconds * min(1, starts / max(1, tuner.worker_starts))
+    return last_steps + tuner.starts.seconds_of(starts)
 
 
 def _counted_twice(accounts: list[_Account]) -> float:
@@ -143,13 +143,13 @@ def _gain(total: float, accounts: list[_Account], own_start_seconds: float) -> l
 
 
 def _time_spent(total: float, start_up: float, timeline: Timeline, tuners: list[LiveTuner]) -> str:
-    starting = sum(min(one.start_seconds, one.stopwatch.idle_seconds) for one in tuners)
+    starting = sum(min(one.starts.seconds, one.stopwatch.idle_seconds) for one in tuners)
     parts = {
         "start-up": start_up,
         "steps": _step_seconds(timeline, tuners),
         "waiting for data": sum(one.stopwatch.idle_seconds for one in tuners) - starting,
     }
-    if starts := sum(one.worker_starts for one in tuners):
+    if starts := sum(one.starts.count for one in tuners):
         parts[f"starting and stopping {count_of(starts, 'worker')}"] = starting
     parts["the rest"] = max(0, total - sum(parts.values()))
     shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in parts.items())

@@ -24,7 +24,9 @@ from autotune.job.live.news import News
 from autotune.job.live.options import Options
 from autotune.job.live.pinning_watch import PinningWatch
 from autotune.job.live.ranks import RankWaits
+from autotune.job.live.starts import WorkerStarts
 from autotune.job.live.timeline import Lap, Stopwatch, Timeline
+from autotune.job.live.warm_up import EPOCHS_BEFORE_WORKERS_STAY, warm_up_batches
 from autotune.job.tuner import Knowledge, Tuner
 from autotune.job.watching import say_from_any_rank
 from autotune.loading import accelerator, pinning
@@ -37,15 +39,7 @@ from autotune.tuning.cost import Cost
 from autotune.tuning.policy import Allowed, Room, competes_with_the_step
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
-from autotune.units import MB
 
-# Starting and stopping one, until that has been measured.
-_FORK_SECONDS, _SPAWN_SECONDS = 0.04, 3.0
-_LARGE_BATCH_BYTES = 4 * MB
-# One to rehearse in, and one that starts them.
-_EPOCHS_BEFORE_WORKERS_STAY = 2
-# Where page faults took this share of loading, a worker that begins to keep its heap needs some batches to fill it.
-_MANY_REFAULTS, _BATCHES_TO_FILL_A_HEAP = 0.1, 2
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
 
 
@@ -65,12 +59,10 @@ class LiveTuner(Tuner):
         self.habits, self.history, self.news = Habits(name), History(own), News(name, own)
         self.rank_waits = RankWaits(name)
         self.fleeting = FleetingDatasets()
-        self.start_method = "fork"
+        self.starts = WorkerStarts()
         self.length: int | None = None
         self.last_load, self.last_surveying = Cost(), 0.0
         self.last_deciding = 0.0  # the part of the last wait that went on tuning
-        self.worker_starts, self.start_seconds = 0, 0.0
-        self._own_start_wait = math.inf  # the shortest for an epoch's first batch, beyond its loading
         self.stopwatch = Stopwatch(timeline, self._receiver)
         self.lately = Lately(self.stopwatch)
         self.spared_seconds = 0.0  # of loading, by the cache
@@ -93,10 +85,6 @@ class LiveTuner(Tuner):
         self._saved: Settings | None = None
         self._clocks = self._read_clocks()
         self._own_worker_cpu = 0.0
-
-    @property
-    def forks(self) -> bool:
-        return self.start_method == "fork"
 
     def is_taken(self, loader: Any) -> bool:
         """Whether another loader than this one is in the middle of an epoch under it."""
@@ -184,7 +172,7 @@ class LiveTuner(Tuner):
             controller.note_miss()
         wait = max(0, lap.wait - our_delay)
         if lap.is_first and controller.settings == self.own:
-            self._own_start_wait = min(self._own_start_wait, max(0, wait - cost.seconds))
+            self.starts.note_own_wait(wait - cost.seconds)
         if controller.window.add(wait, lap.step, cost, is_first=lap.is_first):
             self.guarded(self._conclude)
 
@@ -203,9 +191,7 @@ class LiveTuner(Tuner):
         before, self._clocks = self._clocks, self._read_clocks()
         other_cores = (self._clocks[1] - before[1] - self._own_worker_cpu) / max(self._clocks[0] - before[0], 1e-9)
         self._own_worker_cpu = 0
-        restart_seconds = allowed.restart_seconds(window.settings)
-        if not self.forks:  # then that is only a guess, on which no gain may rest
-            restart_seconds = min(restart_seconds, self._own_start_wait)
+        restart_seconds = self.starts.borne_out(allowed.restart_seconds(window.settings))
         reading = window.reading(allowed.epoch_batches, restart_seconds, other_cores, has_peers=controller.has_peers)
         has_cause = reading.is_starved or reading.has_busy_pools or allowed.pinning or not window.settings.stock
         has_cause |= allowed.between_steps and competes_with_the_step(reading)
@@ -243,31 +229,21 @@ class LiveTuner(Tuner):
             self.news.of_rounding()
 
     def _allow_for_warm_up(self, before: Reading) -> None:
-        """A rehearsal, and the batches that fill a new worker's heap and buffers, say nothing of a setting."""
-        settings, earlier, evidence = self.controller.settings, before.settings, self.known.evidence
-        if (
-            earlier.uses_torchs_hand_over
-            and not settings.stock
-            and before.refault_cpu > _MANY_REFAULTS * before.load_cpu
-        ):
-            self.controller.window.skip += _BATCHES_TO_FILL_A_HEAP * settings.processes
-        if self.stands_in(settings) and not self.stands_in(earlier):
-            self.controller.window.skip += _EPOCHS_BEFORE_WORKERS_STAY * (self.length or 0)
-        if settings.processes > earlier.processes:
-            self.controller.window.skip += not evidence.rehearsed
-            if evidence.batch_bytes >= _LARGE_BATCH_BYTES:
-                self.controller.window.skip += settings.batches_ahead
+        settings, window = self.controller.settings, self.controller.window
+        window.skip += warm_up_batches(before, settings, self.known.evidence)
+        if self.stands_in(settings) and not self.stands_in(before.settings):
+            window.skip += EPOCHS_BEFORE_WORKERS_STAY * (self.length or 0)
 
     def stands_in(self, settings: Settings) -> bool:
         """Whether workers that stay take the place of the user's own, which wait beside them."""
-        return self.forks and settings.persistent_workers > self.own.persistent_workers
+        return self.starts.forks and settings.persistent_workers > self.own.persistent_workers
 
     def _look_for_main_guard(self) -> None:
         """Workers that are not forked are tried only after much waiting, and a short job should hear this too."""
-        is_needed = not (self.forks or self.own.processes or self.controller.settings.processes)
+        is_needed = not (self.starts.forks or self.own.processes or self.controller.settings.processes)
         script = unguarded_script() if is_needed else None
         if script:
-            self.unguarded = Finding("script_would_run_again", script=script, method=self.start_method)
+            self.unguarded = Finding("script_would_run_again", script=script, method=self.starts.method)
         else:
             self.unguarded = None
 
@@ -289,7 +265,7 @@ class LiveTuner(Tuner):
         return self.stopwatch.idle_seconds / max(1, self.stopwatch.batches)
 
     def room(self) -> Room:
-        return self._footprint.room(self.known.evidence.batch_bytes, forks=self.forks)
+        return self._footprint.room(self.known.evidence.batch_bytes, forks=self.starts.forks)
 
     @property
     def added_workers(self) -> int:
@@ -311,14 +287,9 @@ class LiveTuner(Tuner):
         # A thread shares the trainer's generators, so no seed can reach its draws.
         may_use_threads = not (own.processes or draws or "threads" in limits)
         # Twice cut short, as by a limit on batches, is how long its epochs are.
-        short: float
+        short = math.inf
         if len(self._short_epochs) == 2:
             short = max(*self._short_epochs, self.stopwatch.position)
-        else:
-            short = math.inf
-        start_seconds = _FORK_SECONDS if self.forks else _SPAWN_SECONDS
-        if self.forks and self.worker_starts:
-            start_seconds = self.start_seconds / self.worker_starts
         return Allowed(
             own=own,
             least_workers=own.processes,
@@ -333,10 +304,10 @@ class LiveTuner(Tuner):
             capping=not (evidence.is_exact or "capping" in limits or is_held),
             between_steps=accelerator.kind() == "cpu" and evidence.stages is None and not self.controller.has_peers,
             epoch_batches=max(1, min(self.length or math.inf, short)),
-            start_seconds=start_seconds,
-            forks=self.forks,
-            workers_stay=self._shelf.is_of_use and self.forks and not own.processes,
-            may_persist=self._shelf.is_of_use and self.forks and own.processes > 0 and not is_held,
+            start_seconds=self.starts.seconds_each,
+            forks=self.starts.forks,
+            workers_stay=self._shelf.is_of_use and self.starts.forks and not own.processes,
+            may_persist=self._shelf.is_of_use and self.starts.forks and own.processes > 0 and not is_held,
         )
 
     def _on_setback(self, finding: Finding | None) -> None:
