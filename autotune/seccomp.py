@@ -60,6 +60,8 @@ _READING_CALLS: list[tuple[int, int | None, Action, str]] = [
     (4, None, "stat", "p"),
     (6, None, "stat", "p"),  # lstat
     (21, None, "stat", "p"),  # access
+    (89, None, "stat", "p"),  # readlink
+    (267, 78, "stat", "dp"),
     (262, 79, "stat", "dp-n"),
     (332, 291, "stat", "dpn"),
     (269, 48, "stat", "dp"),

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import linecache
 import os
 import pathlib
 import re
@@ -18,6 +19,7 @@ from urllib.parse import unquote
 
 import torch
 
+from autotune.patches import surround
 from autotune.stamps import TICK_SECONDS, Stamp, is_settled, stamp_of
 
 # By then the kernel has written a mapped page back, so that the next write to it changes the file's time again.
@@ -91,14 +93,42 @@ def _listen() -> None:
             note_read(arguments[0])
         return access(*arguments, **options)
 
+    def noting_link(original: Any, path: Any, *arguments: Any, **options: Any) -> Any:
+        target = original(path, *arguments, **options)
+        if open_recordings:
+            note_read(path)
+        return target
+
+    def noting_lines(original: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
+        lines = original(filename, *arguments, **options)
+        if open_recordings:
+            _note_remembered_lines(filename)
+        return lines
+
     sys.addaudithook(on_event)
+    readlink = os.readlink
+    surround(os, "readlink", noting_link)
+    surround(linecache, "getlines", noting_lines)
     access, os.access = os.access, noting_access
     # `os.path.exists` raises no event. shutil looks the function up in these sets.
+    stand_ins = ((_stat, noting_stat), (access, noting_access), (readlink, os.readlink))
     for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-        able.update(new for old, new in ((_stat, noting_stat), (access, noting_access)) if old in able)
+        able.update(new for old, new in stand_ins if old in able)
     os.stat = noting_stat
     if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's pathlib keeps its own reference
         accessor.stat = noting_stat
+
+
+def _note_remembered_lines(filename: Any) -> None:
+    """linecache opens a file once. Lines of an older version get a stamp that the file does not have."""
+    entry: Any = linecache.cache.get(filename, ())
+    if len(entry) != 4 or entry[3].endswith(".py"):
+        return
+    size, written, _, path = entry
+    note_read(path)
+    with contextlib.suppress(OSError):
+        if (size, written) != ((status := _stat(path)).st_size, status.st_mtime):
+            note_stamps([(os.path.abspath(path), None)])
 
 
 def note_read(path: Any) -> None:

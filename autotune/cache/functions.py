@@ -71,6 +71,7 @@ class _Standing(Opaque):
     refusal: str | None = None
     unpatch: Callable[[], None] = lambda: None
     key_seconds: float = math.inf  # the least so far, as any one may be interrupted
+    remembered: Stamps = field(default_factory=list)  # files that a package reads once, for all later calls
     file_arguments: FileArguments = field(default_factory=FileArguments)
     slowdown: Slowdown = field(default_factory=Slowdown)
 
@@ -221,9 +222,12 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
     if inputs.names & OPENCV_DRAWS and "cv2" in inputs.names:
         return MISSING, "it draws random numbers"
     standing.key_seconds = min(standing.key_seconds, time.perf_counter() - began)
-    # The first entry names the files that the call reads, and their stamps lead to the result.
-    if (paths := parts.get(inputs.key)) is not MISSING:
+    # The first entry names the files that the call reads. Their stamps lead to the result, or to other such files.
+    listed_at, listed = inputs.key, []
+    while (paths := parts.get(listed_at)) is not MISSING:
         stamps = [(path, stamp_of(path)) for path in paths]
+        listed_at = key_of(listed_at, stamps) or b""
+        listed.append(paths)
         if (kept := parts.get(_key_with(inputs, stamps))) is not MISSING:
             for path in paths:
                 announce_read(path)
@@ -232,6 +236,8 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
     made, stamps, objection = _observe(parts.survey, make, inputs, standing, results)
     if not (objection or standing.is_marked or costs[function].hits_pay):
         objection = _TOO_QUICK
+    source = _index_in(make, standing) or stamps
+    stamps = list(dict.fromkeys(stamps + standing.remembered))
     if (
         objection
         or changed_file(stamps)
@@ -240,10 +246,10 @@ def _recall(parts: Parts, standing: _Standing, make: "partial[Any]", results: li
         return made, objection
     if standing.is_marked:
         forget_output()
-    source = _index_in(make, standing) or stamps
     parts.has_new_source = bool(source) and parts.is_new(key_of(function.__name__, source) or b"")
     if standing.is_marked or parts.may_come_again(inputs.key):
-        parts.note(inputs.key, [path for path, _ in stamps])
+        if (paths := [path for path, _ in stamps]) not in listed:
+            parts.note(listed_at, paths)
         parts.keep(_key_with(inputs, stamps), made, is_decoded=False)
         parts.survey.functions[function.__name__] = None
     return made, None
@@ -291,14 +297,14 @@ def _observe(
     if conduct.has_read_beyond(stamps):
         return made, stamps, f"it {READS_UNSEEN}"
     began = time.thread_time()
-    if not (objection := _objection_to(made, make, inputs, standing)):
+    if not (objection := _objection_to(made, stamps, make, inputs, standing)):
         with serving(None):
             survey.own_seconds += standing.slowdown.watching_seconds(conduct, make)
     survey.own_seconds += time.thread_time() - began
     return made, stamps, objection
 
 
-def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _Standing) -> str | None:
+def _objection_to(made: Any, stamps: Stamps, make: "partial[Any]", inputs: Inputs, standing: _Standing) -> str | None:
     try:
         if _inputs_of(make).key != inputs.key:
             return "it changes its arguments, its object or a global"
@@ -314,7 +320,9 @@ def _objection_to(made: Any, make: "partial[Any]", inputs: Inputs, standing: _St
             generator.draw()
         rng_states = marks(generators)
         began = time.perf_counter()
-        again = make()  # which has just been seen to have no effect
+        with files_read() as read_again, FileArguments().noted(read_again):
+            again = make()  # which has just been seen to have no effect
+        standing.remembered += [one for one in stamps if one not in read_again]
         standing.repeated_seconds += time.perf_counter() - began
         if marks(generators) != rng_states:
             return "it draws random numbers, or seeds them"

@@ -39,6 +39,9 @@ class Opaque:
 # What lies behind these is not the data.
 CLOSED = (*SCALARS, Opaque, PurePath, logging.Logger, io.IOBase, DataLoader, torch.optim.Optimizer)
 _LIBRARIES = {"torch", "torchvision", "numpy", "datasets", "transformers", "pandas", "PIL", "h5py", "autotune"}
+# Of the standard library's modules that write to their globals, these keep data there, and so count as packages.
+# The others keep the process's machinery, or memos of pure functions.
+_STANDARD_WITH_DATA = {"fileinput", "filecmp", "gettext", "linecache", "mimetypes"}
 MISSING = object()
 WEAK = (weakref.ReferenceType, weakref.ProxyType, weakref.CallableProxyType)
 MEMO = type(functools.cache(int))
@@ -56,15 +59,21 @@ class Remainder(list[Any]):
     """What a walk had reached but not looked into when it met its bound."""
 
 
+def is_standard(module_name: str) -> bool:
+    """Whether it is one of Python's own modules, and its globals hold none of the job's data."""
+    top = module_name.partition(".")[0]
+    return top in sys.stdlib_module_names and top != "__main__" and top not in _STANDARD_WITH_DATA
+
+
 def is_library(module_name: str | None) -> bool:
-    top = str(module_name or "builtins").partition(".")[0]
-    return top in _LIBRARIES or (top in sys.stdlib_module_names and top != "__main__")
+    name = str(module_name or "builtins")
+    return name.partition(".")[0] in _LIBRARIES or is_standard(name)
 
 
 def is_installed(module_name: str | None) -> bool:
     """Whether it is a package's code. Its globals are that package's affair, not the training loop's."""
     file = str(getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__"))
-    return is_library(module_name) or author_of(file) is Author.PACKAGE
+    return is_library(module_name) or author_of(file) in (Author.PACKAGE, Author.PYTHON)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -89,6 +89,10 @@ KINDS = {
         "loading writes to {path}, which depends on one process loading every batch in turn",
         "Make a sample depend on its index alone: count or record in the loop.",
     ),
+    "opens_anew": Kind(
+        "loading opens {path} anew, which the trainer must do itself before workers can go on",
+        "Leave it open until the job ends.",
+    ),
     "writes_and_fails": Kind(
         "loading writes to {path} and then raises an error, after which added workers must start anew",
         "Note bad samples in the loop, where you catch the error.",

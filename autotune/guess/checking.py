@@ -184,7 +184,7 @@ class Checker:
             if write.kind == "real" or (is_replayed and write.kind != "handle" and part is None):
                 return Finding("loading_writes", path=write.path)
             if is_replayed and part and write.kind == "handle" and self._lacks_handle(part, write.slot):
-                return Finding("loading_writes", path=write.path)
+                return Finding("opens_anew", path=write.path)
             if write.kind == "in turn" and not is_in_turn:
                 return Finding("loading_keeps_state", path=write.path)
             if is_replayed and part and write.kind != "handle" and writes.conflicts(write, part):

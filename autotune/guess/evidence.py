@@ -112,6 +112,12 @@ class Evidence:
         if self.last_miss and self.last_miss.kind == "fails_elsewhere":
             self.last_miss = None
 
+    def end_first_epoch(self) -> None:
+        """A dataset that writes its own cache has done so by now, so that hold is tried again."""
+        for aspect, hold in list(self.holds.items()):
+            if hold.finding and hold.finding.kind == "loading_has_effect" and hold.until_batch < math.inf:
+                self.holds[aspect] = hold._replace(until_batch=self.batches)
+
     def hold(self, finding: Finding | None, aspects: Iterable[Aspect], *, for_good: bool = True) -> None:
         if for_good:
             until = math.inf

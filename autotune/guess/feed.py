@@ -364,6 +364,8 @@ class CheckedFeed(Delivery):
         return False
 
     def _stop_working_ahead(self) -> None:
+        if self._has_ended and self._evidence.batches == self._own.number + 1:
+            self._evidence.end_first_epoch()
         self._stop_guessing(may_keep=True)
 
 

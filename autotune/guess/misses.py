@@ -30,7 +30,7 @@ _FOR_GOOD_WITH_OWN_WORKERS = (
 # Stock workers would have delivered such a batch.
 _AGAINST_STOCK = (
     *("dataset_changed", "sampler_unforeseen", "loading_writes", "loading_has_effect", "batch_is_the_datasets"),
-    *("uses_weights", "fails_elsewhere", "keeps_a_draw", "keeps_a_reference", "sampler_has_effect"),
+    *("uses_weights", "fails_elsewhere", "keeps_a_draw", "keeps_a_reference", "sampler_has_effect", "opens_anew"),
 )
 # Each of several workers lacks what the others have done.
 _NEEDS_ONE_WORKER = ("loading_keeps_state", "stream_unforeseen", "stream_fails_ahead")

@@ -3,6 +3,7 @@
 import decimal
 import functools
 import io
+import linecache
 import logging
 import marshal
 import pickle
@@ -101,6 +102,7 @@ class Shipment:
 
     def install(self) -> None:
         """In the worker."""
+        linecache.clearcache()  # of an earlier assignment, in case the trainer's cannot travel
         for module, key, value in self.globals:
             for namespace in _globals_of(module):
                 if not is_installed(module) or fingerprint(namespace.get(key)) != fingerprint(value):

@@ -6,12 +6,12 @@ workers get none of that, so it must not have been needed.
 
 from torch.utils.data import Dataset
 
-from autotune.dataset.contents import is_installed
+from autotune.dataset.contents import is_installed, is_standard
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import Evidence
 from autotune.guess.report import Report
 from autotune.guess.sandbox.output import is_written_to_a_file
-from autotune.guess.state import kinds, parts
+from autotune.guess.state import parts
 from autotune.guess.state.reach import Reach
 from autotune.guess.writes import Write
 from autotune.loading.recipe import Recipe
@@ -83,4 +83,4 @@ def _is_a_packages_tool(part: parts.Namespace) -> bool:
     if part.holder is None:
         return is_installed(part.path)
     module = getattr(part.holder, "__module__", "builtins")
-    return is_installed(module) and not kinds.is_standard(module) and not isinstance(part.holder, Dataset)
+    return is_installed(module) and not is_standard(module) and not isinstance(part.holder, Dataset)

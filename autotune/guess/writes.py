@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import linecache
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -94,6 +95,8 @@ class Sorter:
         return "in turn"
 
     def _kind_of_entry(self, part: parts.Container, change: Change, ticket: Ticket) -> Kind:
+        if part.holder is linecache.cache:  # it removes entries only to load them again
+            return "memo"
         if part not in self._uses:
             uses = {use for code in self._reach.codes.values() for name in part.names for use in uses_of(name, code)}
             self._uses[part] = uses or {"reads all"}

@@ -1,6 +1,7 @@
 """The user's own functions. A test counts real calls by a clock that they read, which is no state of theirs."""
 
 import functools
+import linecache
 import logging
 import os
 import pprint
@@ -444,6 +445,72 @@ def test_a_function_with_an_effect_or_a_hidden_input_runs_as_ever_and_the_reason
     assert (IMPURE[name] in survey.functions[name], survey.hits) == (True, 0)
     written = (tmp_path / "log").stat().st_size if name == "written" else 0
     assert count + len(capsys.readouterr().out.split()) + len(caplog.records) + written in (0, 16)
+
+
+def test_a_file_that_a_package_reads_once_counts_for_every_result(tmp_path, monkeypatch):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    source = "import functools\n@functools.cache\ndef table(folder): return open(f'{folder}/labels').read()"
+    (packages / "label_tables.py").write_text(source)
+    monkeypatch.syspath_prepend(packages)
+    tables = __import__("label_tables")
+
+    class Labelled(Dataset):
+        def __len__(self):
+            return 4
+
+        def label(self, index):
+            time.sleep(0.005)
+            return tables.table(str(tmp_path))[index]
+
+        def __getitem__(self, index):
+            return self.label(index)
+
+    dataset, seen, survey = Labelled(), [], Survey()
+    cache = open_cache(dataset, 0.1, keeps_samples=False, keeps_functions=True)
+    for label in "aab":
+        if label not in seen:
+            (tmp_path / "labels").write_text(4 * label)
+            tables.table.cache_clear()
+            settle()
+        fetch = through_cache(Fetching(dataset, False, lambda sample: sample, False), cache).start()
+        for index in (3, 2, 1, 0) if seen else range(4):
+            seen.append(fetch(index))
+            survey.add(take_left() or Survey())
+    assert ("".join(seen), survey.hits > 0) == (8 * "a" + 4 * "b", True)
+
+
+@pytest.mark.parametrize("resolved", [os.path.realpath, Path.resolve, lambda path: path.parent.readlink() / path.name])
+def test_a_link_that_a_function_resolves_is_followed(tmp_path, resolved):
+    @autotune.cached
+    def label():
+        return Path(resolved(tmp_path / "current" / "label")).read_text(), time.time_ns()
+
+    seen = []
+    for version in "ab":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "label").write_text(version)
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(tmp_path / version)
+        settle()
+        seen += [label(), label()]
+    assert ([one for one, _ in seen], seen[::2]) == (list("aabb"), seen[1::2])
+
+
+def test_lines_that_linecache_remembers_are_tied_to_their_version_of_the_file(tmp_path):
+    @autotune.cached
+    def label(number):
+        return linecache.getline(str(tmp_path / "labels"), number).strip(), time.time_ns()
+
+    seen = []
+    for text, is_cleared in (("a\na", True), ("b\nb", True), ("c\nc", False), (None, True)):
+        if text:
+            (tmp_path / "labels").write_text(text)
+            settle()
+        if is_cleared:
+            linecache.clearcache()
+        seen += [label(1)[0], label(2)[0]]
+    assert ("".join(seen), label(2)) == ("aabbbbcc", label(2))
 
 
 def test_a_file_that_another_thread_reads_for_it_is_followed(tmp_path):

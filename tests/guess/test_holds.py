@@ -71,16 +71,18 @@ def test_a_file_that_is_read_in_order_stays_with_the_trainer(tmp_path):
 
 
 @pytest.mark.parametrize("has_seccomp", [True, False])
-def test_a_cache_on_disk_is_written_by_the_trainer_and_then_read_by_workers(tmp_path, monkeypatch, has_seccomp):
+def test_a_cache_on_disk_is_written_by_the_trainer_and_read_by_workers_from_the_second_epoch(
+    tmp_path, monkeypatch, has_seccomp
+):
     def read(_, index):
-        if not (path := tmp_path / str(index // 8)).exists():
+        if not (path := tmp_path / str(index)).exists():
             path.write_text(str(os.getpid()))
         return int(path.read_text())
 
     monkeypatch.setattr(guessers, "_can_monitor", lambda: has_seccomp and seccomp.is_available())
     loader = wrap(DataLoader(Reading(read), None))
     with forced(workers(2)) as outcome:
-        assert {pid for _ in range(8) for pid in loader} == {os.getpid()}
+        assert {pid for _ in range(2) for pid in loader} == {os.getpid()}
     assert outcome.guessed > 30
 
 

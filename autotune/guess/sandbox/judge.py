@@ -11,14 +11,22 @@ from typing import Literal
 from autotune.seccomp import WRITING, Call
 from autotune.stamps import Stamp, is_settled, stamp_of
 
-# What was seen of a path. Of a folder that was not listed, only that it is one.
-Seen = Stamp | Literal["folder", "just written"] | None
-
 _NOT_DATA = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/dev/random", "/dev/zero", "/dev/tty", "/etc/")
 _MEMORY_DEVICES = 1  # Linux's number for /dev/null, /dev/urandom and their like
 _CODE = (".py", ".pyc", ".so")
 _UNNAMED_FILE = getattr(os, "O_TMPFILE", -1)
 _LISTING = getattr(os, "O_DIRECTORY", 0)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """One that was not listed. What it holds may change, but a link on its path may not lead to another."""
+
+    device: int
+    inode: int
+
+
+Seen = Stamp | Folder | Literal["just written"] | None  # of a path
 
 
 @dataclass(frozen=True)
@@ -40,8 +48,8 @@ class Account:
 def look_at(path: str, *, is_listed: bool) -> Seen:
     if not is_listed:
         with contextlib.suppress(OSError, ValueError):
-            if stat.S_ISDIR(os.stat(path).st_mode):
-                return "folder"
+            if stat.S_ISDIR((status := os.stat(path)).st_mode):
+                return Folder(status.st_dev, status.st_ino)
     stamp = stamp_of(path)
     if stamp is None or is_settled(stamp):
         return stamp
@@ -49,8 +57,8 @@ def look_at(path: str, *, is_listed: bool) -> Seen:
 
 
 def has_changed(path: str, seen: Seen) -> bool:
-    if seen == "folder":
-        return not os.path.isdir(path)
+    if isinstance(seen, Folder):
+        return look_at(path, is_listed=False) != seen
     return stamp_of(path) != seen
 
 
@@ -135,7 +143,7 @@ class Judge:
         if path.startswith(_NOT_DATA) or path.endswith(_CODE) or path in self._made or "__pycache__" in path:
             return
         is_listed &= path not in self.rules.scratch_folders
-        if path not in read or (is_listed and read[path] == "folder"):
+        if path not in read or (is_listed and isinstance(read[path], Folder)):
             read[path] = look_at(path, is_listed=is_listed)
 
     def refuse(self, what: str) -> int:

@@ -187,6 +187,7 @@ def process_surroundings() -> dict[str, Any]:
     return {
         "torch's precision": (torch.backends.mkldnn.enabled, torch.are_deterministic_algorithms_enabled()),
         "the environment": dict(os.environ._data),  # type: ignore[attr-defined]
+        "sys.argv": list(sys.argv),
         "the working folder": os.getcwd(),
         "the warning filters": list(warnings.filters),
         "torch's default type": torch.get_default_dtype(),

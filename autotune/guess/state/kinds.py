@@ -6,7 +6,6 @@ import functools
 import gc
 import math
 import os
-import sys
 import threading
 import types
 import typing
@@ -58,10 +57,6 @@ def is_machinery(value: Any) -> bool:
         and type(value) is not tuple
         and is_library(type(value).__module__)
     )
-
-
-def is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
 
 
 def is_read_whole(kind: type, recorded_modules: set[str]) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from autotune.dataset.contents import MISSING, is_installed, is_library
+from autotune.dataset.contents import MISSING, is_installed, is_library, is_standard
 from autotune.guess.state import kinds
 from autotune.guess.state.code import NO_MODULE, Recording, globals_in, imports_in, names_in, packages_asked_for
 from autotune.guess.state.parts import Namespace
@@ -63,7 +63,7 @@ class Names:
                 self._name_everything()
         for name in names:
             self._name(name, hops + 1)
-        if kinds.is_standard(module):  # its globals are caches and registries
+        if is_standard(module):  # its globals hold no data
             self.has_entropy |= any(kinds.gives_entropy(namespace.get(name)) for name in globals_in(code))
             return
         self._take_paired(self._globals(namespace), globals_in(code), names, hops + 1)
@@ -99,8 +99,8 @@ class Names:
         waiting, visited = [(part, keys)], {id(part)}
         while waiting:
             part, keys = waiting.pop()
-            is_standard, is_common, is_a_packages = (
-                kinds.is_standard(part.path),
+            is_pythons, is_common, is_a_packages = (
+                is_standard(part.path),
                 is_library(part.path),
                 is_installed(part.path),
             )
@@ -109,7 +109,7 @@ class Names:
                 if value is MISSING and (is_a_packages or keys is names):
                     continue
                 is_module = isinstance(value, types.ModuleType)
-                if is_standard:
+                if is_pythons:
                     self.has_entropy |= kinds.gives_entropy(value)
                 elif not (is_common and (is_module or callable(value))):  # of a common library, only its settings
                     self._take(part, key, hops, is_a_packages)

@@ -130,7 +130,7 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
     if issubclass(kind, logging.Logger):
         return lambda logger: (logger.getEffectiveLevel(), logger.disabled, logger.manager.disable)
     if issubclass(kind, io.StringIO | io.BytesIO):
-        return _memory_file
+        return lambda file: file.getvalue()  # a BytesIO shares it until the next write
     if issubclass(kind, collections.OrderedDict):
         return list
     if kind is types.GeneratorType:
@@ -157,12 +157,6 @@ def checksum_of_pixels(pixels: Any) -> int:
     image = sys.modules["PIL.Image"].Image()._new(pixels)
     as_stored = "RGBX" if pixels.mode == "RGB" else pixels.mode  # as Pillow stores it, so nothing is repacked
     return zlib.crc32(image.tobytes("raw", as_stored))
-
-
-def _memory_file(file: io.StringIO | io.BytesIO) -> Any:
-    if isinstance(file, io.StringIO):
-        return file.getvalue()
-    return file.getbuffer().nbytes
 
 
 def _position(generator: Any) -> Any:

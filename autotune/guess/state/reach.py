@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from autotune.dataset.contents import MEMO, SCALARS, entries_of, is_installed, is_library, slots_of
+from autotune.dataset.contents import MEMO, SCALARS, entries_of, is_installed, is_library, is_standard, slots_of
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import kinds, natives, parts, tables
@@ -218,7 +218,7 @@ class Reach:
         value = place.value
         if not (place.is_librarys or value is sys.stdout or value is sys.stderr):
             self.handles[place.path] = value
-            if not kinds.is_standard(type(value).__module__) and not isinstance(value, io.IOBase):
+            if not is_standard(type(value).__module__) and not isinstance(value, io.IOBase):
                 self._walk.add(Native(place.path, value))
         if type(value).__module__ in ("_csv", "_pickle") or isinstance(value, io.IOBase):
             for held in gc.get_referents(value):  # the file beneath

@@ -1,0 +1,101 @@
+"""State that the standard library or the file system keeps for loading, and that the loop changes."""
+
+import io
+import linecache
+import mimetypes
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from torch.utils.data import DataLoader
+
+from autotune import seccomp, wrap
+from tests.cache.fixtures import settle
+from tests.datasets import Numbers
+from tests.guess.forcing import forced, workers
+from tests.guess.reading import Reading
+
+
+class Lines(Numbers):
+    def __init__(self, path):
+        self.length, self.path = 24, str(path)
+
+    def __getitem__(self, index):
+        return linecache.getline(self.path, index + 1).strip()
+
+
+@pytest.mark.parametrize("forget", [linecache.clearcache, linecache.checkcache])
+@pytest.mark.parametrize(
+    ("own_workers", "settings"), [(0, workers(2)), (1, workers(2)), (2, workers(2, persistent_workers=True))]
+)
+def test_labels_that_linecache_reads_anew_reach_the_next_epoch(tmp_path, forget, own_workers, settings):
+    loader, seen = wrap(DataLoader(Lines(tmp_path / "labels"), None, num_workers=own_workers)), []
+    with forced(settings) as outcome:
+        for epoch in range(6):
+            (tmp_path / "labels").write_text(24 * f"{epoch}\n")
+            forget()
+            settle()
+            seen.append(set(loader))
+    assert seen == [{str(epoch)} for epoch in range(6)]
+    assert (outcome.kinds, outcome.guessed > 0) == ([], True)
+
+
+def test_lines_that_linecache_was_not_told_to_forget_stay_as_they_were(tmp_path):
+    loader, seen = wrap(DataLoader(Lines(tmp_path / "labels"), None)), []
+    with forced(workers(2)) as outcome:
+        for epoch in range(4):
+            (tmp_path / "labels").write_text(24 * f"{epoch}\n")
+            settle()
+            seen += loader
+    assert (set(seen), outcome.guessed > 60) == ({"0"}, True)
+
+
+def rewrite(dataset, _patch):
+    dataset.file.seek(0)
+    dataset.file.write(b"b")
+
+
+CHANGES = {
+    "a file in memory": (lambda own, _: own.file.getvalue(), rewrite),
+    "a file in memory, through a view": (
+        lambda own, _: own.file.getvalue(),
+        lambda dataset, _: dataset.file.getbuffer().__setitem__(0, 0),
+    ),
+    "sys.argv": (lambda *_: sys.argv[-1], lambda _, patch: patch.setattr(sys, "argv", ["changed"])),
+    "mimetypes": (
+        lambda *_: str(mimetypes.guess_type("a.tif")[0]),
+        lambda _, patch: patch.setitem(mimetypes.types_map, ".tif", "image/changed"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("read", "change"), CHANGES.values(), ids=CHANGES)
+def test_a_change_reaches_the_very_next_batch(monkeypatch, read, change):
+    dataset, seen = Reading(read, file=io.BytesIO(b"a")), []
+    with forced(workers(2)) as outcome:
+        for sample in wrap(DataLoader(dataset, None)):
+            seen.append(sample)
+            if len(seen) == 20:
+                change(dataset, monkeypatch)
+    assert seen[0] != seen[-1]
+    assert (seen, outcome.guessed > 25) == (20 * seen[:1] + 20 * seen[-1:], True)
+
+
+@pytest.mark.skipif(not seccomp.is_available(), reason="Python tells nobody that it has read a link")
+@pytest.mark.parametrize("resolved", [os.path.realpath, Path.resolve, lambda path: path.parent.readlink() / path.name])
+def test_a_link_that_loading_resolves_may_be_pointed_elsewhere(tmp_path, resolved):
+    for version in "ab":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "label").write_text(version)
+    (link := tmp_path / "current").symlink_to(tmp_path / "a")
+    settle()
+    seen = []
+    with forced(workers(2, prefetch_factor=8)) as outcome:
+        for sample in wrap(DataLoader(Reading(lambda *_: Path(resolved(link / "label")).read_text()), None)):
+            seen.append(sample)
+            if len(seen) == 20:
+                settle()
+                link.unlink()
+                link.symlink_to(tmp_path / "b")
+    assert ("".join(seen), outcome.guessed > 25) == (20 * "a" + 20 * "b", True)
