@@ -33,6 +33,7 @@ class Loaded:
     native_seconds: float = 0  # a worker's other threads since its last batch; in the trainer, beyond `cpu_seconds`
     refault_seconds: float = 0  # the part of the CPU time that a pooled worker would not spend
     queued_seconds: float = 0  # the part of `seconds` that a worker waited for a core, on Linux
+    pool_seconds: float = 0  # the part of `cpu_seconds` in which the trainer waited for its native threads
     is_capped: bool = False  # its native threads
     full_collections: int = 0  # of garbage, in a worker since its last batch
     fetch_seconds: float = 0  # in the dataset and the collate function
@@ -56,7 +57,14 @@ class Loaded:
 
     @property
     def cost(self) -> Cost:
-        return Cost(self.seconds, self.cpu_seconds, self.native_seconds, self.refault_seconds, self.queued_seconds)
+        return Cost(
+            self.seconds,
+            self.cpu_seconds,
+            self.native_seconds,
+            self.refault_seconds,
+            self.queued_seconds,
+            self.pool_seconds,
+        )
 
 
 def load(fetch: Fetch, number: int, ticket: Ticket, is_sampled: bool = False) -> Loaded:
@@ -115,7 +123,8 @@ def load_alone(so_far: "Counters", fetch: Fetch, number: int, ticket: Ticket, is
     if usage:
         loaded.note_refaults(refault_seconds(usage, read_usage()))
     if began is not None and (ended := _cpu_seconds_without_other_python_threads()) is not None:
-        loaded.cpu_seconds = max(loaded.cpu_seconds, min(loaded.seconds, ended - began))
+        loaded.pool_seconds = max(0, min(loaded.seconds, ended - began) - loaded.cpu_seconds)
+        loaded.cpu_seconds += loaded.pool_seconds
         loaded.native_seconds = max(0, ended - began - loaded.cpu_seconds)
     return loaded
 

@@ -59,6 +59,7 @@ class Reading:
     native_cpu: float = 0  # of threads that libraries run while they load
     refault_cpu: float = 0  # of `load_cpu`, what a pooled worker would not spend
     load_queued: float = 0  # of `load`, what workers waited for a core, where the system counts that
+    pool_cpu: float = 0  # of `load_cpu`, what the trainer waited for its native threads
     start_wait: float = 0  # of `wait`, the share of an epoch's first batch
     first_wait: float = 0  # for that batch
 
@@ -67,6 +68,11 @@ class Reading:
         if not self.settings.processes:
             return 0
         return epoch_starts * self.first_wait - batches * self.start_wait
+
+    @property
+    def pool_share(self) -> float:
+        """Of `load_cpu`. Beyond half, the pool's time is its own work, and says nothing of the trainer's."""
+        return min(0.5, self.pool_cpu / max(self.load_cpu, 1e-9))
 
     @property
     def has_busy_pools(self) -> bool:
@@ -268,6 +274,7 @@ class Window:
             native_cpu=self._cost_sum.native_seconds / count,
             refault_cpu=self._cost_sum.refault_seconds / count,
             load_queued=self._cost_sum.queued_seconds / count,
+            pool_cpu=self._cost_sum.pool_seconds / count,
             batches=count,
             slowest_load=max(self._loads),
             median_load=statistics.median_low(self._loads),

@@ -97,6 +97,8 @@ class _Phase:
             return replace(reading, load=reading.load_cpu + max(0, own.load - own.load_cpu))
         if reading.settings.family == "pooled":
             spared = likely_refaults(own.refault_cpu, own.batches)
+            # Torch has no pool in a worker, and ranks' pools hold one another up.
+            spared += max(0, own.pool_cpu - reading.native_cpu)
             return replace(reading, load=reading.load + spared, load_cpu=reading.load_cpu + spared)
         return reading
 

@@ -18,7 +18,7 @@ from autotune.job.live.summary import _Account, summary
 from autotune.job.live.timeline import Stopwatch, Timeline
 from autotune.loading import accelerator
 from autotune.tuning.cost import Cost
-from autotune.tuning.reading import Window
+from autotune.tuning.reading import Reading, Window
 from autotune.tuning.settings import Settings
 from autotune.tuning.trial import Trial
 from benchmarks.plan import QUEUES
@@ -224,6 +224,16 @@ def test_a_ranks_job_begins_with_its_launchers_start_up(gpu, new_job, monkeypatc
     monkeypatch.setattr("autotune.job.live.summary.launcher_cpu_seconds", lambda: 10)
     said = closing_report(gpu, command_began=job.current().options.began - launched_ago)
     assert f"Where the job's {total}" in said
+
+
+@pytest.mark.parametrize(("pool_share", "saved"), [(0, 5), (0.2, 6.25), (0.9, 10)])
+def test_the_cache_is_credited_with_the_wait_for_native_threads_that_it_spared(gpu, new_job, pool_share, saved):
+    new_job(watch=True)
+    report_of(gpu, 0, "0")
+    (tuner,) = job.current()._tuners.values()
+    tuner.spared_seconds = 5
+    tuner.controller.earliest = Reading(Settings(), STEP, wait=1, load=1, load_cpu=1, pool_cpu=pool_share)
+    assert _Account.of(tuner, has_device=True).saved_by_cache == pytest.approx(saved)
 
 
 @pytest.mark.parametrize(("length", "unhidden_steps"), [(20, 60), (30, 20), (300, 4)])

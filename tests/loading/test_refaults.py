@@ -42,16 +42,24 @@ def test_only_faults_on_memory_that_was_given_back_count(monkeypatch, is_given_b
     assert sum(loaded.survey.plain + loaded.survey.refaults) == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("refaults", "plain_load"), [(0.08, 0.23), (0, 0.15)])
-def test_loading_that_is_cheaper_in_a_worker_is_a_gain_only_as_far_as_refaults_explain_it(refaults, plain_load):
+@pytest.mark.parametrize(("spared", "plain_load"), [(0.08, 0.23), (0, 0.15), (0.2, 0.23)])
+@pytest.mark.parametrize("cause", ["refault_seconds", "pool_seconds"])
+def test_loading_that_is_cheaper_in_a_worker_is_a_gain_only_as_far_as_a_cause_explains_it(cause, spared, plain_load):
     own, pooled = Window(Settings(), 0, 0), Window(Settings(stock=False).updated(num_workers=2), 0, 0)
     savings = Savings(Settings())
     for _ in range(50):
-        own.add(0.23, 0.03, Cost(0.23, 0.23, refault_seconds=refaults))
+        own.add(0.23, 0.03, Cost(0.23, 0.23, **{cause: spared}))
         pooled.add(0.045, 0.03, Cost(0.15, 0.15))
     for window in (own, pooled):
         savings.add(window, window.reading(float("inf"), 0, 0), is_crowded=False)
     assert savings.seconds == pytest.approx(50 * (plain_load - 0.045), rel=0.02)
+
+
+def test_the_trainers_wait_for_its_native_threads_is_counted_apart(monkeypatch):
+    monkeypatch.setattr(counters, "load", lambda *_: counters.Loaded(1, seconds=0.3, cpu_seconds=0.2))
+    monkeypatch.setattr(counters, "_cpu_seconds_without_other_python_threads", iter([0, 0.35]).__next__)
+    cost = counters.load_alone(counters.Counters(), None, 1, None, False).cost
+    assert (cost.cpu_seconds, cost.pool_seconds, cost.native_seconds) == pytest.approx((0.3, 0.1, 0.05))
 
 
 def test_a_sample_costs_the_plain_run_its_refaults_wherever_it_was_timed():

@@ -47,7 +47,8 @@ class _Account:
             if not tuner.own.processes:  # workers deliver in bursts
                 plain_wait = max(plain_wait, (earliest.wait - earliest.refault_cpu) * stopwatch.batches)
             most = max(0, plain_wait - uncached_wait)
-            by_cache = min(most, tuner.spared_seconds / readers)
+            # Loading that is spared needs no native threads either.
+            by_cache = min(most, tuner.spared_seconds / readers / (1 - earliest.pool_share))
         present_wait = stopwatch.idle_seconds
         if controller.kept != tuner.own or by_cache:
             present_wait = tuner.present_wait * stopwatch.batches
