@@ -12,42 +12,33 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType, FunctionType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset
 
 from autotune.cache import place
+from autotune.cache.candidates import candidates
 from autotune.cache.effects import OPENCV_DRAWS, READS_UNSEEN, conduct_seen, process_settings
 from autotune.cache.estimate import Survey, hit_seconds
 from autotune.cache.file_arguments import FileArguments
 from autotune.cache.files import Stamps, announce_read, changed_file, files_read, may_change_unseen
-from autotune.cache.guest import on_import
-from autotune.cache.inputs import Inputs, Unknowable, is_users
+from autotune.cache.inputs import Inputs, Unknowable
+from autotune.cache.openers import patch_openers
 from autotune.cache.parts import Parts, Terms, costs, current, forget_output, serving
 from autotune.cache.slowdown import Slowdown
 from autotune.cache.store import Store, shared_store
 from autotune.cache.values import editable_parts, key_of, pack_exactly
-from autotune.dataset.contents import MISSING, Opaque, names_used, own_methods, walk
+from autotune.dataset.contents import MISSING, Opaque
 from autotune.dataset.digest import digest
-from autotune.dataset.fetching import Fetching
 from autotune.dataset.generators import global_generators, marks, states_kept
 from autotune.dataset.summary import length_of
-from autotune.patches import precede, restore_in_place, surround, surround_in_place
+from autotune.patches import restore_in_place, surround, surround_in_place
 from autotune.stamps import stamp_of
 
 # These read through a map of their own, which nothing shows.
 _UNSEEN_READERS = {"safe_open", "memory_map", "lmdb"}
-# Native code opens the file that these are given.
-_OPENERS = [
-    ("soundfile", "SoundFile", "__init__"),
-    ("av", None, "open"),
-    ("cv2", "VideoCapture", "__init__"),
-    ("h5py", "File", "__init__"),
-    ("safetensors.torch", None, "load_file"),
-    ("torchvision.io", None, "read_file"),
-]
 # A first call may import, or open what later ones use.
 _MOST_STRIKES = 3
 # Native code may draw unseen, as a tokenizer's dropout does, and only now and then change a result by that.
@@ -89,7 +80,7 @@ _watching = _Watching()
 def marked(function: FunctionType) -> Callable[..., Any]:
     """Return the function, with its results kept for the node."""
     if _node_store():  # now, so that it outlives the workers
-        _patch_openers()
+        patch_openers()
     _wrapped.add(function)
     standing = _Standing(is_marked=True)
 
@@ -114,33 +105,13 @@ def _node_store() -> Store | None:
         return None
 
 
-def _candidates(dataset: Any) -> list[tuple[Any, str]]:
-    """Return the user's functions that loading may call, each as its owner and name, or as itself."""
-    reached = [value for _, value in walk(Fetching(dataset, True, default_collate, False))]
-    kinds = {base for one in reached if isinstance(one, Dataset) or one is dataset for base in type(one).__mro__}
-    methods = [(kind, name) for kind in kinds for name, one in own_methods(kind).items() if vars(kind).get(name) is one]
-    named = {name for kind, method in methods for name in names_used(inspect.unwrap(vars(kind)[method]).__code__)}
-    found = [(kind, name) for kind, name in methods if name in named and not name.startswith("__")]
-    found = [(kind, name) for kind, name in found if is_users(vars(kind)[name])]
-    at_the_top = (one for one in reached if is_users(one) and "<" not in one.__qualname__)
-    return found + [(one, "") for one in at_the_top if not one.__closure__]
-
-
-def candidate_codes(dataset: Any) -> list[CodeType]:
-    """Return the code of each function whose results `install` would try to keep."""
-    try:
-        return [inspect.unwrap(vars(owner)[name] if name else owner).__code__ for owner, name in _candidates(dataset)]
-    except Exception:  # a line of advice is no reason to end the tuning
-        return []
-
-
 def install(dataset: Any) -> None:
     """Each passes its calls through unless this thread loads for a cache that was asked for."""
-    _patch_openers()
+    patch_openers()
     samples = 0
     if not isinstance(dataset, IterableDataset):  # a stream's `__len__` may read all of it
         samples = length_of(dataset) or 0
-    for owner, name in _candidates(dataset):
+    for owner, name in candidates(dataset):
         function = vars(owner)[name] if name else owner
         if hasattr(function, "__wrapped__") or function in _wrapped or inspect.isgeneratorfunction(function):
             continue
@@ -151,20 +122,6 @@ def install(dataset: Any) -> None:
             surround_in_place(SimpleNamespace(**{function.__name__: function}), function.__name__, wrapper)
             standing.unpatch = partial(restore_in_place, function)
         _wrapped.add(inspect.unwrap(function))
-
-
-@functools.cache
-def _patch_openers() -> None:
-    def announce(*arguments: Any, **options: Any) -> None:
-        paths = (one for one in (*arguments, *options.values()) if isinstance(one, str | os.PathLike))
-        if (path := next(paths, None)) is not None:
-            announce_read(path)
-
-    def patch(kind: str | None, name: str, module: Any) -> None:
-        precede(getattr(module, kind, None) if kind else module, name, announce)
-
-    for module, kind, name in _OPENERS:
-        on_import(module, partial(patch, kind, name))
 
 
 def _try(standing: _Standing, function: FunctionType, /, *arguments: Any, **options: Any) -> Any:

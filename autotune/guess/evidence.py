@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from autotune.findings.finding import Finding
 from autotune.guess.sandbox.judge import Rules
-from autotune.guess.state.code import Recording
+from autotune.guess.state.recording import Recording
 
 # "several" is more than one worker, and "threads" covers the queue.
 Aspect = Literal["workers", "several", "threads", "pinning", "capping"]

@@ -13,10 +13,10 @@ from autotune.guess.sandbox import calls
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import holds_a_handle
 from autotune.guess.state.baseline import Baseline
-from autotune.guess.state.code import Recording
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
+from autotune.guess.state.recording import Recording
 from autotune.handover.batches import tensors_in
 from autotune.loading.counters import Loaded
 from autotune.units import MB

@@ -10,7 +10,7 @@ from autotune.guess.evidence import Slot
 from autotune.guess.memo_calls import SentCall
 from autotune.guess.sandbox.judge import Seen
 from autotune.guess.sandbox.output import Event, LogLevel
-from autotune.guess.state.code import PackedCode
+from autotune.guess.state.recording import PackedCode
 from autotune.guess.state.records import Record
 from autotune.guess.writes import Write
 from autotune.loading.seeding import EpochSeed

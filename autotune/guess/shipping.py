@@ -20,9 +20,9 @@ from torch.multiprocessing.reductions import reduce_storage
 
 from autotune.dataset.contents import MISSING, SCALARS, is_installed, is_library
 from autotune.guess.state import natives, parts
-from autotune.guess.state.code import PackedCode, Recording
 from autotune.guess.state.fingerprint import fingerprint
 from autotune.guess.state.reach import Reach
+from autotune.guess.state.recording import PackedCode, Recording
 from autotune.loading.assignment import CopyingPickler
 
 _MAIN = "__main__"

@@ -17,9 +17,10 @@ from autotune.guess.sandbox.monitor import Address
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned
 from autotune.guess.state.baseline import Baseline
-from autotune.guess.state.code import NewCode, Recording, catches_everything, within
+from autotune.guess.state.code import catches_everything
 from autotune.guess.state.memos import has_editable_results
 from autotune.guess.state.reach import Reach
+from autotune.guess.state.recording import NewCode, Recording, within
 from autotune.loading.counters import Loaded, load
 
 

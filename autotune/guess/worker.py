@@ -27,11 +27,11 @@ from autotune.guess.sandbox.output import Recorder, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned, mutable_parts
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
-from autotune.guess.state.code import PackedCode, Recording
 from autotune.guess.state.memos import Memos
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
+from autotune.guess.state.recording import PackedCode, Recording
 from autotune.guess.state.records import Record, Records
 from autotune.guess.state.tripwires import Tripwires
 from autotune.guess.writes import AttributeWatch, Sorter, Write

@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import autotune
 from autotune.cache import functions
 from autotune.cache.caches import open_cache, through_cache
+from autotune.cache.candidates import candidate_codes
 from autotune.cache.estimate import Survey, take_left
 from autotune.cache.parts import Parts
 from autotune.dataset.digest import digest
@@ -590,7 +591,7 @@ def test_a_method_that_wraps_a_native_function_gives_no_advice_and_no_error():
         def __getitem__(self, index):
             return self.root(index)
 
-    assert functions.candidate_codes(Rooted()) == []
+    assert candidate_codes(Rooted()) == []
 
 
 def test_a_streams_length_is_not_asked_for():

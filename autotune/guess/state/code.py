@@ -1,191 +1,23 @@
-"""The code that loading runs: recording it, and reading from it which names it uses and how."""
+"""Reading from a function's bytecode which names it uses, and how."""
 
 import dis
 import functools
-import marshal
 import sys
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from itertools import pairwise
-from types import CodeType, FrameType
-from typing import Any, Literal, NamedTuple, TypeVar
+from types import CodeType
+from typing import Literal
 
-from autotune.dataset.contents import is_library
-
-T = TypeVar("T")
-Tracer = Callable[[FrameType, str, Any], Any]
-Step = tuple[int, int]  # a code object's id, and the offset of an instruction in it
 Use = Literal["adds", "looks up", "reads all"]
 
-# What runs beneath these is not the dataset's doing: a first import, or the script's own log handlers.
-_NOT_LOADING = frozenset(("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", "_py_warnings"))
-# Tracing takes 0.2 microseconds an instruction. Loading that runs more Python than this gains nothing from a thread.
-_MOST_STEPS = 50_000
-_OUTPUT = frozenset(("print", "stdout", "stderr", "write", "warn"))
-_EDITS = frozenset(("add", "add_", "update", "extend", "setdefault", "discard", "pop", "clear"))
-NO_MODULE = "<exec>"  # such code is the script's own
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _WAYS_TO_A_MODULE = ("import_module", "__import__", "modules")
 _SEEDINGS = (("random", "seed"), ("random", "manual_seed"), ("torch", "manual_seed"))
-_NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
-
-
-class PackedCode(NamedTuple):
-    """A code object on its way to another process."""
-
-    identity: int  # which is the same on both sides of a fork
-    module: str
-    marshalled: bytes
-
-
-@dataclass
-class Recording:
-    """What ran while some batches were loaded."""
-
-    codes: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)  # by id, with their globals
-    steps: set[Step] = field(default_factory=set)  # outside the common libraries
-    has_all_steps: bool = True
-    has_logged: bool = False
-
-    def of(self, load: Callable[[], T]) -> T:
-        """Call `load`, and be filled meanwhile."""
-        tracer = _Tracer(self.steps.add, self._note_call)
-        try:
-            return tracer.run(load)
-        finally:
-            self.has_all_steps &= tracer.count <= _MOST_STEPS
-
-    def _note_call(self, frame: FrameType, is_loading: bool) -> None:
-        if is_loading:
-            self.codes[id(frame.f_code)] = frame.f_code, frame.f_globals
-        else:
-            self.has_logged |= frame.f_code.co_name in ("handle", "_showwarnmsg")
-
-    def add(self, other: "Recording") -> None:
-        self.codes |= other.codes
-        self.steps |= other.steps
-
-    def packed(self) -> list[PackedCode]:
-        return [
-            PackedCode(identity, str(namespace.get("__name__")), marshal.dumps(code))
-            for identity, (code, namespace) in self.codes.items()
-        ]
-
-    def add_from_a_fork(self, codes: list[PackedCode]) -> None:
-        for one in codes:
-            if module := sys.modules.get(one.module):
-                copy = marshal.loads(one.marshalled)
-                self.codes[one.identity] = self.codes[id(copy)] = copy, vars(module)
-
-    @property
-    def modules(self) -> set[str]:
-        return {str(namespace.get("__name__")) for _, namespace in self.codes.values()}
-
-    @property
-    def has_seeded(self) -> bool:
-        """Whether a step has seeded a global generator."""
-        seedings = ((identity, at) for identity, (code, _) in self.codes.items() for at in seedings_in(code))
-        return not self.steps.isdisjoint(seedings)
-
-    def may_have_effects(self, attributes: Collection[str]) -> bool:
-        """Whether a step prints, or writes to one of these. Adding 0 to a count changes nothing only this once."""
-        if self.has_logged:
-            return True
-        for identity in {identity for identity, _ in self.steps} & self.codes.keys():
-            for earlier, step in pairwise(_instructions(self.codes[identity][0])):
-                if (identity, step.offset) in self.steps and _may_have_effect(earlier, step, attributes):
-                    return True
-        return False
-
-
-def _may_have_effect(earlier: dis.Instruction, step: dis.Instruction, attributes: Collection[str]) -> bool:
-    if step.opname in ("STORE_ATTR", "STORE_GLOBAL"):
-        return step.argval in attributes
-    if step.opname == "STORE_SUBSCR":
-        return earlier.opname in ("SWAP", "ROT_THREE")  # as in `counts[key] += more`
-    if step.opname not in _NAMED_LOADS:
-        return False
-    is_edit = step.argval in _EDITS and earlier.opname in _NAMED_LOADS and earlier.argval in attributes
-    return is_edit or step.argval in _OUTPUT
-
-
-class NewCode(BaseException):
-    """Ends a load that is about to run an instruction that was not recorded. `except Exception` lets it pass."""
-
-
-def within(recording: Recording, load: Callable[[], T]) -> T:
-    """Call `load`, which may take only the steps that were recorded."""
-
-    def check(step: Step) -> None:
-        if step not in recording.steps:
-            raise NewCode
-
-    def check_call(frame: FrameType, is_loading: bool) -> None:
-        if not is_loading and frame.f_code.co_name in ("handle", "_showwarnmsg"):
-            raise NewCode
-
-    tracer = _Tracer(check, check_call)
-    result = tracer.run(load)
-    if tracer.count > _MOST_STEPS:
-        raise NewCode
-    return result
-
-
-class _Tracer:
-    """Tells of each call, and of each instruction outside the common libraries, in the thread that runs it."""
-
-    def __init__(self, on_step: Callable[[Step], None], on_call: Callable[[FrameType, bool], None]) -> None:
-        self.count = 0
-        self._on_step = on_step
-        self._on_call = on_call
-        self._is_loading = True
-        self._last_called: FrameType | None = None
-
-    def run(self, load: Callable[[], T]) -> T:
-        earlier = sys.gettrace()
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 traces none unless some frame asked before
-        sys.settrace(self._call)
-        try:
-            return load()
-        finally:
-            sys.settrace(earlier)
-            self._last_called = None
-
-    def _call(self, frame: FrameType, _event: str, _argument: Any) -> Tracer | None:
-        if self.count > _MOST_STEPS and frame is self._last_called:  # a generator that goes on
-            return None
-        module, self._last_called = frame.f_globals.get("__name__", NO_MODULE), frame
-        if self._is_loading and module in _NOT_LOADING:
-            self._is_loading, frame.f_trace_lines = False, False
-            self._on_call(frame, False)
-            return self._until_return
-        self._on_call(frame, self._is_loading)
-        if not self._is_loading or _is_library(module) or self.count > _MOST_STEPS:
-            return None
-        # Asked for once a frame, because both `f_code` and `id` call the audit hooks.
-        step = functools.partial(self._step, id(frame.f_code))
-        frame.f_trace = step  # from Python 3.13, the next line works only after this one
-        frame.f_trace_lines, frame.f_trace_opcodes = False, True
-        return step
-
-    def _step(self, code_id: int, frame: FrameType, event: str, _argument: Any) -> Tracer | None:
-        if event == "opcode":
-            self.count += 1
-            self._on_step((code_id, frame.f_lasti))
-        if self.count > _MOST_STEPS:
-            frame.f_trace = None
-        return frame.f_trace
-
-    def _until_return(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:
-        self._is_loading = event == "return"
-        return self._until_return
-
-
-_is_library = functools.cache(is_library)
+NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
 @functools.lru_cache(8192)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
     return [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
 
 
@@ -217,11 +49,11 @@ def seedings_in(code: CodeType) -> tuple[int, ...]:
     """Return the offsets at which it seeds a global generator."""
     if not any(name in code.co_names for _, name in _SEEDINGS):
         return ()
-    return tuple(step.offset for owner, step in pairwise(_instructions(code)) if _is_a_seeding(owner, step))
+    return tuple(step.offset for owner, step in pairwise(instructions_of(code)) if _is_a_seeding(owner, step))
 
 
 def _is_a_seeding(owner: dis.Instruction, step: dis.Instruction) -> bool:
-    return step.opname in _NAMED_LOADS and (owner.argval, step.argval) in _SEEDINGS
+    return step.opname in NAMED_LOADS and (owner.argval, step.argval) in _SEEDINGS
 
 
 @functools.lru_cache(8192)
@@ -242,7 +74,7 @@ def packages_asked_for(code: CodeType) -> frozenset[str] | None:
     """Return those that it imports by a call or takes from `sys.modules`, or None if it may work out a name."""
     packages = set()
     for one in with_inner(code):
-        steps = [step for step in _instructions(one) if step.opname != "PUSH_NULL"]
+        steps = [step for step in instructions_of(one) if step.opname != "PUSH_NULL"]
         for asking, argument, following in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
             if asking.argval not in _WAYS_TO_A_MODULE:
                 continue
@@ -264,7 +96,7 @@ def _operands(code: CodeType, operations: tuple[str, ...]) -> Iterator[str]:
             if operation == dis.EXTENDED_ARG:
                 extension = operand << 8
             elif operation == dis.opmap["IMPORT_NAME"] and operation in wanted:
-                yield from (step.argval for step in _instructions(one) if step.opname == "IMPORT_NAME")
+                yield from (step.argval for step in instructions_of(one) if step.opname == "IMPORT_NAME")
             elif operation in wanted:
                 yield one.co_names[operand >> (operation == shifted)]
 
@@ -274,8 +106,8 @@ def uses_of(name: str, code: CodeType) -> Iterator[Use]:
     for one in with_inner(code):
         if name not in one.co_names + one.co_freevars + one.co_cellvars:
             continue
-        for step, following in pairwise(_instructions(one)):
-            if step.opname in _NAMED_LOADS and step.argval == name:
+        for step, following in pairwise(instructions_of(one)):
+            if step.opname in NAMED_LOADS and step.argval == name:
                 yield _use(following)
 
 
@@ -297,7 +129,7 @@ def catches_everything(code: CodeType) -> bool:
     if "BaseException" in names_in(code):
         return True
     for one in with_inner(code):
-        steps = _instructions(one)
+        steps = instructions_of(one)
         handlers = {step.argval for step in steps if step.opname == "SETUP_FINALLY"}  # Python 3.10
         for earlier, step in pairwise(steps):
             if step.opname == "POP_TOP" and (earlier.opname == "PUSH_EXC_INFO" or step.offset in handlers):

@@ -8,8 +8,9 @@ from typing import Any
 
 from autotune.dataset.contents import MISSING, is_installed, is_library, is_standard
 from autotune.guess.state import kinds
-from autotune.guess.state.code import NO_MODULE, Recording, globals_in, imports_in, names_in, packages_asked_for
+from autotune.guess.state.code import globals_in, imports_in, names_in, packages_asked_for
 from autotune.guess.state.parts import Namespace
+from autotune.guess.state.recording import NO_MODULE, Recording
 from autotune.guess.state.walk import Place, Walk
 
 _ANY_ATTRIBUTE = frozenset(("getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "deepcopy"))

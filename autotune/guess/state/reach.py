@@ -19,10 +19,11 @@ from autotune.dataset.contents import MEMO, SCALARS, entries_of, is_installed, i
 from autotune.dataset.generators import Generator, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import kinds, natives, parts, tables
-from autotune.guess.state.code import NO_MODULE, Recording, assigned_in
+from autotune.guess.state.code import assigned_in
 from autotune.guess.state.names import NOT_FOR_LOADING, Names
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Namespace, Part
+from autotune.guess.state.recording import NO_MODULE, Recording
 from autotune.guess.state.walk import Place, Walk
 
 # A container whose entries would cost more than the first figure on each look, about a millisecond, is very large.

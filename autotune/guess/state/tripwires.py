@@ -10,9 +10,10 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from autotune.dataset.contents import MEMO, is_installed, is_library
-from autotune.guess.state.code import Recording, globals_in
+from autotune.guess.state.code import globals_in
 from autotune.guess.state.parts import Namespace
 from autotune.guess.state.reach import Reach
+from autotune.guess.state.recording import Recording
 
 Globals = dict[str, Any]
 

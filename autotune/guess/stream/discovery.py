@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from autotune.dataset.contents import SCALARS, is_library
 from autotune.dataset.fetching import Ticket
 from autotune.findings.finding import Finding
-from autotune.guess.state.code import NO_MODULE
+from autotune.guess.state.recording import NO_MODULE
 from autotune.guess.stream.calls import NotData, packed
 from autotune.guess.stream.fusing import decode_and_map
 from autotune.guess.stream.stage import Place, Stage, StageGroup

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from autotune.cache import place
 from autotune.cache.caches import Cache, open_cache
-from autotune.cache.functions import candidate_codes
+from autotune.cache.candidates import candidate_codes
 from autotune.cache.notice import new_notice
 from autotune.cache.parts import Terms
 from autotune.cache.samples import why_samples_vary
