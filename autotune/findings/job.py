@@ -46,6 +46,10 @@ KINDS = {
         "{path} changed in the middle of an epoch, which batches loaded ahead would miss",
         "Change it between epochs, or pass it through the sampler's indices.",
     ),
+    "memo_differs": Kind(
+        "{path} holds a result that was edited, or that loading would no longer compute",
+        "Call its cache_clear() when what it reads changes, and leave its results as they are.",
+    ),
     "sampler_keeps_position": Kind(
         "the sampler keeps its position in {path}, which reading ahead would move",
         "Keep the position in a local variable of __iter__, and count batches in the loop.",

@@ -16,7 +16,7 @@ from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.report import Report
 from autotune.guess.sandbox import importing
 from autotune.guess.sandbox.judge import Seen, has_changed
-from autotune.guess.sandbox.output import PLAIN_FILES, logger_at_another_level, writable_files
+from autotune.guess.sandbox.output import PLAIN_FILES, LogLevel, logger_at_another_level, writable_files
 from autotune.guess.state import parts
 from autotune.guess.state.baseline import Baseline, surroundings
 from autotune.guess.state.memory import shared_mappings
@@ -70,6 +70,7 @@ class Checker:
         self._assigned: set[Slot] = set()
         self._opened: set[Slot] = set()  # what the guessers have set up for themselves
         self._filled: set[str] = set()  # the memos, likewise
+        self._log_levels: dict[LogLevel, bool] = {}  # that the guessers have gone by
         self._modules = set(sys.modules)
         self._find_mapped_files()
         stock.note(own.evidence, stock.against_start(own.recipe, reach, own.evidence))
@@ -107,7 +108,7 @@ class Checker:
             changes = self._baseline.changes()
         if changes:
             return Finding("dataset_changed", path=changes[0].path)
-        return None
+        return self._why_logging_differs()
 
     def why_wrong(self, guess: Loaded, ticket: Ticket, *, is_in_turn: bool) -> Finding | None:
         """`is_in_turn` says that one guesser has loaded every batch."""
@@ -134,10 +135,17 @@ class Checker:
             if file := next((path for path, stamp in stamps.items() if stamp[4] > self._own.started_ns), None):
                 return Finding("newer_than_workers", path=file)
         if isinstance(self._own, InTrainer) and (edited := self._edited_record(report)):
-            return Finding("dataset_changed", path=edited)
-        if isinstance(self._own, InTrainer) and (logger := logger_at_another_level(report.log_levels)):
-            return Finding("dataset_changed", path=f"the level of the logger {logger}")
+            is_a_memo = isinstance(self._reach.parts.get(edited), parts.Memo)
+            return Finding("memo_differs" if is_a_memo else "dataset_changed", path=edited)
+        self._log_levels |= report.log_levels
+        if finding := self._why_logging_differs():
+            return finding
         return self._why_writes_differ(report, is_in_turn and isinstance(self._own, InTrainer))
+
+    def _why_logging_differs(self) -> Finding | None:
+        if isinstance(self._own, InTrainer) and (logger := logger_at_another_level(self._log_levels)):
+            return Finding("dataset_changed", path=f"the level of the logger {logger}")
+        return None
 
     def _unwatched_code(self, report: Report) -> str | None:
         """Return the module of some that this guess ran. The real load imports it, and the next start watches it."""
@@ -155,11 +163,11 @@ class Checker:
 
     def _edited_record(self, report: Report) -> str | None:
         """Return the path of a container or a cache that would give this batch something else now."""
-        results: dict[Record, Any] = {}
-        for at, call in enumerate(report.memo_calls):
-            if call.path not in self._reach.parts:
-                return call.path
-            results[call.path, at] = memo_calls.make(call, self._reach)
+        calls = report.memo_calls
+        if unknown := next((call.path for call in calls if call.path not in self._reach.parts), None):
+            return unknown
+        held = memo_calls.results_here(calls, self._reach)
+        results: dict[Record, Any] = {(call.path, at): held[at] for at, call in enumerate(calls)}
         return self._records.edited(report.records, results)
 
     def why_draws_differ(self, guess: Loaded) -> Finding | None:
@@ -228,7 +236,7 @@ class Checker:
                 if write.kind != "handle":
                     writes.replay(write, self._reach.parts[write.slot[0]])
             for call in report.memo_calls:
-                memo_calls.make(call, self._reach, call.result())
+                memo_calls.repeat(call, self._reach)
         else:
             self._own.copies.owe(self._own.worker_for(self._own.number), report.writes)
         self.note_as_done(guess)

@@ -234,8 +234,8 @@ class CheckedFeed(Delivery):
         self._guessers, self._known = Guessers(own, baseline, first, self._standby), self._knowledge()
 
     def _baseline_now(self, own: InTrainer) -> Baseline:
-        reach = Reach(self.recipe.fetching.roots, self._evidence.recording)
         if not self.settings.processes:
+            reach = Reach(self.recipe.fetching.roots, self._evidence.recording)
             baseline = Baseline(reach, MOST_BYTES_FOR_A_THREAD)
             is_checkable = not (baseline.unwatched or baseline.weight_under_autocast())
             if not (is_checkable and own.indices.is_harmless and is_fit_for_a_thread(reach, self._evidence.harmless)):
@@ -243,8 +243,10 @@ class CheckedFeed(Delivery):
             return baseline
         if own.method != "fork" and (script := unguarded_script()):
             raise Miss(Finding("script_would_run_again", script=script, method=own.method), is_final=True)
-        ignored = set() if self._evidence.uses_weights else weights_in(reach)
-        return Baseline(reach, MOST_COPIED_BYTES, is_for_forks=own.method == "fork", ignored=ignored)
+        with self.state.starting_workers():  # a long walk may be most of what a start costs
+            reach = Reach(self.recipe.fetching.roots, self._evidence.recording)
+            ignored = set() if self._evidence.uses_weights else weights_in(reach)
+            return Baseline(reach, MOST_COPIED_BYTES, is_for_forks=own.method == "fork", ignored=ignored)
 
     def _mind_own_workers_state(self) -> None:
         """A worker that starts now must get the dataset that the user's own have."""

@@ -10,13 +10,15 @@ from typing import Any
 from autotune.dataset.contents import MISSING
 from autotune.guess.state import natives
 from autotune.guess.state.aliases import holds_a_handle
-from autotune.guess.state.memos import Call, call_giving
+from autotune.guess.state.memos import Call, call_giving, evicts, held_by, key_for
 from autotune.guess.state.reach import Reach
 from autotune.handover.packing import pack, refuse_reordered_sets, unpack
 from autotune.units import MB
 
 # A cache with a limit may drop a result at once, so a larger one is not worth sending.
 _MOST_BYTES_FOR_A_LIMITED_CACHE = 16 * MB
+# The trainer may have dropped what a worker still holds, so a result up to this size travels with each call.
+_MOST_BYTES_SENT_AGAIN = 64_000
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Sender:
 
     def __init__(self, reach: Reach) -> None:
         self._paths = {id(part.holder): path for path, part in reach.parts.items() if part.holder is not None}
+        self._with_large_results: set[str] = set()
 
     def sent(self, calls: list[Call]) -> list[SentCall] | str:
         """Return them, or the path of a cache whose key the trainer could not make."""
@@ -49,8 +52,12 @@ class Sender:
                 return call.memo.path
             sent.append(one := SentCall(call.memo.path, arguments))
             limit = call.memo.holder.cache_parameters()["maxsize"]
-            if call.is_new and (limit is None or later[call.memo] < limit) and not holds_a_handle(call.result):
+            is_needed = call.is_new and (limit is None or later[call.memo] < limit)
+            is_needed |= call.is_in_order and one.path not in self._with_large_results
+            if is_needed and not holds_a_handle(call.result):
                 _add_result(one, call.result, is_limited=limit is not None)
+                if not 0 < len(one.skeleton) + sum(map(len, one.buffers)) <= _MOST_BYTES_SENT_AGAIN:
+                    self._with_large_results.add(one.path)
         return sent
 
     def _pickled_arguments(self, call: Call) -> bytes | None:
@@ -96,8 +103,26 @@ class _FromPaths(pickle.Unpickler):
         return self.reach.parts[path].holder
 
 
-def make(call: SentCall, reach: Reach, result: Any = MISSING) -> Any:
-    """In the trainer: return what the cache holds for this call, or else `result`, which it then keeps."""
+def _arguments_of(call: SentCall, reach: Reach) -> Any:
     reader = _FromPaths(io.BytesIO(call.pickled_arguments))
     reader.reach = reach
-    return call_giving(result, reach.parts[call.path].holder, *reader.load())
+    return reader.load()
+
+
+def results_here(calls: list[SentCall], reach: Reach) -> list[Any]:
+    """In the trainer: return what its caches hold for each, or MISSING."""
+    memos = {call.path: reach.parts[call.path].holder for call in calls}
+    held = {path: held_by(memo) for path, memo in memos.items() if evicts(memo)}
+    results = []
+    for call in calls:
+        arguments = _arguments_of(call, reach)
+        if call.path in held:
+            results.append(held[call.path].get(key_for(*arguments), MISSING))
+        else:
+            results.append(call_giving(MISSING, memos[call.path], *arguments))
+    return results
+
+
+def repeat(call: SentCall, reach: Reach) -> None:
+    """In the trainer, whose cache keeps the result if it has none."""
+    call_giving(call.result(), reach.parts[call.path].holder, *_arguments_of(call, reach))

@@ -31,6 +31,7 @@ _FOR_GOOD_WITH_OWN_WORKERS = (
 _AGAINST_STOCK = (
     *("dataset_changed", "sampler_unforeseen", "loading_writes", "loading_has_effect", "batch_is_the_datasets"),
     *("uses_weights", "fails_elsewhere", "keeps_a_draw", "keeps_a_reference", "sampler_has_effect", "opens_anew"),
+    "memo_differs",
 )
 # Each of several workers lacks what the others have done.
 _NEEDS_ONE_WORKER = ("loading_keeps_state", "stream_unforeseen", "stream_fails_ahead")
@@ -38,6 +39,7 @@ _ASPECTS: dict[str, tuple[Aspect, ...]] = {
     "cap_changes_batches": ("capping",),
     "batch_not_finished": ("pinning",),
     "dataset_changed": ("workers", "threads"),
+    "memo_differs": ("workers", "threads"),
     "file_is_mapped": ("workers", "threads"),
     "sampler_unforeseen": ("workers", "threads"),
     "sampler_has_effect": ("workers", "threads"),
@@ -70,7 +72,7 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     if kind == "fork_deadlocks" and not evidence.needs_a_new_thread:
         evidence.needs_a_new_thread = True
         return 0
-    evidence.has_changed |= kind == "dataset_changed"
+    evidence.has_changed |= kind in ("dataset_changed", "memo_differs")
     if kind in _AGAINST_STOCK:
         stock.note(evidence, miss.finding)
     if kind == "uses_weights" and not attempt.has_own_workers:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from autotune.tuning.cost import Cost
 from autotune.tuning.rhythm import MOST_BURST, Rhythm
@@ -123,6 +124,14 @@ class Reading:
         return self.is_starved and not (are_idle and self.step_alone is None)
 
 
+class Batch(NamedTuple):
+    """The seconds that one took to load and to train on."""
+
+    load: float
+    step: float
+    is_first: bool  # of its epoch
+
+
 @dataclass
 class Window:
     """Counts in rounds. Workers deliver in bursts, one batch each, and a trainer may take several at once."""
@@ -137,6 +146,7 @@ class Window:
     is_cut_short: bool = False
     rhythm: Rhythm = field(default_factory=Rhythm)
     gaps: list[float] = field(default_factory=list)  # after every batch, as they were
+    batches: list[Batch] = field(default_factory=list)  # all of them
     last_pause: int | None = None  # the batch after which one was left out
     seconds: float = 0  # the skipped batches too
     waited: float = 0  # of those seconds
@@ -161,6 +171,7 @@ class Window:
         self.taken += 1
         self.epoch_starts += is_first
         self.gaps.append(step)
+        self.batches.append(Batch(cost.seconds, step, is_first))
         if self.taken <= self.skip:
             if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * cost.seconds:
                 self.skip = self.taken

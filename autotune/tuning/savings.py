@@ -1,10 +1,11 @@
 """What tuning has saved: the job as it ran, against an estimate of the same batches under the user's settings."""
 
 import math
+import statistics
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from autotune.tuning.reading import Reading, Window, likely_refaults
+from autotune.tuning.reading import Batch, Reading, Window, likely_refaults
 from autotune.tuning.settings import Settings
 
 # A gain needs this many batches behind it, and this share of their time.
@@ -17,6 +18,8 @@ _SAME_STEP, _SAME_LOAD = 0.03, 0.15
 _REFUTING_SHARE = 0.1
 # A shift is noticed within this many readings.
 _READINGS_OF_A_SHIFT = 3
+# Costs have fallen with an epoch if so many batches after its start take this share of those before.
+_BATCHES_AROUND_A_START, _FALLEN_SHARE = 5, 0.75
 
 
 @dataclass
@@ -155,6 +158,20 @@ class _Lead:
         return max(0, self.seconds - self.batches * plain_period)
 
 
+def _fall_with_an_epoch(batches: list[Batch]) -> bool:
+    """Whether their costs fall just where their one new epoch starts, rather than some time near it."""
+    starts = [at for at, batch in enumerate(batches) if batch.is_first and at]
+    if len(starts) != 1:
+        return False
+    before = batches[: starts[0]][-_BATCHES_AROUND_A_START:]
+    after = batches[starts[0] :][:_BATCHES_AROUND_A_START]
+    return _usual_cost(after) < _FALLEN_SHARE * _usual_cost(before)
+
+
+def _usual_cost(batches: list[Batch]) -> float:
+    return statistics.median(batch.load + batch.step for batch in batches)
+
+
 class Savings:
     """Gets every reading of one loader. Its doubts count against the tuning, so it errs on the low side."""
 
@@ -166,7 +183,7 @@ class Savings:
         self._phase = _Phase()
         self._earlier_waiting = self._earlier_seconds = 0.0
         self._lead = _Lead()
-        self._epoch_starts: deque[int] = deque(maxlen=_READINGS_OF_A_SHIFT)
+        self._recent: deque[list[Batch]] = deque(maxlen=_READINGS_OF_A_SHIFT)
         self._was_checked = self._was_tuned = False
 
     @property
@@ -186,7 +203,7 @@ class Savings:
 
     def add(self, window: Window, reading: Reading, *, is_crowded: bool, has_shifted: bool = False) -> None:
         """`is_crowded` says that the cores were full, and `has_shifted` that the job's own costs have changed."""
-        self._epoch_starts.append(window.epoch_starts * bool(self._epoch_starts))  # not the first epoch's
+        self._recent.append(window.batches)
         if has_shifted:
             self._start_phase()
         phase = self._phase
@@ -215,7 +232,7 @@ class Savings:
         waiting = phase.saved_wait
         self._earlier_waiting += waiting - phase.hidden_wait()
         self._earlier_seconds += waiting - phase.slower_steps(phase.tuned)
-        if waiting > 0 and sum(self._epoch_starts) != 1:
+        if waiting > 0 and not _fall_with_an_epoch([one for batches in self._recent for one in batches]):
             self._lead.seconds += waiting
             self._lead.batches += waiting / phase.longest_period
         self._phase = _Phase(phase.own, is_own_stale=True)

@@ -118,6 +118,22 @@ def test_what_workers_cached_outlasts_its_file(tmp_path, read, change):
     assert outcome.guessed > 60
 
 
+@pytest.mark.parametrize("limit", [3, 16])
+@pytest.mark.parametrize("made", [int, lambda scale: np.full(4, scale)], ids=["number", "array"])
+def test_a_cache_that_evicts_serves_the_older_results_that_the_plain_run_gets(limit, made):
+    def run(wrapped):
+        dataset, seen = Reading(lambda own, index: own.shard(index // 8), 192, scale=0), []
+        dataset.shard = functools.lru_cache(limit)(lambda _: made(dataset.scale))
+        loader = wrapped(DataLoader(dataset, 8, shuffle=True, generator=torch.Generator().manual_seed(0)))
+        for dataset.scale in (0, 0, 1, 2, 3):
+            seen += [batch.tolist() for batch in loader]
+        return seen
+
+    with forced(workers(3)) as outcome:
+        assert run(wrap) == run(lambda loader: loader)
+    assert outcome.guessed > 40
+
+
 def test_the_queue_reads_no_cached_result_ahead_of_the_loops_edit():
     meta = functools.cache(lambda _: [0])
     for number in range(40):

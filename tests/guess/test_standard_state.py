@@ -2,6 +2,7 @@
 
 import io
 import linecache
+import logging
 import mimetypes
 import os
 import sys
@@ -49,6 +50,17 @@ def test_lines_that_linecache_was_not_told_to_forget_stay_as_they_were(tmp_path)
             settle()
             seen += loader
     assert (set(seen), outcome.guessed > 60) == ({"0"}, True)
+
+
+def test_a_log_level_that_is_set_between_epochs_is_no_wrong_guess(request):
+    logger = logging.getLogger("between epochs")
+    request.addfinalizer(lambda: logger.setLevel(logging.NOTSET))
+    loader = wrap(DataLoader(Reading(lambda *_: logging.getLogger("between epochs").isEnabledFor(logging.INFO)), None))
+    with forced(workers(2)) as outcome:
+        for level in 2 * (logging.INFO, logging.ERROR):
+            logger.setLevel(level)
+            assert set(loader) == {level == logging.INFO}
+    assert outcome.guessed == 4 * 40 - 3  # all but probation and the rehearsal
 
 
 def rewrite(dataset, _patch):

@@ -278,16 +278,18 @@ def test_workers_for_large_batches_are_not_started_for_a_wait_that_ends_by_itsel
     assert (len(rank.tried) > 1) == is_tried
 
 
-@pytest.mark.parametrize(("is_a_new_epoch", "saved"), [(True, 10), (False, 10 * 0.02 / 0.12)])
-def test_what_a_cold_first_epoch_saved_stays_saved(is_a_new_epoch, saved):
-    savings = Savings(Settings())
+@pytest.mark.parametrize(("second_epoch_at", "saved"), [(105, 10), (None, 10 / 6), (90, 10 / 6), (120, 10 / 6)])
+def test_what_a_cold_first_epoch_saved_stays_saved_but_not_what_a_slow_minute_did(second_epoch_at, saved):
+    savings, numbers = Savings(Settings()), itertools.count()
 
-    def add(settings, batches, wait, load, epoch_starts=0, **options):
-        window = Window(settings, 0, 0, taken=batches, waited=batches * wait, epoch_starts=epoch_starts)
+    def add(settings, batches, wait, load, **options):
+        window = Window(settings, 0, 0)
+        for _ in range(batches):
+            window.add(wait, 0.02, Cost(load), is_first=next(numbers) in (0, second_epoch_at))
         savings.add(window, Reading(settings, step=0.02, wait=wait, load=load), is_crowded=False, **options)
 
-    add(Settings(), 5, 0.1, 0.1, epoch_starts=1)
-    add(workers(6), 100, 0, 0.1, epoch_starts=is_a_new_epoch)
+    add(Settings(), 5, 0.1, 0.1)
+    add(workers(6), 100, 0, 0.1)
     add(workers(6), 100, 0, 0, has_shifted=True)
     assert savings.seconds == pytest.approx(saved)
 

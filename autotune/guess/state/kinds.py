@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from autotune.dataset.contents import is_library
+from autotune.dataset.contents import SCALARS, is_library
 from autotune.dataset.raw import extent, is_array
 from autotune.guess.state import natives, parts, tables
 from autotune.guess.state.parts import Namespace
@@ -24,23 +24,33 @@ from autotune.guess.state.parts import Namespace
 COST_OF_AN_OBJECT, COST_OF_NUMBERS, _BYTES_A_UNIT = 3, 60, 400
 _COST_OF_AN_IMAGE, _PIXELS_A_UNIT = 250, 20
 _PROBED = 8
+# By an object's id and its depth, with the object. In a graph, such as a parser's, each is met thousands of times.
+KnownCosts = dict[tuple[int, int], tuple[Any, float]]
 WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, functools.partialmethod)
 _EMPTY_BASES = (object, abc.ABC, typing.Generic, Iterable, Iterator, Dataset, IterableDataset)
 
 
-def cost_of(value: Any, depth: int = 0) -> float:
+def cost_of(value: Any, known: KnownCosts, depth: int = 0) -> float:
     """Return about what it costs to compare. That is nothing if it cannot change."""
-    if natives.is_constant(value) or callable(value) or depth > 3:
+    if depth > 3 or type(value) in SCALARS:
+        return 0
+    if (id(value), depth) not in known:
+        known[id(value), depth] = value, _cost_of(value, known, depth)
+    return known[id(value), depth][1]
+
+
+def _cost_of(value: Any, known: KnownCosts, depth: int) -> float:
+    if natives.is_constant(value) or callable(value):
         return 0
     if isinstance(value, torch.Tensor) or is_array(value):
         return COST_OF_NUMBERS + len(extent(value)) / _BYTES_A_UNIT
     if natives.is_pixels(value):
         return _COST_OF_AN_IMAGE + math.prod(value.size) / _PIXELS_A_UNIT
     if tables.is_table(value):
-        return sum(COST_OF_AN_OBJECT + cost_of(one, depth + 1) for one in tables.referents(value))
+        return sum(COST_OF_AN_OBJECT + cost_of(one, known, depth + 1) for one in tables.referents(value))
     held = [one for one in gc.get_referents(value) if not isinstance(one, type)]
     probed = held[:_PROBED]
-    inner = sum(cost_of(one, depth + 1) for one in probed) * len(held) / max(1, len(probed))
+    inner = sum(cost_of(one, known, depth + 1) for one in probed) * len(held) / max(1, len(probed))
     if isinstance(value, tuple | frozenset):
         return inner
     if natives.referents_of(value):  # it is compared alone, as an array is

@@ -16,11 +16,13 @@ from autotune.guess.state.aliases import mutable_parts
 from autotune.guess.state.records import Records
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+# Following the order of use takes some 50 microseconds a call, so it ends at so many entries, or calls in a batch.
+_MOST_IN_ORDER = 256
 
 
 @dataclass
 class Call:
-    """The first call of one batch with these arguments."""
+    """The first call of one batch with these arguments, or any call of a cache that evicts."""
 
     memo: parts.Memo
     arguments: tuple[Any, ...]
@@ -28,10 +30,14 @@ class Call:
     result: Any = None
     is_new: bool = False  # it was computed
     drew: bool = False
+    is_in_order: bool = False  # among all calls of a cache that evicts
 
 
 class Memos:
-    """In a worker. A hit cannot be seen, so a cache of results that can be edited is emptied into a twin."""
+    """In a worker. A hit cannot be seen, so a cache of results that can be edited is emptied into a twin.
+
+    So is one that evicts, since the order of its hits decides which older results the plain run still gets.
+    """
 
     def __init__(self, memos: Iterable[parts.Memo], generators: list[Generator], records: Records) -> None:
         self.calls: list[Call] = []  # of the latest load
@@ -39,15 +45,25 @@ class Memos:
         self._generators, self._records = generators, records
         self._twins: dict[parts.Memo, Any] = {}
         self._may_be_edited = {memo for memo in self._memos if has_editable_results(memo)}
+        self._evicting: set[parts.Memo] = set()
 
     def during(self, load: Callable[[], Any]) -> Any:
         self.calls = []
+        self._noted: set[tuple[parts.Memo, int]] = set()
         with contextlib.ExitStack() as stack:
             for memo in self._memos:
-                if memo in self._may_be_edited:
+                if memo not in self._evicting and evicts(self._twins.get(memo, memo.holder)):
+                    self._start_afresh(memo)
+                if memo in self._may_be_edited or memo in self._evicting:
                     self._empty(memo)
                 stack.enter_context(_missing_to(memo.holder, partial(self._on_miss, memo)))
             return load()
+
+    def _start_afresh(self, memo: parts.Memo) -> None:
+        """The plain run may have dropped what this worker inherited."""
+        self._evicting.add(memo)
+        self._twins.pop(memo, None)
+        memo.holder.cache_clear()
 
     def _empty(self, memo: parts.Memo) -> None:
         if memo not in self._twins:
@@ -64,9 +80,29 @@ class Memos:
         call.drew = marks(self._generators) != before
         if memo not in self._may_be_edited and _is_editable([call.result]):
             self._may_be_edited.add(memo)
-        self._records.note_result((memo.path, len(self.calls)), call.result)
+        if memo not in self._evicting or (memo, id(call.result)) not in self._noted or type(call.result) in SCALARS:
+            self._noted.add((memo, id(call.result)))
+            self._records.note_result((memo.path, len(self.calls)), call.result)
         self.calls.append(call)
+        if memo in self._evicting and len(self.calls) < _MOST_IN_ORDER:
+            call.is_in_order = True
+            memo.holder.cache_clear()  # so that the next other call misses too
         return call.result
+
+
+def evicts(memo: Any) -> bool:
+    """Whether it is a small cache that has had to drop a result."""
+    info = memo.cache_info()
+    return bool(info.currsize == info.maxsize and info.maxsize < info.misses and info.maxsize <= _MOST_IN_ORDER)
+
+
+def held_by(memo: Any) -> dict[Any, Any]:
+    """Return its results by `key_for`. Unlike a call, this leaves their order alone."""
+    return {key_for(*_arguments_in(key, memo)): result for key, result in entries_of(memo).items()}
+
+
+def key_for(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return arguments, tuple(options.items())
 
 
 def has_editable_results(memo: parts.Memo) -> bool:

@@ -60,6 +60,7 @@ class Reach:
         self._names = Names(self._walk, self.recording, self.not_for_loading)
         self.codes = self._names.codes
         self._packages_objects = 0
+        self._costs: kinds.KnownCosts = {}
         for code, namespace in self._recorded.values():
             if not is_library(namespace.get("__name__", NO_MODULE)):
                 self._names.code(code, namespace, 0)
@@ -68,6 +69,7 @@ class Reach:
         for code, namespace in self._recorded.values():
             self._names.code(code, namespace, 0)
         self._visit_all()
+        self._costs.clear()
         self.has_entropy |= self._names.has_entropy
         self.own_globals = self._names.own_globals
 
@@ -271,7 +273,7 @@ class Reach:
                 probed = list(place.value[:: size // _PROBED + 1])
             else:
                 probed = list(islice(values, _PROBED))
-            cost = size * sum(map(kinds.cost_of, probed)) / len(probed)
+            cost = size * sum(kinds.cost_of(one, self._costs) for one in probed) / len(probed)
             if not cost and size > _MOST_COST_OF_ONE // 10:
                 return
             if cost > min(_MOST_COST_OF_ONE, _MOST_COST - self._walk.cost):
