@@ -50,9 +50,12 @@ class Native(Part):
 
     def _is_plain_and_steady(self, name: str) -> bool:
         began, value = time.thread_time(), _get(self.holder, name)
-        is_plain = type(value) in SCALARS or (
-            type(value) is dict and all(type(one) in SCALARS for one in value.values())
-        )
+        held = [value]
+        if type(value) is dict:
+            held = list(value.values())
+        elif type(value) is tuple:
+            held = list(value)
+        is_plain = all(type(one) in SCALARS for one in held)
         return is_plain and time.thread_time() - began < _CHEAP_SECONDS and value == _get(self.holder, name)
 
     def _read_surface(self) -> tuple[bytes, list[Any]]:
@@ -76,12 +79,19 @@ class Native(Part):
 def _properties(kind: type) -> list[str]:
     descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
     names = [name for name, one in vars(kind).items() if isinstance(one, descriptors) and not name.startswith("_")]
-    return names + [name for name in _SIZES if hasattr(kind, name)]
+    return names + [name for name in _SIZES if hasattr(kind, name)] + _getters(kind)
+
+
+def _getters(kind: type) -> list[str]:
+    """OpenCV gives each of an algorithm's parameters a pair of methods. Other libraries' may do more than read."""
+    if kind.__module__.partition(".")[0] != "cv2":
+        return []
+    return [name for name in dir(kind) if name.startswith("get") and name[3:] and hasattr(kind, f"set{name[3:]}")]
 
 
 def _get(holder: Any, name: str) -> Any:
     try:
-        if name in _SIZES:
+        if name in _SIZES or isinstance(getattr(type(holder), name), types.MethodDescriptorType):
             return getattr(holder, name)()
         return getattr(holder, name)
     except Exception as error:  # each library has its own error for a closed handle

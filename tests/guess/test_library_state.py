@@ -1,4 +1,4 @@
-"""State that the standard library or the file system keeps for loading, and that the loop changes."""
+"""State that a library or the file system keeps for loading, and that the loop changes."""
 
 import io
 import linecache
@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
@@ -68,12 +70,18 @@ def rewrite(dataset, _patch):
     dataset.file.write(b"b")
 
 
+def contrast(own, _index):
+    return int(own.clahe.apply(np.random.default_rng(0).integers(0, 60, (128, 128), "uint8")).sum())
+
+
 CHANGES = {
     "a file in memory": (lambda own, _: own.file.getvalue(), rewrite),
     "a file in memory, through a view": (
         lambda own, _: own.file.getvalue(),
         lambda dataset, _: dataset.file.getbuffer().__setitem__(0, 0),
     ),
+    "an OpenCV parameter": (contrast, lambda dataset, _: dataset.clahe.setClipLimit(8)),
+    "an OpenCV pair": (contrast, lambda dataset, _: dataset.clahe.setTilesGridSize((2, 2))),
     "sys.argv": (lambda *_: sys.argv[-1], lambda _, patch: patch.setattr(sys, "argv", ["changed"])),
     "mimetypes": (
         lambda *_: str(mimetypes.guess_type("a.tif")[0]),
@@ -84,7 +92,7 @@ CHANGES = {
 
 @pytest.mark.parametrize(("read", "change"), CHANGES.values(), ids=CHANGES)
 def test_a_change_reaches_the_very_next_batch(monkeypatch, read, change):
-    dataset, seen = Reading(read, file=io.BytesIO(b"a")), []
+    dataset, seen = Reading(read, file=io.BytesIO(b"a"), clahe=cv2.createCLAHE(1) if read is contrast else None), []
     with forced(workers(2)) as outcome:
         for sample in wrap(DataLoader(dataset, None)):
             seen.append(sample)
