@@ -7,7 +7,7 @@ import random
 import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 
 from autotune.dataset.contents import walk
 from autotune.dataset.fetching import Fetching
+from autotune.findings.finding import NAMESAKE
 
 _TWISTER_BYTES = 624 * 4 + 4  # its words and its position
 
@@ -44,8 +45,17 @@ def global_generators() -> list[Generator]:
 
 
 def private_generators(fetching: Fetching) -> list[Generator]:
-    held = ((path, value) for path, value in walk(fetching) if not is_global(value))
-    return [generator for path, value in held if (generator := generator_in(path, value))]
+    found: list[Generator] = []
+    for path, value in walk(fetching):
+        if not is_global(value) and (generator := generator_in(path, value)):
+            add_apart(generator, found)
+    return found
+
+
+def add_apart(generator: Generator, others: list[Generator]) -> None:
+    """Seeds go by the name, and the results of one cache, or the members of a set, share a path."""
+    namesakes = sum(one.name.rstrip(NAMESAKE) == generator.name for one in others)
+    others.append(replace(generator, name=generator.name + namesakes * NAMESAKE))
 
 
 def all_generators(fetching: Fetching) -> list[Generator]:

@@ -91,7 +91,7 @@ KINDS = {
     ),
     "loading_writes": Kind(
         "loading writes to {path}, which depends on one process loading every batch in turn",
-        "Make a sample depend on its index alone: count or record in the loop.",
+        "Make a sample depend on its index alone: count or record in the loop, and keep shards in an lru_cache.",
     ),
     "opens_anew": Kind(
         "loading opens {path} anew, which the trainer must do itself before workers can go on",

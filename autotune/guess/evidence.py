@@ -65,6 +65,7 @@ class Evidence:
     scratch_folders: set[str] = field(default_factory=set)
     removed: list[str] = field(default_factory=list)  # by the last batch that was observed
     rehearsed: set[bool] = field(default_factory=set)  # with native threads capped, or not
+    rehearsed_handles: set[str] = field(default_factory=set)  # the places in which a guess has kept one
     has_rounded: bool = False
     has_changed: bool = False  # in the middle of an epoch
     last_miss: Finding | None = None

@@ -155,15 +155,19 @@ class CheckedFeed(Delivery):
         """The user's own workers load where no probation sees it, but a later epoch must know all that they read."""
         return not self._evidence.recording.codes and self._keeps_stand_ins(self.settings)
 
+    @property
+    def _needs_rehearsal(self) -> bool:
+        is_rehearsed = self.settings.cap_native_threads in self._evidence.rehearsed
+        return self.settings.processes > 0 and (self._lacks_recording or not is_rehearsed)
+
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
-        settings = self.settings
-        if settings.processes and (
-            self._lacks_recording or settings.cap_native_threads not in self._evidence.rehearsed
-        ):
+        if self._needs_rehearsal:
             return self._rehearse(ticket)
         guess = None
         with self._minding_misses():
             guess = self._checked_guess(ticket)
+        if guess is None and self._guessers and self._needs_rehearsal:
+            return self._rehearse(ticket)
         if guess and guess.finding:
             return self._real_after_failure(ticket, guess)
         if guess:
@@ -181,7 +185,7 @@ class CheckedFeed(Delivery):
         return real
 
     def _checked_guess(self, ticket: Ticket) -> Loaded | None:
-        """None if the user's own workers already have this batch."""
+        """None if the user's own workers already have this batch, or if it must be rehearsed."""
         own, settings = self._own, self.settings
         if self._guessers is None:
             self._resume_guessing()
@@ -193,11 +197,16 @@ class CheckedFeed(Delivery):
         self._guessers.top_up(settings, ticket)
         if own.number < self._guessers.first:
             return None
-        return self._checked_next(self._guessers, ticket)
+        guess = self._guessers.pop()
+        if guess.report and (new := guess.report.opened - self._evidence.rehearsed_handles):
+            # Only loading this batch twice shows whether it reads on from there.
+            self._evidence.rehearsed_handles |= new
+            self._evidence.rehearsed.clear()
+            return None
+        return self._checked(guess, self._guessers, ticket)
 
-    def _checked_next(self, guessers: Guessers, ticket: Ticket) -> Loaded:
-        """Accept their next guess, or raise Miss. One that has only failed is returned with its finding."""
-        guess = guessers.pop()
+    def _checked(self, guess: Loaded, guessers: Guessers, ticket: Ticket) -> Loaded:
+        """Accept their guess, or raise Miss. One that has only failed is returned with its finding."""
         self._learn_from(guess)
         if finding := self._checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1):
             raise Miss(finding)

@@ -30,6 +30,7 @@ def conclude(own: InTrainer | InOwnWorkers, real: Loaded, guesses: list[Loaded],
     if finding := _why_differs(real, first, again, evidence, has_entropy=reach.has_entropy):
         raise Miss(finding)
     evidence.rehearsed.add(first.is_capped)
+    evidence.rehearsed_handles |= first.report.opened
     for guess in guesses:
         stock.note(evidence, stock.against_guess(guess.report, guess.drew, reach))
 

@@ -46,6 +46,7 @@ class Report:
     events: list[Event] = field(default_factory=list)
     log_levels: dict[LogLevel, bool] = field(default_factory=dict)  # that loading asked about
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
+    opened: set[str] = field(default_factory=set)  # the attributes, containers and caches that have a new handle
     has_only_failed: bool = False  # loading raised an error, and nothing else stands against the guess
     may_be_pinned: bool = True
     codes: list[PackedCode] = field(default_factory=list)  # that ran: all if the order asked, or else the unread

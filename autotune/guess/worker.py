@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,13 +20,14 @@ from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
 from autotune.guess.memo_calls import Sender
 from autotune.guess.own_worker import Keepable
+from autotune.guess.positions import positions_in
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
 from autotune.guess.sandbox.judge import Rules
 from autotune.guess.sandbox.monitor import Address
 from autotune.guess.sandbox.output import Recorder, writable_files
 from autotune.guess.state import parts
-from autotune.guess.state.aliases import Owned, mutable_parts
+from autotune.guess.state.aliases import Owned, holds_a_generator, holds_a_handle, mutable_parts
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
 from autotune.guess.state.memos import Memos
 from autotune.guess.state.opaque import Native
@@ -177,6 +179,7 @@ class Guesser(Keepable):
             if self._baseline.unwatched:
                 self._objection = Finding("too_large_to_watch", path=self._baseline.unwatched)
         self._replaced: set[Slot] = set()
+        self._opened: dict[str, list[Any]] = {}  # by the last batch
         self._records, self._owned = Records(reach), Owned(reach)
         self._sorter = Sorter(reach, self.local, set(self._watches), self._shared)
         self._generators = global_generators() + reach.generators
@@ -199,6 +202,11 @@ class Guesser(Keepable):
         if ticket is END or self._objection:
             return Loaded(number, finding=self._objection, report=Report(digest(ticket) if self._objection else None))
         report = Report(digest(ticket), self._draws.seeds(order.turn) if order.turn else order.seeds)
+        # With entropy a repeated batch may differ, so only its files can show that it reads on.
+        reach, handles = self._baseline.reach, {}
+        if order.is_repeat and reach.has_entropy:
+            handles = reach.handles | self._opened
+        positions, self._opened = positions_in(handles), {}
         if order.is_repeat:
             for one in self._generators:
                 one.draw()
@@ -216,6 +224,12 @@ class Guesser(Keepable):
         recording.add(tripped)
         loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._note_effects(loaded, report, ticket)
+        report.opened = {re.sub(r"\[.*?]", "", path) for path in self._opened}  # joined datasets count as one
+        if moved := positions_in(handles) - positions:
+            loaded.finding, report.has_only_failed = (
+                Finding("holds_a_position", path=min(one[0] for one in moved)),
+                False,
+            )
         if finding := self._changed_surroundings(*before):
             loaded.finding, report.has_only_failed = finding, False
         if not report.has_only_failed:
@@ -287,6 +301,8 @@ class Guesser(Keepable):
                 self._owned.add(record[0], objects.values())
 
     def _note_new_value(self, change: Change, write: Write) -> None:
+        if write.kind == "handle":
+            self._opened.setdefault(write.path, []).append(change.new)
         if write.kind in ("handle", "real"):
             return
         if self._owned.shared_with(change.new):  # the trainer would get a copy, which later edits do not reach
@@ -301,6 +317,12 @@ class Guesser(Keepable):
         calls = self._memos.calls
         if drawn := next((call for call in calls if call.drew), None):
             return Finding("keeps_a_draw", path=drawn.memo.path)
+        for call in (call for call in calls if call.is_new):
+            held = [one for one in mutable_parts(call.result) if type(one) not in (dict, list)]
+            if holds_a_generator(held):
+                return Finding("loading_writes", path=call.memo.path)
+            if holds_a_handle(held):
+                self._opened.setdefault(call.memo.path, []).append(call.result)
         if not self.stands_in_for_trainer:
             return None
         if tied := next((call for call in calls if call.is_new and self._owned.shared_with(call.result)), None):

@@ -1,5 +1,6 @@
 """Draws that were equal in the plain run stay equal, and those that differed stay different."""
 
+import functools
 import os
 import random
 
@@ -134,6 +135,19 @@ def test_generators_of_one_dataset_that_were_seeded_alike_may_each_draw_at_their
     assert (runs[0], images) == (runs[1], masks)
     assert (len(set(images)), len(set(noise) - {0})) == (180, 27)
     assert (outcome.kinds, outcome.guessed > 150) == ([], True)
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng])
+@pytest.mark.parametrize("holder", ["a memo", "a dict with objects for keys"])
+def test_generators_that_share_a_path_draw_apart(make, holder):
+    keys = [object() for _ in range(3)]
+    by_key, memo = {key: make(at) for at, key in enumerate(keys)}, functools.cache(lambda number: make(number))
+
+    def draw(_, index):
+        return (memo(index % 3) if holder == "a memo" else by_key[keys[index % 3]]).random()
+
+    with forced(workers(2)):
+        assert len(set(torch.cat(list(wrap(DataLoader(Reading(draw, 120), 4)))).tolist())) == 120
 
 
 SEEDED = {

@@ -86,7 +86,7 @@ def holds_a_handle(value: Any) -> bool:
 
 
 def _is_handle(value: Any) -> bool:
-    if isinstance(value, list | dict | set | bytearray | deque | torch.Tensor) or generator_in("", value):
+    if isinstance(value, list | dict | set | bytearray | deque | torch.Tensor) or _advances(value):
         return False
     if is_array(value):
         return type(value).__name__ == "memmap"
@@ -94,4 +94,11 @@ def _is_handle(value: Any) -> bool:
 
 
 def holds_a_generator(value: Any) -> bool:
-    return any(generator_in("", one) for one in mutable_parts(value))
+    """Whether it has a random generator or an iterator within it, of which each process would advance a copy."""
+    return any(map(_advances, mutable_parts(value)))
+
+
+def _advances(value: Any) -> bool:
+    kind = type(value)
+    is_an_iterator = kind.__module__ in ("builtins", "itertools", "collections", "_csv") and hasattr(kind, "__next__")
+    return is_an_iterator or generator_in("", value) is not None

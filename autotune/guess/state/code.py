@@ -44,6 +44,12 @@ def globals_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_operands(code, _GLOBAL_OPERATIONS)))
 
 
+def takes_attribute(code: CodeType, name: str) -> bool:
+    """Unlike `names_in`, this tells `time.time` from `time.sleep`."""
+    steps = (step for one in with_inner(code) for step in instructions_of(one))
+    return any(step.argval == name and step.opname not in (*_GLOBAL_OPERATIONS, "IMPORT_NAME") for step in steps)
+
+
 @functools.lru_cache(8192)
 def seedings_in(code: CodeType) -> tuple[int, ...]:
     """Return the offsets at which it seeds a global generator."""

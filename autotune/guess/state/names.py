@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.dataset.contents import MISSING, is_installed, is_library, is_standard
 from autotune.guess.state import kinds
-from autotune.guess.state.code import globals_in, imports_in, names_in, packages_asked_for
+from autotune.guess.state.code import globals_in, imports_in, names_in, packages_asked_for, takes_attribute
 from autotune.guess.state.parts import Namespace
 from autotune.guess.state.recording import NO_MODULE, Recording
 from autotune.guess.state.walk import Place, Walk
@@ -67,11 +67,11 @@ class Names:
         if is_standard(module):  # its globals hold no data
             self.has_entropy |= any(kinds.gives_entropy(namespace.get(name)) for name in globals_in(code))
             return
-        self._take_paired(self._globals(namespace), globals_in(code), names, hops + 1)
+        self._take_paired(self._globals(namespace), globals_in(code), code, hops + 1)
         for imported in filter(None, map(sys.modules.get, imports_in(code))):
-            self._take_paired(self._globals(vars(imported)), names, names, hops + 1)
+            self._take_paired(self._globals(vars(imported)), names, code, hops + 1)
         if not is_installed(module) and (_ANY_MODULE.intersection(names) or {"sys", "modules"}.issubset(names)):
-            self._take_own_modules(names, packages_asked_for(code), hops + 1)
+            self._take_own_modules(code, hops + 1)
 
     def function_of(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Take the user's function that ran this code, with its defaults. It may have been called by no name."""
@@ -80,8 +80,9 @@ class Names:
             if type(namespace.get(code.co_name)) is types.FunctionType:
                 self._take(self._globals(namespace), code.co_name, 1, False)
 
-    def _take_own_modules(self, names: tuple[str, ...], packages: frozenset[str] | None, hops: int) -> None:
+    def _take_own_modules(self, code: types.CodeType, hops: int) -> None:
         """Some code works out a module's name, and perhaps what it calls there. Unless spelt out, it may be any."""
+        names, packages = names_in(code), packages_asked_for(code)
         calls_anything = bool(_ANY_ATTRIBUTE.intersection(names))
         for name, module in list(sys.modules.items()):
             package = name.partition(".")[0]
@@ -93,10 +94,11 @@ class Names:
             keys = [key for key in names if key in namespace]
             if calls_anything and name not in ("__main__", "__mp_main__"):
                 keys += [key for key, value in namespace.items() if _is_defined_in(name, value)]
-            self._take_paired(self._globals(namespace), keys, names, hops)
+            self._take_paired(self._globals(namespace), keys, code, hops)
 
-    def _take_paired(self, part: Namespace, keys: Iterable[str], names: tuple[str, ...], hops: int) -> None:
+    def _take_paired(self, part: Namespace, keys: Iterable[str], code: types.CodeType, hops: int) -> None:
         """Take these globals, and from each module among them what the same code can name."""
+        names = names_in(code)
         waiting, visited = [(part, keys)], {id(part)}
         while waiting:
             part, keys = waiting.pop()
@@ -111,7 +113,7 @@ class Names:
                     continue
                 is_module = isinstance(value, types.ModuleType)
                 if is_pythons:
-                    self.has_entropy |= kinds.gives_entropy(value)
+                    self.has_entropy |= kinds.gives_entropy(value) and takes_attribute(code, key)
                 elif not (is_common and (is_module or callable(value))):  # of a common library, only its settings
                     self._take(part, key, hops, is_a_packages)
                 if is_module and id(inner := self._globals(vars(value))) not in visited:

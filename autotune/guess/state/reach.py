@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from autotune.dataset.contents import MEMO, SCALARS, entries_of, is_installed, is_library, is_standard, slots_of
-from autotune.dataset.generators import Generator, generator_in, is_global
+from autotune.dataset.generators import Generator, add_apart, generator_in, is_global
 from autotune.dataset.raw import extent, is_array, is_dense
 from autotune.guess.state import kinds, natives, parts, tables
 from autotune.guess.state.code import assigned_in
@@ -89,7 +89,7 @@ class Reach:
         self._seen[id(value)] = value
         self._walk.cost += kinds.COST_OF_AN_OBJECT
         if generator := generator_in(path, value):
-            self.generators.append(generator)
+            add_apart(generator, self.generators)
         elif issubclass(kind, types.ModuleType):
             self._names.module(value)
         elif issubclass(kind, type):

@@ -190,7 +190,7 @@ class StageFeed(CheckedFeed):
             raise Miss(None)
         if guessers.is_running_low:
             guessers.send_ahead(self.settings, sum(self._calls_a_batch))
-        guess = self._checked_next(guessers, ticket)
+        guess = self._checked(guessers.pop(), guessers, ticket)
         self._is_guessed = guess.finding is None
         return guess
 
