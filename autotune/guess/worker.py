@@ -226,10 +226,8 @@ class Guesser(Keepable):
         loaded.finding = self._note_effects(loaded, report, ticket)
         report.opened = {re.sub(r"\[.*?]", "", path) for path in self._opened}  # joined datasets count as one
         if moved := positions_in(handles) - positions:
-            loaded.finding, report.has_only_failed = (
-                Finding("holds_a_position", path=min(one[0] for one in moved)),
-                False,
-            )
+            loaded.finding = Finding("holds_a_position", path=min(path for path, _, _ in moved))
+            report.has_only_failed = False
         if finding := self._changed_surroundings(*before):
             loaded.finding, report.has_only_failed = finding, False
         if not report.has_only_failed:

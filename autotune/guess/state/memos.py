@@ -16,7 +16,7 @@ from autotune.guess.state.aliases import mutable_parts
 from autotune.guess.state.records import Records
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
-# Following the order of use takes some 50 microseconds a call, so it ends at so many entries, or calls in a batch.
+# Following the order of use sends each call to the trainer, so it ends at so many entries, or calls in a batch.
 _MOST_IN_ORDER = 256
 
 
