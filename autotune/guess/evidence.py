@@ -94,6 +94,9 @@ class Evidence:
     def limits(self) -> dict[Aspect, Finding | None]:
         return {aspect: hold.finding for aspect, hold in self.holds.items() if self.batches < hold.until_batch}
 
+    def rehearse_again(self) -> None:
+        self.rehearsed.clear()
+
     def note_miss(self, finding: Finding | None) -> None:
         self.last_miss = finding or self.last_miss
         self.missed_at.append(self.batches)

@@ -163,11 +163,14 @@ class CheckedFeed(Delivery):
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
         if self._needs_rehearsal:
             return self._rehearse(ticket)
-        guess = None
+        guess, self._new_handles = None, set[str]()
         with self._minding_misses():
             guess = self._checked_guess(ticket)
-        if guess is None and self._guessers and self._needs_rehearsal:
-            return self._rehearse(ticket)
+        if self._new_handles:
+            real = self._rehearse(ticket)
+            if not self._needs_rehearsal:
+                self._evidence.rehearsed_handles |= self._new_handles
+            return real
         if guess and guess.finding:
             return self._real_after_failure(ticket, guess)
         if guess:
@@ -197,16 +200,15 @@ class CheckedFeed(Delivery):
         self._guessers.top_up(settings, ticket)
         if own.number < self._guessers.first:
             return None
-        guess = self._guessers.pop()
-        if guess.report and (new := guess.report.opened - self._evidence.rehearsed_handles):
-            # Only loading this batch twice shows whether it reads on from there.
-            self._evidence.rehearsed_handles |= new
-            self._evidence.rehearsed.clear()
-            return None
-        return self._checked(guess, self._guessers, ticket)
+        return self._checked(self._guessers, ticket)
 
-    def _checked(self, guess: Loaded, guessers: Guessers, ticket: Ticket) -> Loaded:
-        """Accept their guess, or raise Miss. One that has only failed is returned with its finding."""
+    def _checked(self, guessers: Guessers, ticket: Ticket) -> Loaded | None:
+        """Accept their next guess, or raise Miss. One that has only failed is returned with its finding."""
+        guess = guessers.pop()
+        if guess.report and (new := guess.report.opened - self._evidence.rehearsed_handles):
+            self._new_handles = new  # only loading this batch twice shows whether it reads on from there
+            self._evidence.rehearse_again()
+            return None
         self._learn_from(guess)
         if finding := self._checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1):
             raise Miss(finding)

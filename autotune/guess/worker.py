@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,25 +17,18 @@ from autotune.findings.finding import Finding
 from autotune.guess import shipping
 from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Slot
-from autotune.guess.memo_calls import Sender
 from autotune.guess.own_worker import Keepable
-from autotune.guess.positions import positions_in
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
 from autotune.guess.sandbox.judge import Rules
 from autotune.guess.sandbox.monitor import Address
 from autotune.guess.sandbox.output import Recorder, writable_files
 from autotune.guess.state import parts
-from autotune.guess.state.aliases import Owned, holds_a_generator, holds_a_handle, mutable_parts
 from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundings
-from autotune.guess.state.memos import Memos
-from autotune.guess.state.opaque import Native
-from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.recording import PackedCode, Recording
-from autotune.guess.state.records import Record, Records
 from autotune.guess.state.tripwires import Tripwires
-from autotune.guess.writes import AttributeWatch, Sorter, Write
+from autotune.guess.state_watch import StateWatch
 from autotune.loading import imported
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
@@ -82,10 +74,9 @@ class Guesser(Keepable):
 
     def left_no_trace(self) -> bool:
         """Its next assignment brings all the state that this one could have changed."""
-        return not self._is_spoilt and (self.stands_in_for_trainer or super().left_no_trace())
+        return not self._state.has_changed_a_default and (self.stands_in_for_trainer or super().left_no_trace())
 
     def begin(self, own_socket: int) -> None:
-        self._is_spoilt = False
         calls.listen_in_all_threads(None)
         self._recorder, self._tripwires = _recorder(), _tripwires()
         self._tripwires.clear()
@@ -149,44 +140,27 @@ class Guesser(Keepable):
         self._kept = contextlib.ExitStack()  # for good: the trainer's handles must not be closed here
         self._kept.enter_context(first_uses_undone(reach, self.first_uses))
         forbidden = set() if self.may_use_weights else weights.weights_in(reach)
-        unwatched = {*forbidden, *reach.of_type(parts.Memo), *reach.librarys_own()}
-        for native in reach.of_type(Native):
-            if self.stands_in_for_trainer and native.is_a_value:
-                native.watch_properties_alone()
-            else:
-                unwatched.add(native)
-        self._watches: dict[Slot, tuple[parts.Namespace, AttributeWatch]] = {}
-        for path, key in self.assigned - self.local:
-            part = reach.parts.get(path)
-            is_watched = part not in unwatched
-            if (
-                is_watched
-                and isinstance(part, parts.Namespace)
-                and (watch := AttributeWatch.on(type(part.holder), key))
-            ):
-                self._watches[path, key] = part, watch
-        self._tripwires.lay(reach, in_packages_datasets=self.stands_in_for_trainer)
-        if self.baseline and self.baseline.reach is reach:
-            self._baseline = self.baseline
-            # We and the libraries' fork handlers have been at work. What the loop changed, the trainer sees for itself.
-            self._baseline.ignore(unwatched)
-            self._baseline.accept({change.part for change in self._baseline.changes()})
-        else:
-            if self.shipment:
-                for memo in reach.of_type(parts.Memo):
-                    memo.holder.cache_clear()
-            self._baseline = Baseline(reach, MOST_COPIED_BYTES, is_in_a_worker=True, ignored=unwatched)
-            if self._baseline.unwatched:
-                self._objection = Finding("too_large_to_watch", path=self._baseline.unwatched)
-        self._replaced: set[Slot] = set()
-        self._opened: dict[str, list[Any]] = {}  # by the last batch
-        self._records, self._owned = Records(reach), Owned(reach)
-        self._sorter = Sorter(reach, self.local, set(self._watches), self._shared)
         self._generators = global_generators() + reach.generators
         self._draws = WorkerDraws(self._generators)
-        self._memos = Memos(reach.of_type(parts.Memo), self._generators, self._records)
-        self._sender = Sender(reach)
+        self._state = StateWatch(reach, self._generators, stands_in_for_trainer=self.stands_in_for_trainer)
+        self._state.watch_attributes(self.assigned - self.local)
+        self._tripwires.lay(reach, in_packages_datasets=self.stands_in_for_trainer)
+        self._state.start(self._baseline_for(reach, forbidden | self._state.unwatched), self.local, self._shared)
         weights.forbid(forbidden)
+
+    def _baseline_for(self, reach: Reach, unwatched: set[parts.Part]) -> Baseline:
+        if self.baseline and self.baseline.reach is reach:
+            # We and the libraries' fork handlers have been at work. What the loop changed, the trainer sees for itself.
+            self.baseline.ignore(unwatched)
+            self.baseline.accept({change.part for change in self.baseline.changes()})
+            return self.baseline
+        if self.shipment:
+            for memo in reach.of_type(parts.Memo):
+                memo.holder.cache_clear()
+        baseline = Baseline(reach, MOST_COPIED_BYTES, is_in_a_worker=True, ignored=unwatched)
+        if baseline.unwatched:
+            self._objection = Finding("too_large_to_watch", path=baseline.unwatched)
+        return baseline
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
         self.follow_order(order)
@@ -202,32 +176,20 @@ class Guesser(Keepable):
         if ticket is END or self._objection:
             return Loaded(number, finding=self._objection, report=Report(digest(ticket) if self._objection else None))
         report = Report(digest(ticket), self._draws.seeds(order.turn) if order.turn else order.seeds)
-        # With entropy a repeated batch may differ, so only its files can show that it reads on.
-        reach, handles = self._baseline.reach, {}
-        if order.is_repeat and reach.has_entropy:
-            handles = reach.handles | self._opened
-        positions, self._opened = positions_in(handles), {}
         if order.is_repeat:
             for one in self._generators:
                 one.draw()
         recording = Recording()
         if order.is_recorded:
             fetch = partial(_recorded, recording, fetch)
-        plain = partial(self._memos.during, partial(load, fetch, number, ticket, is_sampled))
+        watched = partial(self._state.during, partial(load, fetch, number, ticket, is_sampled), ticket, number)
         self._tripwires.take()  # the sampler's
         before = surroundings(), len(sys.modules)
-        loaded = self._load(
-            partial(self._records.during, plain, ticket, number), report, keeps_states=not order.has_ticket
-        )
-        report.records, report.objects_in_records = self._records.taken, self._records.object_count
+        loaded = self._load(watched, report, keeps_states=not order.has_ticket)
         tripped, report.imported = self._tripwires.take()
         recording.add(tripped)
         loaded.report, report.codes = report, recording.packed()
         loaded.finding = self._note_effects(loaded, report, ticket)
-        report.opened = {re.sub(r"\[.*?]", "", path) for path in self._opened}  # joined datasets count as one
-        if moved := positions_in(handles) - positions:
-            loaded.finding = Finding("holds_a_position", path=min(path for path, _, _ in moved))
-            report.has_only_failed = False
         if finding := self._changed_surroundings(*before):
             loaded.finding, report.has_only_failed = finding, False
         if not report.has_only_failed:
@@ -267,81 +229,7 @@ class Guesser(Keepable):
     def _note_state(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
         if native := self._natives.drawn_from():
             return Finding("draws_natively", generator=native)
-        if self._records.too_many:
-            return Finding("reads_too_many_entries", path=self._records.too_many)
-        if edited := self._records.edited(report.records):
-            return Finding("loading_writes", path=edited)
-        return self._note_writes(loaded, report, ticket)
-
-    def _note_writes(self, loaded: Loaded, report: Report, ticket: Ticket) -> Finding | None:
-        changes = self._baseline.changes()
-        changes += self._unseen_assignments(report, {one.slot for one in changes})
-        if stale := report.read_first & self._replaced:  # it may have been edited in place
-            return Finding("loading_writes", path=".".join(min(stale)))
-        report.writes = [self._sorter.write_for(one, ticket) for one in changes]
-        self._owned.start_batch()
-        fresh = {(call.memo.path, at) for at, call in enumerate(self._memos.calls) if call.is_new}
-        self._own_records(lambda record: record[:2] not in fresh)
-        finding = self._note_memo_calls(report)
-        self._own_records(lambda record: record[:2] in fresh)
-        for change, write in zip(changes, report.writes, strict=True):
-            self._note_new_value(change, write)
-        report.keeps_what_it_read = bool(fresh) or any(one.kind == "handle" for one in report.writes)
-        self._is_spoilt |= any(one.part.path.startswith("a default of") for one in changes)
-        self._baseline.accept({one.part for one in changes})
-        if self.stands_in_for_trainer and (shared := self._owned.shared_with(loaded.batch)):
-            return Finding("batch_is_the_datasets", path=shared)
-        return finding
-
-    def _own_records(self, is_wanted: Callable[[Record], bool]) -> None:
-        for record, objects in self._records.objects():
-            if is_wanted(record):
-                self._owned.add(record[0], objects.values())
-
-    def _note_new_value(self, change: Change, write: Write) -> None:
-        if write.kind == "handle":
-            self._opened.setdefault(write.path, []).append(change.new)
-        if write.kind in ("handle", "real"):
-            return
-        if self._owned.shared_with(change.new):  # the trainer would get a copy, which later edits do not reach
-            write.kind = "tied"
-        elif write.kind == "scratch" and any(True for _ in mutable_parts(change.new)):
-            self._replaced.add(change.slot)
-        elif isinstance(change.part, parts.Container) and write.kind in ("memo", "in turn"):
-            self._owned.add(change.path, mutable_parts(change.new))
-            self._records.include(change.part)
-
-    def _note_memo_calls(self, report: Report) -> Finding | None:
-        calls = self._memos.calls
-        if drawn := next((call for call in calls if call.drew), None):
-            return Finding("keeps_a_draw", path=drawn.memo.path)
-        for call in (call for call in calls if call.is_new):
-            held = [one for one in mutable_parts(call.result) if type(one) not in (dict, list)]
-            if holds_a_generator(held):
-                return Finding("loading_writes", path=call.memo.path)
-            if holds_a_handle(held):
-                self._opened.setdefault(call.memo.path, []).append(call.result)
-        if not self.stands_in_for_trainer:
-            return None
-        if tied := next((call for call in calls if call.is_new and self._owned.shared_with(call.result)), None):
-            return Finding("keeps_a_reference", path=tied.memo.path)
-        if isinstance(sent := self._sender.sent(calls), str):
-            return Finding("keeps_a_reference", path=sent)
-        report.memo_calls = sent
-        return None
-
-    def _unseen_assignments(self, report: Report, seen: set[Slot]) -> list[Change]:
-        """An attribute that got its old value again may have another in the trainer, from another worker."""
-        unseen = []
-        for slot, (part, watch) in self._watches.items():
-            if id(part.holder) in watch.read_first:
-                report.read_first.add(slot)
-            if id(part.holder) in watch.assigned and slot not in seen:
-                unseen.append(Change(part, slot[1], MISSING, part.namespace.get(slot[1], MISSING)))
-        for _, watch in self._watches.values():
-            watch.assigned.clear()
-            watch.read_first.clear()
-        return unseen
+        return self._state.end_batch(loaded.batch, report, ticket)
 
 
 def _recorded(recording: Recording, fetch: Fetch, ticket: Ticket) -> Any:

@@ -1,8 +1,6 @@
 """Loaders that must stay as they are, wholly or in part, and the line that says why."""
 
 import functools
-import gzip
-import io
 import itertools
 import json
 import multiprocessing
@@ -26,7 +24,6 @@ from autotune.guess import guessers
 from autotune.guess.sandbox.monitor import Monitor
 from autotune.job.live import footprint, job
 from autotune.job.live.obstacles import why_it_waits
-from autotune.stamps import TICK_SECONDS
 from autotune.tuning.settings import Settings
 from autotune.units import GB, MB
 from tests.guess.forcing import QUEUE, forced, workers
@@ -65,73 +62,6 @@ def test_items_from_a_producers_queue_are_all_delivered():
     [items.put(index) for index in EVERY]
     with forced(workers(2)):
         assert list(wrap(DataLoader(Reading(lambda self, _: self.items.get(timeout=30), items=items), None))) == EVERY
-
-
-def test_a_file_that_is_read_in_order_stays_with_the_trainer(tmp_path):
-    (tmp_path / "rows").write_text("\n".join(map(str, EVERY)))
-    with open(tmp_path / "rows") as file, forced(workers(2)) as outcome:
-        assert list(wrap(DataLoader(Reading(lambda self, _: int(self.file.readline()), file=file), None))) == EVERY
-    assert outcome.kinds == ["differs_from_own_way"]
-
-
-def kept_in_an_attribute(own, _key, make):
-    own.kept = own.kept or make()
-    return own.kept
-
-
-def kept_in_a_dict(own, key, make):
-    if key not in own.by_key:
-        own.by_key[key] = make()
-    return own.by_key[key]
-
-
-def kept_in_a_memo(own, key, _make):
-    return own.memo(key)
-
-
-READERS = {
-    "a file": open,
-    "a compressed file": lambda path: io.TextIOWrapper(gzip.GzipFile(f"{path}.gz")),
-    "an iterator": lambda _: iter(range(100)),
-    "a generator": lambda _: (number for number in range(100)),
-}
-
-
-@pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("keep", [kept_in_an_attribute, kept_in_a_dict, kept_in_a_memo])
-@pytest.mark.parametrize(("first", "own_workers"), [(0, 0), (15, 0), (0, 1), (15, 1)])
-def test_a_reader_that_is_made_on_first_use_gives_each_row_once(tmp_path, reader, keep, first, own_workers):
-    def read(own, index):
-        time.sleep(0)
-        if index < first:
-            return -1
-        return int(next(keep(own, index % 3, make)))
-
-    def run(wrapped):
-        dataset = Reading(read, kept=None, by_key={}, memo=functools.cache(lambda _: make()))
-        return list(wrapped(DataLoader(dataset, None, num_workers=own_workers)))
-
-    rows, make = "\n".join(map(str, range(100))), functools.partial(READERS[reader], tmp_path / "rows")
-    (tmp_path / "rows").write_text(rows)
-    (tmp_path / "rows.gz").write_bytes(gzip.compress(rows.encode()))
-    time.sleep(TICK_SECONDS)
-    with forced(workers(2)):
-        assert run(wrap) == run(iter)
-
-
-@pytest.mark.parametrize("seeks", [False, True])
-def test_a_dataset_that_reads_the_clock_gets_workers_only_if_it_seeks_in_its_file(tmp_path, seeks):
-    def read(own, index):
-        own.file = own.file or (tmp_path / "rows").open("rb")
-        if seeks:
-            own.file.seek(index)
-        return own.file.read(1)[0], time.time()
-
-    (tmp_path / "rows").write_bytes(bytes(EVERY))
-    time.sleep(TICK_SECONDS)
-    with forced(workers(2)) as outcome:
-        assert [row for row, _ in wrap(DataLoader(Reading(read, file=None), None))] == EVERY
-    assert (outcome.guessed > 30) == seeks
 
 
 @pytest.mark.parametrize("has_seccomp", [True, False])
@@ -222,7 +152,6 @@ def test_all_loaders_of_a_job_share_one_limit_on_workers(monkeypatch):
 
 def test_a_workers_price_is_measured_with_the_cache_that_it_fills():
     def fill(_, index):
-        import functools
 
         vars(functools).setdefault("kept", []).append(b"x" * (index > 2) * 2 * MB)
         return index

@@ -51,6 +51,10 @@ class StageEvidence(Evidence):
     def earlier_loads(self) -> int:
         return self.calls[self.due]
 
+    def rehearse_again(self) -> None:
+        super().rehearse_again()
+        del self.stand_ins[self.due]
+
 
 @dataclass
 class _Due:
@@ -190,8 +194,8 @@ class StageFeed(CheckedFeed):
             raise Miss(None)
         if guessers.is_running_low:
             guessers.send_ahead(self.settings, sum(self._calls_a_batch))
-        guess = self._checked(guessers.pop(), guessers, ticket)
-        self._is_guessed = guess.finding is None
+        guess = self._checked(guessers, ticket)
+        self._is_guessed = guess is not None and guess.finding is None
         return guess
 
     def _start_guessing(self) -> None:

@@ -119,7 +119,7 @@ class StageGuesser(Guesser):
 
     def _weight_under_autocast(self, call: Call) -> str | None:
         with call.modes.applied():
-            return self._baseline.weight_under_autocast()
+            return self._state.baseline.weight_under_autocast()
 
     def _copy_of_due(self) -> Call:
         due, group = self.source.due, self.source.group
@@ -142,7 +142,7 @@ class StageGuesser(Guesser):
             return Finding("stream_unforeseen")
         if isinstance(call, BaseException):
             return Finding("stream_fails_ahead", what=refused or f"cannot share its source ({type(call).__name__})")
-        if changes := self._baseline.changes():
+        if changes := self._state.baseline.changes():
             return Finding("dataset_changed", path=changes[0].path)
         if process_surroundings() != self._surroundings_then:
             return Finding("stream_unforeseen")
@@ -178,8 +178,8 @@ class StageGuesser(Guesser):
         return loaded
 
     def _why_not_repeatable(self, call: Call, loaded: Loaded) -> Finding | None:
-        self._owned.add("given", mutable_parts(call.others))
-        if loaded.batch is None or (call.others and self._owned.shared_with(loaded.batch)):
+        self._state.owned.add("given", mutable_parts(call.others))
+        if loaded.batch is None or (call.others and self._state.owned.shared_with(loaded.batch)):
             return Finding("stage_result_cannot_travel", stage=self.source.group.stages[call.stage].name)
         return None
 
