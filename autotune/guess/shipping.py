@@ -136,14 +136,14 @@ def recording_of(sent: list[PackedCode]) -> Recording:
 
 
 def _must_travel(module: Any, key: str, value: Any) -> bool:
-    """The script's own data must, or no worker starts. A package's public data goes along where it can."""
+    """The script's own data must, or no worker starts. A package's data goes along where it can."""
     if value is MISSING or key.startswith("__") or isinstance(value, (types.ModuleType, *natives.LOCKS)):
         return False
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         return not is_installed(module) and _is_importable(value) and getattr(value, "__name__", None) != key
     if not is_installed(module):
         return not isinstance(value, io.TextIOWrapper) or value not in (sys.stdout, sys.stderr)
-    if key.startswith("_") or callable(value) or (is_library(module) and type(value) not in SCALARS):
+    if callable(value) or (is_library(module) and (key.startswith("_") or type(value) not in SCALARS)):
         return False
     try:
         pickle.dumps(value)

@@ -102,6 +102,22 @@ def test_a_change_reaches_the_very_next_batch(monkeypatch, read, change):
     assert (seen, outcome.guessed > 25) == (20 * seen[:1] + 20 * seen[-1:], True)
 
 
+def type_of_a_tif(*_):
+    return mimetypes.guess_type("a.tif")[0]
+
+
+def test_what_a_package_keeps_under_a_private_name_reaches_spawned_workers(monkeypatch):
+    monkeypatch.setattr("autotune.loading.recipe.Recipe.start_method", lambda *_: "spawn")
+    mimetypes.init()
+    seen = []
+    with forced(workers(1)) as outcome:
+        for sample in wrap(DataLoader(Reading(type_of_a_tif), None)):
+            seen.append(sample)
+            if len(seen) == 20:
+                monkeypatch.setitem(mimetypes.types_map, ".tif", "image/changed")
+    assert (seen, outcome.guessed > 25) == (20 * ["image/tiff"] + 20 * ["image/changed"], True)
+
+
 @pytest.mark.skipif(not seccomp.is_available(), reason="Python tells nobody that it has read a link")
 @pytest.mark.parametrize("resolved", [os.path.realpath, Path.resolve, lambda path: path.parent.readlink() / path.name])
 def test_a_link_that_loading_resolves_may_be_pointed_elsewhere(tmp_path, resolved):
