@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from autotune.findings.finding import Finding
 from autotune.guess.sandbox.judge import Rules
 from autotune.guess.state.recording import Recording
+from autotune.loading.counters import Loaded
 
 # "several" is more than one worker, and "threads" covers the queue.
 Aspect = Literal["workers", "several", "threads", "pinning", "capping"]
@@ -93,6 +94,16 @@ class Evidence:
     @property
     def limits(self) -> dict[Aspect, Finding | None]:
         return {aspect: hold.finding for aspect, hold in self.holds.items() if self.batches < hold.until_batch}
+
+    def learn_from(self, guess: Loaded) -> None:
+        """Note the code that it ran and the attributes that it assigned, which later guessers will watch."""
+        if (report := guess.report) is None:
+            return
+        if report.codes:
+            self.recording.add_from_a_fork(report.codes)
+            self.rehearsed.clear()
+        assigned = {write.slot for write in report.writes if write.is_of_an_attribute and write.kind != "handle"}
+        self.assigned |= assigned - self.local
 
     def rehearse_again(self) -> None:
         self.rehearsed.clear()

@@ -20,7 +20,6 @@ from autotune.guess.misses import Miss
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.probation import MOST_BYTES_FOR_A_THREAD, look_at_batch
-from autotune.guess.report import Report
 from autotune.guess.sampler_watch import SamplerWatch
 from autotune.guess.sandbox.weights import weights_in
 from autotune.guess.shelf import Kept, Shelf
@@ -209,7 +208,7 @@ class CheckedFeed(Delivery):
             self._new_handles = new  # only loading this batch twice shows whether it reads on from there
             self._evidence.rehearse_again()
             return None
-        self._learn_from(guess)
+        self._evidence.learn_from(guess)
         if finding := self._checker.why_wrong(guess, ticket, is_in_turn=guessers.most_workers <= 1):
             raise Miss(finding)
         if guess.finding is None:
@@ -290,41 +289,12 @@ class CheckedFeed(Delivery):
         return real
 
     def _judge_rehearsal(self, real: Loaded) -> None:
-        own, evidence, guessers = self._own, self._evidence, self._guessers
-        assert guessers is not None
-        guesses = []
-        for _ in range(2):
-            guesses.append(guess := guessers.pop())
-            if (
-                guess.finding
-                and guess.finding.kind == "fails_elsewhere"
-                and evidence.first_uses
-                and own.method == "fork"
-            ):
-                evidence.first_uses = {}  # LMDB refuses to open twice in what it takes for one process
-                return
-            if guess.finding or guess.error:
-                raise Miss(failure_of(guess))
-            if finding := self._checker.why_draws_differ(guess):
-                raise Miss(finding)
-        rehearsal.learn_what_is_local(own, *guesses)
-        for guess in guesses:
-            self._learn_from(guess)
-        if self._knowledge() != self._known:  # a worker would now watch more, so this has shown too little
-            if not misses.may_learn_more(evidence):
-                raise Miss(_lesson_in(guesses[0].report), is_final=True)
-            return
-        rehearsal.conclude(own, real, guesses, guessers.baseline.reach)
+        assert self._guessers is not None
+        rehearsal.judge(self._own, self._guessers, self._checker, real, self._has_learnt)
 
-    def _learn_from(self, guess: Loaded) -> None:
-        if guess.report:
-            if guess.report.codes:
-                self._evidence.recording.add_from_a_fork(guess.report.codes)
-                self._evidence.rehearsed.clear()
-            assigned = {
-                write.slot for write in guess.report.writes if write.is_of_an_attribute and write.kind != "handle"
-            }
-            self._evidence.assigned |= assigned - self._evidence.local
+    def _has_learnt(self) -> bool:
+        """Whether guessers that started now would watch more than these do."""
+        return self._knowledge() != self._known
 
     def _knowledge(self) -> tuple[int, ...]:
         evidence = self._evidence
@@ -351,7 +321,7 @@ class CheckedFeed(Delivery):
             has_own_workers=isinstance(self._own, InOwnWorkers),
             workers=guessers.most_workers if guessers else 0,
             delivered=number - guessers.first if guessers else 0,
-            has_learnt=is_new_generator or (guessers is not None and self._knowledge() != self._known),
+            has_learnt=is_new_generator or (guessers is not None and self._has_learnt()),
         )
         self._stop_guessing()
         if (pause := misses.batches_to_pause(miss, attempt, self._evidence)) is not None:
@@ -372,7 +342,7 @@ class CheckedFeed(Delivery):
 
     def _shelve(self, guessers: Guessers) -> bool:
         may_stay = isinstance(self._own, InTrainer) or self._keeps_stand_ins(self.settings)
-        if self.shelf and may_stay and self.settings.processes and self._knowledge() == self._known:
+        if self.shelf and may_stay and self.settings.processes and not self._has_learnt():
             return self.shelf.offer(guessers, self._own, self._checker)
         return False
 
@@ -380,11 +350,3 @@ class CheckedFeed(Delivery):
         if self._has_ended and self._evidence.batches == self._own.number + 1:
             self._evidence.end_first_epoch()
         self._stop_guessing(may_keep=True)
-
-
-def _lesson_in(report: Report) -> Finding | None:
-    if report.writes:
-        return Finding("loading_writes", path=report.writes[0].path)
-    if report.codes:
-        return Finding("runs_unwatched_code", name=report.codes[0].module)
-    return None

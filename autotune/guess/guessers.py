@@ -28,7 +28,7 @@ from autotune.loading.processes import Standby, Workers
 from autotune.loading.seeding import EpochSeed
 from autotune.loading.thread_pool import ThreadPool
 from autotune.probe.share import usable_cores
-from autotune.tuning.policy import MOST_WORKERS_ON_FEW_CORES
+from autotune.tuning.limits import MOST_WORKERS_ON_FEW_CORES
 from autotune.tuning.settings import Settings
 
 # A monitor answers some 15,000 calls a second.

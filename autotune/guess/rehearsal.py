@@ -1,15 +1,20 @@
 """Before any guess is delivered, one worker loads a batch twice, and both are compared with the real one.
 
-That shows state which no check can read: a position in a file, a native generator, a dependence on the process.
+That shows state which no check can read: a native reader's position, a native generator, a dependence on the process.
 """
+
+from collections.abc import Callable
 
 from autotune.dataset.digest import digest
 from autotune.findings.finding import Finding
 from autotune.guess import stock
+from autotune.guess.checking import Checker, failure_of
 from autotune.guess.evidence import Evidence, Slot
-from autotune.guess.misses import Miss
+from autotune.guess.guessers import Guessers
+from autotune.guess.misses import Miss, may_learn_more
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
+from autotune.guess.report import Report
 from autotune.guess.state.reach import Reach
 from autotune.loading.counters import Loaded
 from autotune.loading.rounding import fields_within_rounding
@@ -18,8 +23,39 @@ from autotune.loading.rounding import fields_within_rounding
 _SECONDS_AN_OBJECT, _GRANTED_SECONDS = 5e-6, 0.015
 
 
-def conclude(own: InTrainer | InOwnWorkers, real: Loaded, guesses: list[Loaded], reach: Reach) -> None:
-    """Note that workers may guess from now on, or raise Miss."""
+def judge(
+    own: InTrainer | InOwnWorkers, guessers: Guessers, checker: Checker, real: Loaded, has_learnt: Callable[[], bool]
+) -> None:
+    """Note that workers may guess from now on, or raise Miss. If it does neither, another rehearsal must follow."""
+    evidence, guesses = own.evidence, []
+    for _ in range(2):
+        guesses.append(guess := guessers.pop())
+        has_failed = guess.finding is not None and guess.finding.kind == "fails_elsewhere"
+        if has_failed and evidence.first_uses and own.method == "fork":
+            evidence.first_uses = {}  # LMDB refuses to open twice in what it takes for one process
+            return
+        if guess.finding or guess.error:
+            raise Miss(failure_of(guess))
+        if finding := checker.why_draws_differ(guess):
+            raise Miss(finding)
+    _learn_what_is_local(own, *guesses)
+    for guess in guesses:
+        evidence.learn_from(guess)
+    if not has_learnt():
+        _compare(own, real, guesses, guessers.baseline.reach)
+    elif not may_learn_more(evidence):
+        raise Miss(_lesson_in(guesses[0].report), is_final=True)
+
+
+def _lesson_in(report: Report) -> Finding | None:
+    if report.writes:
+        return Finding("loading_writes", path=report.writes[0].path)
+    if report.codes:
+        return Finding("runs_unwatched_code", name=report.codes[0].module)
+    return None
+
+
+def _compare(own: InTrainer | InOwnWorkers, real: Loaded, guesses: list[Loaded], reach: Reach) -> None:
     (first, again), evidence = guesses, own.evidence
     if isinstance(own, InTrainer) and (finding := _why_too_dear(real, first)):
         raise Miss(finding)
@@ -63,7 +99,7 @@ def _why_differs(
     return None
 
 
-def learn_what_is_local(own: InTrainer | InOwnWorkers, first: Loaded, again: Loaded) -> None:
+def _learn_what_is_local(own: InTrainer | InOwnWorkers, first: Loaded, again: Loaded) -> None:
     """An attribute that only a new process assigns, and only once, is that process's own affair."""
     evidence, really_written = own.evidence, set()
     if isinstance(own, InTrainer) and own.last_observation:

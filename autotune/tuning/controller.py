@@ -5,7 +5,8 @@ import math
 from collections import deque
 from dataclasses import dataclass, replace
 
-from autotune.tuning.policy import Allowed, Room, cores_are_full, is_wait_hidden, propose, untried_caps
+from autotune.tuning.limits import Allowed, Room
+from autotune.tuning.policy import cores_are_full, is_wait_hidden, propose, untried_caps
 from autotune.tuning.reading import Reading, Window, is_obvious
 from autotune.tuning.rhythm import MOST_BURST, Rhythm, rhythm_of
 from autotune.tuning.savings import Savings
@@ -201,7 +202,7 @@ class Controller:
 
     def _finds_bursts(self, window: Window) -> bool:
         """Note the rhythm. True if readings were taken without knowing of it, and so may have missed the steps."""
-        self._gaps.extend(window.gaps)
+        self._gaps.extend(one.step for one in window.batches)
         self._rhythm = rhythm_of(self._gaps, has_peers=self.has_peers)
         is_news = self._rhythm.burst > 1 and window.rhythm.burst == 1
         return is_news and (self._batches > 0 or window.last_pause is not None)

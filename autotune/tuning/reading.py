@@ -145,13 +145,10 @@ class Window:
     may_skip_less: bool = False  # where that would take long
     is_cut_short: bool = False
     rhythm: Rhythm = field(default_factory=Rhythm)
-    gaps: list[float] = field(default_factory=list)  # after every batch, as they were
-    batches: list[Batch] = field(default_factory=list)  # all of them
+    batches: list[Batch] = field(default_factory=list)  # all of them, as they were
     last_pause: int | None = None  # the batch after which one was left out
     seconds: float = 0  # the skipped batches too
     waited: float = 0  # of those seconds
-    taken: int = 0
-    epoch_starts: int = 0
     _steps: list[float] = field(default_factory=list)
     _loads: list[float] = field(default_factory=list)
     _first_waits: list[float] = field(default_factory=list)
@@ -164,13 +161,14 @@ class Window:
     _round_sum: float = 0
     _round_squares: float = 0
 
+    @property
+    def taken(self) -> int:
+        return len(self.batches)
+
     def add(self, wait: float, step: float, cost: Cost, *, is_first: bool = False) -> bool:
         """One batch and the step that followed it. True once there are enough."""
         self.seconds += wait + step
         self.waited += wait
-        self.taken += 1
-        self.epoch_starts += is_first
-        self.gaps.append(step)
         self.batches.append(Batch(cost.seconds, step, is_first))
         if self.taken <= self.skip:
             if self.may_skip_less and self.seconds > _LONGEST_SECONDS + 2 * cost.seconds:
@@ -208,7 +206,9 @@ class Window:
 
     def _is_within_a_burst(self) -> bool:
         burst, least_step = self.rhythm.burst, self.rhythm.least_step
-        return self.gaps[-1] < least_step and (self.taken < 2 * burst or max(self.gaps[-2 * burst :]) >= least_step)
+        if self.batches[-1].step >= least_step:
+            return False
+        return self.taken < 2 * burst or any(one.step >= least_step for one in self.batches[-2 * burst :])
 
     def _is_a_pause(self, step: float) -> bool:
         """Two settings cannot be compared by windows of which only one met a checkpoint."""

@@ -218,7 +218,8 @@ class Savings:
             phase.tuned.add(phase.comparable(reading), window.taken, window.waited)
             phase.freed_seconds += window.taken * phase.freed_step(reading)
             if phase.own:
-                phase.start_seconds += phase.own.wait_beyond_share(window.taken, window.epoch_starts)
+                epoch_starts = sum(one.is_first for one in window.batches)
+                phase.start_seconds += phase.own.wait_beyond_share(window.taken, epoch_starts)
             self.tuned.add(reading, window.taken, window.waited)
         self._was_tuned = reading.settings != self._own
         phase.longest_period = max(phase.longest_period, phase.plain_period())

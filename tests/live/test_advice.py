@@ -30,7 +30,7 @@ from autotune.loading.counters import load
 from autotune.loading.recipe import Recipe
 from autotune.loading.state import LoaderState
 from autotune.profiler.line_profile import LineProfile
-from autotune.tuning.policy import Room
+from autotune.tuning.limits import Room
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 from tests.commands.support import wait_until

@@ -152,15 +152,19 @@ def test_the_report_leads_with_the_devices_own_idle_share(gpu, new_job, load, qu
     assert int(share) == pytest.approx(100 * gpu.idle_seconds / gpu.free_at, abs=1)
 
 
+def count_a_trial(tuner, batches, wait):
+    trial = Window(Settings(num_workers=2, stock=False), 0, 1)
+    for _ in range(batches):
+        trial.add(wait, STEP, Cost(0.1))
+    tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
+
+
 @pytest.mark.parametrize("has_won", [False, True])
 def test_time_that_was_saved_during_trials_is_claimed_only_if_one_of_them_won(gpu, new_job, has_won):
     new_job(watch=True)
     report_of(gpu, 0.1, "0")
     (tuner,) = job.current()._tuners.values()
-    trial = Window(Settings(num_workers=2, stock=False), 0, 1)
-    for _ in range(100):
-        trial.add(0, STEP, Cost(0.1))
-    tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
+    count_a_trial(tuner, batches=100, wait=0)
     tuner.controller.has_changed = has_won
     assert ("saved about" in closing_report(gpu)) == has_won
     assert "saved about" not in closing_report(gpu, start_seconds=tuner.controller.savings.seconds)
@@ -171,7 +175,7 @@ def test_a_trial_that_is_still_open_when_the_job_ends_is_judged(gpu, new_job, mo
     report_of(gpu, 0.1, "0")
     (tuner,) = job.current()._tuners.values()
     controller, trial = tuner.controller, Settings(num_workers=2, stock=False).updated(prefetch_factor=2)
-    monkeypatch.setattr("autotune.tuning.policy.Allowed.permits", lambda *_: True)
+    monkeypatch.setattr("autotune.tuning.limits.Allowed.permits", lambda *_: True)
     controller._trial = Trial(trial)
     controller._switch(trial, math.inf)
     for _ in range(100):
@@ -193,10 +197,7 @@ def test_what_a_lost_trial_cost_is_owned_up_to(gpu, new_job):
     report_of(gpu, 0.1, "0")
     (tuner,) = job.current()._tuners.values()
     assert "cost the job" not in closing_report(gpu)
-    trial = Window(Settings(num_workers=2, stock=False), 0, 1)
-    for _ in range(20):
-        trial.add(0.3, STEP, Cost(0.1))
-    tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
+    count_a_trial(tuner, batches=20, wait=0.3)
     assert "Trying other settings cost the job up to 4" in closing_report(gpu)
 
 
@@ -204,13 +205,10 @@ def test_the_wait_for_workers_to_get_ready_comes_off_the_gain(gpu, new_job):
     new_job(watch=True)
     report_of(gpu, 0.1, "0")
     (tuner,) = job.current()._tuners.values()
-    trial = Window(Settings(num_workers=2, stock=False), 0, 1)
-    for _ in range(100):
-        trial.add(0, STEP, Cost(0.1))
-    tuner.controller.savings.add(trial, trial.reading(math.inf, 0, 0), is_crowded=False)
+    count_a_trial(tuner, batches=100, wait=0)
     tuner.controller.has_changed = True
     assert "saved about" in closing_report(gpu)
-    tuner.held_at = trial.settings
+    tuner.held_at = Settings(num_workers=2, stock=False)
     tuner._receiver()(types.SimpleNamespace(is_first=False, wait=10))
     assert "saved about" not in closing_report(gpu)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from autotune.tuning.controller import Controller
 from autotune.tuning.cost import Cost
-from autotune.tuning.policy import Allowed, Room
+from autotune.tuning.limits import Allowed, Room
 from autotune.tuning.settings import Settings
 
 FORK, RECEIVING = 0.03, 0.0003

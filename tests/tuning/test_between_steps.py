@@ -3,8 +3,9 @@
 import pytest
 
 from autotune.tuning.cost import Cost
-from autotune.tuning.policy import Allowed, Room, propose
-from autotune.tuning.reading import Reading, Window
+from autotune.tuning.limits import Allowed, Room
+from autotune.tuning.policy import propose
+from autotune.tuning.reading import Batch, Reading, Window
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
 
@@ -67,5 +68,9 @@ def test_a_step_that_is_rid_of_the_users_workers_counts_unless_loading_got_cheap
         Reading(TWO, step=0.032, wait=0.003, load=0.04, load_cpu=0.02),
         Reading(BETWEEN, step=0.013, wait=0.012, load=load_cpu, load_cpu=load_cpu),
     ):
-        savings.add(Window(reading.settings, 0, 0, taken=100, waited=100 * reading.wait), reading, is_crowded=True)
+        savings.add(
+            Window(reading.settings, 0, 0, batches=100 * [Batch(0, 0, False)], waited=100 * reading.wait),
+            reading,
+            is_crowded=True,
+        )
     assert least < savings.seconds < most

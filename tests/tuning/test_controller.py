@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from autotune.tuning.controller import Controller, Remembered
 from autotune.tuning.cost import Cost
-from autotune.tuning.policy import Allowed, Room, is_storage_saturated, propose
-from autotune.tuning.reading import Reading, Window
+from autotune.tuning.limits import Allowed, Room
+from autotune.tuning.policy import is_storage_saturated, propose
+from autotune.tuning.reading import Batch, Reading, Window
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
 from tests.tuning.simulated_job import Costs, Rank, simulate
@@ -298,7 +299,7 @@ def test_what_a_cold_first_epoch_saved_stays_saved_but_not_what_a_slow_minute_di
 def test_stand_ins_that_stay_are_tried_once_restarts_have_cost_as_much_as_their_rehearsals(load, epochs, is_tried):
     own = Settings(num_workers=4, prefetch_factor=2)
     controller = Controller(own)
-    controller.window.taken = 6 * epochs
+    controller.window.batches = 6 * epochs * [Batch(0, 0.01, False)]
     reading = Reading(own, step=0.02, wait=0.05, load=load, load_cpu=load)
     controller.conclude(reading, Allowed(own=own, may_persist=True, epoch_batches=6, start_seconds=0.03), Room(cores=2))
     assert controller.settings.persistent_workers == is_tried
@@ -308,7 +309,7 @@ def test_steps_that_begin_after_skipped_batches_are_not_charged_to_the_workers()
     controller, nothing = Controller(Settings()), Allowed(own=Settings(), most_workers=0, queue=False)
 
     def run(settings, batches, wait, step):
-        controller.window = Window(settings, 0, 0, taken=batches, waited=batches * wait)
+        controller.window = Window(settings, 0, 0, batches=batches * [Batch(0, 0, False)], waited=batches * wait)
         controller.conclude(Reading(settings, step, wait, load=0.007, load_cpu=0.007), nothing, Room(cores=2))
 
     run(Settings(), 10, 0.007, 0)
@@ -389,7 +390,7 @@ def test_a_trial_in_which_workers_had_to_restart_is_not_won_in_a_few_batches(has
 def test_timing_the_users_settings_again_can_lower_what_was_saved_before_but_not_raise_it(load_at_the_check, saved):
     savings = Savings(Settings())
     for one, batches, wait in ((Settings(), 50, 0.01), (workers(2), 1000, 0.005), (Settings(), 8, load_at_the_check)):
-        window = Window(one, 0, 0, taken=batches, waited=batches * wait)
+        window = Window(one, 0, 0, batches=batches * [Batch(0, 0, False)], waited=batches * wait)
         savings.add(window, Reading(one, step=0.02, wait=wait, load=max(1, 3 * one.processes) * wait), is_crowded=False)
     assert savings.seconds == pytest.approx(saved)
 

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.tuning.controller import Controller
-from autotune.tuning.policy import Allowed, Room, is_wait_hidden, propose
-from autotune.tuning.reading import Reading, Window
+from autotune.tuning.limits import Allowed, Room
+from autotune.tuning.policy import is_wait_hidden, propose
+from autotune.tuning.reading import Batch, Reading, Window
 from autotune.tuning.rhythm import rhythm_of
 from autotune.tuning.savings import Savings
 from autotune.tuning.settings import Settings
@@ -88,5 +89,5 @@ def test_longer_steps_would_have_hidden_the_loading_of_the_users_workers(own, wa
     savings, wait = Savings(workers(own)), 0.04 - 0.01 * own
     savings.add(Window(workers(own), 0, 0), Reading(workers(own), 0.01, wait, load=0.04), is_crowded=False)
     later = Reading(workers(5), 0.05, load=0.04)
-    savings.add(Window(workers(5), 0, 0, taken=100), later, is_crowded=False, has_shifted=True)
+    savings.add(Window(workers(5), 0, 0, batches=100 * [Batch(0, 0, False)]), later, is_crowded=False, has_shifted=True)
     assert savings.waiting_seconds == pytest.approx(waiting)

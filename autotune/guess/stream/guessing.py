@@ -51,6 +51,10 @@ class StageEvidence(Evidence):
     def earlier_loads(self) -> int:
         return self.calls[self.due]
 
+    def learn_from(self, guess: Loaded) -> None:
+        super().learn_from(guess)
+        self.drawn_from |= guess.drew
+
     def rehearse_again(self) -> None:
         super().rehearse_again()
         del self.stand_ins[self.due]
@@ -235,10 +239,6 @@ class StageFeed(CheckedFeed):
 
     def _knowledge(self) -> tuple[int, ...]:
         return *super()._knowledge(), len(self._evidence.drawn_from), len(self.group.classes)
-
-    def _learn_from(self, guess: Loaded) -> None:
-        super()._learn_from(guess)
-        self._evidence.drawn_from |= guess.drew
 
     def _count(self, loaded: Loaded) -> None:
         super()._count(loaded)

@@ -17,7 +17,7 @@ from autotune.probe.pages import pages_of, resident_bytes
 from autotune.probe.peers import peers
 from autotune.probe.share import available_ram_bytes, open_file_limit, proc_sizes, rank_cores, unenforced_ram_bytes
 from autotune.probe.turns import next_turn
-from autotune.tuning.policy import MOST_WORKERS_ON_FEW_CORES, Room
+from autotune.tuning.limits import MOST_WORKERS_ON_FEW_CORES, Room
 from autotune.units import GB, MB
 
 # The pages that a forked worker makes its own, and a fresh interpreter with torch.

@@ -36,7 +36,8 @@ from autotune.loading.seeding import has_ranks, rank
 from autotune.profiler.line_profile import LineProfile
 from autotune.tuning.controller import Change, Controller, Remembered
 from autotune.tuning.cost import Cost
-from autotune.tuning.policy import Allowed, Room, competes_with_the_step
+from autotune.tuning.limits import Allowed, Room
+from autotune.tuning.policy import competes_with_the_step
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from autotune.search.study.space import Space
 from autotune.search.study.trials import Trials
-from autotune.tuning.policy import Allowed, Room, propose
+from autotune.tuning.limits import Allowed, Room
+from autotune.tuning.policy import propose
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 

@@ -3,7 +3,7 @@
 import math
 
 from autotune.search.study.trials import Trials
-from autotune.tuning.policy import MOST_WORKERS_ON_FEW_CORES
+from autotune.tuning.limits import MOST_WORKERS_ON_FEW_CORES
 from autotune.tuning.settings import Settings
 
 PREFETCH_FACTORS = (2, 4, 8, 16)
