@@ -15,6 +15,7 @@ from typing import Any
 from autotune.cache.images import key_of_sealed
 from autotune.cache.values import checksum_of, is_image, reduce_for_key
 from autotune.dataset.contents import MEMO, attributes_of, is_installed, names_used
+from autotune.dataset.traps import without_traps
 from autotune.handover.packing import Packer
 from autotune.profiler.authors import Author, author_of
 
@@ -91,10 +92,8 @@ class Inputs:
         return [type(value), attributes_of(value)]
 
     def _of_function(self, function: FunctionType) -> list[Any]:
-        code, cells = (
-            function.__code__,
-            dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)),
-        )
+        code = without_traps(function.__code__)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         held = [cell.cell_contents for name, cell in cells.items() if name != "__class__"]
         if not is_users(function):
             return [function.__module__, function.__qualname__, code.co_firstlineno, held]
@@ -178,7 +177,7 @@ def _read_of(owner: Any, method: FunctionType, arguments: tuple[Any, ...]) -> An
         names = _names(function.__code__)
         if function is not method:
             others_names.update(names)
-        if _passes_on_its_object(function.__code__) or _ANY_ATTRIBUTE.intersection(names):
+        if _passes_on_its_object(without_traps(function.__code__)) or _ANY_ATTRIBUTE.intersection(names):
             return owner
         for name in (name for name in names if name not in read):
             read[name] = [vars(base)[name] for base in bases if name in vars(base)]
@@ -189,7 +188,7 @@ def _read_of(owner: Any, method: FunctionType, arguments: tuple[Any, ...]) -> An
     if any("__getattr__" in vars(base) for base in bases):
         return owner
     held = {name: attributes[name] for name in read if name in attributes}
-    for name, place in _only_indexed(method.__code__).items():
+    for name, place in _only_indexed(without_traps(method.__code__)).items():
         is_plain = type(held.get(name)) in (list, tuple, dict) or type(held.get(name)).__name__ == "ndarray"
         if is_plain and name not in others_names and len(methods) == len(set(methods)) and place < len(arguments):
             try:

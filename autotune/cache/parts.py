@@ -98,6 +98,11 @@ def _note_output(*_: Any, **__: Any) -> None:
     note_effect("logs or warns")
 
 
+def keep_nothing_of_this() -> None:
+    """The result that is being made may be wrong."""
+    _thread.has_spoken = True
+
+
 def forget_output() -> None:
     """What was said so far is no part of the next result."""
     _thread.has_spoken = False

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from autotune.dataset.traps import Branch
 from autotune.findings.finding import Finding
 from autotune.guess.sandbox.judge import Rules
 from autotune.guess.state.recording import Recording
@@ -16,6 +17,7 @@ from autotune.loading.counters import Loaded
 Aspect = Literal["workers", "several", "threads", "pinning", "capping"]
 EVERYTHING: tuple[Aspect, ...] = ("workers", "threads", "pinning")
 Slot = tuple[str, Any]  # a part's path, and a key in it
+Place = str | Branch  # where loading keeps a handle, or a branch of its code
 
 # The first may open handles. What the second does, most batches will.
 PROBATION_BATCHES = 2
@@ -66,7 +68,7 @@ class Evidence:
     scratch_folders: set[str] = field(default_factory=set)
     removed: list[str] = field(default_factory=list)  # by the last batch that was observed
     rehearsed: set[bool] = field(default_factory=set)  # with native threads capped, or not
-    rehearsed_handles: set[str] = field(default_factory=set)  # the places in which a guess has kept one
+    rehearsed_places: set[Place] = field(default_factory=set)
     has_rounded: bool = False
     has_changed: bool = False  # in the middle of an epoch
     last_miss: Finding | None = None

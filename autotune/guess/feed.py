@@ -14,7 +14,7 @@ from autotune.findings.finding import Finding
 from autotune.guess import misses, rehearsal, stock
 from autotune.guess.checking import Checker, failure_of, why_no_workers
 from autotune.guess.delivery import Delivery
-from autotune.guess.evidence import Evidence
+from autotune.guess.evidence import Evidence, Place
 from autotune.guess.guessers import Guessers, GuessersStandby, start_method_for_guessers
 from autotune.guess.misses import Miss
 from autotune.guess.own import InTrainer
@@ -162,13 +162,13 @@ class CheckedFeed(Delivery):
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
         if self._needs_rehearsal:
             return self._rehearse(ticket)
-        guess, self._new_handles = None, set[str]()
+        guess, self._new_places = None, set[Place]()
         with self._minding_misses():
             guess = self._checked_guess(ticket)
-        if self._new_handles:
+        if self._new_places:
             real = self._rehearse(ticket)
             if not self._needs_rehearsal:
-                self._evidence.rehearsed_handles |= self._new_handles
+                self._evidence.rehearsed_places |= self._new_places
             return real
         if guess and guess.finding:
             return self._real_after_failure(ticket, guess)
@@ -204,8 +204,8 @@ class CheckedFeed(Delivery):
     def _checked(self, guessers: Guessers, ticket: Ticket) -> Loaded | None:
         """Accept their next guess, or raise Miss. One that has only failed is returned with its finding."""
         guess = guessers.pop()
-        if guess.report and (new := guess.report.opened - self._evidence.rehearsed_handles):
-            self._new_handles = new  # only loading this batch twice shows whether it reads on from there
+        if guess.report and (new := guess.report.places - self._evidence.rehearsed_places):
+            self._new_places = new  # only loading this batch again shows whether it reads on
             self._evidence.rehearse_again()
             return None
         self._evidence.learn_from(guess)
@@ -275,7 +275,7 @@ class CheckedFeed(Delivery):
             self._start_guessing()
             assert self._guessers is not None
             self._guessers.first = own.number
-            self._guessers.guess_twice(self.settings, ticket, is_recorded=self._lacks_recording)
+            self._guessers.rehearse(self.settings, ticket, is_recorded=self._lacks_recording)
             is_begun = True
         if isinstance(own, InOwnWorkers):
             own.send(self.settings)  # so that they do not idle meanwhile

@@ -69,7 +69,7 @@ class Guessers:
         self._forecast = own.indices.forecast()
         self._workers: Workers | None = None
         self._threads: tuple[int, ThreadPool] | None = None
-        self._has_ended = False
+        self._has_ended = self._is_rehearsal = False
         self._most_ahead = math.inf
         self._busy_until = 0.0  # about when the workers will have loaded all that they were asked for
         _all_guessers.add(self)
@@ -103,13 +103,15 @@ class Guessers:
             return settings.updated(num_workers=few)
         return settings
 
-    def guess_twice(self, settings: Settings, ticket: Ticket, *, is_recorded: bool) -> None:
-        """Have one worker load the first batch, and the same again."""
+    def rehearse(self, settings: Settings, ticket: Ticket, *, is_recorded: bool) -> None:
+        """Have one worker load the first batch, the same again, and once more if it has written anything."""
+        self._is_rehearsal = True
         own_count = max(1, self._own.plan.real.processes)
         self._start_workers(1, first_id=self.first % own_count)
         order = self._own.order_for(self.first)
         self._send(settings, self.first, ticket, replace(order, is_recorded=is_recorded))
         self._send(settings, self.first, ticket, replace(order, is_repeat=True))
+        self._send(settings, self.first, ticket, replace(order, undoes_writes=True))
 
     def pop(self) -> Loaded:
         """Return the next guess. Past what the forecast knew, it has no report."""
@@ -234,6 +236,8 @@ class Guessers:
             baseline=self.baseline,
             first_uses=evidence.first_uses,
             recording=evidence.recording,
+            is_rehearsal=self._is_rehearsal,
+            rehearsed_places=evidence.rehearsed_places,
             inherited=isolation.open_descriptors() if is_forked else {},
         )
 

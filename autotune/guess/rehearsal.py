@@ -15,6 +15,7 @@ from autotune.guess.misses import Miss, may_learn_more
 from autotune.guess.own import InTrainer
 from autotune.guess.own_workers import InOwnWorkers
 from autotune.guess.report import Report
+from autotune.guess.state.fingerprint import fingerprint
 from autotune.guess.state.reach import Reach
 from autotune.loading.counters import Loaded
 from autotune.loading.rounding import fields_within_rounding
@@ -38,11 +39,12 @@ def judge(
             raise Miss(failure_of(guess))
         if finding := checker.why_draws_differ(guess):
             raise Miss(finding)
+    undone = guessers.pop()
     _learn_what_is_local(own, *guesses)
     for guess in guesses:
         evidence.learn_from(guess)
     if not has_learnt():
-        _compare(own, real, guesses, guessers.baseline.reach)
+        _compare(own, real, guesses, undone, guessers.baseline.reach)
     elif not may_learn_more(evidence):
         raise Miss(_lesson_in(guesses[0].report), is_final=True)
 
@@ -55,18 +57,21 @@ def _lesson_in(report: Report) -> Finding | None:
     return None
 
 
-def _compare(own: InTrainer | InOwnWorkers, real: Loaded, guesses: list[Loaded], reach: Reach) -> None:
+def _compare(own: InTrainer | InOwnWorkers, real: Loaded, guesses: list[Loaded], undone: Loaded, reach: Reach) -> None:
     (first, again), evidence = guesses, own.evidence
+    moved = _moved_unseen(first, undone, has_entropy=reach.has_entropy)
     if isinstance(own, InTrainer) and (finding := _why_too_dear(real, first)):
         raise Miss(finding)
     if isinstance(own, InOwnWorkers) and own.plan.original.pin_memory:  # which may change a batch's containers
         for guess in guesses:
             guess.batch = own.finisher.finish(guess.batch, own.plan.original)
             own.finisher.hand_to_trainer(guess.batch, own.plan.original)
-    if finding := _why_differs(real, first, again, evidence, has_entropy=reach.has_entropy):
-        raise Miss(finding)
+    if finding := _why_differs(real, first, again, moved, evidence, has_entropy=reach.has_entropy):
+        # A write that only the trainer can make explains it, and may be rare.
+        real_write = next((write for write in first.report.writes if write.kind == "real"), None)
+        raise Miss(Finding("loading_writes", path=real_write.path) if real_write else finding)
     evidence.rehearsed.add(first.is_capped)
-    evidence.rehearsed_handles |= first.report.opened
+    evidence.rehearsed_places |= first.report.places
     for guess in guesses:
         stock.note(evidence, stock.against_guess(guess.report, guess.drew, reach))
 
@@ -80,12 +85,12 @@ def _why_too_dear(real: Loaded, guess: Loaded) -> Finding | None:
 
 
 def _why_differs(
-    real: Loaded, first: Loaded, again: Loaded, evidence: Evidence, *, has_entropy: bool
+    real: Loaded, first: Loaded, again: Loaded, moved: set[str], evidence: Evidence, *, has_entropy: bool
 ) -> Finding | None:
     expected, guessed = digest(real.batch), digest(first.batch)
     off, unsteady = _differing(guessed, expected), _differing(guessed, digest(again.batch))
     if has_entropy:  # these vary in the plain run too
-        off, unsteady = off - unsteady, unsteady - off
+        off, unsteady, moved = off - unsteady, unsteady - off, moved - off
     if first.is_capped and (rounded := off & set(fields_within_rounding(first.batch, real.batch))):
         off -= rounded
         evidence.has_rounded = True
@@ -94,9 +99,25 @@ def _why_differs(
     # What it wrote explains why the second differs, and each write is checked.
     if any(write.kind == "in turn" for write in again.report.writes) or again.report.read_first & _written(first):
         unsteady = set()
-    if off | unsteady:
-        return Finding("differs_from_own_way", field=min(off | unsteady))
+    if fields := off | unsteady | moved:
+        return Finding("differs_from_own_way", field=min(fields))
     return None
+
+
+def _moved_unseen(first: Loaded, undone: Loaded, *, has_entropy: bool) -> set[str]:
+    """Return the fields and writes that differ though all that can be seen was as before, such as a refilled chunk."""
+    if undone.finding or undone.error:
+        raise Miss(failure_of(undone))
+    if undone.report is None:  # there was nothing to undo
+        return set()
+    written = [_values_written(one, with_floats=not has_entropy) for one in (first, undone)]
+    return _differing(digest(first.batch), digest(undone.batch)) | _differing(*written)
+
+
+def _values_written(guess: Loaded, *, with_floats: bool) -> dict[str, str]:
+    """A float may be a time."""
+    values = {write.path: write.value() for write in guess.report.writes if write.skeleton and write.kind != "addition"}
+    return {path: str(fingerprint(value)) for path, value in values.items() if with_floats or type(value) is not float}
 
 
 def _learn_what_is_local(own: InTrainer | InOwnWorkers, first: Loaded, again: Loaded) -> None:

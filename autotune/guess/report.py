@@ -6,7 +6,7 @@ from autotune.cache.parts import Terms
 from autotune.dataset.digest import Digest
 from autotune.guess.copies import Written
 from autotune.guess.draws import Seeds
-from autotune.guess.evidence import Slot
+from autotune.guess.evidence import Place, Slot
 from autotune.guess.memo_calls import SentCall
 from autotune.guess.sandbox.judge import Seen
 from autotune.guess.sandbox.output import Event, LogLevel
@@ -28,6 +28,7 @@ class Order:
     asks_for_writes: bool = False  # of one of the user's own workers, which stand-ins are about to relieve
     writes: list[Write] = field(default_factory=list)  # by its stand-ins, which such a worker repeats first
     is_repeat: bool = False  # generators without a seed get other states, to show whether they matter
+    undoes_writes: bool = False  # of the earlier loads, so that only what cannot be seen has changed
     cache_terms: Terms | None = None  # as they are now, where they may have changed since the worker started
 
 
@@ -46,7 +47,8 @@ class Report:
     events: list[Event] = field(default_factory=list)
     log_levels: dict[LogLevel, bool] = field(default_factory=dict)  # that loading asked about
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
-    opened: set[str] = field(default_factory=set)  # the attributes, containers and caches that have a new handle
+    # What only a rehearsal can vouch for: where it has kept a new handle, and the branches that it was seen to enter.
+    places: set[Place] = field(default_factory=set)
     has_only_failed: bool = False  # loading raised an error, and nothing else stands against the guess
     may_be_pinned: bool = True
     codes: list[PackedCode] = field(default_factory=list)  # that ran: all if the order asked, or else the unread

@@ -1,5 +1,6 @@
 """Sending a worker that is not forked all that loading reads, so that it need not trust its own imports."""
 
+import ctypes
 import decimal
 import functools
 import io
@@ -16,7 +17,6 @@ from multiprocessing import context
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_storage
 
 from autotune.dataset.contents import MISSING, SCALARS, is_installed, is_library
 from autotune.guess.state import natives, parts
@@ -32,14 +32,20 @@ class _Pickler(CopyingPickler):
     """What a guess writes to must be its own. Locks, queues and shared values cannot be copied, and so refuse."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.UntypedStorage and value.device.type == "cpu" and value.is_shared():
-            return reduce_storage(self.copies.setdefault(value._cdata, value.clone()))
+        # By value, since a worker that has guessed before can no longer ask another process for a descriptor.
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":
+            return _storage_with, (ctypes.string_at(value.data_ptr(), value.nbytes()),)
         return super().reducer_override(value)
 
 
-def pickled(value: Any, copies: dict[int, Any]) -> bytes:
+def _storage_with(content: bytes) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(len(content))
+    ctypes.memmove(storage.data_ptr(), content, len(content))
+    return storage
+
+
+def pickled(value: Any) -> bytes:
     pickler = _Pickler(stream := io.BytesIO())
-    pickler.copies = copies
     starting = context.get_spawning_popen()
     context.set_spawning_popen(None)
     try:

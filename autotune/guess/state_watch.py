@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autotune.dataset.contents import MISSING
+from autotune.dataset.contents import MISSING, SCALARS
 from autotune.dataset.fetching import Ticket
 from autotune.dataset.generators import Generator
 from autotune.findings.finding import Finding
@@ -16,6 +16,7 @@ from autotune.guess.report import Report
 from autotune.guess.state import parts
 from autotune.guess.state.aliases import Owned, holds_a_generator, holds_a_handle, mutable_parts
 from autotune.guess.state.baseline import Baseline
+from autotune.guess.state.memory import Copy
 from autotune.guess.state.memos import Memos
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
@@ -28,12 +29,17 @@ from autotune.loading.counters import Loaded
 class StateWatch:
     """Puts in each batch's report what the trainer must check and repeat, or says why that cannot be done."""
 
-    def __init__(self, reach: Reach, generators: list[Generator], *, stands_in_for_trainer: bool) -> None:
+    def __init__(
+        self, reach: Reach, generators: list[Generator], *, stands_in_for_trainer: bool, may_undo: bool
+    ) -> None:
         self.has_changed_a_default = False  # of a function, which no later assignment would restore
         self.unwatched: set[parts.Part] = {*reach.of_type(parts.Memo), *reach.librarys_own()}
         self._reach, self._generators, self._stands_in_for_trainer = reach, generators, stands_in_for_trainer
         self._watches: dict[Slot, tuple[parts.Namespace, AttributeWatch]] = {}
         self._replaced: set[Slot] = set()
+        self._may_undo = may_undo
+        self._undoings: list[Callable[[], object]] = []
+        self._undone: set[parts.Part] = set()
         self._positions = Positions()
         for path, handle in reach.handles.items():
             self._positions.watch(path, handle)
@@ -75,8 +81,8 @@ class StateWatch:
         return self._note_writes(batch, report, ticket)
 
     def _note_writes(self, batch: Any, report: Report, ticket: Ticket) -> Finding | None:
-        changes = self.baseline.changes()
-        changes += self._unseen_assignments(report, {one.slot for one in changes})
+        seen = self.baseline.changes()
+        changes = seen + self._unseen_assignments(report, {one.slot for one in seen})
         if stale := report.read_first & self._replaced:  # it may have been edited in place
             return Finding("loading_writes", path=".".join(min(stale)))
         report.writes = [self._sorter.write_for(one, ticket) for one in changes]
@@ -89,10 +95,35 @@ class StateWatch:
             self._note_new_value(change, write, report)
         report.keeps_what_it_read = bool(fresh) or any(one.kind == "handle" for one in report.writes)
         self.has_changed_a_default |= any(one.part.path.startswith("a default of") for one in changes)
+        if self._may_undo:
+            self._note_how_to_undo(seen, report.writes[: len(seen)])
         self.baseline.accept({one.part for one in changes})
         if self._stands_in_for_trainer and (shared := self.owned.shared_with(batch)):
             return Finding("batch_is_the_datasets", path=shared)
         return finding
+
+    def _note_how_to_undo(self, changes: list[Change], writes: list[Write]) -> None:
+        """Handles stay, since their own state is what a load after the undoing must show."""
+        for change, write in zip(changes, writes, strict=True):
+            part = change.part
+            if write.kind == "handle" or change.key is None:
+                continue
+            self._undone.add(part)
+            if not isinstance(part, parts.Numbers):
+                self._undoings.append(partial(part.put, change.key, change.old))
+            elif isinstance(part.watch, Copy):
+                self._undoings.append(part.watch.restore)
+        for call in self._memos.calls:
+            if call.is_new and not holds_a_handle(call.result):
+                self._undoings.append(partial(self._memos.forget, call.memo))
+
+    def undo_writes(self) -> bool:
+        """Put back what could be seen of the state before the first batch. Return whether there was any change."""
+        for undo in reversed(self._undoings):
+            undo()
+        self.baseline.accept(self._undone)
+        self._replaced.clear()
+        return bool(self._undoings)
 
     def _own_records(self, is_wanted: Callable[[Record], bool]) -> None:
         for record, objects in self._records.objects():
@@ -100,7 +131,7 @@ class StateWatch:
                 self.owned.add(record[0], objects.values())
 
     def _note_new_value(self, change: Change, write: Write, report: Report) -> None:
-        if write.kind == "handle":
+        if write.kind == "handle" and type(change.new) not in SCALARS:
             self._note_handle(_place_of(change), write.path, change.new, report)
         if write.kind in ("handle", "real"):
             return
@@ -113,7 +144,7 @@ class StateWatch:
             self._records.include(change.part)
 
     def _note_handle(self, place: str, path: str, handle: Any, report: Report) -> None:
-        report.opened.add(place)
+        report.places.add(place)
         for one in mutable_parts(handle):
             self._positions.watch(path, one)
 

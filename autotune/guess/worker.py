@@ -13,10 +13,12 @@ from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import global_generators, states_kept
+from autotune.dataset.traps import Trap
 from autotune.findings.finding import Finding
 from autotune.guess import shipping
+from autotune.guess.branches import Branches, branches_run
 from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
-from autotune.guess.evidence import Slot
+from autotune.guess.evidence import Place, Slot
 from autotune.guess.own_worker import Keepable
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
@@ -35,6 +37,9 @@ from autotune.loading.indices import END, Forecast
 from autotune.loading.thread_pool import ThreadPool
 from autotune.stamps import stamp_of
 
+# That a rehearsal follows, in about 0.1 s. Each branch beyond them gets a rehearsal of its own.
+_MOST_STEPS = 300_000
+
 
 @dataclass(kw_only=True)
 class Guesser(Keepable):
@@ -48,6 +53,8 @@ class Guesser(Keepable):
     needs_a_new_thread: bool
     may_use_weights: bool
     is_exact: bool
+    is_rehearsal: bool
+    rehearsed_places: set[Place]
     own_started_ns: int = 0  # when the workers that it stands in for did
     # A fork has the trainer's baseline and descriptors. Any other worker is sent the state that it must have.
     baseline: Baseline | None = None
@@ -62,10 +69,10 @@ class Guesser(Keepable):
         reach = self.baseline.reach
         sent = dataclasses.replace(self, baseline=None, recording=None, codes=shipping.codes_to_send(reach.recording))
         if not self.stands_in_for_trainer:  # the user's own workers go by their imports
-            return shipping.pickled(sent, copies)
+            return shipping.pickled(sent)
         with first_uses_undone(reach, self.first_uses):
             sent.first_uses, sent.shipment = {}, shipping.Shipment.of(reach)
-            return shipping.pickled(sent, copies)
+            return shipping.pickled(sent)
 
     @property
     def needs_fresh_imports(self) -> bool:
@@ -79,7 +86,9 @@ class Guesser(Keepable):
     def begin(self, own_socket: int) -> None:
         calls.listen_in_all_threads(None)
         self._recorder, self._tripwires = _recorder(), _tripwires()
+        self._branches = _branches()
         self._tripwires.clear()
+        self._branches.clear()
         if self.shipment:
             self.shipment.install()
         recording = self.recording or shipping.recording_of(self.codes)
@@ -142,10 +151,17 @@ class Guesser(Keepable):
         forbidden = set() if self.may_use_weights else weights.weights_in(reach)
         self._generators = global_generators() + reach.generators
         self._draws = WorkerDraws(self._generators)
-        self._state = StateWatch(reach, self._generators, stands_in_for_trainer=self.stands_in_for_trainer)
+        self._state = StateWatch(
+            reach, self._generators, stands_in_for_trainer=self.stands_in_for_trainer, may_undo=self.is_rehearsal
+        )
         self._state.watch_attributes(self.assigned - self.local)
         self._tripwires.lay(reach, in_packages_datasets=self.stands_in_for_trainer)
         self._state.start(self._baseline_for(reach, forbidden | self._state.unwatched), self.local, self._shared)
+        # A process that is not forked may also lack what the script has set in a library's native code.
+        self._has_hidden_state = reach.has_native_state or not self.is_forked
+        self._has_hidden_state |= any(isinstance(place, str) for place in self.rehearsed_places)
+        if self._has_hidden_state and not self.is_rehearsal:
+            self._branches.lay_traps(reach, self.rehearsed_places)
         weights.forbid(forbidden)
 
     def _baseline_for(self, reach: Reach, unwatched: set[parts.Part]) -> Baseline:
@@ -179,18 +195,23 @@ class Guesser(Keepable):
         if order.is_repeat:
             for one in self._generators:
                 one.draw()
+        if order.undoes_writes and not (self._has_hidden_state and self._state.undo_writes()):
+            return Loaded(number)
         recording = Recording()
-        if order.is_recorded:
-            fetch = partial(_recorded, recording, fetch)
-        watched = partial(self._state.during, partial(load, fetch, number, ticket, is_sampled), ticket, number)
+        if self.is_rehearsal and not (order.is_repeat or order.undoes_writes):
+            fetch = partial(self._recorded, recording, fetch)
+        plain = partial(load, partial(_until_a_trap, fetch), number, ticket, is_sampled)
+        watched = partial(self._state.during, plain, ticket, number)
         self._tripwires.take()  # the sampler's
         before = surroundings(), len(sys.modules)
         loaded = self._load(watched, report, keeps_states=not order.has_ticket)
-        tripped, report.imported = self._tripwires.take()
-        recording.add(tripped)
-        loaded.report, report.codes = report, recording.packed()
+        unread, report.imported = self._tripwires.take()
+        if order.is_recorded:
+            unread.add(recording)
+        loaded.report, report.codes = report, unread.packed()
+        report.places |= branches_run(recording) | self._branches.entered
         loaded.finding = self._note_effects(loaded, report, ticket)
-        if finding := self._changed_surroundings(*before):
+        if finding := self._changed_surroundings(*before) or self._why_trapped():
             loaded.finding, report.has_only_failed = finding, False
         if not report.has_only_failed:
             self._objection = loaded.finding
@@ -204,6 +225,16 @@ class Guesser(Keepable):
         # The copy of the sampler may draw from the same generators.
         with states_kept([one for one in self._generators if keeps_states and one.name in report.seeds]):
             return load_seeded(plain, self._generators, report.seeds)
+
+    def _recorded(self, recording: Recording, fetch: Fetch, ticket: Ticket) -> Any:
+        """Where nothing is hidden yet, this batch may still open a handle."""
+        most_steps = _MOST_STEPS if self._has_hidden_state else _MOST_STEPS // 10
+        return recording.of(partial(fetch, ticket), most_steps)
+
+    def _why_trapped(self) -> Finding | None:
+        if self._branches.entered:
+            return Finding("runs_unwatched_code", name="a rare branch")
+        return None
 
     def _changed_surroundings(self, before: dict[str, Any], modules: int) -> Finding | None:
         """What an import sets up, a spawned worker's trainer has had all along."""
@@ -232,8 +263,9 @@ class Guesser(Keepable):
         return self._state.end_batch(loaded.batch, report, ticket)
 
 
-def _recorded(recording: Recording, fetch: Fetch, ticket: Ticket) -> Any:
-    return recording.of(partial(fetch, ticket))
+def _until_a_trap(fetch: Fetch, ticket: Ticket) -> Any:
+    with contextlib.suppress(Trap):
+        return fetch(ticket)
 
 
 @contextlib.contextmanager
@@ -250,6 +282,7 @@ def first_uses_undone(reach: Reach, first_uses: dict[Slot, Any]) -> Iterator[Non
 # A warm worker has several assignments, and these cannot be taken back.
 _recorder = functools.cache(Recorder)
 _tripwires = functools.cache(Tripwires)
+_branches = functools.cache(Branches)
 _guards: list[calls.CallGuard] = []
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from autotune.dataset.contents import Opaque
 from autotune.dataset.subsets import unwrapped
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import Evidence
@@ -51,7 +52,7 @@ class Cap(NamedTuple):
     finding: Finding
 
 
-class Tuner:
+class Tuner(Opaque):
     """One loader, through all its epochs. A subclass chooses its settings, and its feed checks every guess."""
 
     def __init__(self, name: str, own: Settings, say: Callable[[str], None], lines: LineProfile | None = None) -> None:

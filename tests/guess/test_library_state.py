@@ -1,5 +1,7 @@
 """State that a library or the file system keeps for loading, and that the loop changes."""
 
+import csv
+import functools
 import io
 import linecache
 import logging
@@ -11,6 +13,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from autotune import seccomp, wrap
@@ -116,6 +119,24 @@ def test_what_a_package_keeps_under_a_private_name_reaches_spawned_workers(monke
             if len(seen) == 20:
                 monkeypatch.setitem(mimetypes.types_map, ".tif", "image/changed")
     assert (seen, outcome.guessed > 25) == (20 * ["image/tiff"] + 20 * ["image/changed"], True)
+
+
+def length_of_a_field(own, index):
+    try:
+        return len(next(csv.reader(["x" * (200_000 if index % 13 == 12 else int(own.lengths[index]))]))[0])
+    except csv.Error:
+        return -1
+
+
+@pytest.mark.parametrize("limit", [10**6, csv.field_size_limit()])
+def test_a_spawned_worker_that_lacks_a_native_setting_delivers_no_rare_sample(monkeypatch, request, limit):
+    monkeypatch.setattr("autotune.loading.recipe.Recipe.start_method", lambda *_: "spawn")
+    request.addfinalizer(functools.partial(csv.field_size_limit, usual := csv.field_size_limit(limit)))
+    loader = DataLoader(Reading(length_of_a_field, lengths=torch.arange(1, 41)), None)
+    expected = list(loader)
+    with forced(workers(1)) as outcome:
+        assert list(wrap(loader)) == expected
+    assert (outcome.guessed > 30) == (limit == usual)
 
 
 @pytest.mark.skipif(not seccomp.is_available(), reason="Python tells nobody that it has read a link")

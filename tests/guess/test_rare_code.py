@@ -99,7 +99,7 @@ def test_code_that_a_computed_name_leads_to_sees_the_loops_change_and_leaves_its
 def test_stand_ins_for_the_users_workers_learn_of_such_code_once(module_of, method):
     module_of(f"{SCRIPT}\ndef call(own, index): return getattr(own, name('SIZE'))()\nFormats.read_size = lambda _: -1")
     formats = __import__("formats")
-    loader = DataLoader(formats.Formats(formats.call), 5, num_workers=1, multiprocessing_context=method)
+    loader = DataLoader(formats.Formats(formats.call), 2, num_workers=1, multiprocessing_context=method)
     with forced(workers(2)) as outcome:
         assert torch.cat(list(wrap(loader))).tolist() == [-1 if one % 10 == 9 else one for one in range(60)]
     assert (outcome.kinds, outcome.guessed > 0) == ([], True)

@@ -6,11 +6,19 @@ import gzip
 import io
 import sqlite3
 import tarfile
+import tempfile
 import time
 import zipfile
+import zlib
+from itertools import product
 
+import lmdb
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import soundfile
 from torch.utils.data import ConcatDataset, DataLoader
 
 from autotune import wrap
@@ -135,6 +143,158 @@ def test_a_file_that_only_a_rare_sample_reads_on_in_gives_each_row_once(rows, mo
 def cursor_over_numbers():
     counting = "with recursive n(i) as (select 0 union all select i + 1 from n limit 99) select i from n"
     return sqlite3.connect(":memory:").execute(counting)
+
+
+def from_a_table(rows):
+    chunks = pd.read_csv(rows, header=None, chunksize=1)
+    return lambda: int(chunks.get_chunk()[0].iloc[0])
+
+
+def from_parquet(rows):
+    pq.write_table(pa.table({"n": range(100)}), path := rows.with_suffix(".parquet"))
+    batches = pq.ParquetFile(path).iter_batches(1, use_threads=False)
+    return lambda: next(batches)[0][0].as_py()
+
+
+def from_arrow(_rows):
+    batches = pa.table({"n": range(100)}).to_reader(1)
+    return lambda: batches.read_next_batch()[0][0].as_py()
+
+
+def from_audio(_rows):
+    soundfile.write(file := io.BytesIO(), np.arange(100, dtype="int16"), 8000, format="wav")
+    audio = soundfile.SoundFile(io.BytesIO(file.getvalue()))
+    return lambda: int(audio.read(1, "int16")[0])
+
+
+def from_lmdb(rows):
+    store = lmdb.open(tempfile.mkdtemp(dir=rows.parent), lock=False)
+    with store.begin(write=True) as writing:
+        [writing.put(bytes([number]), b"") for number in range(100)]
+    cursor = store.begin().cursor()
+    return lambda: cursor.next() and cursor.key()[0]
+
+
+def from_sqlite(_rows):
+    cursor = cursor_over_numbers()
+    return lambda: cursor.fetchone()[0]
+
+
+def from_an_array(_rows):
+    numbers = np.arange(100).flat
+    return lambda: int(next(numbers))
+
+
+def from_a_checksum(_rows):
+    packer = zlib.compressobj()
+    return lambda: len(packer.compress(b"a") + packer.flush(zlib.Z_SYNC_FLUSH))
+
+
+def in_a_rare_sample(own, index):
+    if index % 13 == 12:
+        return own.take()
+    return -1
+
+
+def in_an_expression(own, index):
+    return [own.take() if one == 12 else -1 for one in [index % 13]][0]  # noqa: RUF015
+
+
+def after_an_error(own, index):
+    try:
+        return 1 // (index % 13 - 12)
+    except ZeroDivisionError:
+        return own.take()
+
+
+def past_a_bare_except(own, index):
+    try:
+        return in_a_rare_sample(own, index) // (1 - index % 2)
+    except:  # noqa: E722
+        return -2
+
+
+def for_a_new_chunk(own, index):
+    if index % 13 == 0:
+        own.chunk = [own.take()]
+    return own.chunk[0]
+
+
+def once_the_chunk_is_used_up(own, _index):
+    if not own.left:
+        own.left, own.number = 13, own.take()
+    own.left -= 1
+    return own.number
+
+
+def into_a_buffer(own, index):
+    number = int(own.buffer[0])
+    if index % 13 == 12:
+        own.buffer[0] = own.take()
+    return number
+
+
+def through_a_memo(own, index):
+    return own.memo(index // 13)
+
+
+NATIVE_READERS = from_a_table, from_parquet, from_arrow, from_audio, from_lmdb, from_an_array, from_a_checksum
+RARE_USES = (
+    *(in_an_expression, after_an_error, past_a_bare_except),
+    *(for_a_new_chunk, once_the_chunk_is_used_up, into_a_buffer, through_a_memo),
+)
+
+
+@pytest.mark.parametrize(
+    ("reader", "use"),
+    [*product(NATIVE_READERS, [in_a_rare_sample]), *product([from_sqlite, from_lmdb], RARE_USES)],
+    ids=lambda function: function.__name__,
+)
+@pytest.mark.parametrize("own_workers", [0, 1])
+def test_a_native_reader_that_loading_moves_only_now_and_then_gives_each_row_once(rows, reader, use, own_workers):
+    def run(wrapped):
+        take = reader(rows)
+        state = {"left": 0, "buffer": np.zeros(1), "memo": functools.cache(lambda _: take())}
+        time.sleep(TICK_SECONDS)
+        loader = DataLoader(Reading(use, 96, take=take, **state), 2, collate_fn=list, num_workers=own_workers)
+        return list(wrapped(loader))
+
+    with forced({0: workers(2), 20: None, 24: workers(2)}):
+        assert run(wrap) == run(iter)
+
+
+@pytest.mark.parametrize("own_workers", [0, 1])
+def test_rare_branches_that_move_no_reader_cost_one_rehearsal_each(own_workers):
+    def read(own, index):
+        if index % 13 == 12:
+            return own.cursor.execute("select -?", [index]).fetchone()[0]
+        try:
+            return own.cursor.execute("select ?", [index // (index % 17 - 16)]).fetchone()[0]
+        except ZeroDivisionError:
+            return 0
+
+    def run(wrapped):
+        dataset = Reading(read, 100, cursor=sqlite3.connect(":memory:").cursor())
+        return list(wrapped(DataLoader(dataset, None, num_workers=own_workers)))
+
+    with forced(workers(2)) as outcome:
+        assert run(wrap) == run(iter)
+    assert (outcome.kinds, outcome.guessed > 85) == ([], True)
+
+
+@pytest.mark.usefixtures("simulated_clock")
+@pytest.mark.parametrize("reads_on", [False, True])
+def test_a_stage_that_uses_a_native_reader_in_a_rare_branch_gives_each_row_once(rows, reads_on):
+    def stage(take, number):
+        work()
+        if number % 30 == 29:
+            return take() if reads_on else -number
+        return -1
+
+    def read(stream):
+        return map(functools.partial(stage, stream.take), range(200))
+
+    assert (compared(lambda: loader_of(read, take=from_lmdb(rows))()).guessed > 100) != reads_on
 
 
 class Fetching(Reading):

@@ -6,9 +6,14 @@ from autotune.loading.state import LoaderState
 from autotune.tuning.settings import Settings
 
 
+class Everywhere(set):
+    def __contains__(self, _place):
+        return True
+
+
 def trusted():
     """For a test of something else than the checks: the first batch may already come from a worker."""
-    return Evidence(batches=2, rehearsed={False, True})
+    return Evidence(batches=2, rehearsed={False, True}, rehearsed_places=Everywhere())
 
 
 def epoch(loader, settings=None, state=None, schedule=(), evidence=None):

@@ -36,6 +36,9 @@ class Copy:
     def has_changed(self) -> bool:
         return bool(_compare_holding(self.span.start, self._copy, len(self._copy)))
 
+    def restore(self) -> None:
+        ctypes.memmove(self.span.start, self._copy, len(self._copy))
+
     def changed_blocks(self) -> dict[int, bytes]:
         """Return their present content, by offset."""
         now, starts = ctypes.string_at(self.span.start, len(self.span)), range(0, len(self.span), _BLOCK_BYTES)

@@ -62,6 +62,9 @@ class Memos:
     def _start_afresh(self, memo: parts.Memo) -> None:
         """The plain run may have dropped what this worker inherited."""
         self._evicting.add(memo)
+        self.forget(memo)
+
+    def forget(self, memo: parts.Memo) -> None:
         self._twins.pop(memo, None)
         memo.holder.cache_clear()
 

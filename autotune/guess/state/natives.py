@@ -49,6 +49,7 @@ _CONSTANTS = (
 _CONSTANT_MODULES = frozenset(("typing", "_abc", "operator", "pyarrow.lib", "numpy.dtypes", "torch._ops", "__future__"))
 # Each process has its own event loop and pool of connections.
 _PLUMBING = ("asyncio.unix_events", "asyncio.windows_events", "aiohttp.connector")
+_ITERATORS_MODULES = ("builtins", "itertools", "collections")
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PLAIN_BASES = (types.SimpleNamespace, threading.local, typing.Generic)
 _IS_HEAP_TYPE = 1 << 9
@@ -96,6 +97,13 @@ def _has_native_methods(kind: type) -> bool:
     return any(type(one) in descriptors and one.__objclass__ is kind for one in vars(kind).values())
 
 
+def is_a_reader(kind: Any) -> bool:
+    """Whether it is a native iterator whose position cannot be read, unlike that of a file or of Python's own."""
+    is_an_iterator = hasattr(kind, "__next__") or hasattr(kind, "read_next_batch")
+    is_known = kind.__module__ in _ITERATORS_MODULES or issubclass(kind, io.IOBase)
+    return is_an_iterator and not is_known and is_native(kind)
+
+
 def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
     """Return how to list what this object holds, if it keeps that elsewhere than in attributes."""
     kind = type(value)
@@ -111,6 +119,10 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
         return lambda weak: [referent_of(weak)]
     if issubclass(kind, collections.deque):
         return list
+    if (
+        kind.__name__ == "Cursor" and kind.__module__ == "sqlite3"
+    ):  # each query moves it, and rehearsals show whether a batch reads on
+        return lambda cursor: [cursor.connection, cursor.row_factory]
     is_iterator = (
         hasattr(kind, "__next__") and is_native(kind) and not issubclass(kind, io.IOBase | types.GeneratorType)
     )
@@ -143,7 +155,7 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
         return lambda handle: getattr(handle, "connection", handle).total_changes
     if kind.__module__ in ("_hashlib", "_blake2", "_sha3", "_md5"):
         return lambda checksum: checksum.digest()
-    if kind.__module__ in ("builtins", "itertools", "collections") and hasattr(kind, "__next__"):
+    if kind.__module__ in _ITERATORS_MODULES and hasattr(kind, "__next__"):
         return lambda one: ctypes.string_at(id(one) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
     return None
 

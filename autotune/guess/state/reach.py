@@ -35,6 +35,7 @@ _MOST_TEXTS = 5000  # a longer array of them is checked by the entries that a ba
 _MOST_HOPS = 2
 # A package's globals can lead to thousands of objects of its own classes, such as a parser's states. The nearest count.
 _MOST_PACKAGES_OBJECTS = 300
+_GIVE_SAMPLES = ("__getitem__", "__getitems__")
 _PLAIN = (list, tuple, dict, set)
 _CELL = vars(types.CellType)["cell_contents"]
 
@@ -52,6 +53,8 @@ class Reach:
         self.handles: dict[str, Any] = {}  # open files, connections and other native objects
         self.on_device: str | None = None  # a tensor that is not in the host's memory
         self.functions: dict[str, types.FunctionType] = {}  # whose cells are parts, by the cell's path
+        self.own_functions: list[types.FunctionType] = []  # the user's, and those by which a package gives samples
+        self.has_native_state = False  # which loading may change unseen, as a cursor's
         self.has_entropy = False  # it can read the clock, or ask the system for random bytes
         self.recording = recording or Recording()
         self._recorded, self._recorded_modules = self.recording.codes, self.recording.modules
@@ -84,6 +87,7 @@ class Reach:
     def _visit(self, place: Place) -> None:
         path, value = place.path, place.value
         kind = type(value)
+        self.has_native_state |= natives.is_a_reader(kind) and not place.is_librarys
         if natives.is_constant(value) or value is os.environ or value is sys.modules or is_global(value):
             return
         self._seen[id(value)] = value
@@ -148,6 +152,8 @@ class Reach:
             self._walk.follow(place, part.path, part.value, variable)
         if is_library(module):
             return
+        if not is_installed(module) or name in _GIVE_SAMPLES:
+            self.own_functions.append(function)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._walk.follow(place, f"a default of {name}", default)
         self._names.attributes(Namespace(name, function, vars(function)), place.is_librarys, is_whole=False)
@@ -221,6 +227,7 @@ class Reach:
         value = place.value
         if not (place.is_librarys or value is sys.stdout or value is sys.stderr):
             self.handles[place.path] = value
+            self.has_native_state |= not isinstance(value, (io.IOBase, *natives.LOCKS))
             if not is_standard(type(value).__module__) and not isinstance(value, io.IOBase):
                 self._walk.add(Native(place.path, value))
         if type(value).__module__ in ("_csv", "_pickle") or isinstance(value, io.IOBase):

@@ -43,13 +43,13 @@ class Recording:
     has_all_steps: bool = True
     has_logged: bool = False
 
-    def of(self, load: Callable[[], T]) -> T:
+    def of(self, load: Callable[[], T], most_steps: int = _MOST_STEPS) -> T:
         """Call `load`, and be filled meanwhile."""
-        tracer = _Tracer(self.steps.add, self._note_call)
+        tracer = _Tracer(self.steps.add, self._note_call, most_steps)
         try:
             return tracer.run(load)
         finally:
-            self.has_all_steps &= tracer.count <= _MOST_STEPS
+            self.has_all_steps &= tracer.count <= most_steps
 
     def _note_call(self, frame: FrameType, is_loading: bool) -> None:
         if is_loading:
@@ -120,7 +120,7 @@ def within(recording: Recording, load: Callable[[], T]) -> T:
         if not is_loading and frame.f_code.co_name in ("handle", "_showwarnmsg"):
             raise NewCode
 
-    tracer = _Tracer(check, check_call)
+    tracer = _Tracer(check, check_call, _MOST_STEPS)
     result = tracer.run(load)
     if tracer.count > _MOST_STEPS:
         raise NewCode
@@ -130,8 +130,10 @@ def within(recording: Recording, load: Callable[[], T]) -> T:
 class _Tracer:
     """Tells of each call, and of each instruction outside the common libraries, in the thread that runs it."""
 
-    def __init__(self, on_step: Callable[[Step], None], on_call: Callable[[FrameType, bool], None]) -> None:
-        self.count = 0
+    def __init__(
+        self, on_step: Callable[[Step], None], on_call: Callable[[FrameType, bool], None], most_steps: int
+    ) -> None:
+        self.count, self._most_steps = 0, most_steps
         self._on_step = on_step
         self._on_call = on_call
         self._is_loading = True
@@ -148,7 +150,7 @@ class _Tracer:
             self._last_called = None
 
     def _call(self, frame: FrameType, _event: str, _argument: Any) -> Tracer | None:
-        if self.count > _MOST_STEPS and frame is self._last_called:  # a generator that goes on
+        if self.count > self._most_steps and frame is self._last_called:  # a generator that goes on
             return None
         module, self._last_called = frame.f_globals.get("__name__", NO_MODULE), frame
         if self._is_loading and module in _NOT_LOADING:
@@ -156,7 +158,7 @@ class _Tracer:
             self._on_call(frame, False)
             return self._until_return
         self._on_call(frame, self._is_loading)
-        if not self._is_loading or _is_library(module) or self.count > _MOST_STEPS:
+        if not self._is_loading or _is_library(module) or self.count > self._most_steps:
             return None
         # Asked for once a frame, because both `f_code` and `id` call the audit hooks.
         step = functools.partial(self._step, id(frame.f_code))
@@ -168,7 +170,7 @@ class _Tracer:
         if event == "opcode":
             self.count += 1
             self._on_step((code_id, frame.f_lasti))
-        if self.count > _MOST_STEPS:
+        if self.count > self._most_steps:
             frame.f_trace = None
         return frame.f_trace
 

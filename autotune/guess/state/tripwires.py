@@ -52,7 +52,7 @@ class Tripwires:
         classes = [part.holder for part in namespaces if _needs_tripwires(part.holder, in_packages_datasets)]
         read = set(map(_place_of, reach.codes.values()))
         for function in _functions_in(self._own.values(), classes):
-            if _place_of(_unpatched(function).__code__) not in read and not function.__code__.co_flags & _ASYNC:
+            if _place_of(unpatched(function).__code__) not in read and not function.__code__.co_flags & _ASYNC:
                 self._arm(function)
         asked_for = {name for code in reach.codes.values() for name in globals_in(code)}
         if "globals" in asked_for:
@@ -96,12 +96,12 @@ class Tripwires:
                 self.note_global(namespace, name)
 
     def _arm(self, function: FunctionType) -> None:
-        code, unpatched = function.__code__, _unpatched(function).__code__
+        code, own_code = function.__code__, unpatched(function).__code__
         original = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
         original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, {}
 
         def trip(*arguments: Any, **options: Any) -> Any:
-            self._note(unpatched, function.__globals__)
+            self._note(own_code, function.__globals__)
             return original(*arguments, **options)
 
         self._armed[function] = original
@@ -160,7 +160,7 @@ def _functions_in(modules: Iterable[Globals], classes: Iterable[type]) -> set[Fu
             waiting.append(value.__wrapped__)
         elif kind is property:
             waiting.append(value.fget)
-        elif kind is FunctionType and _unpatched(value) is value:
+        elif kind is FunctionType and unpatched(value) is value:
             waiting.append(vars(value).get("__wrapped__"))
     functions = (one for one in seen.values() if type(one) is FunctionType)
     return {one for one in functions if not is_library(one.__globals__.get("__name__"))}
@@ -170,7 +170,7 @@ def _is_the_users(value: Any) -> bool:
     return issubclass(type(value), (FunctionType, type, MEMO)) and not is_installed(str(value.__module__))
 
 
-def _unpatched(function: FunctionType) -> FunctionType:
+def unpatched(function: FunctionType) -> FunctionType:
     """The cache may have put its own code in."""
     if "_autotune" in (function.__kwdefaults__ or ()):
         return function.__wrapped__  # type: ignore[attr-defined,no-any-return]

@@ -16,6 +16,7 @@ from autotune import patches, seccomp
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import Generator, global_generators
 from autotune.dataset.handles import Offsets, restore_offsets
+from autotune.dataset.traps import without_traps
 from autotune.findings.finding import Finding
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls
@@ -68,6 +69,8 @@ class StageGuesser(Guesser):
 
     def begin(self, own_socket: int) -> None:
         super().begin(own_socket)
+        for stage in self.source.group.stages:  # its twin has the traps, and it must be known by its code
+            stage.function.__code__ = without_traps(stage.function.__code__)
         sys.setswitchinterval(_SWITCH_SECONDS)
         restore_offsets(self.source.offsets)
         for one, state in zip(global_generators(), self.source.states, strict=False):
@@ -88,8 +91,7 @@ class StageGuesser(Guesser):
 
     def load(self, fetch: Fetch, number: int, ticket: Ticket, order: Order, is_sampled: bool) -> Loaded:
         """Guess a run of calls. The batch has their outcomes, and the report has the rest of each guess."""
-        self._is_rehearsal = order.has_ticket
-        length = 1 if self._is_rehearsal else self.source.run_length.of_all
+        length = 1 if self.is_rehearsal else self.source.run_length.of_all
         run = Loaded(number, [], report=[])
         for at in range(number * length, (number + 1) * length):
             if (guess := self._guess(number, at, order)) is None:
@@ -112,8 +114,9 @@ class StageGuesser(Guesser):
         if isinstance(call, Finding):
             self._objection = call
             return Loaded(number, finding=call)
-        loaded = super().load(partial(self._run, call), number, call.ticket, Order(is_repeat=order.is_repeat), False)
-        if not loaded.finding and (finding := self._why_not_repeatable(call, loaded)):
+        own_order = Order(is_repeat=order.is_repeat, undoes_writes=order.undoes_writes)
+        loaded = super().load(partial(self._run, call), number, call.ticket, own_order, False)
+        if loaded.report and not loaded.finding and (finding := self._why_not_repeatable(call, loaded)):
             loaded.batch, loaded.finding, self._objection = None, finding, finding
         return loaded
 
@@ -168,7 +171,7 @@ class StageGuesser(Guesser):
             self._ahead.answer = answer
 
     def _load(self, plain: Callable[[], Loaded], report: Report, *, keeps_states: bool) -> Loaded:
-        if self._is_rehearsal:
+        if self.is_rehearsal:
             for one, state in zip(self._drawing, self._first_drawing, strict=True):
                 one.put(state)
         report.seeds = {one.name: state_of(one) for one in self._drawing}

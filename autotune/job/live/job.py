@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.cache.caches import patch_libraries
+from autotune.dataset.contents import Opaque
 from autotune.dataset.summary import summarize
 from autotune.errors import AutotuneError
 from autotune.findings.finding import Finding
@@ -95,7 +96,7 @@ def _job_of(_pid: int) -> "Job":
     return Job(_options)
 
 
-class Job:
+class Job(Opaque):
     """The tuners of this process, and the limits that they share."""
 
     def __init__(self, options: Options) -> None:
