@@ -126,15 +126,15 @@ def test_a_worker_counts_its_full_collections_which_pass_over_what_it_inherited(
         gc.collect()
         return garbage() is not None
 
-    state, marker = LoaderState(), []
-    gc.disable()
+    gc.disable()  # the tests' own callback freezes what survives a collection
     try:
+        state, marker = LoaderState(), []
         garbage = weakref.ref(Cycle())
         assert list(epoch(DataLoader(Numbers(4), num_workers=1, collate_fn=collect), state=state)) == [True] * 4
+        assert not is_frozen(marker)
     finally:
         gc.enable()
     assert state.counters.full_collections == 4
-    assert not is_frozen(marker)
 
 
 def test_time_that_a_workers_other_threads_spend_on_a_core_is_counted_apart():
