@@ -184,6 +184,8 @@ def _parts(path: str, value: Any, checksum: Callable[[Any], int]) -> Iterator[_P
     elif issubclass(kind, set):
         yield _Part(path, value.__len__, 1)
         yield _Part(path, partial(frozenset, value), 1 + len(value) / 20)
+    elif kind.__module__ == "sqlite3" and hasattr(kind, "execute"):  # a database in memory has no file to watch
+        yield _Part(path, lambda: getattr(value, "connection", value).total_changes, 1)
     elif kind.__module__.startswith("pandas"):
         yield _Part(path, partial(checksum_of_table, value), 100 + getattr(value, "size", 0) / 10)
     elif issubclass(kind, type) and contents.is_installed(value.__module__):

@@ -164,7 +164,7 @@ KINDS = {
         "Do that in the loop or beforehand, or raise num_workers yourself if it may happen early and side by side.",
     ),
     "loading_keeps_state": Kind(
-        "loading reads {path} as earlier batches left it, so one process must load them all",
+        "loading reads {path} as earlier batches left it, which several workers cannot",
         "Make a sample depend on its index alone, and count in the loop.",
     ),
     "loading_is_collective": Kind(

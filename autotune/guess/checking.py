@@ -33,6 +33,8 @@ def why_no_workers(baseline: Baseline, *, is_forked: bool) -> Finding | None:
     reach = baseline.reach
     if reach.on_device:
         return Finding("holds_device_tensor", path=reach.on_device)
+    if reach.native_iterator:
+        return Finding("holds_a_position", path=reach.native_iterator)
     if baseline.unwatched:
         return Finding("too_large_to_watch", path=baseline.unwatched)
     if weight := baseline.weight_under_autocast():

@@ -17,7 +17,7 @@ from autotune.loading.counters import Loaded
 Aspect = Literal["workers", "several", "threads", "pinning", "capping"]
 EVERYTHING: tuple[Aspect, ...] = ("workers", "threads", "pinning")
 Slot = tuple[str, Any]  # a part's path, and a key in it
-Place = str | Branch  # where loading keeps a handle, or a branch of its code
+Place = str | Branch  # a handle that loading opens or moves, or a branch of its code
 
 # The first may open handles. What the second does, most batches will.
 PROBATION_BATCHES = 2
@@ -119,7 +119,7 @@ class Evidence:
 
     def note_useful_start(self) -> None:
         """The guessers have delivered enough to pay for it."""
-        self.strikes = 0
+        self.strikes = self.lessons = 0
         if len(self.missed_at) < _FREQUENT_MISSES or self.missed_at[0] < self.batches - _RECENT_BATCHES:
             self.last_miss = None
 

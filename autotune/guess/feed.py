@@ -205,6 +205,8 @@ class CheckedFeed(Delivery):
         """Accept their next guess, or raise Miss. One that has only failed is returned with its finding."""
         guess = guessers.pop()
         if guess.report and (new := guess.report.places - self._evidence.rehearsed_places):
+            if not misses.may_learn_more(self._evidence):
+                raise Miss(guess.finding, is_final=True)
             self._new_places = new  # only loading this batch again shows whether it reads on
             self._evidence.rehearse_again()
             return None

@@ -88,7 +88,6 @@ def batches_to_pause(miss: Miss, attempt: Attempt, evidence: Evidence) -> int | 
     aspects = _aspects_against(kind, attempt)
     if not (miss.is_final or is_for_good):
         if attempt.delivered >= LEAST_USEFUL_BATCHES + attempt.workers:
-            evidence.lessons = 0
             return 0
         if attempt.has_learnt and may_learn_more(evidence):
             return 0

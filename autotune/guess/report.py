@@ -47,7 +47,7 @@ class Report:
     events: list[Event] = field(default_factory=list)
     log_levels: dict[LogLevel, bool] = field(default_factory=dict)  # that loading asked about
     keeps_what_it_read: bool = False  # in a handle or a memo, so its files matter to later batches too
-    # What only a rehearsal can vouch for: where it has kept a new handle, and the branches that it was seen to enter.
+    # What only a rehearsal can vouch for: the handles that it opened or moved, and the branches that it entered.
     places: set[Place] = field(default_factory=set)
     has_only_failed: bool = False  # loading raised an error, and nothing else stands against the guess
     may_be_pinned: bool = True

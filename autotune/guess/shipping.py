@@ -1,6 +1,5 @@
 """Sending a worker that is not forked all that loading reads, so that it need not trust its own imports."""
 
-import ctypes
 import decimal
 import functools
 import io
@@ -13,7 +12,6 @@ import types
 import warnings
 from dataclasses import dataclass
 from importlib import import_module
-from multiprocessing import context
 from typing import Any
 
 import torch
@@ -23,36 +21,8 @@ from autotune.guess.state import natives, parts
 from autotune.guess.state.fingerprint import fingerprint
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.recording import PackedCode, Recording
-from autotune.loading.assignment import CopyingPickler
 
 _MAIN = "__main__"
-
-
-class _Pickler(CopyingPickler):
-    """What a guess writes to must be its own. Locks, queues and shared values cannot be copied, and so refuse."""
-
-    def reducer_override(self, value: Any) -> Any:
-        # By value, since a worker that has guessed before can no longer ask another process for a descriptor.
-        if type(value) is torch.UntypedStorage and value.device.type == "cpu":
-            return _storage_with, (ctypes.string_at(value.data_ptr(), value.nbytes()),)
-        return super().reducer_override(value)
-
-
-def _storage_with(content: bytes) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(len(content))
-    ctypes.memmove(storage.data_ptr(), content, len(content))
-    return storage
-
-
-def pickled(value: Any) -> bytes:
-    pickler = _Pickler(stream := io.BytesIO())
-    starting = context.get_spawning_popen()
-    context.set_spawning_popen(None)
-    try:
-        pickler.dump(value)
-    finally:
-        context.set_spawning_popen(starting)
-    return stream.getvalue()
 
 
 @dataclass

@@ -11,6 +11,7 @@ from autotune.dataset.generators import Generator
 from autotune.findings.finding import Finding
 from autotune.guess.evidence import Slot
 from autotune.guess.memo_calls import Sender
+from autotune.guess.movements import Movements
 from autotune.guess.positions import Positions
 from autotune.guess.report import Report
 from autotune.guess.state import parts
@@ -18,6 +19,7 @@ from autotune.guess.state.aliases import Owned, holds_a_generator, holds_a_handl
 from autotune.guess.state.baseline import Baseline
 from autotune.guess.state.memory import Copy
 from autotune.guess.state.memos import Memos
+from autotune.guess.state.natives import LOCKS
 from autotune.guess.state.opaque import Native
 from autotune.guess.state.parts import Change
 from autotune.guess.state.reach import Reach
@@ -40,9 +42,11 @@ class StateWatch:
         self._may_undo = may_undo
         self._undoings: list[Callable[[], object]] = []
         self._undone: set[parts.Part] = set()
-        self._positions = Positions()
+        self._positions, self._movements = Positions(), Movements()
         for path, handle in reach.handles.items():
             self._positions.watch(path, handle)
+            if not isinstance(handle, LOCKS):
+                self._movements.watch(without_keys(path), handle)
         for native in reach.of_type(Native):
             if stands_in_for_trainer and native.is_a_value:
                 native.watch_properties_alone()
@@ -67,11 +71,13 @@ class StateWatch:
         self._sender = Sender(reach)
 
     def during(self, load: Callable[[], Loaded], ticket: Ticket, number: int) -> Loaded:
+        self._movements.start_batch()
         loaded: Loaded = self._records.during(partial(self._memos.during, load), ticket, number)
         return loaded
 
     def end_batch(self, batch: Any, report: Report, ticket: Ticket) -> Finding | None:
         report.records, report.objects_in_records = self._records.taken, self._records.object_count
+        report.places |= self._movements.end_batch()
         if file := self._positions.end_batch():
             return Finding("holds_a_position", path=file)
         if self._records.too_many:
@@ -145,6 +151,7 @@ class StateWatch:
 
     def _note_handle(self, place: str, path: str, handle: Any, report: Report) -> None:
         report.places.add(place)
+        self._movements.note_new_handle()
         for one in mutable_parts(handle):
             self._positions.watch(path, one)
 
@@ -183,5 +190,8 @@ class StateWatch:
 
 def _place_of(change: Change) -> str:
     """Return a name for where it keeps a handle. Joined datasets share one if they are of one class."""
-    path = re.sub(r"\[.*?]", "", change.path)
-    return f"{path} in a {type(change.part.holder).__qualname__}"
+    return f"{without_keys(change.path)} in a {type(change.part.holder).__qualname__}"
+
+
+def without_keys(path: str) -> str:
+    return re.sub(r"\[.*?]", "", path)

@@ -47,7 +47,7 @@ def is_fit_for_a_thread(reach: Reach, harmless: Recording) -> bool:
     is_unstoppable = any(
         catches_everything(code) for identity, code in reach.codes.items() if identity in harmless.codes
     )
-    has_unwatched_state = reach.handles or reach.on_device or reach.very_large
+    has_unwatched_state = reach.handles or reach.has_native_state or reach.on_device or reach.very_large
     has_cached_results = any(map(has_editable_results, reach.of_type(parts.Memo)))
     return bool(harmless.codes) and not (has_unwatched_state or has_cached_results or has_locals or is_unstoppable)
 

@@ -20,6 +20,7 @@ from autotune.guess.branches import Branches, branches_run
 from autotune.guess.draws import NativeGenerators, WorkerDraws, load_seeded
 from autotune.guess.evidence import Place, Slot
 from autotune.guess.own_worker import Keepable
+from autotune.guess.pickling import pickled
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls, isolation, weights
 from autotune.guess.sandbox.judge import Rules
@@ -30,7 +31,7 @@ from autotune.guess.state.baseline import MOST_COPIED_BYTES, Baseline, surroundi
 from autotune.guess.state.reach import Reach
 from autotune.guess.state.recording import PackedCode, Recording
 from autotune.guess.state.tripwires import Tripwires
-from autotune.guess.state_watch import StateWatch
+from autotune.guess.state_watch import StateWatch, without_keys
 from autotune.loading import imported
 from autotune.loading.counters import Loaded, load
 from autotune.loading.indices import END, Forecast
@@ -69,10 +70,10 @@ class Guesser(Keepable):
         reach = self.baseline.reach
         sent = dataclasses.replace(self, baseline=None, recording=None, codes=shipping.codes_to_send(reach.recording))
         if not self.stands_in_for_trainer:  # the user's own workers go by their imports
-            return shipping.pickled(sent)
+            return pickled(sent)
         with first_uses_undone(reach, self.first_uses):
             sent.first_uses, sent.shipment = {}, shipping.Shipment.of(reach)
-            return shipping.pickled(sent)
+            return pickled(sent, tied=(part.holder for part in reach.of_type(parts.Numbers)))
 
     @property
     def needs_fresh_imports(self) -> bool:
@@ -211,6 +212,8 @@ class Guesser(Keepable):
         loaded.report, report.codes = report, unread.packed()
         report.places |= branches_run(recording) | self._branches.entered
         loaded.finding = self._note_effects(loaded, report, ticket)
+        if self._has_hidden_state:  # what it has written may have come from a reader
+            report.places |= {f"writing to {without_keys(write.path)}" for write in report.writes}
         if finding := self._changed_surroundings(*before) or self._why_trapped():
             loaded.finding, report.has_only_failed = finding, False
         if not report.has_only_failed:

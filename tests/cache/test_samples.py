@@ -191,6 +191,15 @@ def database(folder):
     )
 
 
+def database_in_memory(_folder):
+    (connection := sqlite3.connect(":memory:")).execute("create table chosen(id)")
+
+    def read(index):
+        return connection.execute("select count(*) from chosen where id = ?", [index]).fetchone()[0]
+
+    return read, lambda: connection.execute("insert into chosen values(3)")
+
+
 def parquet_file(folder):
     def write(chosen):
         parquet.write_table(pyarrow.table({"chosen": [chosen]}), folder / "labels.parquet")
@@ -200,7 +209,9 @@ def parquet_file(folder):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("source", [file_that_appears, folder_that_fills, memory_map, database, parquet_file])
+@pytest.mark.parametrize(
+    "source", [file_that_appears, folder_that_fills, memory_map, database, database_in_memory, parquet_file]
+)
 @pytest.mark.filterwarnings("ignore:autotune has stopped caching")
 def test_one_label_that_changes_outside_the_dataset_arrives(source, workers, tmp_path):
     read, change = source(tmp_path)

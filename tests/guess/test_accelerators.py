@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune import wrap
-from autotune.guess import shipping
+from autotune.guess import pickling
 from autotune.guess.batch_edits import BatchEdits
 from autotune.loading import accelerator, captures, pinned_blocks, pinning
 from autotune.loading.assignment import OnDevice
@@ -53,7 +53,7 @@ def test_a_device_tensor_that_no_walk_found_is_refused_by_the_pickler():
     hidden = [{"row": index} for index in range(100_000)]
     hidden[77_777]["row"] = types.SimpleNamespace(weight=torch.ones(1, device="meta"))
     with pytest.raises(OnDevice):
-        shipping.pickled(hidden)
+        pickling.pickled(hidden)
 
 
 def test_no_worker_opens_a_context_even_where_the_error_is_caught(monkeypatch, tmp_path):

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune import seccomp, wrap
+from autotune.guess.guessers import GuessersStandby
 from tests.cache.fixtures import settle
 from tests.datasets import Numbers
 from tests.guess.forcing import forced, workers
@@ -119,6 +120,33 @@ def test_what_a_package_keeps_under_a_private_name_reaches_spawned_workers(monke
             if len(seen) == 20:
                 monkeypatch.setitem(mimetypes.types_map, ".tif", "image/changed")
     assert (seen, outcome.guessed > 25) == (20 * ["image/tiff"] + 20 * ["image/changed"], True)
+
+
+def drawn_through_the_view(own, index):
+    own.view[: index % 13 // 12] = 1
+    total = float(own.canvas.sum())
+    own.view[:] = 0
+    return total
+
+
+VIEWS = {
+    "a row of an array": (np.zeros, lambda canvas: canvas[1]),
+    "a column of an array": (np.zeros, lambda canvas: canvas[::-1, 3]),
+    "an array of a tensor": (torch.zeros, lambda canvas: canvas.numpy()[1]),
+    "a tensor of an array": (np.zeros, lambda canvas: torch.from_numpy(canvas[1])),
+    "a row of a tensor": (torch.zeros, lambda canvas: canvas[1]),
+}
+
+
+def test_what_shares_memory_in_the_trainer_does_so_in_a_spawned_worker(monkeypatch):
+    monkeypatch.setattr("autotune.loading.recipe.Recipe.start_method", lambda *_: "spawn")
+    standby = GuessersStandby.shared()  # keeps the worker warm
+    for name, (make, view) in VIEWS.items():
+        loader = DataLoader(Reading(drawn_through_the_view, canvas=(canvas := make((2, 8))), view=view(canvas)), None)
+        with forced(workers(1)) as outcome:
+            assert list(wrap(loader)) == list(loader), name
+        assert outcome.guessed > 30, name
+    del standby
 
 
 def length_of_a_field(own, index):

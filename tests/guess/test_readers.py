@@ -1,5 +1,6 @@
 """A reader that goes on where the last batch stopped stays with the trainer. One that seeks gets workers."""
 
+import collections
 import contextlib
 import functools
 import gzip
@@ -10,7 +11,7 @@ import tempfile
 import time
 import zipfile
 import zlib
-from itertools import product
+from itertools import islice, product
 
 import lmdb
 import numpy as np
@@ -23,7 +24,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from autotune import wrap
 from autotune.stamps import TICK_SECONDS
-from tests.guess.forcing import forced, workers
+from tests.guess.forcing import QUEUE, forced, workers
 from tests.guess.reading import Reading
 from tests.guess.streams import compared, loader_of, work
 
@@ -167,11 +168,15 @@ def from_audio(_rows):
     return lambda: int(audio.read(1, "int16")[0])
 
 
-def from_lmdb(rows):
+def lmdb_cursor(rows):
     store = lmdb.open(tempfile.mkdtemp(dir=rows.parent), lock=False)
     with store.begin(write=True) as writing:
         [writing.put(bytes([number]), b"") for number in range(100)]
-    cursor = store.begin().cursor()
+    return store.begin().cursor()
+
+
+def from_lmdb(rows):
+    cursor = lmdb_cursor(rows)
     return lambda: cursor.next() and cursor.key()[0]
 
 
@@ -260,6 +265,40 @@ def test_a_native_reader_that_loading_moves_only_now_and_then_gives_each_row_onc
         return list(wrapped(loader))
 
     with forced({0: workers(2), 20: None, 24: workers(2)}):
+        assert run(wrap) == run(iter)
+
+
+def padding_from_audio(rows):
+    soundfile.write(path := rows.with_suffix(".wav"), np.arange(1, 100, dtype="int16"), 8000)
+    audio = soundfile.SoundFile(path)
+    return lambda count: audio.read(count, "int16").tolist()
+
+
+def padding_from_lmdb(rows):
+    cursor = lmdb_cursor(rows)
+    keys = cursor.iternext(values=False)
+    return lambda count: list(islice(keys, count))
+
+
+@pytest.mark.parametrize("reader", [padding_from_audio, padding_from_lmdb])
+@pytest.mark.parametrize("settings", [workers(2), QUEUE])
+def test_a_native_reader_from_which_most_samples_take_nothing_gives_each_row_once(rows, reader, settings):
+    def run(wrapped):
+        dataset = Reading(lambda own, index: own.take(index % 13 // 12 * 3), 80, take=reader(rows))
+        time.sleep(TICK_SECONDS)
+        return list(wrapped(DataLoader(dataset, 2, collate_fn=list)))
+
+    with forced({0: settings, 20: None, 24: settings}):
+        assert run(wrap) == run(iter)
+
+
+def test_a_memo_that_a_cursor_fills_leaves_the_cursor_where_the_plain_run_does():
+    def run(wrapped):
+        cursor = cursor_over_numbers()
+        dataset = Reading(lambda own, index: own.kept[index // 13], 80, kept=collections.defaultdict(cursor.fetchone))
+        return list(wrapped(DataLoader(dataset, 2, collate_fn=list))), cursor.fetchone()
+
+    with forced(workers(1)):
         assert run(wrap) == run(iter)
 
 

@@ -140,6 +140,8 @@ class Judge:
 
     def _note_read(self, path: str, *, is_listed: bool) -> None:
         read = self._account.read
+        if path == "/dev/fd":  # the worker's own descriptors
+            return
         if path.startswith(_NOT_DATA) or path.endswith(_CODE) or path in self._made or "__pycache__" in path:
             return
         is_listed &= path not in self.rules.scratch_folders

@@ -50,6 +50,7 @@ _CONSTANT_MODULES = frozenset(("typing", "_abc", "operator", "pyarrow.lib", "num
 # Each process has its own event loop and pool of connections.
 _PLUMBING = ("asyncio.unix_events", "asyncio.windows_events", "aiohttp.connector")
 _ITERATORS_MODULES = ("builtins", "itertools", "collections")
+_ADVANCING = ("next", "send", "throw", "close")
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PLAIN_BASES = (types.SimpleNamespace, threading.local, typing.Generic)
 _IS_HEAP_TYPE = 1 << 9
@@ -100,8 +101,23 @@ def _has_native_methods(kind: type) -> bool:
 def is_a_reader(kind: Any) -> bool:
     """Whether it is a native iterator whose position cannot be read, unlike that of a file or of Python's own."""
     is_an_iterator = hasattr(kind, "__next__") or hasattr(kind, "read_next_batch")
-    is_known = kind.__module__ in _ITERATORS_MODULES or issubclass(kind, io.IOBase)
-    return is_an_iterator and not is_known and is_native(kind)
+    return (
+        is_an_iterator and not (_is_pythons_iterator(kind) or issubclass(kind, (io.IOBase, *WEAK))) and is_native(kind)
+    )
+
+
+def can_only_advance(kind: Any) -> bool:
+    """Whether it is such a reader, with no way to seek."""
+    if hasattr(kind, "__getitem__"):  # as a proxy has
+        return False
+    return is_a_reader(kind) and all(name.startswith(("_", "gi_")) or name in _ADVANCING for name in dir(kind))
+
+
+def _is_pythons_iterator(kind: Any) -> bool:
+    """An extension's type that names no module, such as LMDB's iterator, also passes for a builtin."""
+    if kind.__module__ == "builtins":
+        return "__reduce__" in vars(kind) or kind is types.GeneratorType
+    return kind.__module__ in _ITERATORS_MODULES
 
 
 def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:

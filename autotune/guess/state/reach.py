@@ -55,6 +55,7 @@ class Reach:
         self.functions: dict[str, types.FunctionType] = {}  # whose cells are parts, by the cell's path
         self.own_functions: list[types.FunctionType] = []  # the user's, and those by which a package gives samples
         self.has_native_state = False  # which loading may change unseen, as a cursor's
+        self.native_iterator: str | None = None  # one whose every use reads on
         self.has_entropy = False  # it can read the clock, or ask the system for random bytes
         self.recording = recording or Recording()
         self._recorded, self._recorded_modules = self.recording.codes, self.recording.modules
@@ -87,7 +88,10 @@ class Reach:
     def _visit(self, place: Place) -> None:
         path, value = place.path, place.value
         kind = type(value)
-        self.has_native_state |= natives.is_a_reader(kind) and not place.is_librarys
+        if natives.is_a_reader(kind) and not place.is_librarys:
+            self.has_native_state = True
+            if natives.can_only_advance(kind):
+                self.native_iterator = path
         if natives.is_constant(value) or value is os.environ or value is sys.modules or is_global(value):
             return
         self._seen[id(value)] = value

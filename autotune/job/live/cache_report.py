@@ -11,6 +11,7 @@ from autotune.tuning.reading import Reading
 
 _LEAST_GAIN = 1.2
 _MOST_OF_THE_LOADING = 0.5
+_NOT_TO_BE_KEPT = {"loading_has_effect", "batch_is_the_datasets", "holds_a_position", "differs_from_own_way"}
 
 
 def what_it_holds(loader: CachedLoader) -> str:
@@ -42,8 +43,7 @@ def what_the_flag_would_do(loader: CachedLoader) -> str | None:
     if not (latest and latest.is_starved and latest.load) or tuner.stopwatch.is_in_background:
         return None
     held = {hold.finding.kind for hold in evidence.holds.values() if hold.finding}
-    # Such loads are not kept.
-    if why_wrong_on_stock(evidence) or evidence.assigned or held & {"loading_has_effect", "batch_is_the_datasets"}:
+    if why_wrong_on_stock(evidence) or evidence.assigned or held & _NOT_TO_BE_KEPT:
         return None
     if tuner.known.state.drawn_from:
         return _of_a_function(loader, latest)
