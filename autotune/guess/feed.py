@@ -167,7 +167,7 @@ class CheckedFeed(Delivery):
             guess = self._checked_guess(ticket)
         if self._new_places:
             real = self._rehearse(ticket)
-            if not self._needs_rehearsal:
+            if self._evidence.rehearsed:
                 self._evidence.rehearsed_places |= self._new_places
             return real
         if guess and guess.finding:

@@ -13,7 +13,6 @@ from autotune.dataset.contents import MISSING
 from autotune.dataset.digest import digest
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import global_generators, states_kept
-from autotune.dataset.traps import Trap
 from autotune.findings.finding import Finding
 from autotune.guess import shipping
 from autotune.guess.branches import Branches, branches_run
@@ -87,9 +86,7 @@ class Guesser(Keepable):
     def begin(self, own_socket: int) -> None:
         calls.listen_in_all_threads(None)
         self._recorder, self._tripwires = _recorder(), _tripwires()
-        self._branches = _branches()
         self._tripwires.clear()
-        self._branches.clear()
         if self.shipment:
             self.shipment.install()
         recording = self.recording or shipping.recording_of(self.codes)
@@ -161,8 +158,8 @@ class Guesser(Keepable):
         # A process that is not forked may also lack what the script has set in a library's native code.
         self._has_hidden_state = reach.has_native_state or not self.is_forked
         self._has_hidden_state |= any(isinstance(place, str) for place in self.rehearsed_places)
-        if self._has_hidden_state and not self.is_rehearsal:
-            self._branches.lay_traps(reach, self.rehearsed_places)
+        needs_traps = self._has_hidden_state and not self.is_rehearsal
+        self._branches = Branches(reach.own_functions if needs_traps else (), self.rehearsed_places)
         weights.forbid(forbidden)
 
     def _baseline_for(self, reach: Reach, unwatched: set[parts.Part]) -> Baseline:
@@ -201,7 +198,7 @@ class Guesser(Keepable):
         recording = Recording()
         if self.is_rehearsal and not (order.is_repeat or order.undoes_writes):
             fetch = partial(self._recorded, recording, fetch)
-        plain = partial(load, partial(_until_a_trap, fetch), number, ticket, is_sampled)
+        plain = partial(load, partial(self._branches.fetch, fetch), number, ticket, is_sampled)
         watched = partial(self._state.during, plain, ticket, number)
         self._tripwires.take()  # the sampler's
         before = surroundings(), len(sys.modules)
@@ -266,11 +263,6 @@ class Guesser(Keepable):
         return self._state.end_batch(loaded.batch, report, ticket)
 
 
-def _until_a_trap(fetch: Fetch, ticket: Ticket) -> Any:
-    with contextlib.suppress(Trap):
-        return fetch(ticket)
-
-
 @contextlib.contextmanager
 def first_uses_undone(reach: Reach, first_uses: dict[Slot, Any]) -> Iterator[None]:
     """Meanwhile, the dataset is as it was before it opened its handles."""
@@ -285,7 +277,6 @@ def first_uses_undone(reach: Reach, first_uses: dict[Slot, Any]) -> Iterator[Non
 # A warm worker has several assignments, and these cannot be taken back.
 _recorder = functools.cache(Recorder)
 _tripwires = functools.cache(Tripwires)
-_branches = functools.cache(Branches)
 _guards: list[calls.CallGuard] = []
 
 

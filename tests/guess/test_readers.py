@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Sampler
 
 from autotune import wrap
 from autotune.stamps import TICK_SECONDS
@@ -319,6 +319,24 @@ def test_rare_branches_that_move_no_reader_cost_one_rehearsal_each(own_workers):
     with forced(workers(2)) as outcome:
         assert run(wrap) == run(iter)
     assert (outcome.kinds, outcome.guessed > 85) == ([], True)
+
+
+class AskingForTheLength(Sampler):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        index = 0
+        while index < len(self.dataset):
+            yield index
+            index += 1
+
+
+def test_a_sampler_may_run_code_of_the_datasets_that_no_rehearsal_has():
+    dataset = Querying(cursor=sqlite3.connect(":memory:").cursor())
+    with forced(workers(2)) as outcome:
+        assert list(wrap(DataLoader(dataset, None, sampler=AskingForTheLength(dataset)))) == EVERY
+    assert (outcome.kinds, outcome.guessed > 30) == ([], True)
 
 
 @pytest.mark.usefixtures("simulated_clock")

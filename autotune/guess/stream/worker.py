@@ -16,7 +16,6 @@ from autotune import patches, seccomp
 from autotune.dataset.fetching import Fetch, Ticket
 from autotune.dataset.generators import Generator, global_generators
 from autotune.dataset.handles import Offsets, restore_offsets
-from autotune.dataset.traps import without_traps
 from autotune.findings.finding import Finding
 from autotune.guess.report import Order, Report
 from autotune.guess.sandbox import calls
@@ -69,8 +68,6 @@ class StageGuesser(Guesser):
 
     def begin(self, own_socket: int) -> None:
         super().begin(own_socket)
-        for stage in self.source.group.stages:  # its twin has the traps, and it must be known by its code
-            stage.function.__code__ = without_traps(stage.function.__code__)
         sys.setswitchinterval(_SWITCH_SECONDS)
         restore_offsets(self.source.offsets)
         for one, state in zip(global_generators(), self.source.states, strict=False):
