@@ -37,8 +37,8 @@ from autotune.loading.indices import END, Forecast
 from autotune.loading.thread_pool import ThreadPool
 from autotune.stamps import stamp_of
 
-# That a rehearsal follows, in about 0.1 s. Each branch beyond them gets a rehearsal of its own.
-_MOST_STEPS = 300_000
+# That a rehearsal follows, in some 0.2 s. Each branch beyond them gets a rehearsal of its own.
+_MOST_STEPS, _MOST_CALLS = 300_000, 50_000
 
 
 @dataclass(kw_only=True)
@@ -197,7 +197,7 @@ class Guesser(Keepable):
             return Loaded(number)
         recording = Recording()
         if self.is_rehearsal and not (order.is_repeat or order.undoes_writes):
-            fetch = partial(self._recorded, recording, fetch)
+            fetch = partial(self._recorded, recording, order, fetch)
         plain = partial(load, partial(self._branches.fetch, fetch), number, ticket, is_sampled)
         watched = partial(self._state.during, plain, ticket, number)
         self._tripwires.take()  # the sampler's
@@ -226,10 +226,13 @@ class Guesser(Keepable):
         with states_kept([one for one in self._generators if keeps_states and one.name in report.seeds]):
             return load_seeded(plain, self._generators, report.seeds)
 
-    def _recorded(self, recording: Recording, fetch: Fetch, ticket: Ticket) -> Any:
-        """Where nothing is hidden yet, this batch may still open a handle."""
-        most_steps = _MOST_STEPS if self._has_hidden_state else _MOST_STEPS // 10
-        return recording.of(partial(fetch, ticket), most_steps)
+    def _recorded(self, recording: Recording, order: Order, fetch: Fetch, ticket: Ticket) -> Any:
+        load = partial(fetch, ticket)
+        if order.is_recorded:
+            return recording.of(load, _MOST_STEPS)
+        if self._has_hidden_state:
+            return recording.of(load, _MOST_STEPS, _MOST_CALLS)
+        return recording.of(load, _MOST_STEPS // 10, _MOST_CALLS // 10)  # in case this batch opens a handle
 
     def _why_trapped(self) -> Finding | None:
         if self._branches.entered:

@@ -3,6 +3,7 @@
 import dis
 import functools
 import marshal
+import math
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -42,9 +43,11 @@ class Recording:
     steps: set[Step] = field(default_factory=set)  # outside the common libraries
     has_all_steps: bool = True
     has_logged: bool = False
+    _calls_left: float = math.inf
 
-    def of(self, load: Callable[[], T], most_steps: int = _MOST_STEPS) -> T:
-        """Call `load`, and be filled meanwhile."""
+    def of(self, load: Callable[[], T], most_steps: int = _MOST_STEPS, most_calls: float = math.inf) -> T:
+        """Call `load`, and be filled meanwhile. After `most_calls`, the rest runs at full speed and is left out."""
+        self._calls_left = most_calls
         tracer = _Tracer(self.steps.add, self._note_call, most_steps)
         try:
             return tracer.run(load)
@@ -52,7 +55,10 @@ class Recording:
             self.has_all_steps &= tracer.count <= most_steps
 
     def _note_call(self, frame: FrameType, is_loading: bool) -> None:
-        if is_loading:
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            sys.settrace(None)
+        elif is_loading:
             self.codes[id(frame.f_code)] = frame.f_code, frame.f_globals
         else:
             self.has_logged |= frame.f_code.co_name in ("handle", "_showwarnmsg")
