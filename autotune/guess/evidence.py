@@ -69,6 +69,7 @@ class Evidence:
     removed: list[str] = field(default_factory=list)  # by the last batch that was observed
     rehearsed: set[bool] = field(default_factory=set)  # with native threads capped, or not
     rehearsed_places: set[Place] = field(default_factory=set)
+    rehearsed_again_at: float = -math.inf  # the batch that last came to a new one
     has_rounded: bool = False
     has_changed: bool = False  # in the middle of an epoch
     last_miss: Finding | None = None
@@ -108,6 +109,7 @@ class Evidence:
         self.assigned |= assigned - self.local
 
     def rehearse_again(self) -> None:
+        self.rehearsed_again_at = self.batches
         self.rehearsed.clear()
 
     def note_miss(self, finding: Finding | None) -> None:

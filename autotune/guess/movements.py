@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import io
 import os
+from collections.abc import Container
 from typing import Any
 
 from autotune.dataset.handles import read_offsets
@@ -29,9 +30,14 @@ class Movements:
         """Only its file is watched, since loading may drop it and count on that to close it."""
         self._are_files_listed = False
 
-    def start_batch(self) -> None:
+    def start_batch(self, watched: Container[object]) -> None:
+        """`watched` are the descriptors of Python's own files, in which reading on can be seen."""
         if not self._are_files_listed:  # the files of one kind in one folder count as one place
-            names = {descriptor: os.path.splitext(name) for descriptor, (name, _) in read_offsets().items()}
+            names = {
+                descriptor: os.path.splitext(name)
+                for descriptor, (name, _) in read_offsets().items()
+                if descriptor not in watched
+            }
             self._files = {one: f"{os.path.dirname(stem)}/*{suffix}" for one, (stem, suffix) in names.items()}
             self._are_files_listed = True
         self._before = self._read()

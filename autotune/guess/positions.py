@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import weakref
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,10 @@ class Positions:
             self.watch(path, handle.buffer)
         elif type(handle) is io.BufferedReader:
             self.watch(path, handle.raw)
+
+    @property
+    def descriptors(self) -> Container[object]:
+        return self._files.keys()
 
     def end_batch(self) -> str | None:
         """Return the path of a file that this batch has read on in."""

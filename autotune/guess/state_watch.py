@@ -48,7 +48,7 @@ class StateWatch:
             if not isinstance(handle, LOCKS):
                 self._movements.watch(without_keys(path), handle)
         for native in reach.of_type(Native):
-            if stands_in_for_trainer and native.is_a_value:
+            if stands_in_for_trainer and (native.is_a_value or native.has_parameters):
                 native.watch_properties_alone()
             else:
                 self.unwatched.add(native)
@@ -71,7 +71,7 @@ class StateWatch:
         self._sender = Sender(reach)
 
     def during(self, load: Callable[[], Loaded], ticket: Ticket, number: int) -> Loaded:
-        self._movements.start_batch()
+        self._movements.start_batch(self._positions.descriptors)
         loaded: Loaded = self._records.during(partial(self._memos.during, load), ticket, number)
         return loaded
 

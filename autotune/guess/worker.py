@@ -38,7 +38,7 @@ from autotune.loading.thread_pool import ThreadPool
 from autotune.stamps import stamp_of
 
 # That a rehearsal follows, in some 0.2 s. Each branch beyond them gets a rehearsal of its own.
-_MOST_STEPS, _MOST_CALLS = 300_000, 50_000
+_MOST_STEPS = 300_000
 
 
 @dataclass(kw_only=True)
@@ -210,7 +210,8 @@ class Guesser(Keepable):
         report.places |= branches_run(recording) | self._branches.entered
         loaded.finding = self._note_effects(loaded, report, ticket)
         if self._has_hidden_state:  # what it has written may have come from a reader
-            report.places |= {f"writing to {without_keys(write.path)}" for write in report.writes}
+            paths = (write.path for write in report.writes if write.kind != "handle")
+            report.places |= {f"writing to {without_keys(path)}" for path in paths}
         if finding := self._changed_surroundings(*before) or self._why_trapped():
             loaded.finding, report.has_only_failed = finding, False
         if not report.has_only_failed:
@@ -230,9 +231,10 @@ class Guesser(Keepable):
         load = partial(fetch, ticket)
         if order.is_recorded:
             return recording.of(load, _MOST_STEPS)
+        modules = {str(one.__globals__.get("__name__")) for one in self._state.baseline.reach.own_functions}
         if self._has_hidden_state:
-            return recording.of(load, _MOST_STEPS, _MOST_CALLS)
-        return recording.of(load, _MOST_STEPS // 10, _MOST_CALLS // 10)  # in case this batch opens a handle
+            return recording.of(load, _MOST_STEPS, modules)
+        return recording.of(load, _MOST_STEPS // 10, modules)  # in case this batch opens a handle
 
     def _why_trapped(self) -> Finding | None:
         if self._branches.entered:

@@ -106,6 +106,19 @@ def test_a_change_reaches_the_very_next_batch(monkeypatch, read, change):
     assert (seen, outcome.guessed > 25) == (20 * seen[:1] + 20 * seen[-1:], True)
 
 
+def test_a_parameter_that_a_rare_sample_sets_holds_for_the_later_ones():
+    def read(own, index):
+        if index % 13 == 12:
+            own.clahe.setClipLimit(1 + index // 13 * 4)
+        return contrast(own, index)
+
+    def run(wrapped):
+        return list(wrapped(DataLoader(Reading(read, 60, clahe=cv2.createCLAHE(1)), None)))
+
+    with forced(workers(2)):
+        assert run(wrap) == run(iter)
+
+
 def type_of_a_tif(*_):
     return mimetypes.guess_type("a.tif")[0]
 

@@ -105,6 +105,14 @@ def test_stand_ins_for_the_users_workers_learn_of_such_code_once(module_of, meth
     assert (outcome.kinds, outcome.guessed > 0) == ([], True)
 
 
+def test_stand_ins_may_return_a_named_tuple(module_of):
+    module_of("import collections\nPair = collections.namedtuple('Pair', 'x y')\ndef read(_, at): return Pair(at, 1)")
+    loader = DataLoader(Reading(__import__("formats").read), None, num_workers=1)
+    with forced(workers(2)) as outcome:
+        assert [pair.x for pair in wrap(loader)] == list(range(40))
+    assert (outcome.kinds, outcome.guessed > 20) == ([], True)
+
+
 def test_a_function_that_a_computed_name_finds_in_another_module_is_watched(module_of):
     module_of(SCRIPT)
     formats, seen = __import__("formats"), []

@@ -23,6 +23,7 @@ import soundfile
 from torch.utils.data import ConcatDataset, DataLoader, Sampler
 
 from autotune import wrap
+from autotune.job.live import job
 from autotune.stamps import TICK_SECONDS
 from tests.guess.forcing import QUEUE, forced, workers
 from tests.guess.reading import Reading
@@ -319,6 +320,8 @@ def test_rare_branches_that_move_no_reader_cost_one_rehearsal_each(own_workers):
     with forced(workers(2)) as outcome:
         assert run(wrap) == run(iter)
     assert (outcome.kinds, outcome.guessed > 85) == ([], True)
+    (tuner,) = job.current()._tuners.values()
+    assert tuner.controller.window.skip > 16  # no trial is judged by those restarts
 
 
 class AskingForTheLength(Sampler):

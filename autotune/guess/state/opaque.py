@@ -29,6 +29,10 @@ class Native(Part):
         """Whether it can be pickled, unlike a handle, whose properties move as it is read."""
         return "__getstate__" in vars(type(self.holder)) or "__reduce__" in vars(type(self.holder))
 
+    @property
+    def has_parameters(self) -> bool:
+        return bool(_getters(type(self.holder)))
+
     def watch_properties_alone(self) -> None:
         """In a worker, where use may change its bytes, and a pickle after each batch would take too long."""
         self._goes_by_properties_alone = True

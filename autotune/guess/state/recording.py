@@ -3,7 +3,6 @@
 import dis
 import functools
 import marshal
-import math
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -43,22 +42,17 @@ class Recording:
     steps: set[Step] = field(default_factory=set)  # outside the common libraries
     has_all_steps: bool = True
     has_logged: bool = False
-    _calls_left: float = math.inf
 
-    def of(self, load: Callable[[], T], most_steps: int = _MOST_STEPS, most_calls: float = math.inf) -> T:
-        """Call `load`, and be filled meanwhile. After `most_calls`, the rest runs at full speed and is left out."""
-        self._calls_left = most_calls
+    def of(self, load: Callable[[], T], most_steps: int = _MOST_STEPS, modules: Collection[str] | None = None) -> T:
+        """Call `load`, and be filled meanwhile. With `modules`, only their steps count, and the rest runs faster."""
         tracer = _Tracer(self.steps.add, self._note_call, most_steps)
         try:
-            return tracer.run(load)
+            return tracer.run(load, modules)
         finally:
             self.has_all_steps &= tracer.count <= most_steps
 
     def _note_call(self, frame: FrameType, is_loading: bool) -> None:
-        self._calls_left -= 1
-        if self._calls_left < 0:
-            sys.settrace(None)
-        elif is_loading:
+        if is_loading:
             self.codes[id(frame.f_code)] = frame.f_code, frame.f_globals
         else:
             self.has_logged |= frame.f_code.co_name in ("handle", "_showwarnmsg")
@@ -145,10 +139,15 @@ class _Tracer:
         self._is_loading = True
         self._last_called: FrameType | None = None
 
-    def run(self, load: Callable[[], T]) -> T:
+    def run(self, load: Callable[[], T], modules: Collection[str] | None = None) -> T:
+        def within_modules(frame: FrameType, event: str, argument: Any) -> Tracer | None:
+            if frame.f_globals.get("__name__") in (modules or ()) and self.count <= self._most_steps:
+                return self._call(frame, event, argument)
+            return None
+
         earlier = sys.gettrace()
         sys._getframe().f_trace_opcodes = True  # Python 3.12 traces none unless some frame asked before
-        sys.settrace(self._call)
+        sys.settrace(self._call if modules is None else within_modules)
         try:
             return load()
         finally:

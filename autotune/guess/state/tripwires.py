@@ -163,7 +163,12 @@ def _functions_in(modules: Iterable[Globals], classes: Iterable[type]) -> set[Fu
         elif kind is FunctionType and unpatched(value) is value:
             waiting.append(vars(value).get("__wrapped__"))
     functions = (one for one in seen.values() if type(one) is FunctionType)
-    return {one for one in functions if not is_library(one.__globals__.get("__name__"))}
+    return {one for one in functions if not _is_librarys(str(one.__globals__.get("__name__")))}
+
+
+def _is_librarys(module: str) -> bool:
+    """`collections` compiles each named tuple's constructor in a namespace of its own."""
+    return is_library(module) or module.startswith("namedtuple_")
 
 
 def _is_the_users(value: Any) -> bool:

@@ -41,6 +41,7 @@ from autotune.tuning.policy import competes_with_the_step
 from autotune.tuning.reading import Reading
 from autotune.tuning.settings import Settings
 
+_BATCHES_OF_A_RESTART = 2  # the rehearsal, and the batch that waits for new workers
 _NO_ROOM = Room(cores=1, spare_bytes=0, spare_files=0)
 
 
@@ -169,8 +170,12 @@ class LiveTuner(Tuner):
         self.lately.note()
         if switches != controller.switches:  # the device was still on batches of the settings before
             return
-        if self.known.evidence.has_missed_within(controller.window.taken + 1):
+        evidence, window = self.known.evidence, controller.window
+        if evidence.has_missed_within(window.taken + 1):
             controller.note_miss()
+        # Such a restart comes once, so it says nothing of the settings. What it cost still counts against the gain.
+        if evidence.batches - evidence.rehearsed_again_at <= _BATCHES_OF_A_RESTART + controller.settings.processes:
+            window.skip = max(window.skip, window.taken + 1)
         wait = max(0, lap.wait - our_delay)
         if lap.is_first and controller.settings == self.own:
             self.starts.note_own_wait(wait - cost.seconds)
