@@ -48,6 +48,7 @@ class CheckedFeed(Delivery):
         self._guessers: Guessers | None = None
         self._sampler_watch: SamplerWatch | None = None
         self._kept: Kept | None = None  # just taken from the shelf
+        self._new_places: set[Place] = set()  # that the last guess came to, and no rehearsal has
 
     def start_epoch(self) -> None:
         self._stop_guessing()
@@ -162,7 +163,7 @@ class CheckedFeed(Delivery):
     def _guessed_or_real(self, ticket: Ticket) -> Loaded:
         if self._needs_rehearsal:
             return self._rehearse(ticket)
-        guess, self._new_places = None, set[Place]()
+        guess, self._new_places = None, set()
         with self._minding_misses():
             guess = self._checked_guess(ticket)
         if self._new_places:

@@ -100,10 +100,11 @@ def _has_native_methods(kind: type) -> bool:
 
 def is_a_reader(kind: Any) -> bool:
     """Whether it is a native iterator whose position cannot be read, unlike that of a file or of Python's own."""
-    is_an_iterator = hasattr(kind, "__next__") or hasattr(kind, "read_next_batch")
-    return (
-        is_an_iterator and not (_is_pythons_iterator(kind) or issubclass(kind, (io.IOBase, *WEAK))) and is_native(kind)
-    )
+    if not (hasattr(kind, "__next__") or hasattr(kind, "read_next_batch")):
+        return False
+    if _is_pythons_iterator(kind) or issubclass(kind, (io.IOBase, *WEAK)):
+        return False
+    return is_native(kind)
 
 
 def can_only_advance(kind: Any) -> bool:
@@ -135,9 +136,8 @@ def referents_of(value: Any) -> Callable[[Any], list[Any]] | None:
         return lambda weak: [referent_of(weak)]
     if issubclass(kind, collections.deque):
         return list
-    if (
-        kind.__name__ == "Cursor" and kind.__module__ == "sqlite3"
-    ):  # each query moves it, and rehearsals show whether a batch reads on
+    if kind.__name__ == "Cursor" and kind.__module__ == "sqlite3":
+        # Each query moves it, and rehearsals show whether a batch reads on.
         return lambda cursor: [cursor.connection, cursor.row_factory]
     is_iterator = (
         hasattr(kind, "__next__") and is_native(kind) and not issubclass(kind, io.IOBase | types.GeneratorType)
